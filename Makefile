@@ -1,0 +1,71 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+STORE ?= model_store
+FOLDERS := envelopes batching handlers archives server cli
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
+EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
+
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-decode bench-gpu soak
+
+run: examples
+	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
+
+run-torchserve: examples
+	mkdir -p build/torchserve
+	TEMP=$(abspath build/torchserve) TMPDIR=$(abspath build/torchserve) $(BIN)/torchserve --foreground --ncs \
+		--ts-config $(or $(TS_CONFIG),config.properties) --log-config server/log4j2.xml --model-store $(STORE)
+
+examples: $(EXAMPLES)
+
+$(STORE)/iris.mar: $(wildcard examples/iris/*.py) | $(VENV)/.serving
+	$(BIN)/python examples/iris/export.py $(STORE)/.build/iris.pt2
+	$(PACK) iris --handler examples/iris/handler.py --model $(STORE)/.build/iris.pt2
+	rm -r $(STORE)/.build
+
+$(STORE)/sentiment.mar: examples/sentiment/handler.py | $(VENV)/.serving
+	$(PACK) sentiment --handler $< --model distilbert/distilbert-base-uncased-finetuned-sst-2-english
+
+$(STORE)/embed.mar: | $(VENV)/.serving
+	$(PACK) embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+quick: install
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/types/v2serve
+	for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/types/v2serve/$$folder; done
+	$(BIN)/mypy
+	PYTHONPATH=build/types $(BIN)/lint-imports
+
+install: $(VENV)/.developing
+
+$(VENV)/.serving: pyproject.toml setup.py constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) --editable '.[image]'
+	touch $@
+
+$(VENV)/.developing: $(VENV)/.serving
+	$(PIP_INSTALL) --editable '.[image,dev]'
+	touch $@
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -Ienvelopes --descriptor_set_out=envelopes/inference.desc inference.proto
+
+bench: install
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-decode: install
+	$(BIN)/python -m benchmarks.decode
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -1,0 +1,40 @@
+"""`v2serve.json`: what an archive says about itself. Here because both its writer and the worker read it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+INFO_FILE = "v2serve.json"
+FORMAT_VERSION = 1
+READY_MADE = ("module", "embedding", "pipeline", "generation", "image")
+
+
+@dataclass(frozen=True)
+class ArchiveInfo:
+    handler: str
+    """A ready-made kind, FILE.py or FILE.py:NAME."""
+    filled_in: list[str] = field(default_factory=list)
+    """The YAML's keys that `pack` wrote for TorchServe's sake, not the user."""
+    batch_multi_input: bool = False
+    serving: dict[str, Any] = field(default_factory=dict)
+    """Never stored: `v2serve start` adds it to its private copy, for the worker."""
+
+    @classmethod
+    def parse(cls, text: str) -> "ArchiveInfo":
+        try:
+            values = json.loads(text)
+            version = values.pop("format")
+            if version == FORMAT_VERSION:
+                info = cls(**values)
+                if isinstance(info.handler, str) and isinstance(info.filled_in, list):
+                    return info
+                raise TypeError("a value has the wrong type")
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise ValueError(f"{INFO_FILE} is damaged: {error}") from None
+        raise ValueError(
+            f"the archive has format {version!r}, and this v2serve reads {FORMAT_VERSION}: upgrade v2serve"
+        )
+
+    def dumps(self) -> str:
+        values = {key: value for key, value in asdict(self).items() if key != "serving" or value}
+        return json.dumps({"format": FORMAT_VERSION, **values}, indent=2) + "\n"

@@ -1,0 +1,70 @@
+"""One error type, and the one table that maps its kinds to HTTP and gRPC."""
+
+import json
+import reprlib
+from enum import Enum
+
+
+class Kind(Enum):
+    INVALID = (400, "INVALID_ARGUMENT")
+    FORBIDDEN = (403, "PERMISSION_DENIED")
+    NOT_FOUND = (404, "NOT_FOUND")
+    TOO_LARGE = (413, "RESOURCE_EXHAUSTED")
+    INTERNAL = (500, "INTERNAL")
+    UNAVAILABLE = (503, "UNAVAILABLE")
+    DEADLINE = (504, "DEADLINE_EXCEEDED")
+
+    def __init__(self, http: int, grpc: str) -> None:
+        self.http = http
+        self.grpc = grpc
+
+    @classmethod
+    def from_http(cls, status: int) -> "Kind":
+        fallback = cls.INVALID if 400 <= status < 500 else cls.INTERNAL
+        return next((kind for kind in cls if kind.http == status), fallback)
+
+
+# gRPC carries the message in a header: percent-encoded, and at most 8 kB.
+_MAX_MESSAGE_BYTES = 2000
+
+
+class V2Error(Exception):
+    """A failure whose message is meant for the client."""
+
+    def __init__(self, kind: Kind, message: str) -> None:
+        text = str(message).encode("utf-8", "backslashreplace")[:_MAX_MESSAGE_BYTES].decode("utf-8", "ignore")
+        super().__init__(text)
+        self.kind = kind
+        self.message = text
+
+    def body(self) -> bytes:
+        return json.dumps({"error": self.message}).encode()
+
+
+class InvalidRequest(V2Error):
+    """The request is at fault. It alone gets a 400 with this message."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Kind.INVALID, message)
+
+
+class BadOutput(V2Error):
+    """The handler returned something that cannot be sent, or that it did not declare."""
+
+    def __init__(self, name: object, problem: str) -> None:
+        super().__init__(Kind.INTERNAL, f"output {show(name)}: {problem}")
+
+
+class Mismatch(Exception):
+    """Data that is not what it claims to be. The caller knows the tensor's name, and whose fault it is."""
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 100
+_short.maxlist = _short.maxtuple = 32
+_short.maxlevel = 2
+
+
+def show(value: object) -> str:
+    """A client's value, quoted and cut short, for a message or a log line."""
+    return _short.repr(value)

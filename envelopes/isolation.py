@@ -1,0 +1,46 @@
+"""Finds the requests that make a shared call fail, so that the others still get their answers."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+# What user code may raise without ending the worker. A stray sys.exit() is among them.
+HANDLER_FAULTS = (Exception, SystemExit)
+MAX_BISECTIONS = 8
+
+
+def run_isolating(
+    items: list[Item],
+    attempt: Callable[[list[Item]], None],
+    fail: Callable[[Item, BaseException], None],
+    *,
+    retry: bool = True,
+) -> None:
+    """Attempts the items together, and each half of a failed attempt again. Only a lone item is failed.
+
+    After MAX_BISECTIONS failures, what fails again is run one item at a time. That caps the retries at
+    len(items) + 2 * MAX_BISECTIONS without failing an innocent item.
+    """
+    pending = [items]
+    bisections = 0
+    while pending:
+        group = pending.pop()
+        try:
+            attempt(group)
+        except HANDLER_FAULTS as error:
+            if len(group) == 1 or not retry:
+                for item in group:
+                    fail(item, error if len(group) == 1 else _shared_fault(error))
+            elif bisections < MAX_BISECTIONS:
+                bisections += 1
+                pending += [group[len(group) // 2 :], group[: len(group) // 2]]
+            else:
+                pending += [[item] for item in reversed(group)]
+
+
+def _shared_fault(error: BaseException) -> Exception:
+    """The error may quote one request, so the others must not be shown it."""
+    fault = RuntimeError("a batch failed, and this handler does not allow retries")
+    fault.__cause__ = error
+    return fault

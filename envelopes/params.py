@@ -1,0 +1,119 @@
+"""Parameters that a handler declares."""
+
+import builtins
+import json
+import math
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from .errors import InvalidRequest, show
+from .messages import Request
+
+
+def parse_bool(value: object) -> bool:
+    if isinstance(value, str):
+        value = {"true": True, "false": False, "1": True, "0": False}.get(value.strip().lower())
+    if value not in (True, False):
+        raise ValueError
+    return bool(value)
+
+
+def _parse_float(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(number := float(value)):
+        raise ValueError
+    return number + 0.0  # -0.0 and 0.0 share a batch, so they must be one value
+
+
+def _parse_int(value: Any) -> int:
+    if isinstance(value, str):
+        value = json.loads(value)
+    if type(value) not in (int, float) or value != int(value) or not -(1 << 63) <= value < 1 << 63:
+        raise ValueError
+    return int(value)
+
+
+def _parse_str(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError
+    value.encode()  # refuses lone surrogates
+    return value
+
+
+def _parse_strings(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        # gRPC has no list parameter: there a list travels as its JSON text.
+        try:
+            parsed = json.loads(value)
+        except (ValueError, RecursionError):
+            parsed = None
+        value = parsed if isinstance(parsed, list) and all(isinstance(item, str) for item in parsed) else [value]
+    if not isinstance(value, list | tuple):
+        raise ValueError
+    return tuple(map(_parse_str, value))
+
+
+_TYPES: dict[type, tuple[str, Any]] = {
+    bool: ("true or false", parse_bool),
+    int: ("a whole number", _parse_int),
+    float: ("a finite number", _parse_float),
+    str: ("a string", _parse_str),
+    list: ("a string or a list of strings", _parse_strings),
+    tuple: ("a string or a list of strings", _parse_strings),
+}
+
+
+@dataclass(frozen=True)
+class Param:
+    """A request parameter: a bool, int, float, str, or list of strings (which arrives as a tuple).
+
+    Requests that differ in it are run apart, unless it is `per_row`. With `input`, that input's parameters are
+    read first, then the request's. A default of None needs a `type`.
+    """
+
+    default: Any
+    _: KW_ONLY
+    per_row: bool = False
+    input: str | None = None
+    choices: Collection[Any] | None = None
+    minimum: float | None = None
+    maximum: float | None = None
+    type: builtins.type | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "type", self.type or type(self.default))
+        if self.type not in _TYPES:
+            raise TypeError(
+                f"Param({self.default!r}): expected a bool, int, float, str or list of strings, or None with type=..."
+            )
+        if self.type not in (int, float) and (self.minimum, self.maximum) != (None, None):
+            raise TypeError(f"Param({self.default!r}): only numbers can have a minimum or a maximum")
+        if self.default is not None:
+            try:
+                object.__setattr__(self, "default", self._check("default", self.default))
+            except InvalidRequest as error:
+                raise ValueError(f"Param({self.default!r}): {error}") from None
+
+    def read(self, name: str, request: Request) -> Any:
+        value = request.inputs[self.input].parameters.get(name) if self.input in request.inputs else None
+        if value is None:
+            value = request.parameters.get(name)
+        return self.default if value is None else self._check(name, value)
+
+    def _check(self, name: str, given: object) -> Any:
+        assert self.type is not None
+        expected, parse = _TYPES[self.type]
+        try:
+            value = parse(given)
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            pass
+        else:
+            if self.choices is not None and value not in self.choices:
+                expected = f"one of {show(list(self.choices))}"
+            elif self.minimum is not None and value < self.minimum:
+                expected = f"at least {self.minimum}"
+            elif self.maximum is not None and value > self.maximum:
+                expected = f"at most {self.maximum}"
+            else:
+                return value
+        raise InvalidRequest(f"parameter {name!r}: expected {expected}, got {show(given)}")

@@ -1,0 +1,47 @@
+"""Tensors as raw little-endian bytes: the binary tensor extension, and gRPC's raw contents."""
+
+import struct
+
+import numpy as np
+
+from .datatypes import DTYPES, Array, objects
+from .errors import Mismatch
+from .messages import Buffer
+from .shapes import resolve_shape
+
+_LENGTH = struct.Struct("<I")
+
+
+def decode_raw(buffer: Buffer, datatype: str, shape: list[int]) -> Array:
+    """Numbers come back as a view of the buffer, not a copy."""
+    if datatype == "BYTES":
+        flat = objects(_split_elements(buffer))
+    else:
+        dtype = DTYPES[datatype]
+        if len(buffer) % dtype.itemsize:
+            raise Mismatch(f"expected {dtype.itemsize} bytes for each {datatype} element, got {len(buffer)} bytes")
+        flat = np.frombuffer(buffer, dtype)
+        if datatype == "BOOL" and flat.size and (largest := flat.view(np.uint8).max()) > 1:
+            raise Mismatch(f"expected BOOL bytes of 0 or 1, got {largest}")
+    return flat.reshape(resolve_shape(shape, flat.size))
+
+
+def encode_raw(array: Array) -> bytes:
+    if array.dtype.kind != "O":
+        return array.tobytes()
+    return b"".join(part for element in array.flat for part in (_LENGTH.pack(len(element)), element))
+
+
+def _split_elements(buffer: Buffer) -> list[bytes]:
+    view = memoryview(buffer)
+    elements: list[bytes] = []
+    position = 0
+    while position < len(view):
+        start = position + _LENGTH.size
+        if start > len(view) or (position := start + _LENGTH.unpack_from(view, position)[0]) > len(view):
+            raise Mismatch(
+                "expected each BYTES element as a 4-byte little-endian length and that many bytes, "
+                f"but element {len(elements)} runs past the {len(view)} bytes that came"
+            )
+        elements.append(bytes(view[start:position]))
+    return elements

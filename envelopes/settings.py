@@ -1,0 +1,59 @@
+"""The batching settings of a model's YAML. They live here because both `pack` and the worker check them."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+PRECISIONS = ("fp32", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_rows: int = 512
+    max_tokens: int = 16384
+    """Rows times the longest row, where inputs are ragged."""
+    buckets: tuple[int, ...] = ()
+    forward_cost: int | None = None
+    """What one more forward costs, in tokens. None leaves it to the device."""
+    cuda_graphs: bool = False
+    retry: bool = True
+
+    @classmethod
+    def parse(cls, section: object) -> "Limits":
+        if not isinstance(section, Mapping):
+            raise ValueError(f"batching: expected a section of keys and values, got {section!r}")
+        refuse_unknown_keys("batching", section, [field.name for field in fields(cls)])
+        values: dict[str, Any] = {key: value for key, value in section.items() if value is not None}
+        for key, value in values.items():
+            if key == "buckets":
+                if not isinstance(value, list | tuple) or any(type(size) is not int or size < 1 for size in value):
+                    raise ValueError(f"batching.buckets: expected a list of row counts, like [1, 8, 32], got {value!r}")
+            elif key in ("cuda_graphs", "retry"):
+                if not isinstance(value, bool):
+                    raise ValueError(f"batching.{key}: expected true or false, got {value!r}")
+            elif type(value) is not int or value < 1:
+                raise ValueError(f"batching.{key}: expected a whole number of at least 1, got {value!r}")
+        values["buckets"] = tuple(sorted(set(values.get("buckets", ()))))
+        if values["buckets"]:
+            largest = values["buckets"][-1]
+            if values.setdefault("max_rows", largest) < largest:
+                raise ValueError(f"batching.buckets: {largest} is above max_rows, {values['max_rows']}")
+        elif values.get("cuda_graphs"):
+            raise ValueError("batching.cuda_graphs: needs buckets, like [1, 8, 32], as there is a graph for each")
+        return cls(**values)
+
+
+def refuse_unknown_keys(section: str, given: Iterable[object], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in given:
+        if key not in known:
+            close = closest(str(key), known)
+            hint = f"did you mean {close!r}?" if close else f"known keys are {', '.join(known) or 'none'}"
+            raise ValueError(f"{section}: unknown key {key!r}; {hint}")
+
+
+def closest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
+    by_lower_case = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None

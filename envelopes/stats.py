@@ -1,0 +1,22 @@
+"""What one window of requests cost, gathered by whoever works on it."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class WindowStats:
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Time by stage."""
+    forwards: list[tuple[int, int, int, int]] = field(default_factory=list)
+    """Each forward's requests, rows, real cells, and cells with padding and filler."""
+
+    def add_time(self, stage: str, seconds: float) -> None:
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
+
+
+active_stats: ContextVar[WindowStats | None] = ContextVar("active_stats", default=None)
+
+
+def current_stats() -> WindowStats:
+    return active_stats.get() or WindowStats()

@@ -1,0 +1,11 @@
+"""Installs the top-level folders under the one import name `v2serve`. The rest is in pyproject.toml."""
+
+from setuptools import setup
+
+FOLDERS = ["envelopes", "batching", "handlers", "archives", "server", "cli"]
+
+setup(
+    packages=[f"v2serve.{folder}" for folder in FOLDERS],
+    package_dir={f"v2serve.{folder}": folder for folder in FOLDERS},
+    package_data={"": ["py.typed", "*.proto", "*.desc", "*.xml"]},
+)
