@@ -1,0 +1,104 @@
+"""One request's prepared rows, and what has come back for them."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from v2serve.envelopes.datatypes import Array, objects
+from v2serve.envelopes.errors import InvalidRequest, Kind, Mismatch, V2Error
+from v2serve.envelopes.messages import Request, Tensor
+from v2serve.envelopes.outputs import from_torch, to_array
+
+from .ragged import Ragged, unify
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: Request
+    inputs: dict[str, Array | Ragged]
+    rows: int
+    key: Hashable
+    """Jobs with equal keys can share a forward."""
+    parts: list[tuple["Rows", dict[str, Any]]] = field(default_factory=list)
+    """The outputs of each forward that held some of its rows."""
+    error: BaseException | None = None
+
+
+Rows = range | list[int]
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """Those of a job's rows that are in one forward."""
+
+    job: Job
+    rows: Rows
+
+    def select(self, values: Any) -> Any:
+        if len(self.rows) == self.job.rows:
+            return values
+        if isinstance(self.rows, range):
+            return values[self.rows.start : self.rows.stop]
+        return values[self.rows] if isinstance(values, np.ndarray) else [values[row] for row in self.rows]
+
+
+def make_job(request: Request, prepared: object, splitting: list[str], batched: bool) -> Job:
+    if not isinstance(prepared, Mapping) or not prepared:
+        raise V2Error(Kind.INTERNAL, f"expected prepare to return a dict of named rows, got {type(prepared).__name__}")
+    inputs: dict[str, Array | Ragged] = {}
+    layout = []
+    for name, value in prepared.items():
+        try:
+            inputs[name] = rows = (
+                value if type(value) is np.ndarray and value.dtype.kind not in "US" else _as_rows(value)
+            )
+        except (Mismatch, ValueError) as error:
+            raise V2Error(Kind.INTERNAL, f"prepare's {name!r}: {error}") from error
+        layout.append((name, *_layout(rows)))
+    if not batched:
+        return Job(request, inputs, 1, object())
+    counts = {name: len(rows) if isinstance(rows, Ragged) or rows.ndim else None for name, rows in inputs.items()}
+    count = next(iter(counts.values()))
+    if count is None or (len(counts) > 1 and len(set(counts.values())) > 1):
+        problem = f"expected the same number of rows, on the first axis, in each input, got {counts}"
+        sent = {tensor.shape[:1] for tensor in request.inputs.values()}
+        raise InvalidRequest(problem) if len(sent) > 1 or () in sent else V2Error(Kind.INTERNAL, f"prepare: {problem}")
+    # Alone, a request with no rows may fail where in company it would not. So it is always alone.
+    key = (frozenset(layout), *[request.params[name] for name in splitting]) if count else object()
+    return Job(request, inputs, count, key)
+
+
+def _layout(rows: Array | Ragged) -> tuple[Hashable, ...]:
+    if not isinstance(rows, Ragged):
+        return rows.dtype, rows.shape[1:]
+    return (rows[0].dtype, rows[0].shape[1:], repr(rows.pad), rows.side) if len(rows) else ()
+
+
+def _as_rows(value: Any) -> Array | Ragged:
+    if not isinstance(value, Ragged):
+        return _as_array(value)
+    return Ragged(unify([_as_array(row) for row in value.rows]), value.pad, value.side)
+
+
+def _as_array(value: Any) -> Array:
+    """Python's numbers become what `torch.tensor` makes of them. Strings and other objects stay what they are."""
+    if isinstance(value, Tensor):
+        return value.data
+    if isinstance(value, torch.Tensor):
+        return from_torch(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value, object if value.dtype.kind in "US" else None)
+    leaf = value
+    while isinstance(leaf, list | tuple) and leaf:
+        leaf = leaf[0]
+    if isinstance(leaf, np.ndarray | np.number | np.bool_ | torch.Tensor):
+        return to_array(value)
+    if isinstance(leaf, int | float | list | tuple):
+        array = to_array(value)
+        return array.astype(np.float32 if array.size else np.int64) if array.dtype == np.float64 else array
+    if not isinstance(value, list | tuple):
+        return objects([value]).reshape(())
+    return objects(list(value)) if leaf is value[0] else np.stack([_as_array(row) for row in value])

@@ -1,0 +1,184 @@
+"""What an archive's entry module calls: finds the handler, loads it, warms it up and puts the envelope around it.
+
+Stored archives import `Entry` from here, so its name and arguments are part of the archive format.
+"""
+
+import importlib
+import importlib.util
+import inspect
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
+from v2serve.envelopes.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
+from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
+from v2serve.envelopes.json_writer import dumps
+from v2serve.envelopes.outputs import to_tensor
+from v2serve.envelopes.rest import encode_tensor
+
+from . import stock_server
+from .handler import Handler, signature_of
+
+logger = logging.getLogger("v2serve")
+
+# Whatever the input was, these are mistakes in the code.
+CODE_FAULTS = (NameError, ImportError, AttributeError)
+
+
+class Entry:
+    """An archive's `handle` function. It is called first with no data, to load."""
+
+    envelope: KServeV2Envelope
+
+    def __init__(self) -> None:
+        stock_server.stand_aside()
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fill the server's log
+
+    def __call__(self, data: Any, context: Any) -> Any:
+        if data is not None:
+            return self.envelope.handle(data, context)
+        model_dir = Path(context.system_properties["model_dir"])
+        info = ArchiveInfo.parse((model_dir / INFO_FILE).read_text(encoding="utf-8"))
+        try:
+            self.envelope = _load(info, model_dir, context)
+        except (Exception, SystemExit) as error:
+            if report := info.serving.get("error_file"):  # TorchServe itself would only say that a worker died
+                Path(report).write_text(explain(error), encoding="utf-8", errors="backslashreplace")
+            raise
+        return None
+
+
+def explain(error: BaseException) -> str:
+    """A failure to load, in one message."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        text += f": install the package that provides {error.name.partition('.')[0]!r} where the model is served"
+    return text
+
+
+def find_handler(reference: str, model_dir: Path) -> Any:
+    """The class or function named by a ready-made kind, FILE.py, FILE.py:NAME, or one of TorchServe's."""
+    if reference in READY_MADE:
+        return _only_class(importlib.import_module(f"v2serve.handlers.{reference}"))
+    file, _, name = reference.partition(":")
+    module = _import(file, model_dir)
+    if name:
+        if not hasattr(module, name):
+            raise ValueError(f"{file} has no class or function named {name!r}")
+        return getattr(module, name)
+    return module.handle if hasattr(module, "handle") else _only_class(module)
+
+
+def is_native(handler: object) -> bool:
+    return isinstance(handler, type) and issubclass(handler, Handler)
+
+
+def _load(info: ArchiveInfo, model_dir: Path, context: Any) -> KServeV2Envelope:
+    context.model_name = info.serving.get("name", context.model_name)
+    limits: dict[str, Any] = {
+        "max_request_bytes": info.serving.get("max_request_bytes", DEFAULT_MAX_REQUEST_BYTES),
+        "max_response_bytes": info.serving.get("max_response_bytes") or stock_server.max_response_bytes(),
+    }
+    if packages := info.serving.get("packages"):
+        sys.path.insert(1, packages)
+    if threads := info.serving.get("threads"):
+        torch.set_num_threads(threads)
+    found = find_handler(info.handler, model_dir)
+    if not is_native(found):
+        gpu_id = context.system_properties.get("gpu_id")
+        metadata = {"device": "cpu" if gpu_id is None else f"cuda:{gpu_id}", "reads_headers": True}
+        batching = (context.model_yaml_config or {}).get("batching")
+        return StockHandlerEnvelope(
+            _load_stock(found, context),
+            batch_multi_input=info.batch_multi_input,
+            describe=lambda: metadata,
+            retry=not isinstance(batching, dict) or batching.get("retry") is not False,
+            **limits,
+        )
+    handler = found()
+    handler.initialize(context)
+    example = _warm_up(handler, context)
+    metadata = {**signature_of(handler).describe(), "device": str(handler.device), "example": _as_json(example)}
+    return KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
+
+
+def _load_stock(found: Any, context: Any) -> Callable[[Any, Any], Any]:
+    if not isinstance(found, type):
+        found(None, context)
+        return found  # type: ignore[no-any-return]
+    instance = found()
+    instance.initialize(context)
+    return instance.handle  # type: ignore[no-any-return]
+
+
+def _warm_up(handler: Handler, context: Any) -> Request | None:
+    """Returns the request, if it was answered."""
+    if handler.example is not None:
+        inputs = {name: to_tensor(name, value) for name, value in handler.example.items()}
+    elif handler.inputs and handler.retry:  # a handler with side effects is not run on made-up data
+        inputs = signature_of(handler).made_up_inputs()
+    else:
+        return None
+    request = Request(inputs, "warm-up", dict(handler.example_parameters))
+    (result,) = handler.handle([request], context)
+    if isinstance(result, BaseException):
+        if handler.example is not None or isinstance(result, CODE_FAULTS):
+            raise result
+        logger.warning(
+            "model %s was not warmed up, as a made-up request failed with %s. Give the handler an `example`.",
+            context.model_name,
+            json.dumps(explain(result)),
+        )
+        return None
+    return request
+
+
+def _as_json(request: Request | None) -> str | None:
+    """A request that is known to work, if it is short enough to show to a person."""
+    if request is None or sum(tensor.data.size for tensor in request.inputs.values()) > 32:
+        return None
+    try:
+        document = {"inputs": [encode_tensor(tensor, None) for tensor in request.inputs.values()]}
+        return dumps({**document, "parameters": request.parameters} if request.parameters else document).decode()
+    except InvalidRequest:  # it is not text
+        return None
+
+
+def _import(file: str, model_dir: Path) -> ModuleType:
+    name = file.removesuffix(".py").rpartition("/")[2]
+    path = model_dir / f"{name}.py"
+    if not path.is_file():
+        built_in = f"ts.torch_handler.{name}"
+        return importlib.import_module(built_in if name.isidentifier() and importlib.util.find_spec(built_in) else name)
+    if os.fspath(model_dir) not in sys.path:
+        sys.path.insert(0, os.fspath(model_dir))
+    if getattr(sys.modules.get(name), "__file__", None) == os.fspath(path):
+        return sys.modules[name]
+    # By path: an installed or already imported module of the same name must not take its place.
+    spec = importlib.util.spec_from_file_location(f"archived_{name}" if name in sys.modules else name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _only_class(module: ModuleType) -> type:
+    own = {c for _, c in inspect.getmembers(module, inspect.isclass) if c.__module__ == module.__name__}
+    handlers = [candidate for candidate in own if hasattr(candidate, "handle")]
+    leaves = [one for one in handlers if not any(other is not one and issubclass(other, one) for other in handlers)]
+    if len(leaves) == 1:
+        return leaves[0]
+    file = Path(module.__file__ or module.__name__).name
+    if not leaves:
+        raise ValueError(f"{file} defines no handler: expected a subclass of v2serve.handlers.Handler")
+    names = sorted(leaf.__name__ for leaf in leaves)
+    raise ValueError(f"{file} defines several handlers, {', '.join(names)}: choose one, as in {file}:{names[0]}")
