@@ -1,0 +1,1 @@
+"""Writing and reading `.mar` files, the model's YAML, and TorchServe's `config.properties`."""

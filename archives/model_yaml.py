@@ -1,0 +1,101 @@
+"""The model's YAML: TorchServe's keys, and ours."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from v2serve.envelopes.settings import PRECISIONS, Limits, closest, refuse_unknown_keys
+
+from .errors import ArchiveError
+from .text import read_text
+
+CONFIG_FILE = "model-config.yaml"
+# TorchServe needs all three. Its lone request waits the whole delay, and it reads a delay of 0 as 100 ms.
+TORCHSERVE_DEFAULTS = {"batchSize": 32, "maxBatchDelay": 2, "minWorkers": 1}
+
+_COUNTS = {
+    "batchSize": 1,
+    "maxBatchDelay": 0,
+    "minWorkers": 0,
+    "maxWorkers": 0,
+    "responseTimeout": 1,
+    "startupTimeout": 1,
+    "clientTimeoutInMills": 0,
+    "jobQueueSize": 1,
+}
+_OURS = ("deviceType", "deviceIds", "handler", "batching", "precision")
+TORCHSERVE_ONLY = (
+    *("parallelType", "parallelLevel", "torchrun", "maxRetryTimeoutInSec", "useJobTicket", "useVenv"),
+    *("sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize", "maxNumSequence"),
+    *("continuousBatching", "sequenceBatching", "asyncCommunication"),
+)
+_KNOWN = (*_COUNTS, *_OURS, *TORCHSERVE_ONLY, "pt2")
+
+
+class _NoRepeatsLoader(yaml.SafeLoader):
+    """PyYAML lets a repeated key silently replace the first."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return node
+
+
+def read_yaml(path: Path, strict: bool = False) -> dict[str, Any]:
+    try:
+        documents = yaml.load_all(read_text(path), _NoRepeatsLoader if strict else yaml.SafeLoader)
+        settings, *more = [document for document in documents if document is not None] or [{}]
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ArchiveError(f"{path.name}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ArchiveError(f"{path.name}: not valid YAML: {error}") from None
+    if more or not isinstance(settings, dict):
+        raise ArchiveError(f"{path.name}: expected one document of keys and values, like 'batchSize: 32'")
+    return settings
+
+
+def read_checked_yaml(path: Path) -> dict[str, Any]:
+    """For `pack`: refuses what a server would ignore or misread, and writes numbers as TorchServe needs them."""
+    settings = {key: value for key, value in read_yaml(path, strict=True).items() if value is not None}
+    try:
+        _check(settings)
+    except ValueError as error:
+        raise ArchiveError(f"{path.name}: {error}") from None
+    return settings
+
+
+def _check(settings: dict[str, Any]) -> None:
+    # A handler made for stock TorchServe may read sections of its own, so a section is refused only as a near miss.
+    suspects = [key for key, value in settings.items() if not isinstance(value, dict) or closest(str(key), _KNOWN, 0.8)]
+    refuse_unknown_keys("top level", suspects, _KNOWN)
+    for key, least in _COUNTS.items():
+        if key in settings:
+            value = settings[key]
+            if (isinstance(value, str) and value.strip().isdecimal()) or (
+                isinstance(value, float) and value.is_integer()
+            ):
+                settings[key] = value = int(value)
+            if type(value) is not int or not least <= value < 1 << 31:
+                raise ValueError(f"{key}: expected a whole number of at least {least}, got {value!r}")
+    if "maxWorkers" in settings and settings["maxWorkers"] < settings.get("minWorkers", 1):
+        raise ValueError("maxWorkers is below minWorkers")
+    for key, choices in (("deviceType", ("cpu", "gpu")), ("precision", PRECISIONS)):
+        if key in settings:
+            if str(settings[key]).lower() not in choices:
+                raise ValueError(f"{key}: expected one of {', '.join(choices)}, got {settings[key]!r}")
+            settings[key] = settings[key].lower()
+    ids = settings.get("deviceIds", [])
+    if not isinstance(ids, list) or any(type(index) is not int or index < 0 for index in ids):
+        raise ValueError(f"deviceIds: expected a list of GPU numbers, like [0, 1], got {ids!r}")
+    if not isinstance(settings.get("handler", {}), dict):
+        raise ValueError(f"handler: expected a section of keys and values, got {settings['handler']!r}")
+    Limits.parse(settings.get("batching", {}))

@@ -1,0 +1,140 @@
+"""Opens a `.mar` file or a model folder, as a private copy that has our entry module."""
+
+import json
+import re
+import shutil
+import stat
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from v2serve.envelopes.archive_info import INFO_FILE, ArchiveInfo
+
+from .entry_module import ENTRY_FILE, write_entry
+from .errors import ArchiveError
+from .model_yaml import read_yaml
+from .sources import walk_files
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+
+
+@dataclass(frozen=True)
+class UnpackedModel:
+    folder: Path
+    manifest: dict[str, Any]
+    info: ArchiveInfo
+    settings: dict[str, Any]
+    """The model's YAML."""
+
+    @property
+    def version(self) -> str:
+        return str(self.manifest["model"].get("modelVersion") or "1.0")
+
+    @property
+    def requirements(self) -> Path | None:
+        name = self.manifest["model"].get("requirementsFile")
+        return self.folder / name if name else None
+
+    def replace_settings(self, settings: dict[str, Any]) -> None:
+        self.manifest["model"]["configFile"] = name = "v2serve-config.yaml"
+        (self.folder / name).write_text(yaml.safe_dump(settings), encoding="utf-8")
+        (self.folder / MANIFEST).write_text(json.dumps(self.manifest), encoding="utf-8")
+
+    def tell_worker(self, serving: dict[str, Any]) -> None:
+        write_entry(self.folder, replace(self.info, serving=serving))
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise ArchiveError(
+            f"model name {name!r}: expected up to 200 letters, digits, dots, dashes or underscores, "
+            "the first a letter or a digit"
+        )
+
+
+def is_model(path: Path) -> bool:
+    return (path / MANIFEST).is_file() if path.is_dir() else path.suffix == ".mar"
+
+
+def peek(source: Path) -> tuple[str | None, str]:
+    """The model's name and version, without unpacking it. Damage is left for `unpack` to report."""
+    try:
+        if source.is_dir():
+            model = json.loads((source / MANIFEST).read_bytes())["model"]
+        else:
+            with zipfile.ZipFile(source) as archive, archive.open(MANIFEST) as file:
+                model = json.loads(file.read(1 << 20))["model"]
+        name = model.get("modelName")
+        return name if isinstance(name, str) else None, str(model.get("modelVersion") or "1.0")
+    except (*_DAMAGE, OSError, KeyError, TypeError, AttributeError):
+        return None, "1.0"
+
+
+def unpack(source: Path, folder: Path) -> UnpackedModel:
+    """Only reads the source. A handler may write to its folder, and the source may change while it is served."""
+    try:
+        folder.mkdir()
+        _copy(source, folder) if source.is_dir() else _extract(source, folder)
+        return _open(folder)
+    except (ArchiveError, ValueError) as error:
+        raise ArchiveError(f"{source.name}: {error}") from None
+    except OSError as error:
+        raise ArchiveError(f"{source.name}: {error.strerror}: {error.filename}") from None
+
+
+def _copy(source: Path, folder: Path) -> None:
+    for file in walk_files(source, hidden=True):
+        target = folder / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def _extract(source: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(source) as archive:
+            for member in archive.infolist():
+                _check_inside(member.filename)
+                if stat.S_ISLNK(member.external_attr >> 16):
+                    raise ArchiveError(f"the path {member.filename!r} is a symbolic link, which may leave its folder")
+            size, free = sum(member.file_size for member in archive.infolist()), shutil.disk_usage(folder).free
+            if size > free:
+                raise ArchiveError(f"it unpacks to {size} bytes, and the temporary folder (TMPDIR) has {free} free")
+            archive.extractall(folder)
+    except _DAMAGE as error:
+        raise ArchiveError(f"the archive is damaged: {error}") from None
+
+
+def _check_inside(name: str) -> None:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts:
+        raise ArchiveError(f"the path {name!r} leaves the archive's folder")
+
+
+def _open(folder: Path) -> UnpackedModel:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        model = manifest["model"]
+        paths = [model["handler"], *(model[key] for key in model if key.endswith("File") and model[key])]
+        for path in paths:
+            _check_inside(path)
+    except FileNotFoundError:
+        raise ArchiveError(f"it has no {MANIFEST}") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ArchiveError(f"its {MANIFEST} is damaged: {error!r}") from None
+    if model["handler"] == ENTRY_FILE:
+        info = ArchiveInfo.parse((folder / INFO_FILE).read_text(encoding="utf-8"))
+        shutil.rmtree(folder / "v2serve", ignore_errors=True)  # a bundled copy must not mix with the running version
+    else:  # made for stock TorchServe; the suffix keeps a file named image.py from being read as a ready-made kind
+        file, colon, function = model["handler"].partition(":")
+        info = ArchiveInfo(f"{file.removesuffix('.py')}.py{colon}{function}")
+    model["handler"] = ENTRY_FILE
+    model["modelVersion"] = str(model.get("modelVersion") or "1.0")
+    (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+    settings = read_yaml(folder / model["configFile"]) if model.get("configFile") else {}
+    return UnpackedModel(folder, manifest, info, settings)

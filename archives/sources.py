@@ -1,0 +1,161 @@
+"""Gathers what goes into an archive: the handler's code and the model's files."""
+
+import ast
+import fnmatch
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from .errors import ArchiveError
+
+_HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
+_MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".bin", ".safetensors", ".py", ".ckpt", ".onnx")
+_OTHER_FRAMEWORKS = (
+    *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.mlmodel"),
+    *("onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*", "original/*", ".*"),
+)
+_BUNDLED = ("envelopes", "batching", "handlers")
+
+
+class Staging:
+    """A folder being filled. Two different files under one name are an error, never a silent overwrite."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._origins: dict[str, Path] = {}
+
+    def add(self, source: Path, name: str) -> None:
+        if source.is_dir():
+            for file in walk_files(source):
+                self.add(file, os.path.join(name, file.relative_to(source)))
+            return
+        if not source.is_file():
+            raise ArchiveError(f"{source}: no such file or folder")
+        name = os.path.normpath(name)
+        if name in self._origins:
+            if not self._origins[name].samefile(source):
+                raise ArchiveError(f"{self._origins[name]} and {source} would both be {name} in the archive")
+            return
+        self._origins[name] = source
+        target = self.folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+
+    def add_code(self, file: Path) -> None:
+        """A Python file, and those modules and packages beside it that it imports, at any remove."""
+        if file.stem in sys.stdlib_module_names or file.stem in (
+            "torch",
+            "numpy",
+            "ts",
+            "yaml",
+            "v2serve",
+            "transformers",
+        ):
+            raise ArchiveError(f"{file.name} would hide the module {file.stem!r} from the worker: rename the file")
+        pending = [file]
+        while pending:
+            source = pending.pop()
+            if source.name in self._origins or (self.folder / source.name).is_dir():
+                self.add(source, source.name)
+                continue
+            self.add(source, source.name)
+            for code in source.rglob("*.py") if source.is_dir() else [source]:
+                for name in _imports(code) - sys.stdlib_module_names - {"v2serve"}:
+                    package = file.parent / name
+                    if package.with_suffix(".py").is_file():
+                        pending.append(package.with_suffix(".py"))
+                    elif (package / "__init__.py").is_file() or (package.is_dir() and any(package.glob("*.py"))):
+                        pending.append(package)
+
+    def add_model(self, model: str) -> str | None:
+        """A file, a folder's contents, or a Hugging Face model. Returns the file's name, if it is one."""
+        path = Path(model).expanduser()
+        if path.is_file():
+            self.add(path, path.name)
+            return path.name
+        if path.is_dir():
+            self.add(path, "")
+        elif _HUB_ID.fullmatch(model) and not model.startswith(".") and not model.endswith(_MODEL_SUFFIXES):
+            for name, file in download(model).items():
+                self.add(file, name)
+        else:
+            raise ArchiveError(f"--model {model}: no such file or folder")
+        return None
+
+    def add_v2serve(self) -> None:
+        for folder in _BUNDLED:
+            spec = find_spec(f"v2serve.{folder}")
+            assert spec is not None and spec.origin is not None
+            self.add(Path(spec.origin).parent, f"v2serve/{folder}")
+
+
+def walk_files(folder: Path, hidden: bool = False) -> Iterator[Path]:
+    """Every file, through symlinks but not round a loop of them. Caches and archives are left out."""
+
+    def visit(current: Path, above: frozenset[Path]) -> Iterator[Path]:
+        if current.resolve() in above:
+            return
+        for entry in sorted(current.iterdir()):
+            if entry.name == "__pycache__" or entry.name.startswith(".." if hidden else "."):
+                continue
+            if entry.is_dir():
+                yield from visit(entry, above | {current.resolve()})
+            elif entry.suffix != ".mar":
+                yield entry
+
+    return visit(folder, frozenset())
+
+
+def download(model_id: str) -> dict[str, Path]:
+    """The files of a hub model that PyTorch needs, by name. The hub's client shows progress."""
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ArchiveError(
+            f"--model {model_id}: no such file or folder. To download it from Hugging Face, "
+            "install v2serve's 'transformers' extra (pip install 'transformers>=5')"
+        ) from None
+    try:
+        try:
+            names = _needed(huggingface_hub.list_repo_files(model_id))
+            snapshot = Path(huggingface_hub.snapshot_download(model_id, allow_patterns=names))
+        except Exception as online_error:
+            try:  # offline, the cache may have it
+                snapshot = Path(huggingface_hub.snapshot_download(model_id, local_files_only=True))
+            except Exception:
+                raise online_error from None
+            names = _needed([file.relative_to(snapshot).as_posix() for file in walk_files(snapshot)])
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ArchiveError(
+            f"--model {model_id}: no such file or folder, and Hugging Face did not serve it: {reason}"
+        ) from None
+    return {name: snapshot / name for name in names}
+
+
+def _needed(names: list[str]) -> list[str]:
+    safe_folders = {os.path.dirname(name) for name in names if name.endswith(".safetensors")}
+    return [
+        name
+        for name in names
+        if not any(fnmatch.fnmatch(name, pattern) for pattern in _OTHER_FRAMEWORKS)
+        and not (os.path.basename(name).startswith("pytorch_model") and os.path.dirname(name) in safe_folders)
+    ]
+
+
+def _imports(file: Path) -> set[str]:
+    try:
+        tree = ast.parse(file.read_bytes(), file.name)
+    except (SyntaxError, ValueError) as error:
+        raise ArchiveError(f"{file.name}, line {getattr(error, 'lineno', '?')}: SyntaxError: {error.args[0]}") from None
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.add(node.module)
+    return {name.partition(".")[0] for name in names}

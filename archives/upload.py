@@ -1,0 +1,56 @@
+"""The folder that a KServe service mounts, in TorchServe's layout: `config/config.properties` and `model-store/`."""
+
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import yaml
+
+from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
+
+from .errors import ArchiveError
+from .model_yaml import CONFIG_FILE
+from .properties import format_properties, read_properties
+from .reader import peek
+
+MODELS_FOLDER = "model-store"
+CONFIG_PATH = "config/config.properties"
+
+# What KServe's stock TorchServe runtime needs, so that the same folder serves under either runtime.
+_STOCK_RUNTIME = {
+    "inference_address": "http://0.0.0.0:8085",
+    "management_address": "http://0.0.0.0:8085",
+    "metrics_address": "http://0.0.0.0:8082",
+    "grpc_inference_port": "7070",
+    "grpc_management_port": "7071",
+    "enable_envvars_config": "true",
+    "model_store": f"/mnt/models/{MODELS_FOLDER}",
+    "max_request_size": str(DEFAULT_MAX_REQUEST_BYTES),
+    "max_response_size": str(DEFAULT_MAX_REQUEST_BYTES),
+}
+
+
+def list_in_config(folder: Path, archive: Path) -> Path:
+    """Adds the archive to the folder's `model_snapshot`, and keeps whatever else the file sets."""
+    path = folder / CONFIG_PATH
+    properties = read_properties(path) if path.exists() else dict(_STOCK_RUNTIME)
+    name, version = peek(archive)
+    with zipfile.ZipFile(archive) as opened:
+        settings = yaml.safe_load(opened.read(CONFIG_FILE))
+    try:
+        snapshot = json.loads(properties.get("model_snapshot", '{"name": "startup.cfg", "models": {}}'))
+        keys = ("minWorkers", "maxWorkers", "batchSize", "maxBatchDelay", "responseTimeout")
+        entry = {"defaultVersion": True, "marName": archive.name, "responseTimeout": 120}
+        snapshot["models"][name] = {version: entry | {key: settings[key] for key in keys if key in settings}}
+        snapshot["modelCount"] = len(snapshot["models"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ArchiveError(
+            f"{path}: model_snapshot is damaged, so {archive.name} is not listed in it: {error!r}"
+        ) from None
+    properties["model_snapshot"] = json.dumps(snapshot, separators=(",", ":"))
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(format_properties(properties), encoding="ascii")
+    partial.replace(path)
+    return path

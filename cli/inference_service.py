@@ -1,0 +1,180 @@
+"""An InferenceService for the v2serve runtime. Refuses what Kubernetes or KServe would, but only later."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+_SCHEMES = ("s3", "gs", "pvc", "hf", "oci", "oci+native", "oci+fetch", "https", "http", "hdfs", "webhdfs", "file")
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_QUANTITY = r"(\d+(\.\d+)?|\.\d+)(m|[kMGT]|[KMGT]i)?"
+_MAX_LABEL = 63
+_PREDICTOR = "-predictor"
+_PORTS = {
+    "rest": {"name": "http1", "containerPort": 8080, "protocol": "TCP"},
+    "grpc": {"name": "h2c", "containerPort": 8081, "protocol": "TCP"},
+}
+_DEFAULT_TARGETS = {"cpu": 70, "concurrency": 32, "rps": 100, "queue": 16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    name: str
+    storage_uri: str
+    namespace: str | None
+    gpus: int
+    cpu: str | None
+    memory: str | None
+    min_replicas: int
+    max_replicas: int | None
+    protocol: str
+    mode: str | None
+    scale_on: str | None
+    scale_target: int | None
+    prometheus_url: str | None
+    canary_percent: int | None
+    image: str | None
+    service_account: str | None
+
+
+def render(service: Service) -> dict[str, Any]:
+    """Raises ValueError."""
+    _check_names(service)
+    _check_storage(service.storage_uri)
+    mode = _mode(service)
+    annotations = {"serving.kserve.io/deploymentMode": mode.capitalize()} if mode else {}
+    if service.scale_on == "queue":
+        annotations["serving.kserve.io/autoscalerClass"] = "keda"
+    elif service.scale_on == "cpu" and mode == "knative":
+        annotations["autoscaling.knative.dev/class"] = "hpa.autoscaling.knative.dev"
+    model = {
+        "modelFormat": {"name": "v2serve"},
+        "runtime": "v2serve",
+        "protocolVersion": "grpc-v2" if service.protocol == "grpc" else "v2",
+        "storageUri": service.storage_uri,
+        "image": service.image,
+        "ports": {"grpc": [_PORTS["grpc"]], "both": list(_PORTS.values())}.get(service.protocol),
+        "resources": _resources(service),
+    }
+    predictor = {
+        "serviceAccountName": service.service_account,
+        **_scaling(service),
+        "canaryTrafficPercent": service.canary_percent,
+        "model": _without_none(model),
+    }
+    metadata = {"name": service.name, "namespace": service.namespace, "annotations": annotations or None}
+    return {
+        "apiVersion": "serving.kserve.io/v1beta1",
+        "kind": "InferenceService",
+        "metadata": _without_none(metadata),
+        "spec": {"predictor": _without_none(predictor)},
+    }
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _check_names(service: Service) -> None:
+    if not re.fullmatch(_LABEL, service.name) or not service.name[0].isalpha():
+        raise ValueError(
+            f"name {service.name!r}: expected lower-case letters, digits and dashes, from a letter to no dash"
+        )
+    namespace = service.namespace
+    if namespace is not None and not (re.fullmatch(_LABEL, namespace) and len(namespace) <= _MAX_LABEL):
+        raise ValueError(f"namespace {namespace!r}: expected up to 63 lower-case letters, digits and inner dashes")
+    host = f"{service.name}{_PREDICTOR}-{namespace or 'default'}"
+    if len(host) > _MAX_LABEL:
+        raise ValueError(
+            f"name {service.name!r} is too long: KServe makes the host {host!r} of it, and 63 characters is the limit"
+        )
+    account = service.service_account
+    if account is not None and not (re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", account) and len(account) <= 253):
+        raise ValueError(f"service account {account!r}: expected lower-case letters, digits, dashes and dots")
+    if service.image is not None and not re.fullmatch(r"[\w][\w./:@-]*", service.image, re.ASCII):
+        raise ValueError(f"image {service.image!r}: expected one like registry.example.com/v2serve:0.1.0")
+
+
+def _check_storage(uri: str) -> None:
+    scheme, separator, rest = uri.partition("://")
+    if not separator or scheme not in _SCHEMES:
+        raise ValueError(
+            f"storage URI {uri!r}: expected it to start with one of {', '.join(f'{s}://' for s in _SCHEMES)}"
+        )
+    place = rest.partition("/")[0]
+    if not uri.isprintable() or uri != uri.strip() or " " in place or not (place or (scheme == "file" and rest)):
+        raise ValueError(
+            f"storage URI {uri!r}: expected a bucket, claim or host after {scheme}://, and no stray blanks"
+        )
+    if scheme == "pvc" and not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", place):
+        raise ValueError(f"storage URI {uri!r}: {place!r} cannot be the name of a PersistentVolumeClaim")
+    if "blob.core.windows.net" in uri and not re.match(r"https://.+?\.blob\.core\.windows\.net/.+", uri):
+        raise ValueError(f"storage URI {uri!r}: expected https://ACCOUNT.blob.core.windows.net/CONTAINER/PATH")
+
+
+def _mode(service: Service) -> str | None:
+    """The mode that the options need, if they need one."""
+    needs = {
+        "--mode": service.mode,
+        "--protocol both": service.protocol == "both" and "standard",
+        "--scale-on queue": service.scale_on == "queue" and "standard",
+        f"--scale-on {service.scale_on} ": service.scale_on in ("concurrency", "rps") and "knative",
+        "--canary-percent": service.canary_percent is not None and "knative",
+        # Our metric comes from the pods, so with none running nothing would wake them.
+        "--min-replicas 0": service.min_replicas == 0 and "knative",
+    }
+    needed = {mode: option.strip() for option, mode in needs.items() if mode}
+    if len(needed) > 1:
+        raise ValueError(f"{needed['standard']} means Standard mode, but {needed['knative']} means Knative")
+    if service.scale_on == "cpu" and service.min_replicas == 0:
+        raise ValueError("--scale-on cpu cannot scale to zero")
+    return next(iter(needed), "standard" if service.scale_on == "cpu" else None)
+
+
+def _scaling(service: Service) -> dict[str, Any]:
+    most = service.max_replicas
+    if most is not None and not service.min_replicas <= most < 1 << 31:
+        raise ValueError(
+            f"--max-replicas {most}: expected at least --min-replicas, {service.min_replicas}, and below 2**31"
+        )
+    if max(service.min_replicas, service.scale_target or 0) >= 1 << 31:
+        raise ValueError("expected --min-replicas and --scale-target below 2**31")
+    if service.prometheus_url and service.scale_on != "queue":
+        raise ValueError("--prometheus-url is only for --scale-on queue")
+    replicas = {"minReplicas": service.min_replicas, "maxReplicas": most}
+    if service.scale_on is None:
+        if service.scale_target:
+            raise ValueError("--scale-target needs --scale-on")
+        return replicas
+    target = service.scale_target or _DEFAULT_TARGETS[service.scale_on]
+    if service.scale_on in ("cpu", "queue") and most is None:
+        raise ValueError(f"--scale-on {service.scale_on} needs --max-replicas")
+    if service.scale_on == "cpu" and target > 100:
+        raise ValueError(f"--scale-target {target}: expected a percentage of the CPU, up to 100")
+    if service.scale_on != "queue":
+        return {**replicas, "scaleMetric": service.scale_on, "scaleTarget": target}
+    if not re.fullmatch(r"https?://\S+", service.prometheus_url or ""):
+        raise ValueError("--scale-on queue needs --prometheus-url, like http://prometheus.monitoring:9090")
+    selector = f'pod=~"{service.name}{_PREDICTOR}-.*"' + (
+        f',namespace="{service.namespace}"' if service.namespace else ""
+    )
+    metric = {
+        "backend": "prometheus",
+        "serverAddress": service.prometheus_url,
+        "query": f"sum(v2serve_queue_depth{{{selector}}})",
+    }
+    external = {"metric": metric, "target": {"type": "Value", "value": str(target)}}
+    return {**replicas, "autoScaling": {"metrics": [{"type": "External", "external": external}]}}
+
+
+def _resources(service: Service) -> dict[str, Any] | None:
+    for option, value in (("--cpu", service.cpu), ("--memory", service.memory)):
+        if value is not None and not re.fullmatch(_QUANTITY, value, re.ASCII):
+            raise ValueError(f"{option} {value!r}: expected a Kubernetes quantity, like 2, 500m or 8Gi")
+    if service.memory and not service.memory.endswith(("M", "G", "T", "Mi", "Gi", "Ti")) and len(service.memory) < 9:
+        raise ValueError(
+            f"--memory {service.memory!r} is less than the server needs: did you mean a unit like Mi or Gi?"
+        )
+    amounts = _without_none(
+        {"cpu": service.cpu, "memory": service.memory, "nvidia.com/gpu": str(service.gpus or "") or None}
+    )
+    return {"requests": amounts, "limits": dict(amounts)} if amounts else None

@@ -1,0 +1,67 @@
+"""`v2serve pack`."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from v2serve.archives import upload, writer
+from v2serve.archives.errors import ArchiveError
+
+
+def pack(
+    name: Annotated[str, Argument(help="The model's name.")],
+    handler: Annotated[str, Option(help="FILE.py, FILE.py:NAME, or module, embedding, pipeline, generation, image.")],
+    model: Annotated[str | None, Option(help="A file, a folder, or a Hugging Face id.")] = None,
+    model_file: Annotated[
+        Path | None, Option(help="The Python file of the module whose weights --model holds.")
+    ] = None,
+    config: Annotated[Path | None, Option(help="The model's YAML.")] = None,
+    version: Annotated[str, Option(help="The model's version.")] = "1.0",
+    extra_files: Annotated[list[Path] | None, Option(help="A file or folder to add. May be repeated.")] = None,
+    requirements: Annotated[Path | None, Option(help="A requirements.txt to add.")] = None,
+    model_store: Annotated[Path | None, Option(help="Where the archive goes.  [default: model_store]")] = None,
+    upload_folder: Annotated[
+        Path | None, Option(help="Write a folder for KServe instead, in TorchServe's layout.")
+    ] = None,
+    bundle: Annotated[bool, Option("--bundle", help="Include v2serve, for a TorchServe that lacks it.")] = False,
+    batch_multi_input: Annotated[
+        bool, Option("--batch-multi-input", help="For a stock handler: batch requests that have several inputs.")
+    ] = False,
+    load: Annotated[bool, Option(help="Load the model and warm it up, as a check.")] = True,
+    force: Annotated[bool, Option("--force", help="Replace an archive of the same name.")] = False,
+) -> None:
+    """Write a model archive, after checking that it serves."""
+    if upload_folder and model_store:
+        raise BadParameter("give either --model-store or --upload-folder")
+    recipe = writer.Recipe(
+        name=name,
+        handler=handler,
+        model=model,
+        model_file=model_file,
+        config=config,
+        version=version,
+        extra_files=extra_files or (),
+        requirements=requirements,
+        bundle=bundle,
+        batch_multi_input=batch_multi_input,
+    )
+    store = upload_folder / upload.MODELS_FOLDER if upload_folder else model_store or Path("model_store")
+    archive = writer.pack(recipe, store, partial(_check, load=load), force)
+    size = archive.stat().st_size
+    print(f"wrote {archive} ({f'{size / 1e6:.1f} MB' if size >= 1e5 else f'{size / 1e3:.0f} kB'})")
+    if upload_folder:
+        print(f"wrote {upload.list_in_config(upload_folder, archive)}")
+
+
+def _check(folder: Path, load: bool) -> None:
+    report = folder.with_name("report.txt")
+    command = [sys.executable, "-P", "-m", "v2serve.cli.check", str(folder), "load" if load else "import", str(report)]
+    status = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, check=False).returncode
+    if report.exists():
+        raise ArchiveError(report.read_text(encoding="utf-8"))
+    if status:
+        raise ArchiveError(f"the handler's process ended with status {status} while it was being checked")

@@ -1,0 +1,58 @@
+"""`v2serve start`."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from v2serve.server.options import Options
+
+
+class EngineName(StrEnum):
+    embedded = "embedded"
+    torchserve = "torchserve"
+
+
+def start(
+    model_store: Annotated[
+        Path | None, Option(help="A folder of models, or one model.  [default: model_store]")
+    ] = None,
+    ts_config: Annotated[Path | None, Option(help="TorchServe's config.properties. Flags outrank it.")] = None,
+    engine: Annotated[EngineName, Option(help="What runs the models.")] = EngineName.embedded,
+    host: Annotated[str | None, Option(help="[default: 127.0.0.1]")] = None,
+    http_port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8080]")] = None,
+    grpc_port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8081]")] = None,
+    metrics_port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8082]")] = None,
+    model_control: Annotated[
+        bool, Option("--model-control", help="Let clients load and unload the store's models.")
+    ] = False,
+    workers: Annotated[int | None, Option(min=1, help="Workers for each model, whatever its own settings say.")] = None,
+    max_request_bytes: Annotated[int | None, Option(min=1, help="After decompression.  [default: 64 MiB]")] = None,
+    max_queue_bytes: Annotated[
+        int | None, Option(min=1, help="For each model.  [default: 1 GiB, or a quarter of the memory if less]")
+    ] = None,
+    drain_delay: Annotated[float, Option(min=0, max=20, help="Seconds to keep accepting after SIGTERM.")] = 1.0,
+) -> None:
+    """Serve the store's models over REST and gRPC."""
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # workers are executed, not forked
+    from v2serve.server.app import serve  # the other commands should not wait for gRPC to import
+
+    serve(
+        Options(
+            model_store=model_store,
+            ts_config=ts_config,
+            engine=engine.value,
+            host=host,
+            http_port=http_port,
+            grpc_port=grpc_port,
+            metrics_port=metrics_port,
+            model_control=model_control,
+            workers=workers,
+            max_request_bytes=max_request_bytes,
+            max_queue_bytes=max_queue_bytes,
+            drain_delay=drain_delay,
+            wait_for_store=os.environ.get("MODEL_INIT_MODE") == "async",
+        )
+    )

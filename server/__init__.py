@@ -1,0 +1,1 @@
+"""The front, and its two engines. The front's process never imports torch."""

@@ -1,0 +1,144 @@
+"""The server's life: listen, load, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from v2serve.archives.server_config import ServerConfig, read_server_config
+from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
+
+from .banner import print_banner
+from .children import Children
+from .embedded import EmbeddedEngine
+from .engine import Engine
+from .listeners import Addresses, Listeners
+from .loader import Loader
+from .machine import Machine
+from .metrics import Metrics
+from .model import SizeLimits
+from .options import Options, StartError
+from .process import configure_logging, keep_freed_memory
+from .repository import Repository
+from .store import Store
+from .torchserve import TorchServeEngine
+
+logger = logging.getLogger("v2serve")
+
+DEFAULT_STORE = Path("model_store")
+MAX_DEFAULT_QUEUE_BYTES = 1 << 30
+# Kubernetes kills a pod 30 s after SIGTERM. This leaves time to answer the stragglers and to end the workers.
+SHUTDOWN_SECONDS = 24
+
+
+def serve(options: Options) -> None:
+    """Returns after SIGTERM or SIGINT. Raises StartError or ArchiveError if it cannot start."""
+    configure_logging()
+    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)  # it logs a traceback for each malformed request
+    keep_freed_memory()
+    children = Children()
+    try:
+        uvloop.run(_Server(options, children).run())
+    finally:
+        children.close()
+
+
+class _Server:
+    def __init__(self, options: Options, children: Children) -> None:
+        self._options = options
+        self._children = children
+        self._machine = Machine.detect()
+        self._config = read_server_config(options.ts_config) if options.ts_config else ServerConfig()
+        self._store = Store((options.model_store or self._config.model_store or DEFAULT_STORE).absolute())
+        if not options.wait_for_store:
+            if not self._store.path.exists():
+                raise StartError(f"the model store {self._store.path} does not exist: name one with --model-store")
+            self._read_mounted_config()
+        self._metrics = Metrics()
+        self._repository = Repository(self._store, self._metrics, self._limits(), options.model_control)
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        signalled: asyncio.Future[int] = loop.create_future()
+
+        def on_signal(number: int) -> None:
+            if not signalled.done():
+                signalled.set_result(number)
+            elif number == signal.SIGINT:  # a second Ctrl-C; the reaper ends the workers
+                os._exit(128 + number)
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, on_signal, number)
+        listeners = Listeners(self._addresses(), self._repository, self._metrics)
+        engine: Engine = (EmbeddedEngine if self._options.engine == "embedded" else TorchServeEngine)(self._children)
+        await listeners.start()
+        opening = asyncio.create_task(self._open(engine, listeners.addresses))
+        delay = 0.0
+        try:
+            either: list[asyncio.Future[Any]] = [opening, signalled]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if opening.done():
+                opening.result()
+            if await signalled == signal.SIGTERM:
+                delay = self._options.drain_delay
+        finally:
+            self._repository.draining = True
+            await asyncio.sleep(delay)  # a load balancer may send requests for a moment more
+            await listeners.drain(SHUTDOWN_SECONDS - delay)
+            opening.cancel()
+            await asyncio.gather(opening, self._repository.close(), return_exceptions=True)
+            await asyncio.gather(listeners.close(), engine.stop())
+
+    async def _open(self, engine: Engine, addresses: Addresses) -> None:
+        await engine.start()
+        if self._options.wait_for_store:
+            await self._wait_for_store()
+            self._read_mounted_config()
+            self._repository.limits = self._limits()
+        config = self._config
+        if config.ignored:
+            logger.info("config.properties: ignoring %s", ", ".join(config.ignored))
+        try:
+            sources = self._store.scan() if config.named is None else self._store.named(config.named)
+        except OSError as error:
+            raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
+        request_bytes = self._repository.limits.request_bytes
+        loader = Loader(engine, self._children, self._options, config, self._machine, request_bytes)
+        await self._repository.open(loader, sources)
+        print_banner(self._repository.models, addresses, self._options.engine)
+        gc.collect()
+        gc.freeze()
+
+    async def _wait_for_store(self) -> None:
+        """Until it holds a model, and has stopped changing. KServe's agent starts with an empty one."""
+        logger.info("waiting for models in %s (MODEL_INIT_MODE=async)", self._store.path)
+        last = None
+        while True:
+            now = await asyncio.to_thread(self._store.fingerprint)
+            if now == last and self._store.path.exists() and (self._options.model_control or self._store.scan()):
+                return
+            last = now
+            await asyncio.sleep(1)
+
+    def _read_mounted_config(self) -> None:
+        if not self._options.ts_config and (mounted := self._store.config_file):
+            self._config = read_server_config(mounted, with_places=False)
+
+    def _limits(self) -> SizeLimits:
+        options = self._options
+        return SizeLimits(
+            options.max_request_bytes or self._config.counts.get("max_request_size") or DEFAULT_MAX_REQUEST_BYTES,
+            options.max_queue_bytes or min(MAX_DEFAULT_QUEUE_BYTES, self._machine.memory // 4),
+        )
+
+    def _addresses(self) -> Addresses:
+        options = self._options
+        flags = {"http": options.http_port, "grpc": options.grpc_port, "metrics": options.metrics_port}
+        ports = {"http": 8080, "grpc": 8081, "metrics": 8082} | self._config.ports
+        ports |= {role: port for role, port in flags.items() if port is not None}
+        return Addresses(options.host or self._config.host or "127.0.0.1", **ports)

@@ -1,0 +1,42 @@
+"""What the server prints once its models are loaded."""
+
+import shlex
+from collections import Counter
+from dataclasses import replace
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .listeners import Addresses
+from .model import Model
+
+
+def print_banner(models: list[Model], addresses: Addresses, engine: str) -> None:
+    table = Table("Model", "Version", "State", "Workers", "Threads", "Window", box=None, pad_edge=False)
+    for model in models:
+        cells = ["failed"]
+        if instance := model.instance:
+            on_gpu = instance.runner.metadata.get("device") != "cpu"
+            devices = Counter(f"cuda:{index}" if on_gpu else "cpu" for index in instance.plan.gpu_ids)
+            workers = ", ".join(f"{count} on {device}" for device, count in devices.items())
+            cells = ["ready", workers, str(instance.plan.threads or ""), str(instance.plan.window)]
+        table.add_row(*map(Text, [model.name, model.version, *cells]))
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.print(table if models else "No models are loaded. `v2serve pack` puts one in the store.")
+    lines = [
+        *(f"{model.name} did not load: {model.failure}" for model in models if model.failure),
+        "",
+        f"Engine   {engine}",
+        f"REST     http://{addresses.with_port(addresses.http)}",
+        f"gRPC     {addresses.with_port(addresses.grpc)}",
+        f"Metrics  http://{addresses.with_port(addresses.metrics)}/metrics",
+    ]
+    local = replace(addresses, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(addresses.host, addresses.host))
+    examples = [(m.name, m.instance.runner.metadata.get("example")) for m in models if m.instance]
+    tries = [
+        f"  curl http://{local.with_port(local.http)}/v2/models/{name}/infer -d {shlex.quote(example)}"
+        for name, example in dict(examples).items()
+        if example
+    ]
+    print("\n".join([*lines, *(["", "Try:", *tries[:3]] if tries else [])]), flush=True)

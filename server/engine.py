@@ -1,0 +1,89 @@
+"""What the front asks of an engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from v2serve.archives.reader import UnpackedModel
+from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.messages import Reply
+
+from .metrics import ModelMetrics
+from .model_plan import ModelPlan
+
+
+class LoadError(Exception):
+    """A model did not load. The message is its real error."""
+
+
+@dataclass(slots=True, eq=False)
+class Payload:
+    """A request's body, not decoded and not joined."""
+
+    chunks: list[bytes]
+    size: int
+    """In bytes, after decompression."""
+    headers: dict[str, str]
+    deadline: float | None = None
+    """On the `time.monotonic` clock."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """One version of a model, unpacked and ready to be given workers."""
+
+    name: str
+    model: UnpackedModel
+    plan: ModelPlan
+    metrics: ModelMetrics
+    error_file: Path
+    packages: Path | None
+
+    def load_error(self, otherwise: str) -> LoadError:
+        """What the worker wrote when it failed."""
+        try:
+            reason = self.error_file.read_text(encoding="utf-8")
+            self.error_file.unlink()
+        except OSError:
+            reason = ""
+        return LoadError(reason or otherwise)
+
+
+class Runner(Protocol):
+    """A loaded model."""
+
+    metadata: dict[str, Any]
+    """The envelope's answer to a describe call."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    @property
+    def queued(self) -> int: ...
+
+    async def call(self, payload: Payload) -> Reply:
+        """Raises V2Error where no worker answered. Cancel it when the caller leaves."""
+
+    async def close(self) -> None:
+        """Ends the workers. Calls still open get a 503."""
+
+
+class Engine(Protocol):
+    async def start(self) -> None: ...
+
+    async def load(self, deployment: Deployment) -> Runner:
+        """Returns once a worker is loaded and warmed up, or raises LoadError."""
+
+    async def stop(self) -> None: ...
+
+
+def queue_full(name: str) -> V2Error:
+    return V2Error(Kind.UNAVAILABLE, f"the queue of model {name!r} is full: try again later")
+
+
+def worker_lost(name: str) -> V2Error:
+    return V2Error(Kind.UNAVAILABLE, f"the worker of model {name!r} died or hung while it held this request: try again")
+
+
+def deadline_passed() -> V2Error:
+    return V2Error(Kind.DEADLINE, "the deadline passed before the request was answered")

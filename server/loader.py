@@ -1,0 +1,82 @@
+"""Takes one archive from the store to running workers."""
+
+import asyncio
+import itertools
+import logging
+import shutil
+
+from v2serve.archives.errors import ArchiveError
+from v2serve.archives.model_yaml import TORCHSERVE_ONLY
+from v2serve.archives.reader import check_name, unpack
+from v2serve.archives.server_config import ServerConfig
+
+from .children import Children
+from .engine import Deployment, Engine, LoadError
+from .machine import Machine
+from .metrics import ModelMetrics
+from .model import Instance
+from .model_plan import plan_model
+from .options import Options
+from .requirements import install_requirements
+from .store import Source
+
+logger = logging.getLogger("v2serve")
+
+DEFAULT_MAX_RESPONSE_BYTES = 256 << 20
+
+
+class Loader:
+    def __init__(
+        self,
+        engine: Engine,
+        children: Children,
+        options: Options,
+        config: ServerConfig,
+        machine: Machine,
+        request_bytes: int,
+    ) -> None:
+        self._engine = engine
+        self._children = children
+        self._options = options
+        self._config = config
+        self._machine = machine
+        self._request_bytes = request_bytes
+        self._numbers = itertools.count()
+        # Loading more at once than there are cores only risks the startup timeouts.
+        self._turns = asyncio.Semaphore(max(2, machine.cores))
+
+    async def load(self, source: Source, metrics: ModelMetrics) -> Instance:
+        number = next(self._numbers)
+        scratch = self._children.scratch / f"m{number}"
+        try:
+            check_name(source.name)
+            scratch.mkdir()
+            model = await asyncio.to_thread(unpack, source.path, scratch / "model")
+            plan = plan_model(model, source, self._config, self._machine, self._options.workers, first_gpu=number)
+            if self._options.engine == "embedded" and (ignored := [k for k in TORCHSERVE_ONLY if k in model.settings]):
+                logger.warning("model %s: the embedded engine ignores %s in its YAML", source.name, ", ".join(ignored))
+            packages = None
+            if model.requirements and self._config.install_requirements:
+                packages = await install_requirements(model.requirements, scratch / "packages", self._children)
+            deployment = Deployment(source.name, model, plan, metrics, scratch / "load-error.txt", packages)
+            model.tell_worker(
+                {
+                    "name": source.name,
+                    "threads": plan.threads,
+                    "error_file": str(deployment.error_file),
+                    "packages": packages and str(packages),
+                    "max_request_bytes": self._request_bytes,
+                    "max_response_bytes": self._config.counts.get("max_response_size") or DEFAULT_MAX_RESPONSE_BYTES,
+                }
+            )
+            try:
+                async with self._turns:
+                    return Instance(await self._engine.load(deployment), plan, scratch)
+            except LoadError as error:
+                if model.requirements and not packages and "ModuleNotFoundError" in str(error):
+                    hint = "its requirements are installed only with install_py_dep_per_model=true in config.properties"
+                    raise LoadError(f"{error} ({hint})") from None
+                raise
+        except (ArchiveError, LoadError, OSError) as error:
+            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+            raise LoadError(str(error)) from None

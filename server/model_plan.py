@@ -1,0 +1,89 @@
+"""How one model is run: its YAML, `config.properties` and the machine, settled into numbers."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from v2serve.archives.errors import ArchiveError
+from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
+from v2serve.archives.reader import UnpackedModel
+from v2serve.archives.server_config import ServerConfig
+
+from .machine import Machine
+from .store import Source
+
+DEFAULT_QUEUE_SIZE = 1024
+DEFAULT_RESPONSE_TIMEOUT = 120
+DEFAULT_STARTUP_TIMEOUT = 600
+# Each worker holds its own weights. Past this many, spare cores become threads instead.
+MAX_DEFAULT_CPU_WORKERS = 4
+_WORKER_BASE_BYTES = 400 << 20
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    gpu_ids: list[int | None]
+    """One entry for each worker; None is the CPU."""
+    threads: int | None
+    window: int
+    delay_ms: int
+    queue_size: int
+    response_timeout: int
+    startup_timeout: int
+    deadline: float | None
+    """Seconds that a request may take, unless it brings a deadline of its own that is sooner."""
+
+
+def plan_model(
+    model: UnpackedModel,
+    source: Source,
+    config: ServerConfig,
+    machine: Machine,
+    workers: int | None,
+    first_gpu: int = 0,
+) -> ModelPlan:
+    filled_in = {key: model.settings.get(key) for key in model.info.filled_in}
+    written = {key: value for key, value in model.settings.items() if key not in filled_in}
+    # `pack --upload-folder` repeats in the snapshot what it filled in, as TorchServe's snapshots need every key.
+    repeats = bool(filled_in) and all(source.overrides.get(key) == value for key, value in filled_in.items())
+    overrides = {key: value for key, value in source.overrides.items() if not (repeats and key in filled_in)}
+    settings = {**config.model_defaults.get(source.name, {}).get(model.version, {}), **written, **overrides}
+
+    def count(key: str, server_key: str = "", default: int = 0) -> int:
+        value = settings.get(key) or config.counts.get(server_key) or default
+        if not str(value).isdecimal():
+            raise ArchiveError(f"{source.path.name}: {key}: expected a whole number, got {value!r}")
+        return int(value)
+
+    gpus = _gpus(settings, min(machine.gpus, config.counts.get("number_of_gpu", machine.gpus)), source)
+    workers = workers or count("minWorkers", "default_workers_per_model")
+    if not workers:
+        workers = len(gpus) or _cpu_workers(model, machine)
+        workers = min(workers, count("maxWorkers", default=workers))
+    return ModelPlan(
+        gpu_ids=[gpus[(first_gpu + index) % len(gpus)] if gpus else None for index in range(workers)],
+        threads=None if "OMP_NUM_THREADS" in os.environ else max(1, machine.cores // workers),
+        window=count("batchSize", default=TORCHSERVE_DEFAULTS["batchSize"] if "batchSize" in filled_in else 1),
+        delay_ms=count("maxBatchDelay"),
+        queue_size=count("jobQueueSize", "job_queue_size", DEFAULT_QUEUE_SIZE),
+        response_timeout=count("responseTimeout", "default_response_timeout", DEFAULT_RESPONSE_TIMEOUT),
+        startup_timeout=count("startupTimeout", "default_startup_timeout", DEFAULT_STARTUP_TIMEOUT),
+        deadline=count("clientTimeoutInMills") / 1000 or None,
+    )
+
+
+def _gpus(settings: dict[str, Any], available: int, source: Source) -> list[int]:
+    if not available or str(settings.get("deviceType")).lower() == "cpu":
+        return []
+    wanted = settings.get("deviceIds") or list(range(available))
+    if not isinstance(wanted, list) or any(index not in range(available) for index in wanted):
+        raise ArchiveError(f"{source.path.name}: deviceIds is {wanted!r}, but the GPUs are {list(range(available))}")
+    return wanted
+
+
+def _cpu_workers(model: UnpackedModel, machine: Machine) -> int:
+    weights = sum(file.stat().st_size for file in model.folder.rglob("*") if file.is_file())
+    affordable = machine.memory // 2 // (2 * weights + _WORKER_BASE_BYTES)
+    most = max(1, min(machine.cores, MAX_DEFAULT_CPU_WORKERS, affordable))
+    # The count that leaves the fewest cores idle: six cores are three workers of two threads, not four of one.
+    return max(range(1, most + 1), key=lambda count: (count * (machine.cores // count), count))

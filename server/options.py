@@ -1,0 +1,27 @@
+"""What `v2serve start` was told."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class StartError(Exception):
+    """The server cannot start. The message is one line for the operator."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None leaves a value to `config.properties`, and then to the default."""
+
+    model_store: Path | None = None
+    ts_config: Path | None = None
+    engine: str = "embedded"
+    host: str | None = None
+    http_port: int | None = None
+    grpc_port: int | None = None
+    metrics_port: int | None = None
+    model_control: bool = False
+    workers: int | None = None
+    max_request_bytes: int | None = None
+    max_queue_bytes: int | None = None
+    drain_delay: float = 1.0
+    wait_for_store: bool = False

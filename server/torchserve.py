@@ -1,0 +1,193 @@
+"""The engine that forwards to a real TorchServe. The queue and the batching are TorchServe's."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+import time
+from typing import Any
+
+import aiohttp
+
+from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
+from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.messages import DESCRIBE_HEADER, JSON_LENGTH_HEADER, PROTOCOL_HEADER, STATS_HEADER, Reply
+
+from .children import Children, back_off, describe_exit
+from .engine import Deployment, LoadError, Payload, Runner, queue_full, worker_lost
+from .java import JavaServer
+from .options import StartError
+
+logger = logging.getLogger("v2serve")
+
+_POLL_SECONDS = 0.25
+
+
+class TorchServeEngine:
+    def __init__(self, children: Children) -> None:
+        self._java = JavaServer(children)
+        self._numbers = itertools.count()
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._java.start()
+        self._supervisor = asyncio.create_task(self._supervise())
+
+    async def load(self, deployment: Deployment) -> Runner:
+        # A name of its own for each load, so that a reload can start before the old workers end.
+        registered = Registered(f"{deployment.name}-{next(self._numbers)}", deployment, self._java)
+        try:
+            await registered.start()
+        except BaseException:
+            await registered.close()
+            raise
+        return registered
+
+    async def stop(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+        await self._java.stop()
+
+    async def _supervise(self) -> None:
+        """Each model sees for itself that the new process does not know it, and registers again."""
+        for failures in itertools.count():
+            status = await self._java.wait()
+            logger.warning("TorchServe %s; restarting it in %.1f s", describe_exit(status), back_off(failures))
+            await asyncio.sleep(back_off(failures))
+            try:
+                await self._java.start()
+            except StartError as error:
+                logger.error("%s", error)
+
+
+class Registered:
+    """One model inside TorchServe."""
+
+    def __init__(self, name: str, deployment: Deployment, java: JavaServer) -> None:
+        self.metadata: dict[str, Any] = {}
+        self.ready = False
+        self.queued = 0
+        self._name = name
+        self._deployment = deployment
+        self._java = java
+        self._worker_pids: dict[str, int] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._calls: set[asyncio.Task[Reply]] = set()
+        self._refusal: str | None = None
+
+    async def start(self) -> None:
+        deployment, plan = self._deployment, self._deployment.plan
+        settings = {key: value for key, value in deployment.model.settings.items() if key != "clientTimeoutInMills"}
+        settings |= {
+            "minWorkers": len(plan.gpu_ids),
+            "maxWorkers": len(plan.gpu_ids),
+            "batchSize": plan.window,
+            "maxBatchDelay": plan.delay_ms or TORCHSERVE_DEFAULTS["maxBatchDelay"],
+            "responseTimeout": plan.response_timeout,
+            "startupTimeout": plan.startup_timeout,
+            "jobQueueSize": plan.queue_size,
+            "maxRetryTimeoutInSec": 1 << 20,
+        }
+        gpus = sorted({index for index in plan.gpu_ids if index is not None})
+        deployment.model.replace_settings(settings | ({"deviceIds": gpus} if gpus else {"deviceType": "cpu"}))
+        try:
+            async with asyncio.timeout(plan.startup_timeout):
+                await self._register()
+                while not self.ready:
+                    await asyncio.sleep(0.1)
+                    states = await self._poll()
+                    if not self.ready and (deployment.error_file.exists() or "UNLOADING" in states):
+                        raise deployment.load_error("its worker died while loading")
+                description = await self._forward(Payload([], 0, {DESCRIBE_HEADER: "true", PROTOCOL_HEADER: "rest"}))
+        except TimeoutError:
+            raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
+        except (aiohttp.ClientError, V2Error) as error:
+            raise LoadError(f"TorchServe failed while loading it: {error}") from None
+        self.metadata = json.loads(description.body)
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def call(self, payload: Payload) -> Reply:
+        if self._refusal:
+            raise V2Error(Kind.UNAVAILABLE, self._refusal)
+        # A task of its own, so that `_refuse` can end a call that TorchServe would leave queued for ever.
+        task = asyncio.create_task(self._forward(payload))
+        self._calls.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._calls.discard(task)
+            task.cancel()
+        if task.cancelled():
+            raise V2Error(Kind.UNAVAILABLE, self._refusal or "try again")
+        return task.result()
+
+    async def close(self) -> None:
+        self.ready = False
+        self._refuse(f"model {self._deployment.name!r} is being stopped")
+        if self._watcher:
+            self._watcher.cancel()
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(2), self._java.management.delete(f"/models/{self._name}"):
+                pass
+
+    async def _forward(self, payload: Payload) -> Reply:
+        started = time.monotonic()
+        headers = {**payload.headers, "Content-Type": "application/octet-stream"}
+        try:
+            async with self._java.inference.post(
+                f"/predictions/{self._name}", data=aiohttp.BytesPayload(b"".join(payload.chunks)), headers=headers
+            ) as response:
+                body = await response.read()
+        except aiohttp.ClientError:
+            raise worker_lost(self._deployment.name) from None
+        if PROTOCOL_HEADER not in response.headers:  # TorchServe answered, not our envelope
+            raise queue_full(self._deployment.name) if response.status == 503 else worker_lost(self._deployment.name)
+        if payload.chunks and (report := response.headers.get(STATS_HEADER)):
+            seconds, forwards = json.loads(report)
+            self._deployment.metrics.count_window(seconds, forwards)
+            self._deployment.metrics.queue_wait.observe(max(0.0, time.monotonic() - started - sum(seconds.values())))
+        json_length = response.headers.get(JSON_LENGTH_HEADER)
+        return Reply(response.status, body, int(json_length) if json_length else None)
+
+    async def _register(self) -> None:
+        query = {"url": str(self._deployment.model.folder), "model_name": self._name, "synchronous": "false"}
+        async with self._java.management.post("/models", params=query) as response:
+            if response.status >= 400:
+                raise LoadError(f"TorchServe refused it: {await response.text()}")
+
+    async def _poll(self) -> list[str]:
+        """Its workers' states. TorchServe's own /ping is healthy with every worker dead."""
+        async with self._java.management.get(f"/models/{self._name}") as response:
+            if response.status == 404:  # TorchServe was restarted
+                await self._register()
+                return []
+            (model,) = await response.json()
+        for worker in model["workers"]:
+            if worker["status"] == "READY":
+                if self._worker_pids.get(worker["id"], worker["pid"]) != worker["pid"]:
+                    self._deployment.metrics.restarts.inc()
+                self._worker_pids[worker["id"]] = worker["pid"]
+        self.queued = model.get("jobQueueStatus", {}).get("pendingRequests", 0)
+        states = [worker["status"] for worker in model["workers"]]
+        self.ready = "READY" in states
+        return states
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                await self._poll()
+            except (aiohttp.ClientError, LoadError, ValueError):
+                self.ready = False
+            if self.ready:
+                self._refusal = None
+                self._deployment.error_file.unlink(missing_ok=True)
+            elif self._deployment.error_file.exists():
+                error = self._deployment.load_error("its worker died")
+                self._refuse(f"model {self._deployment.name!r} has no worker, as the last one did not load: {error}")
+
+    def _refuse(self, reason: str) -> None:
+        self._refusal = reason
+        for task in self._calls:
+            task.cancel()

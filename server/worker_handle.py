@@ -1,0 +1,116 @@
+"""The front's side of one embedded worker: its process, its socket and the window that it holds."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from v2serve.envelopes.messages import Reply
+
+from .children import Child, Children, describe_exit
+from .engine import Deployment, LoadError, Payload, worker_lost
+from .frames import FrameProtocol, frame
+
+
+class Worker:
+    def __init__(self, deployment: Deployment, on_idle: Callable[["Worker"], None]) -> None:
+        self.lost = asyncio.Event()
+        self._on_idle = on_idle
+        self._deployment = deployment
+        self._loop = asyncio.get_running_loop()
+        self._metadata: asyncio.Future[dict[str, Any] | None] = self._loop.create_future()
+        self._protocol = FrameProtocol(self._on_frame, self._on_lost)
+        self._child: Child | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._window: list[asyncio.Future[Reply]] = []
+        self._sent_at = 0.0
+        self._hung = False
+
+    async def start(self, children: Children, gpu_id: int | None) -> dict[str, Any]:
+        plan, folder = self._deployment.plan, self._deployment.model.folder
+        ours, theirs = socket.socketpair()
+        with theirs:
+            await self._loop.create_unix_connection(lambda: self._protocol, sock=ours)
+            arguments = [str(theirs.fileno()), str(folder), json.dumps(gpu_id), str(plan.window)]
+            self._child = child = children.spawn(
+                [sys.executable, "-u", "-P", "-m", "v2serve.server.worker", *arguments],
+                pass_fds=[theirs.fileno()],
+                cwd=folder,
+                env=self._environment(),
+            )
+        self._tasks = [self._loop.create_task(self._watch_exit(child)), self._loop.create_task(self._watch_time())]
+        try:
+            metadata = await asyncio.wait_for(self._metadata, plan.startup_timeout)
+        except TimeoutError:
+            raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
+        if metadata is None:
+            raise self._deployment.load_error(f"its worker {describe_exit(await child.end(patience=5))} while loading")
+        return metadata
+
+    def send(self, window: list[tuple[asyncio.Future[Reply], Payload]]) -> None:
+        self._window = [future for future, _ in window]
+        self._sent_at = time.monotonic()
+        head = [(sum(map(len, payload.chunks)), payload.headers) for _, payload in window]
+        if not self._protocol.transport.is_closing():  # if it is, `end` is about to fail the window
+            self._protocol.transport.writelines(frame(head, [chunk for _, p in window for chunk in p.chunks]))
+
+    async def end(self) -> str:
+        """Returns what became of it, for the log."""
+        for task in self._tasks:
+            task.cancel()
+        for future in self._window:
+            if not future.done():
+                future.set_exception(worker_lost(self._deployment.name))
+        if self._child is None:
+            return "could not be started"
+        self._protocol.transport.abort()
+        # An idle worker exits by itself, and runs its handler's exit hooks.
+        loading = not self._metadata.done() or self._metadata.cancelled()
+        status = await self._child.end(patience=0 if self._hung or loading else 1)
+        return f"gave no answer in {self._deployment.plan.response_timeout} s" if self._hung else describe_exit(status)
+
+    def _environment(self) -> dict[str, str]:
+        environment = dict(os.environ)
+        if threads := self._deployment.plan.threads:
+            for library in ("OMP", "MKL", "OPENBLAS", "RAYON"):
+                environment.setdefault(f"{library}_NUM_THREADS", str(threads))
+        # The worker runs in its model's folder, where a relative entry would mean something else.
+        paths = [self._deployment.packages, *environment.get("PYTHONPATH", "").split(os.pathsep)]
+        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
+        return environment
+
+    def _on_frame(self, head: Any, bodies: memoryview) -> None:
+        if not self._metadata.done():
+            self._metadata.set_result(head)
+            return
+        if self.lost.is_set() or self._metadata.cancelled():
+            return
+        answered, self._window = self._window, []
+        self._on_idle(self)  # first, so that the worker computes while the replies are written
+        replies, seconds, forwards = head
+        start = 0
+        for future, (status, json_length, size) in zip(answered, replies, strict=True):
+            if not future.done():
+                future.set_result(Reply(status, bytes(bodies[start : start + size]), json_length))
+            start += size
+        self._loop.call_soon(self._deployment.metrics.count_window, seconds, forwards)
+
+    def _on_lost(self) -> None:
+        if not self._metadata.done():
+            self._metadata.set_result(None)
+        self.lost.set()
+
+    async def _watch_exit(self, child: Child) -> None:
+        await child.wait()  # the socket stays open if the handler has forked
+        self._on_lost()
+
+    async def _watch_time(self) -> None:
+        timeout = self._deployment.plan.response_timeout
+        while (left := self._sent_at + timeout - time.monotonic() if self._window else timeout) > 0:
+            await asyncio.sleep(left)
+        self._hung = True
+        self._on_lost()
