@@ -1,0 +1,119 @@
+"""A `torch.export` program: its signature, and a call with inputs by name."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.passes import move_to_device_pass
+from torch.utils import _pytree as pytree
+
+from v2serve.envelopes.outputs import to_tensor
+
+from . import InvalidRequest, Spec
+
+
+def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
+    """Dicts and named tuples have names of their own. A tuple or a lone tensor takes `names`, or `output_N`."""
+    if isinstance(result, Mapping):
+        return {name: value for name, value in result.items() if value is not None}
+    if hasattr(result, "_asdict"):
+        return name_outputs(result._asdict())
+    values = list(result) if isinstance(result, list | tuple) else [result]
+    if names and len(names) != len(values):
+        raise ValueError(f"the model returns {len(values)} outputs, but the YAML names {names}")
+    default = ["predictions"] if len(values) == 1 else [f"output_{index}" for index in range(len(values))]
+    return dict(zip(names or default, values, strict=True))
+
+
+class Exported:
+    def __init__(self, path: Path, device: torch.device) -> None:
+        program = torch.export.load(path)
+        if device.type != "cpu":
+            program = move_to_device_pass(program, device)
+        self.module = program.module()
+        self._layout = program.call_spec.in_spec
+        self._out_layout = program.call_spec.out_spec
+        self._ranges = program.range_constraints
+        values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        signature = program.graph_signature
+        if signature.buffers_to_mutate or _mutates_state(program):
+            raise ValueError(
+                "the program changes its own buffers, so one request would affect the next: export it after .eval()"
+            )
+        # A constant argument is listed by its value, a tensor by its name.
+        self._arguments = [spec.arg for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
+        self._inputs = {a.name: values[a.name] for a in self._arguments if not hasattr(a, "value")}
+        self._results = [values.get(name) if isinstance(name, str) else None for name in signature.user_outputs]
+        if not all(isinstance(value, torch.Tensor) for value in self._inputs.values()):
+            raise ValueError(f"the program's inputs, {list(self._inputs)}, must all be tensors")
+
+    @property
+    def batched(self) -> bool:
+        """Whether all inputs and outputs share one free first axis."""
+        tensors = [*self._inputs.values(), *(result for result in self._results if result is not None)]
+        firsts = {str(t.shape[0]) if t.ndim and isinstance(t.shape[0], torch.SymInt) else None for t in tensors}
+        return len(firsts) == 1 and None not in firsts
+
+    @property
+    def max_rows(self) -> int | None:
+        return self._bounds(next(iter(self._inputs.values())).shape[0])[1]
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        return {name: spec_of(value) for name, value in self._inputs.items()}
+
+    def outputs(self, names: list[str] | None) -> dict[str, Spec]:
+        named = name_outputs(pytree.tree_unflatten(self._results, self._out_layout), names)
+        for name, value in named.items():
+            if not isinstance(value, torch.Tensor):
+                raise ValueError(f"the program's output {name!r} is nested: return a flat dict or tuple of tensors")
+        return {name: spec_of(value) for name, value in named.items()}
+
+    def example(self) -> dict[str, torch.Tensor]:
+        def length(axis: Any) -> int:
+            return max(2, self._bounds(axis)[0]) if isinstance(axis, torch.SymInt) else axis
+
+        return {name: torch.ones([*map(length, t.shape)], dtype=t.dtype) for name, t in self._inputs.items()}
+
+    def check_lengths(self, name: str, shape: tuple[int, ...], first_axis: int) -> None:
+        """A length outside what was exported is the request's fault, not a failure of the program."""
+        for axis, traced in list(enumerate(self._inputs[name].shape))[first_axis:]:
+            low, high = self._bounds(traced)
+            if isinstance(traced, torch.SymInt) and not (low if low > 2 else 0) <= shape[axis] <= (high or math.inf):
+                raise InvalidRequest(
+                    f"input {name!r}: expected axis {axis} from {low} to {high or 'any'} long, got {shape[axis]}"
+                )
+
+    def arrange(self, inputs: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Positional and keyword arguments, nested as they were at the export."""
+        leaves = [a.value if hasattr(a, "value") else inputs[a.name] for a in self._arguments]
+        arranged: tuple[tuple[Any, ...], dict[str, Any]] = pytree.tree_unflatten(leaves, self._layout)
+        return arranged
+
+    @property
+    def bounded_lengths(self) -> bool:
+        return any(isinstance(axis, torch.SymInt) for t in self._inputs.values() for axis in t.shape[self.batched :])
+
+    def _bounds(self, axis: Any) -> tuple[int, int | None]:
+        known = self._ranges.get(axis.node.expr) if isinstance(axis, torch.SymInt) else None
+        if known is None:
+            return 0, None
+        return int(known.lower), int(known.upper) if known.upper < 1 << 62 else None
+
+
+def _mutates_state(program: Any) -> bool:
+    """An export that was not made functional keeps in-place operators, which the signature does not list."""
+    state = set(program.graph_signature.inputs_to_buffers)
+    return any(
+        getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        and getattr(node.args[0], "name", None) in state
+        for node in program.graph.nodes
+        if node.op == "call_function" and node.args
+    )
+
+
+def spec_of(tensor: torch.Tensor, shape: list[int] | None = None) -> Spec:
+    datatype = to_tensor("", torch.empty(0, dtype=tensor.dtype)).datatype
+    return Spec(datatype, shape or [-1 if isinstance(axis, torch.SymInt) else int(axis) for axis in tensor.shape])

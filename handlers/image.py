@@ -1,0 +1,65 @@
+"""The `image` handler: classification of image files or tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import Batch, Handler, InvalidRequest, Param, Request, Spec
+from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels
+from .pretrained import load_model, read_options, require
+
+transformers = require("transformers", "image")
+
+
+class ImageHandler(Handler):
+    batching = {"max_rows": 32}
+
+    def load(self) -> None:
+        self.options = read_options(self.config, max_pixels=DEFAULT_MAX_PIXELS, max_images=256)
+        self.model = load_model("AutoModelForImageClassification", self.model_dir, "image classification").to(
+            self.device
+        )
+        self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir)
+        grey = np.full((1, 64, 64, 3), 128, np.uint8)
+        self.example = {"pixels": grey}
+        self.inputs = {
+            "image": Spec("BYTES", [-1], optional=True, encoding="base64"),
+            "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True),
+            "pixel_values": Spec(
+                "FP32", [-1, *self._process(from_pixels(grey[0], grey.size, "")).shape], optional=True
+            ),
+        }
+        self.outputs = {"label": Spec("BYTES", [-1, -1]), "score": Spec("FP32", [-1, -1])}
+        self.params = {"top_k": Param(5, per_row=True, minimum=1)}
+
+    def prepare(self, request: Request) -> Mapping[str, Any]:
+        if len(request.inputs) > 1:
+            raise InvalidRequest(f"expected one of the inputs {list(self.inputs)}, got {list(request.inputs)}")
+        ((name, tensor),) = request.inputs.items()
+        if len(tensor.data) > self.options["max_images"]:
+            raise InvalidRequest(
+                f"input {name!r}: expected at most {self.options['max_images']} images, got {len(tensor.data)}"
+            )
+        if name == "pixel_values":
+            return {"pixel_values": tensor.data}
+        return {"pixel_values": [self._process(image) for image in self._images(name, tensor.data)]}
+
+    def forward(self, batch: Batch) -> Mapping[str, Any]:
+        logits = self.model(pixel_values=batch["pixel_values"]).logits.float()
+        independent = self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
+        return {"score": logits.sigmoid() if independent else logits.softmax(-1)}
+
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
+        scores, indices = outputs["score"].topk(min(request.params["top_k"], outputs["score"].shape[1]))
+        labels = self.model.config.id2label
+        return {"label": [[labels[index] for index in row] for row in indices.tolist()], "score": scores}
+
+    def _images(self, name: str, rows: Any) -> Iterator[Any]:
+        """One at a time, as each may be far larger than what the processor makes of it."""
+        for index, row in enumerate(rows):
+            read = decode_image if name == "image" else from_pixels
+            yield read(row, self.options["max_pixels"], f"input {name!r}, image {index}")
+
+    def _process(self, image: Any) -> Any:
+        return self.processor(images=image, return_tensors="pt")["pixel_values"][0].numpy()

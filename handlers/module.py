@@ -1,0 +1,184 @@
+"""The `module` handler: a `torch.export` program, TorchScript, or a model file with its weights."""
+
+import importlib
+import inspect
+import json
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from v2serve.batching.transfer import to_torch
+
+from . import Batch, Handler, Request, Spec
+from .exported import Exported, name_outputs, spec_of
+from .prepack import prepack
+from .pretrained import read_options
+
+_WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
+_HOW_TO_DECLARE = "give --config a YAML like  handler: {inputs: {x: {datatype: FP32, shape: [-1, 4]}}}"
+
+
+class ModuleHandler(Handler):
+    def load(self) -> None:
+        options = read_options(
+            self.config, inputs={}, outputs=None, batched=True, init={}, model_class="", compile=None, prepack=True
+        )
+        weights, model_file = _find_files(self.model_dir)
+        declared = _specs("inputs", options["inputs"])
+        outputs = options["outputs"] or {}
+        self.output_names = list(outputs)
+        self.exported = Exported(weights, self.device) if weights.suffix == ".pt2" else None
+        if self.exported:
+            self.model: Any = self.exported.module
+            self._adopt_signature(self.exported, declared, options["batched"])
+        else:
+            eager = model_file and _load_eager(model_file, weights, options)
+            self.model = (eager or _load_script(weights, self.device)).to(self.device).eval()
+            if not declared:
+                raise ValueError(f"only a .pt2 file carries its signature: {_HOW_TO_DECLARE}")
+            self.inputs, self.batched = declared, options["batched"]
+            self._check_names()
+        if isinstance(outputs, Mapping) and outputs:
+            self.outputs = _specs("outputs", outputs)
+        if options["compile"]:
+            self.model = torch.compile(
+                self.model, **(options["compile"] if isinstance(options["compile"], dict) else {})
+            )
+        elif options["prepack"] and not isinstance(self.model, torch.jit.ScriptModule):
+            prepack(self.model)
+        if not self.outputs:
+            self.outputs = self._probe_outputs()
+
+    def prepare(self, request: Request) -> Mapping[str, Any]:
+        if self.check_lengths and self.exported:
+            for name, tensor in request.inputs.items():
+                self.exported.check_lengths(name, tensor.shape, first_axis=int(self.batched))
+        return super().prepare(request)
+
+    def forward(self, batch: Batch) -> Mapping[str, Any]:
+        return self._run(batch)
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if self.exported:
+            positional, keywords = self.exported.arrange(inputs)
+        else:
+            positional, keywords = ((), dict(inputs)) if self.by_keyword else (tuple(inputs.values()), {})
+        named = name_outputs(self.model(*positional, **keywords), self.output_names)
+        return {name: named[name] for name in self.output_names if name in named} if self.output_names else named
+
+    def _adopt_signature(self, exported: Exported, declared: dict[str, Spec], batched: bool) -> None:
+        if unknown := declared.keys() - exported.inputs.keys():
+            raise ValueError(f"handler.inputs names {sorted(unknown)}, but the program takes {list(exported.inputs)}")
+        self.inputs = exported.inputs | declared
+        traced = exported.outputs(self.output_names)
+        if unknown := set(self.output_names) - traced.keys():
+            raise ValueError(f"handler.outputs names {sorted(unknown)}, but the program returns {list(traced)}")
+        self.outputs = {name: traced[name] for name in self.output_names or traced}
+        self.batched = batched and exported.batched
+        self.check_lengths = exported.bounded_lengths
+        if self.batched and exported.max_rows:
+            self.batching = {"max_rows": min(exported.max_rows, 512)}
+        if self.check_lengths and not declared:
+            self.example = exported.example()
+
+    def _check_names(self) -> None:
+        if isinstance(self.model, torch.jit.ScriptModule):
+            names = [argument.name for argument in self.model.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
+            takes_any = False
+        else:
+            parameters = inspect.signature(self.model.forward).parameters
+            names = list(parameters)
+            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self.check_lengths = False
+        self.by_keyword = takes_any or set(self.inputs) <= set(names)
+        if not self.by_keyword and len(self.inputs) > 1:  # a sole input may have any name
+            raise ValueError(f"handler.inputs names {list(self.inputs)}, but the model's forward takes {names}")
+
+    def _probe_outputs(self) -> dict[str, Spec]:
+        """Runs made-up inputs of two sizes: an axis that differs between the two is free."""
+        try:
+            with torch.inference_mode():
+                small, large = (self._run(self._made_up(rows, length)) for rows, length in ((2, 32), (3, 64)))
+            return {
+                name: spec_of(value, [a if a == b else -1 for a, b in zip(value.shape, large[name].shape, strict=True)])
+                for name, value in small.items()
+            }
+        except Exception as error:
+            raise ValueError(
+                f"the model failed on made-up inputs ({type(error).__name__}: {error}): "
+                "correct handler.inputs, or declare handler.outputs so that none are made up"
+            ) from error
+
+    def _made_up(self, rows: int, length: int) -> dict[str, torch.Tensor]:
+        inputs = {}
+        for name, spec in self.inputs.items():
+            shape = [n if n >= 0 else length if axis or not self.batched else rows for axis, n in enumerate(spec.shape)]
+            inputs[name] = to_torch(spec.sample(shape)).to(self.device)
+        return inputs
+
+
+def _specs(role: str, section: Mapping[str, Any]) -> dict[str, Spec]:
+    specs = {}
+    for name, fields in section.items():
+        try:
+            specs[name] = Spec(**fields)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"handler.{role}.{name}: expected a datatype and a shape, got {fields!r} ({error})"
+            ) from None
+    return specs
+
+
+def _find_files(folder: Path) -> tuple[Path, Path | None]:
+    manifest = folder / "MAR-INF" / "MANIFEST.json"
+    named = json.loads(manifest.read_bytes())["model"] if manifest.is_file() else {}
+    model_file = folder / named["modelFile"] if "modelFile" in named else None
+    if model_file is None and (folder / "model.py").is_file():
+        model_file = folder / "model.py"
+    if "serializedFile" in named:
+        return folder / named["serializedFile"], model_file
+    found = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHTS)
+    if len(found) != 1:
+        raise ValueError(f"expected --model to be one file of weights, found {[path.name for path in found]}")
+    return found[0], model_file
+
+
+def _load_script(weights: Path, device: torch.device) -> Any:
+    if zipfile.is_zipfile(weights):
+        with zipfile.ZipFile(weights) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                with warnings.catch_warnings(action="ignore"):  # deprecated, but it is what the user has
+                    return torch.jit.load(weights, map_location=device)
+    raise ValueError(
+        f"{weights.name} is neither a .pt2 program nor TorchScript: if it holds weights, "
+        "add --model-file with the Python file that defines the module"
+    )
+
+
+def _load_eager(model_file: Path, weights: Path, options: Mapping[str, Any]) -> torch.nn.Module:
+    code = importlib.import_module(model_file.stem)
+    classes = {
+        name: found
+        for name, found in inspect.getmembers(code, inspect.isclass)
+        if issubclass(found, torch.nn.Module) and found.__module__ == code.__name__
+    }
+    chosen = options["model_class"] or (next(iter(classes)) if len(classes) == 1 else "")
+    if not callable(getattr(code, chosen, None)):
+        raise ValueError(f"{model_file.name} defines the modules {list(classes)}: name one as handler.model_class")
+    model: torch.nn.Module = getattr(code, chosen)(**options["init"])
+    if weights.suffix == ".safetensors":
+        importlib.import_module("safetensors.torch").load_model(model, weights)
+        return model
+    try:
+        state = torch.load(weights, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise ValueError(
+            f"{weights.name} cannot be loaded weights-only ({type(error).__name__}): "
+            "save it with torch.save(model.state_dict(), ...)"
+        ) from error
+    model.load_state_dict(state.get("state_dict", state.get("model_state_dict", state)))
+    return model

@@ -1,0 +1,70 @@
+"""Decodes an uploaded image as a person sees it."""
+
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+
+from . import InvalidRequest
+from .pretrained import require
+
+Image = require("PIL.Image", "image")
+ImageOps = require("PIL.ImageOps", "image")
+
+DEFAULT_MAX_PIXELS = 50_000_000
+# Processors scale the shorter side up, so a thin strip would become an enormous image.
+MAX_ASPECT_RATIO = 200
+_FORMATS = ("PNG", "JPEG", "WEBP")
+
+
+def decode_image(encoded: bytes, max_pixels: int, label: str) -> Any:
+    """An upright RGB image. What is transparent becomes white."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+            check_size(image.width, image.height, max_pixels, label)  # from the header, before a pixel is decoded
+            image = ImageOps.exif_transpose(image)
+            image.load()
+    except InvalidRequest:
+        raise
+    except Image.DecompressionBombError:
+        raise InvalidRequest(f"{label}: it has more than the limit of {max_pixels} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise InvalidRequest(
+            f"{label}: expected a PNG, JPEG or WebP file, got bytes that start {encoded[:8]!r}"
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise InvalidRequest(f"{label}: the file is damaged: {error}") from None
+    return to_rgb(image)
+
+
+def from_pixels(pixels: np.ndarray[Any, Any], max_pixels: int, label: str) -> Any:
+    """From height by width by 1, 3 or 4 channels."""
+    height, width, channels = pixels.shape
+    if channels not in (1, 3, 4):
+        raise InvalidRequest(f"{label}: expected height, width, and 1, 3 or 4 channels, got shape {list(pixels.shape)}")
+    check_size(width, height, max_pixels, label)
+    return to_rgb(Image.fromarray(pixels[..., 0] if channels == 1 else pixels))
+
+
+def grey_png() -> bytes:
+    """For a warm-up."""
+    file = io.BytesIO()
+    Image.new("RGB", (64, 64), "grey").save(file, "PNG")
+    return file.getvalue()
+
+
+def check_size(width: int, height: int, max_pixels: int, label: str) -> None:
+    if width * height > max_pixels:
+        raise InvalidRequest(f"{label}: {width} by {height} is more than the limit of {max_pixels} pixels")
+    if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
+        raise InvalidRequest(f"{label}: expected sides within {MAX_ASPECT_RATIO} to 1, got {width} by {height}")
+
+
+def to_rgb(image: Any) -> Any:
+    if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
