@@ -24,7 +24,9 @@ def check_rows(outputs: Mapping[str, Any], rows: int) -> None:
         if not is_array and not isinstance(value, list | tuple | Ragged):
             raise BadOutput(name, f"expected a tensor, array, list or Ragged of rows, got one {type(value).__name__}")
         if len(value) != rows:
-            raise BadOutput(name, f"expected one entry for each of {rows} rows, forward returned {len(value)}")
+            error = BadOutput(name, "expected one entry for each row of the batch, forward returned another count")
+            error.add_note(f"{len(value)} entries for {rows} rows")  # for the log only: the counts depend on the batch
+            raise error
 
 
 def fetch(outputs: Mapping[str, Any], transfer: Transfer, as_tensors: bool) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def render(service: Service) -> dict[str, Any]:
         annotations["autoscaling.knative.dev/class"] = "hpa.autoscaling.knative.dev"
     model = {
         "modelFormat": {"name": "v2serve"},
-        "runtime": "v2serve",
+        "runtime": "v2serve-knative-grpc" if (mode, service.protocol) == ("knative", "grpc") else "v2serve",
         "protocolVersion": "grpc-v2" if service.protocol == "grpc" else "v2",
         "storageUri": service.storage_uri,
         "image": service.image,
@@ -127,7 +127,8 @@ def _mode(service: Service) -> str | None:
         raise ValueError(f"{needed['standard']} means Standard mode, but {needed['knative']} means Knative")
     if service.scale_on == "cpu" and service.min_replicas == 0:
         raise ValueError("--scale-on cpu cannot scale to zero")
-    return next(iter(needed), "standard" if service.scale_on == "cpu" else None)
+    # These two are written differently for each mode, so the cluster's default will not do.
+    return next(iter(needed), "standard" if service.scale_on == "cpu" or service.protocol == "grpc" else None)
 
 
 def _scaling(service: Service) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def manifest(
     min_replicas: Annotated[int, Option(min=0)] = 1,
     max_replicas: Annotated[int | None, Option(min=1)] = None,
     protocol: Annotated[Protocol, Option(help="Knative allows one of the two.")] = Protocol.rest,
-    mode: Annotated[Mode | None, Option(help="[default: the cluster's]")] = None,
+    mode: Annotated[Mode | None, Option(help="[default: what the other options need, else the cluster's]")] = None,
     scale_on: Annotated[ScaleOn | None, Option(help="queue needs KEDA and --prometheus-url.")] = None,
     scale_target: Annotated[
         int | None, Option(min=1, help="The value of that metric to hold for each replica.")

@@ -32,6 +32,7 @@ logger = logging.getLogger("v2serve")
 
 # Whatever the input was, these are mistakes in the code.
 CODE_FAULTS = (NameError, ImportError, AttributeError)
+_STOCK_HANDLER_NEEDS = ("captum", "torchvision")
 
 
 class Entry:
@@ -61,7 +62,11 @@ def explain(error: BaseException) -> str:
     """A failure to load, in one message."""
     text = "".join(traceback.format_exception_only(error)).strip()
     if isinstance(error, ModuleNotFoundError) and error.name:
-        text += f": install the package that provides {error.name.partition('.')[0]!r} where the model is served"
+        missing = error.name.partition(".")[0]
+        text += f": install the package that provides {missing!r} where the model is served"
+        if missing in _STOCK_HANDLER_NEEDS:  # an import reports only the first
+            absent = [name for name in _STOCK_HANDLER_NEEDS if not importlib.util.find_spec(name)]
+            text += f". Of what TorchServe's vision and text handlers need, these are missing: {', '.join(absent)}"
     return text
 
 

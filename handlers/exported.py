@@ -38,9 +38,9 @@ class Exported:
         self._ranges = program.range_constraints
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
-        if signature.buffers_to_mutate or _mutates_state(program):
+        if signature.buffers_to_mutate or any(_is_training(node, signature) for node in program.graph.nodes):
             raise ValueError(
-                "the program changes its own buffers, so one request would affect the next: export it after .eval()"
+                "the program is in training mode, where requests would affect each other: export it after .eval()"
             )
         # A constant argument is listed by its value, a tensor by its name.
         self._arguments = [spec.arg for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
@@ -103,15 +103,15 @@ class Exported:
         return int(known.lower), int(known.upper) if known.upper < 1 << 62 else None
 
 
-def _mutates_state(program: Any) -> bool:
-    """An export that was not made functional keeps in-place operators, which the signature does not list."""
-    state = set(program.graph_signature.inputs_to_buffers)
-    return any(
-        getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-        and getattr(node.args[0], "name", None) in state
-        for node in program.graph.nodes
-        if node.op == "call_function" and node.args
-    )
+def _is_training(node: Any, signature: Any) -> bool:
+    """Whether it writes to a buffer in place, drops out at random, or normalises by the batch's own statistics."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return False
+    arguments = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
+    written = getattr(arguments.get("self"), "name", None) if schema.is_mutable else None
+    drops_out = arguments.get("train") is True and arguments.get("p", arguments.get("dropout"))
+    return bool(written in signature.inputs_to_buffers or arguments.get("training") is True or drops_out)
 
 
 def spec_of(tensor: torch.Tensor, shape: list[int] | None = None) -> Spec:

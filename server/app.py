@@ -23,7 +23,7 @@ from .machine import Machine
 from .metrics import Metrics
 from .model import SizeLimits
 from .options import Options, StartError
-from .process import configure_logging, keep_freed_memory
+from .process import configure_logging, keep_freed_memory, suit_any_user
 from .repository import Repository
 from .store import Store
 from .torchserve import TorchServeEngine
@@ -43,6 +43,7 @@ def serve(options: Options) -> None:
     keep_freed_memory()
     children = Children()
     try:
+        suit_any_user(children.scratch)
         uvloop.run(_Server(options, children).run())
     finally:
         children.close()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 # It leads the children's process group, and waits for the front's end of its pipe to close.
-_REAPER = 'trap "" TERM INT HUP; read -r _; kill -TERM 0; rm -rf -- "$1"; kill -KILL 0'
+_REAPER = 'trap "" TERM INT HUP; read -r _; kill -TERM 0; command -p rm -rf -- "$1"; kill -KILL 0'
 
 
 class Child:

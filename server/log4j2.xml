@@ -8,6 +8,7 @@
   </Appenders>
   <Loggers>
     <Logger name="ACCESS_LOG" level="off"/>
+    <Logger name="io.netty.bootstrap" level="error"/>
     <Logger name="TS_METRICS" level="off"/>
     <Logger name="MODEL_METRICS" level="off"/>
     <!-- Tracebacks arrive here at INFO, and so does a line for each batch. -->

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 import aiohttp
+import psutil
 
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.envelopes.errors import Kind, V2Error
@@ -96,8 +97,9 @@ class Registered:
                 await self._register()
                 while not self.ready:
                     await asyncio.sleep(0.1)
-                    states = await self._poll()
-                    if not self.ready and (deployment.error_file.exists() or "UNLOADING" in states):
+                    # A worker that is loading and one that has died are both UNLOADING: only its process tells.
+                    died = any(pid > 0 and not psutil.pid_exists(pid) for pid in await self._poll())
+                    if not self.ready and (died or deployment.error_file.exists()):
                         raise deployment.load_error("its worker died while loading")
                 description = await self._forward(Payload([], 0, {DESCRIBE_HEADER: "true", PROTOCOL_HEADER: "rest"}))
         except TimeoutError:
@@ -156,8 +158,8 @@ class Registered:
             if response.status >= 400:
                 raise LoadError(f"TorchServe refused it: {await response.text()}")
 
-    async def _poll(self) -> list[str]:
-        """Its workers' states. TorchServe's own /ping is healthy with every worker dead."""
+    async def _poll(self) -> list[int]:
+        """Returns its workers' process ids. TorchServe's own /ping is healthy with every worker dead."""
         async with self._java.management.get(f"/models/{self._name}") as response:
             if response.status == 404:  # TorchServe was restarted
                 await self._register()
@@ -169,9 +171,8 @@ class Registered:
                     self._deployment.metrics.restarts.inc()
                 self._worker_pids[worker["id"]] = worker["pid"]
         self.queued = model.get("jobQueueStatus", {}).get("pendingRequests", 0)
-        states = [worker["status"] for worker in model["workers"]]
-        self.ready = "READY" in states
-        return states
+        self.ready = any(worker["status"] == "READY" for worker in model["workers"])
+        return [worker["pid"] for worker in model["workers"]]
 
     async def _watch(self) -> None:
         while True:

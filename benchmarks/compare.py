@@ -1,0 +1,175 @@
+"""`make bench`: v2serve and its peers, in turn, on the same machine in the same run."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import load, report, servers, workloads
+from .installs import WORK, require_programs
+from .peers import models
+from .servers import OURS, PEERS, Candidate
+
+CLIENTS = 32
+
+
+class Bench:
+    """One workload's requests and right answers."""
+
+    def __init__(self, workload: str, folder: Path) -> None:
+        self.workload, self.folder = workload, folder
+        self.rows = workloads.rows(workload)
+        self.model = models.load(workload)
+        self.expected = [self.model(row) for row in self.rows]
+        self.messages = {p: [workloads.encode(row, p) for row in self.rows] for p in workloads.PROTOCOLS}
+
+    def ask(self, own: Candidate, protocol: str, count: int, clients: int = CLIENTS) -> tuple[load.Run, int]:
+        """Sends `count` requests, and checks every answer against plain torch."""
+        messages, expected = ((items * count)[:count] for items in (self.messages[protocol], self.expected))
+        return load.by_asyncio(own.ports[protocol == "grpc"], protocol, messages, expected, clients)
+
+    def wait_for(self, own: Candidate) -> None:
+        for _ in range(600):
+            if own.family.process.poll() is not None:
+                break
+            if self.ask(own, "json", 1)[0].answered:
+                own.family.wait_until_idle()  # its other instances may still be loading
+                self.ask(own, "json", 8)
+                own.family.wait_until_idle()
+                return
+            time.sleep(0.5)
+        sys.exit(f"{own.server} ({own.settings}) did not start:\n{own.family.log.read_text()[-3000:]}")
+
+    def measure(
+        self, own: Candidate, protocol: str, clients: int, seconds: int, texts: int | None = None
+    ) -> dict[str, Any]:
+        check, reply_bytes = self.ask(own, protocol, 4)
+        port, message = own.ports[protocol == "grpc"], self.messages[protocol][0]
+        cpu = own.family.cpu_seconds()
+        if check.errors:
+            run = check
+        elif self.workload == "embed":
+            run, _ = self.ask(own, protocol, texts or len(self.rows) * (4 if clients > CLIENTS else 1), clients)
+        elif protocol == "grpc":
+            run = load.by_h2load(port, message, clients, seconds, self.folder, reply_bytes)
+        else:
+            run = load.by_wrk(port, message, clients, seconds, self.folder)
+        cpu, memory = own.family.cpu_seconds() - cpu, own.family.memory()
+        own.family.wait_until_idle()
+        row = {
+            "workload": self.workload,
+            "protocol": protocol,
+            "server": own.server,
+            "settings": own.settings,
+            "clients": clients,
+        }
+        row |= {
+            **asdict(run),
+            "rate": run.answered / run.seconds,
+            "cpu_ms": 1e3 * cpu / (run.answered or 1),
+            "memory_mb": memory / 1e6,
+        }
+        print(
+            " ".join(f"{value:.1f}" if isinstance(value, float) else str(value) for value in row.values()), flush=True
+        )
+        return row
+
+    def model_rate(self) -> float:
+        """Rows a second of plain torch on one core with no server, batched or not, whichever is faster."""
+        torch.set_num_threads(1)
+        rows = sorted((self.rows * 192)[:192], key=lambda row: len(str(row.flat[0])))
+        rates = []
+        for size in (1, 8, 32):
+            batches = [np.concatenate(rows[start : start + size]) for start in range(0, len(rows), size)]
+            started, passes = time.perf_counter(), 0
+            while time.perf_counter() - started < 1:
+                passes += 1
+                for batch in batches:
+                    self.model(batch)
+            rates.append(passes * len(rows) / (time.perf_counter() - started))
+        return max(rates)
+
+
+def compare(bench: Bench, everyone: list[Candidate], options: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    # The sweep: each server's best settings, for each protocol.
+    sweep, best = [], {}
+    for protocol in options.protocols:
+        for server in dict.fromkeys(own.server for own in everyone if protocol in own.protocols):
+            tried = {own: bench.measure(own, protocol, CLIENTS, 2, 64) for own in everyone if own.server == server}
+            sweep += tried.values()
+            best[server, protocol, CLIENTS] = max(tried, key=lambda own, tried=tried: tried[own]["rate"])
+    if bench.workload == "mlp" and "json" in options.protocols:
+        for server in {OURS, "Triton"} & {own.server for own in everyone}:
+            tried = {own: bench.measure(own, "json", 1, 2) for own in everyone if own.server == server}
+            sweep += tried.values()
+            best[server, "json", 1] = min(tried, key=lambda own, tried=tried: tried[own]["p50_ms"])
+    for own in set(everyone) - set(best.values()):
+        own.family.stop()
+
+    def one_round(cases: dict[tuple[str, str, int], Candidate]) -> list[dict[str, Any]]:
+        return [bench.measure(own, protocol, clients, options.seconds) for (_, protocol, clients), own in cases.items()]
+
+    runs = [row for _ in range(options.rounds) for row in one_round(best)]
+    # Last, as it raises the memory that the server holds.
+    crowded = {(OURS, protocol, 10 * CLIENTS): best[OURS, protocol, CLIENTS] for protocol in options.protocols}
+    return {"sweep": sweep, "runs": runs + [row for _ in range(options.rounds) for row in one_round(crowded)]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", default=workloads.WORKLOADS, choices=workloads.WORKLOADS)
+    parser.add_argument("--protocols", nargs="+", default=workloads.PROTOCOLS, choices=workloads.PROTOCOLS)
+    parser.add_argument(
+        "--servers", nargs="*", help=f"beside v2serve; default: all, of which {', '.join(PEERS)} are peers"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=WORK, help="the folder for the results, the table and the chart")
+    options = parser.parse_args()
+    require_programs()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line).partition(": ")[
+        2
+    ]
+    versions = ", ".join(f"{name} {version(name)}" for name in ("v2serve", "torch", "transformers"))
+    machine = f"{len(os.sched_getaffinity(0))} cores of {cpu}; Python {platform.python_version()}, {versions}"
+    results: dict[str, Any] = {"machine": machine, "model_rates": {}, "sweep": [], "runs": []}
+    options.out.mkdir(parents=True, exist_ok=True)
+    for workload in options.workloads:
+        everyone = [
+            own
+            for own in servers.candidates(workload)
+            if options.servers is None or own.server in (OURS, *options.servers)
+        ]
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            bench = Bench(workload, Path(scratch))
+            results["model_rates"][workload] = bench.model_rate()
+            try:
+                for index, own in enumerate(everyone):
+                    own.start(Path(scratch, str(index)))
+                    if index % 2:  # two at a time, or their start-up timeouts pass
+                        bench.wait_for(everyone[index - 1])
+                for own in everyone:
+                    bench.wait_for(own)
+                for kind, rows in compare(bench, everyone, options).items():
+                    results[kind] += rows
+            finally:
+                with ThreadPoolExecutor(len(everyone)) as pool:
+                    list(pool.map(lambda own: own.family.stop(), [own for own in everyone if hasattr(own, "family")]))
+        (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    print(report.write(results, options.out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+import models
+import numpy as np
+import triton_python_backend_utils as utils
+
+
+class TritonPythonModel:
+    def initialize(self, arguments):
+        self.run = models.load()
+
+    def execute(self, requests):
+        inputs = [utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
+        result = self.run(inputs[0] if len(inputs) == 1 else np.concatenate(inputs))
+        replies, start = [], 0
+        for rows in inputs:
+            replies.append(utils.InferenceResponse([utils.Tensor("y", result[start : (start := start + len(rows))])]))
+        return replies

@@ -1,0 +1,167 @@
+"""Each server, in each of the settings that are tried. All listen on loopback."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from v2serve.archives import writer
+from v2serve.archives.properties import format_properties, read_properties
+
+from .installs import ROOT, install, triton_home
+from .peers import models
+from .processes import Family, free_ports
+from .workloads import PROTOCOLS, SHAPES
+
+PEERS = ("Triton", "MLServer", "KServe", "TorchServe")
+OURS, UNTUNED, ON_TORCHSERVE = "v2serve", "v2serve, no prepacking", "v2serve archive on TorchServe"
+_CODE = ROOT / "benchmarks/peers"
+_CORES = len(os.sched_getaffinity(0))
+_WINDOW = 32
+
+
+@dataclass(eq=False)
+class Candidate:
+    server: str
+    protocols: tuple[str, ...]
+    launch: Callable[["Candidate"], Family]
+    workload: str
+    instances: int = 0
+    batching: bool = False
+    ports: list[int] = field(default_factory=list)
+    """REST, gRPC, and spares."""
+    folder: Path = Path()
+
+    @property
+    def settings(self) -> str:
+        return f"{self.instances} x {'batched' if self.batching else 'unbatched'}" if self.instances else "defaults"
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The cores are shared out among the instances, as v2serve does by itself."""
+        threads = str(max(1, _CORES // self.instances))
+        return {
+            "WORKLOAD": self.workload,
+            "PYTHONPATH": str(_CODE),
+            "OMP_NUM_THREADS": threads,
+            "MKL_NUM_THREADS": threads,
+        }
+
+    def start(self, folder: Path) -> None:
+        self.folder, self.ports = folder, free_ports(5)
+        folder.mkdir()
+        self.family = self.launch(self)
+
+
+def candidates(workload: str) -> list[Candidate]:
+    found = [Candidate(name, PROTOCOLS, _v2serve, workload) for name in (OURS, UNTUNED)]
+    for instances in (1, 2):
+        for batching in (True, False):
+            found.append(Candidate("Triton", PROTOCOLS, _triton, workload, instances, batching))
+            found.append(Candidate("MLServer", ("json", "grpc"), _mlserver, workload, instances, batching))
+        # Neither of these can batch V2 requests.
+        found.append(Candidate("KServe", PROTOCOLS, _kserve, workload, instances))
+        found.append(Candidate("TorchServe", ("json",), _stock_torchserve, workload, instances))
+        found.append(Candidate(ON_TORCHSERVE, ("json",), _archive_on_torchserve, workload, instances, True))
+    return found
+
+
+def pack(workload: str, folder: Path, settings: dict[str, object]) -> Path:
+    """With the ready-made handlers. Returns the store."""
+    model = models.MINILM
+    if workload != "embed":
+        model = str(folder / "model.pt2")
+        example = torch.rand(2, *SHAPES[workload][1:])
+        program = torch.export.export(
+            models.build_module(workload), (example,), dynamic_shapes=({0: torch.export.Dim("rows")},)
+        )
+        torch.export.save(program, model)
+    (folder / "model.yaml").write_text(json.dumps(settings))
+    handler = "embedding" if workload == "embed" else "module"
+    recipe = writer.Recipe(name="model", handler=handler, model=model, config=folder / "model.yaml")
+    return writer.pack(recipe, folder / "store", lambda _: None).parent
+
+
+def _v2serve(own: Candidate) -> Family:
+    store = pack(own.workload, own.folder, {"handler": {"prepack": False}} if own.server == UNTUNED else {})
+    ports = [f"--{role}-port={port}" for role, port in zip(("http", "grpc", "metrics"), own.ports, strict=False)]
+    return Family([Path(sys.executable).with_name("v2serve"), "start", "--model-store", store, *ports], own.folder)
+
+
+def _triton(own: Candidate) -> Family:
+    environment = install("triton")
+    home = triton_home(environment)
+    (own.folder / "models/model/1").mkdir(parents=True)
+    shutil.copy(_CODE / "on_triton.py", own.folder / "models/model/1/model.py")
+    kind, dims = ("STRING", [1]) if own.workload == "embed" else ("FP32", list(SHAPES[own.workload][1:]))
+    (own.folder / "models/model/config.pbtxt").write_text(
+        f'backend: "python" max_batch_size: {_WINDOW}\n'
+        f'input [{{name: "x" data_type: TYPE_{kind} dims: {dims}}}]\n'
+        'output [{name: "y" data_type: TYPE_FP32 dims: [-1]}]\n'
+        f"instance_group [{{count: {own.instances} kind: KIND_CPU}}]\n" + "dynamic_batching {}" * own.batching
+    )
+    command = [home / "bin/tritonserver", "--model-repository=models", f"--backend-directory={home / 'backends'}"]
+    command.append("--disable-auto-complete-config")
+    for role, port in zip(("http", "grpc", "metrics"), own.ports, strict=False):
+        command += [f"--{role}-address=127.0.0.1", f"--{role}-port={port}"]
+    libraries = f"{sysconfig.get_config_var('LIBDIR')}:{home.parents[1] / 'nvidia_pytriton.libs'}"
+    paths = {"LD_LIBRARY_PATH": libraries, "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
+    return Family(command, own.folder, own.env | paths)
+
+
+def _mlserver(own: Candidate) -> Family:
+    ports = dict(zip(("http_port", "grpc_port", "metrics_port"), own.ports, strict=False))
+    # One instance runs in the server's own process, which spares it a queue.
+    workers = own.instances if own.instances > 1 else 0
+    server = {"host": "127.0.0.1", "debug": False, "parallel_workers": workers, "gzip_enabled": False, **ports}
+    batching = {"max_batch_size": _WINDOW, "max_batch_time": 0.002} if own.batching else {}
+    (own.folder / "settings.json").write_text(json.dumps(server))
+    (own.folder / "model-settings.json").write_text(
+        json.dumps({"name": "model", "implementation": "on_mlserver.Model", **batching})
+    )
+    return Family([install("mlserver") / "bin/mlserver", "start", "."], own.folder, own.env)
+
+
+def _kserve(own: Candidate) -> Family:
+    quiet = {"version": 1, "disable_existing_loggers": False, "root": {"level": "WARNING"}}
+    (own.folder / "logging.json").write_text(json.dumps(quiet))
+    flags = [
+        f"--http_port={own.ports[0]}",
+        f"--grpc_port={own.ports[1]}",
+        f"--workers={own.instances}",
+        "--log_config_file=logging.json",
+    ]
+    return Family([install("kserve") / "bin/python", _CODE / "on_kserve.py", *flags], own.folder, own.env)
+
+
+def _stock_torchserve(own: Candidate) -> Family:
+    programs = install("torchserve") / "bin"
+    (own.folder / "store").mkdir()
+    archiver = [programs / "torch-model-archiver", "--model-name=model", "-v1", "--export-path=store"]
+    subprocess.run([*archiver, "--handler", _CODE / "on_torchserve.py"], cwd=own.folder, check=True)
+    return _torchserve(own, programs, service_envelope="kservev2", default_workers_per_model=str(own.instances))
+
+
+def _archive_on_torchserve(own: Candidate) -> Family:
+    pack(own.workload, own.folder, {"minWorkers": own.instances})
+    return _torchserve(own, Path(sys.executable).parent)
+
+
+def _torchserve(own: Candidate, programs: Path, **properties: str) -> Family:
+    http, *spares = own.ports
+    for api, port in (("inference", http), ("management", spares[0]), ("metrics", spares[1])):
+        properties[f"{api}_address"] = f"http://127.0.0.1:{port}"
+    properties |= {"grpc_inference_port": str(spares[2]), "grpc_management_port": str(spares[3])}
+    (own.folder / "config.properties").write_text(
+        format_properties(read_properties(ROOT / "config.properties") | properties)
+    )
+    command = [programs / "torchserve", "--foreground", "--ncs", "--ts-config=config.properties", "--model-store=store"]
+    scratch = {"TEMP": str(own.folder), "TMPDIR": str(own.folder)}
+    return Family([*command, "--log-config", ROOT / "server/log4j2.xml"], own.folder, own.env | scratch)

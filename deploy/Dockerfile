@@ -1,0 +1,30 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t v2serve:0.1.0 .
+#   docker build -f deploy/Dockerfile -t v2serve:0.1.0-cuda --build-arg VARIANT=cuda .
+ARG VARIANT=cpu
+
+FROM python:3.11.13-slim-bookworm AS base
+
+# The variants differ only in torch's build. Its CUDA wheels carry their own libraries; the node brings the driver.
+FROM base AS cpu
+ENV TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
+
+FROM base AS cuda
+ENV TORCH_SOURCE="" NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+FROM ${VARIANT} AS build
+COPY constraints.txt /src/
+RUN python -m venv /opt/venv
+RUN /opt/venv/bin/pip install --no-cache-dir --no-deps --constraint /src/constraints.txt $TORCH_SOURCE torch
+COPY . /src
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[image]'
+# TorchServe's Java half, and what only building against torch needs.
+RUN cd /opt/venv/lib/python3.*/site-packages && rm -rf ts/frontend torch/include torch/test
+
+FROM ${VARIANT}
+COPY --from=build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH HOME=/tmp
+USER 10001:10001
+EXPOSE 8080 8081 8082
+ENTRYPOINT ["v2serve", "start", "--host=0.0.0.0"]
+CMD ["--model-store=/mnt/models"]

@@ -1,0 +1,34 @@
+# A GPU for each replica, with REST and gRPC together.
+# v2serve manifest embed --storage-uri s3://my-bucket/embed --gpus 1 --cpu 4 --memory 8Gi --protocol both --image v2serve:0.1.0-cuda
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: embed
+  annotations:
+    serving.kserve.io/deploymentMode: Standard
+spec:
+  predictor:
+    minReplicas: 1
+    model:
+      modelFormat:
+        name: v2serve
+      runtime: v2serve
+      protocolVersion: v2
+      storageUri: s3://my-bucket/embed
+      image: v2serve:0.1.0-cuda
+      ports:
+      - name: http1
+        containerPort: 8080
+        protocol: TCP
+      - name: h2c
+        containerPort: 8081
+        protocol: TCP
+      resources:
+        requests:
+          cpu: '4'
+          memory: 8Gi
+          nvidia.com/gpu: '1'
+        limits:
+          cpu: '4'
+          memory: 8Gi
+          nvidia.com/gpu: '1'

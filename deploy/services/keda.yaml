@@ -1,0 +1,31 @@
+# KEDA adds replicas while more than 16 requests wait for each.
+# v2serve manifest sentiment --storage-uri s3://my-bucket/sentiment --namespace default --scale-on queue --max-replicas 8 --prometheus-url http://prometheus.monitoring:9090
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: sentiment
+  namespace: default
+  annotations:
+    serving.kserve.io/deploymentMode: Standard
+    serving.kserve.io/autoscalerClass: keda
+spec:
+  predictor:
+    minReplicas: 1
+    maxReplicas: 8
+    autoScaling:
+      metrics:
+      - type: External
+        external:
+          metric:
+            backend: prometheus
+            serverAddress: http://prometheus.monitoring:9090
+            query: sum(v2serve_queue_depth{pod=~"sentiment-predictor-.*",namespace="default"})
+          target:
+            type: Value
+            value: '16'
+    model:
+      modelFormat:
+        name: v2serve
+      runtime: v2serve
+      protocolVersion: v2
+      storageUri: s3://my-bucket/sentiment

@@ -1,0 +1,52 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("serving", "ready_made"):
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"in CI only GPU tests may skip: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's sample requests and KServe's CRDs, which this repository does not hold."""
+    folder = os.environ.get("V2SERVE_SHARED")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs V2SERVE_SHARED, the folder of sample requests and KServe's CRDs")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def java():
+    if not shutil.which("java"):
+        pytest.skip("needs Java")
+
+
+@pytest.fixture(scope="module", params=["embedded", "torchserve"])
+def engine(request):
+    if request.param == "torchserve":
+        request.getfixturevalue("java")
+    return request.param

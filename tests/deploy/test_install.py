@@ -1,0 +1,73 @@
+"""The Dockerfile's install steps, in a fresh virtual environment, and the other ways to install."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import MODELS, ROOT
+from support.bodies import body, tensor
+from support.servers import Server
+
+pytestmark = pytest.mark.slow
+DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
+FOLDERS = ["archives", "batching", "cli", "envelopes", "handlers", "server"]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """The build stage's RUN lines as they are, but for two paths, and with torch from wherever pip finds it here."""
+    folder = tmp_path_factory.mktemp("image")
+    (folder / "src").mkdir()
+    for name in re.findall(r"^!(.*)", (ROOT / "deploy/Dockerfile.dockerignore").read_text(), re.MULTILINE):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / "src" / name)
+    environment = {**os.environ, "TORCH_SOURCE": "", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for step in re.findall(r"^RUN (.*)", DOCKERFILE, re.MULTILINE):
+        run("sh", "-c", re.sub(r"/opt(/venv)|(/src)", rf"{folder}\1\2", step), env=environment)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_the_image_packs_and_serves_with_no_java_outside_the_checkout(image, tmp_path):
+    programs = image / "venv/bin"
+    (tmp_path / "handlers.py").write_text((MODELS / "words.py").read_text())  # a user's own `handlers` does not clash
+    run(programs / "v2serve", "pack", "words", "--handler", "handlers.py", cwd=tmp_path)
+    assert not list(image.glob("venv/**/*.jar"))
+    assert re.search(r"^USER [1-9]\d*", DOCKERFILE, re.MULTILINE)
+    with Server(
+        tmp_path / "model_store", command=[programs / "v2serve", "start"], cwd=tmp_path, env={"PATH": "/bin"}
+    ) as server:
+        assert server.infer("words", body(tensor("text", ["four"])))["length"].tolist() == [4]
+    run(programs / "python", "-c", "import v2serve.handlers.image, v2serve.handlers.embedding", cwd=tmp_path)
+
+
+def test_a_wheel_and_a_git_url_install_the_one_name(image, tmp_path):
+    source = image / "src"
+    run("git", "init", "-q", cwd=source)
+    run("git", "add", *FOLDERS, "setup.py", "pyproject.toml", "README.md", "LICENSE", cwd=source)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-qm", "test", cwd=source)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+file://{source}", cwd=tmp_path)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        "site",
+        next(tmp_path.glob("*.whl")),
+        cwd=tmp_path,
+    )
+    assert {path.name for path in (tmp_path / "site").iterdir() if ".dist-info" not in path.name} == {"bin", "v2serve"}
+    assert sorted(path.parent.name for path in tmp_path.glob("site/v2serve/*/py.typed")) == FOLDERS
+    assert (tmp_path / "site/v2serve/server/log4j2.xml").exists()

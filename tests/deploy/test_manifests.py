@@ -1,0 +1,194 @@
+"""Validated against KServe's CRDs on a real API server. No KServe controller runs here."""
+
+import itertools
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import kserve
+import kubernetes
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from support import ROOT
+from v2serve.cli.main import app
+
+RUNTIMES = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / "deploy/runtime").glob("v2serve*.yaml")}
+EXAMPLES = sorted((ROOT / "deploy/services").glob("*.yaml"))
+SCALINGS = [
+    "",
+    "--scale-on cpu --max-replicas 3",
+    "--scale-on rps --scale-target 50 --min-replicas 0",
+    "--scale-on queue --max-replicas 9 --prometheus-url http://prometheus:9090 --namespace default",
+    "--canary-percent 20 --scale-on concurrency",
+]
+
+
+def manifest(arguments):
+    return CliRunner().invoke(app, ["manifest", *shlex.split(arguments)])
+
+
+@pytest.fixture(scope="module")
+def services():
+    """The examples, and every combination of options that is not refused."""
+    uris = itertools.cycle(["s3://b/a path: #1", "gs://b/m", "pvc://claim/m", "hf://org/m:rev", "oci://r.example/m:1"])
+    sizes = ["", "--gpus 2 --cpu 500m --memory 8Gi --image r.example/v2serve:1 --service-account reader"]
+    combinations = itertools.product(
+        ["rest", "grpc", "both"], ["", "--mode standard", "--mode knative"], SCALINGS, sizes
+    )
+    results = [
+        manifest(f"m{n} --storage-uri '{next(uris)}' --protocol {' '.join(c)}") for n, c in enumerate(combinations)
+    ]
+    generated = [yaml.safe_load(result.stdout) for result in results if result.exit_code == 0]
+    assert len(generated) > 50
+    return generated + [yaml.safe_load(path.read_text()) for path in EXAMPLES]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("My_Model", "name 'My_Model'"),
+        ("1st", "name '1st'"),
+        ("a.b", "name 'a.b'"),
+        ("'a\n'", "name 'a\\n'"),
+        ("a" * 46, "too long"),
+        ("m --namespace Prod", "namespace"),
+        ("m --storage-uri /local/path", "s3://"),
+        ("m --storage-uri ftp://host/m", "s3://"),
+        ("m --storage-uri s3://", "bucket"),
+        ("m --storage-uri pvc://My_Claim/m", "PersistentVolumeClaim"),
+        ("m --storage-uri https://a.blob.core.windows.net", "CONTAINER"),
+        ("m --protocol both --mode knative", "Standard"),
+        ("m --min-replicas 3 --max-replicas 2", "--min-replicas"),
+        ("m --scale-on queue --max-replicas 2", "--prometheus-url"),
+        ("m --memory 8GB", "quantity"),
+        ("m --memory 8", "unit"),
+    ],
+)
+def test_what_kubernetes_or_kserve_would_refuse_is_refused(arguments, words):
+    result = manifest(f"--storage-uri s3://bucket/m {arguments}")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert words in result.stderr
+
+
+def test_a_name_that_yaml_would_misread_stays_a_string():
+    assert yaml.safe_load(manifest("no --storage-uri s3://b --namespace 123").stdout)["metadata"] == {
+        "name": "no",
+        "namespace": "123",
+    }
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in EXAMPLES if "# v2serve manifest" in path.read_text()], ids=lambda path: path.name
+)
+def test_an_example_is_what_its_command_prints(path):
+    command = path.read_text().splitlines()[1].removeprefix("# v2serve manifest")
+    assert yaml.safe_load(path.read_text()) == yaml.safe_load(manifest(command).stdout)
+
+
+def test_the_mistakes_that_the_crds_let_through_in_a_runtime():
+    auto_selected = []
+    for runtime in RUNTIMES.values():
+        spec = runtime["spec"]
+        (container,) = spec["containers"]
+        assert (container["name"], spec["protocolVersions"]) == ("kserve-container", ["v2", "grpc-v2"])
+        assert "ports" not in container
+        assert "PYTHONPATH" not in [variable["name"] for variable in container["env"]]
+        assert "server-type" not in yaml.safe_dump(runtime)
+        assert f"--metrics-port={spec['annotations']['prometheus.kserve.io/port']}" in container["args"]
+        assert container["securityContext"]["readOnlyRootFilesystem"]
+        assert "pytorch" in [entry["name"] for entry in spec["supportedModelFormats"]]
+        auto_selected += [entry["name"] for entry in spec["supportedModelFormats"] if entry["autoSelect"]]
+    assert auto_selected == ["v2serve"]  # so no priority can clash, and no existing service moves
+    first, second = (runtime["spec"]["containers"][0] | {"livenessProbe": None} for runtime in RUNTIMES.values())
+    assert first == second
+
+
+def test_the_mistakes_that_the_crds_let_through_in_a_service(services):
+    for service in services:
+        predictor = service["spec"]["predictor"]
+        model, annotations = predictor["model"], service["metadata"].get("annotations", {})
+        runtime = RUNTIMES[model["runtime"]]["spec"]
+        assert model["protocolVersion"] in runtime["protocolVersions"]
+        assert model["modelFormat"]["name"] in [entry["name"] for entry in runtime["supportedModelFormats"]]
+        mode, ports = annotations.get("serving.kserve.io/deploymentMode"), model.get("ports", [])
+        if mode != "Standard":
+            assert len(ports) <= 1 and "autoScaling" not in predictor
+            assert not ports or (
+                ports[0]["name"] == "h2c" and "httpGet" not in runtime["containers"][0]["livenessProbe"]
+            )
+        if mode != "Knative":
+            assert "canaryTrafficPercent" not in predictor and predictor.get("minReplicas") != 0
+        assert ("autoScaling" in predictor) == (annotations.get("serving.kserve.io/autoscalerClass") == "keda")
+
+
+class Cluster:
+    def __init__(self, work):
+        self.kubeconfig = work / "run/kubeconfig"
+        self._command = [work / "k8s/bin/kubectl", "--kubeconfig", self.kubeconfig, "--cache-dir", work / "run/cache"]
+
+    def kubectl(self, *arguments, documents=()):
+        return subprocess.run(
+            [*self._command, *arguments], input=yaml.safe_dump_all(documents), capture_output=True, text=True
+        )
+
+    def validate(self, *documents):
+        return self.kubectl("create", "--dry-run=server", "--validate=strict", "-f", "-", documents=documents)
+
+
+@pytest.fixture(scope="module")
+def cluster(shared):
+    work = Path(os.environ.get("K8S_WORK", ROOT / "build/kubernetes"))
+    if not (work / "k8s/bin/kube-apiserver").exists():
+        pytest.skip("needs a Kubernetes API server in K8S_WORK, as .ci/run installs it")
+    script, environment = ["bash", shared / "apiserver.sh"], {**os.environ, "K8S_WORK": str(work)}
+    subprocess.run([*script, "start"], env=environment, check=True)
+    yield Cluster(work)
+    subprocess.run([*script, "stop"], env=environment, check=True)
+
+
+@pytest.mark.slow
+def test_every_manifest_is_accepted_and_a_misspelt_field_is_not(cluster, services):
+    built = list(yaml.safe_load_all(cluster.kubectl("kustomize", ROOT / "deploy").stdout))
+    assert len(built) == len(RUNTIMES) + len(EXAMPLES)
+    done = cluster.validate(*built, *services)
+    assert done.returncode == 0, done.stderr
+    for document, word in ((services[0], "storageUri"), (RUNTIMES["v2serve"], "readinessProbe")):
+        done = cluster.validate(yaml.safe_load(yaml.safe_dump(document).replace(word, word.lower())))
+        assert done.returncode == 1 and word.lower() in done.stderr
+
+
+@pytest.mark.slow
+def test_the_runtimes_pod_passes_pod_security_restricted(cluster):
+    assert cluster.kubectl("create", "namespace", "strict").returncode == 0
+    assert (
+        cluster.kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted").returncode == 0
+    )
+
+    def pod(containers, volumes, **_):
+        metadata = {"name": "p", "namespace": "strict"}
+        return {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": metadata,
+            "spec": {"containers": containers, "volumes": volumes},
+        }
+
+    done = cluster.validate(*(pod(**runtime["spec"]) for runtime in RUNTIMES.values()))
+    assert done.returncode == 0, done.stderr
+    assert "violates PodSecurity" in cluster.validate(pod([{"name": "c", "image": "i"}], [])).stderr
+
+
+@pytest.mark.slow
+def test_a_service_is_created_and_read_back_through_kserves_sdk(cluster):
+    service = yaml.safe_load(manifest(f"by-sdk --storage-uri s3://b/m --gpus 1 {SCALINGS[3]}").stdout)
+    client = kserve.KServeClient(config_file=str(cluster.kubeconfig))
+    metadata = kubernetes.client.V1ObjectMeta(**service["metadata"])
+    client.create(
+        kserve.V1beta1InferenceService(
+            api_version=service["apiVersion"], kind=service["kind"], metadata=metadata, spec=service["spec"]
+        )
+    )
+    assert client.get("by-sdk", namespace="default")["spec"] == service["spec"]

@@ -1,0 +1,163 @@
+"""The pod, rehearsed as a process: the runtime's own command, args, env and probes, on read-only storage."""
+
+import os
+import shutil
+import sys
+import tempfile
+import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import yaml
+from kserve_storage import Storage
+
+from support import MODELS, ROOT, grpc_client
+from support.bodies import body, tensor
+from support.packing import pack, v2serve
+from support.servers import PlainTorchServe, Server, wait_until
+from v2serve.archives.properties import read_properties
+
+pytestmark = pytest.mark.slow
+(CONTAINER,) = yaml.safe_load((ROOT / "deploy/runtime/v2serve.yaml").read_text())["spec"]["containers"]
+
+
+@pytest.fixture
+def node():
+    """A folder that another user can enter, with the pod's scratch volume."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        Path(folder, "tmp").mkdir()
+        Path(folder, "tmp").chmod(0o1777)
+        yield Path(folder)
+
+
+def start_pod(node, *service_args, env=None, **options):
+    command = [*CONTAINER["command"], *(a.replace("/mnt/models", str(node / "models")) for a in CONTAINER["args"])]
+    if os.geteuid() == 0:
+        # A UID with no name. It may read everything, as Python may be installed in root's home, but write only scratch.
+        capability = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+        command = [shutil.which("setpriv"), "--reuid=12345", "--regid=12345", "--clear-groups", *capability, *command]
+    environment = {
+        variable["name"]: variable["value"].replace("/tmp", str(node / "tmp")) for variable in CONTAINER["env"]
+    }
+    environment |= {
+        "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
+        "INFERENCE_SERVICE_NAME": "other",
+        **(env or {}),
+    }
+    # The host and the ports follow the runtime's own, as a service's args do, and must win.
+    return Server(None, *service_args, command=command, env=environment, workers=None, cwd="/", **options)
+
+
+def probe(server, kind):
+    action = CONTAINER[f"{kind}Probe"]["httpGet"]
+    assert f"--http-port={action['port']}" in CONTAINER["args"]
+    return server.get(action["path"]).status
+
+
+def make_read_only(folder):
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o555 if path.is_dir() else 0o444)
+
+
+def double(server, model, value):
+    return server.infer(model, body(tensor("x", [value])))["y"][0]
+
+
+def test_a_torchserve_users_storage_under_the_runtime(node, shared):
+    bucket = node / "bucket"
+    pack(bucket / "model-store", "mnist", "lab.py")
+    (bucket / "config").mkdir()
+    shutil.copy(shared / "samples/kserve_config.properties", bucket / "config/config.properties")
+    (node / "models").mkdir()
+    Storage.download(f"file://{bucket}", str(node / "models"))
+    make_read_only(node / "models")
+    with start_pod(node) as server:
+        assert server.descendants()[-1].uids().real != 0
+        assert [probe(server, kind) for kind in ("startup", "liveness", "readiness")] == [200] * 3
+        assert "ignoring inference_address" in server.log
+        assert double(server, "mnist", 4) == 8
+        inputs = [{"name": "x", "datatype": "INT64", "shape": [1], "contents": {"int64_contents": [5]}}]
+        assert grpc_client.call(server, "ModelInfer", model_name="mnist", inputs=inputs).outputs[
+            0
+        ].contents.int64_contents == [10]
+
+        def keep_sending(client):
+            """Until it is turned away at the door. A request that was let in and then lost raises."""
+            for count in range(2000):
+                try:
+                    assert server.infer("mnist", body(tensor("x", [client]), sleep=0.05))["y"][0] == 2 * client
+                except ConnectionRefusedError:
+                    return count
+            raise AssertionError("the server never stopped accepting")
+
+        with ThreadPoolExecutor(8) as pool:
+            clients = [pool.submit(keep_sending, client) for client in range(8)]
+            time.sleep(0.5)
+            server.process.terminate()
+            wait_until(lambda: probe(server, "readiness") == 503)
+            assert probe(server, "liveness") == 200
+        assert min(client.result() for client in clients) > 3
+        assert server.process.wait(30) == 0
+
+
+def test_kserves_agent_loads_and_unloads_from_an_empty_store(node):
+    (node / "models").mkdir()
+    with start_pod(node, "--model-control", "--drain-delay=0") as server:
+        assert probe(server, "readiness") == 200
+        folder = node / "models/trained"
+        folder.mkdir()
+        Storage.download(f"file://{pack(node / 'bucket', 'lab', 'lab.py').parent}", str(folder))
+        (folder / "SUCCESS.0123").touch()
+        assert server.control("trained", "load").status == 200
+        assert double(server, "trained", 4) == 8
+        shutil.rmtree(folder)
+        assert double(server, "trained", 5) == 10
+        assert server.control("trained", "unload").status == 200
+        assert (server.get("/v2/models/trained/ready").status, probe(server, "readiness")) == (404, 200)
+
+
+def test_a_store_that_appears_late_as_a_symlink(node):
+    with start_pod(node, "--drain-delay=0", env={"MODEL_INIT_MODE": "async"}, wait=False) as server:
+        time.sleep(1.5)
+        assert [probe(server, kind) for kind in ("startup", "readiness")] == [200, 503]
+        (node / "models").symlink_to(pack(node / "image", "lab", "lab.py").parent)
+        server.wait_for(lambda: probe(server, "readiness") == 200)
+        assert double(server, "lab", 4) == 8
+
+
+def test_an_upload_folder_serves_under_both_runtimes(java, node):
+    done = v2serve("pack", "lab", "--handler", MODELS / "lab.py", "--upload-folder", node / "models")
+    assert done.returncode == 0, done.stderr
+    with start_pod(node, "--drain-delay=0") as server:
+        assert double(server, "lab", 4) == 8
+    snapshot = read_properties(node / "models/config/config.properties")["model_snapshot"]
+    with PlainTorchServe(
+        node / "models/model-store", snapshots=True, model_snapshot=snapshot, load_models=""
+    ) as server:
+        assert double(server, "lab", 4) == 8
+
+
+def test_requirements_are_installed_only_when_asked_and_outside_the_store(engine, tmp_path):
+    with zipfile.ZipFile(tmp_path / "factor-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("factor.py", "FACTOR = 7\n")
+        wheel.writestr(
+            "factor-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: factor\nVersion: 1\nRequires-Dist: torch\n"
+        )
+        wheel.writestr("factor-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("factor-1.dist-info/RECORD", "")
+    (tmp_path / "requirements.txt").write_text("--no-index\n./factor-1-py3-none-any.whl\n")
+    (tmp_path / "needy.py").write_text(
+        "import factor\ndef handle(data, context):\n    return data and [{'y': factor.FACTOR}]\n"
+    )
+    recipe = {"requirements": tmp_path / "requirements.txt", "extra_files": [Path(wheel.filename)]}
+    store = pack(tmp_path / "store", "needy", tmp_path / "needy.py", **recipe).parent
+    with Server(store, engine=engine) as server:
+        reason = server.index()["needy"]["reason"]
+        assert "No module named 'factor'" in reason and "install_py_dep_per_model" in reason
+    (tmp_path / "config.properties").write_text("install_py_dep_per_model=true\n")
+    with Server(store, "--ts-config", tmp_path / "config.properties", engine=engine) as server:
+        assert double(server, "needy", 1) == 7
+    assert [path.name for path in store.iterdir()] == ["needy.mar"]

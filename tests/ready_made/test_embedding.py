@@ -1,0 +1,132 @@
+import os
+from functools import partial
+
+import numpy as np
+import openai
+import pytest
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from support.bodies import body, tensor
+from support.packing import pack, pack_by_command, v2serve
+from support.servers import Server
+from support.tiny_models import tiny_bert
+from v2serve.handlers.embedding import EmbeddingHandler
+from v2serve.handlers.testing import Harness
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = ["A cat.", "", "  The quick brown fox jumps over the lazy dog. ", "été 猫", "word " * 400, "Rain, again."]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return SentenceTransformer(MINILM, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    store = tmp_path_factory.mktemp("embedding") / "store"
+    pack_by_command(store, "embed", "--handler", "embedding", "--model", MINILM)
+    pack(store, "words", "words.py")
+    return store
+
+
+@pytest.fixture(scope="module")
+def server(engine, store):
+    with Server(
+        store, engine=engine, env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(store.parent / "no-cache")}
+    ) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{server.http}/v1", api_key="unused", max_retries=0) as opened:
+        yield opened
+
+
+def test_v2_and_openai_callers_share_forwards_and_each_gets_all_of_its_own(server, client, reference):
+    asked = [((TEXTS * 2)[n % 6 : n % 6 + 1 + n % 4], [None, 64, 7][n % 3], n % 4 != 0) for n in range(24)]
+
+    def by_v2(texts, dimensions, normalize):
+        return server.infer("embed", body(tensor("text", texts), dimensions=dimensions, normalize=normalize))[
+            "embedding"
+        ]
+
+    def by_openai(texts, dimensions, normalize, **options):
+        reply = client.embeddings.create(model="embed", input=texts, dimensions=dimensions or openai.omit, **options)
+        assert [item.index for item in reply.data] == list(range(len(texts)))
+        assert (
+            reply.usage.prompt_tokens == reply.usage.total_tokens == reference.preprocess(texts)["attention_mask"].sum()
+        )
+        return [item.embedding for item in reply.data]
+
+    senders = [by_v2, by_openai, by_v2, partial(by_openai, encoding_format="float")]
+    results = server.share_forwards("embed", [partial(senders[n % 4], *request) for n, request in enumerate(asked)])
+    unnormalized = SentenceTransformer(modules=list(reference)[:2], device="cpu")
+    for (texts, dimensions, normalize), vectors in zip(asked, results, strict=True):
+        expected = unnormalized.encode(texts, truncate_dim=dimensions, normalize_embeddings=normalize)
+        np.testing.assert_allclose(vectors, expected, atol=1e-5)
+    assert 0 < server.metric("padding_share", model="embed") < 0.3
+
+
+def test_the_defaults_are_the_models_own(server, client, reference):
+    np.testing.assert_allclose(
+        server.infer("embed", body(tensor("text", TEXTS)))["embedding"], reference.encode(TEXTS), atol=1e-5
+    )
+    (one,) = client.embeddings.create(model="embed", input="A cat.").data
+    np.testing.assert_allclose(one.embedding, reference.encode("A cat."), atol=1e-5)
+
+
+def test_refusals(server, client):
+    assert (
+        "text 4 is longer than the model's 256"
+        in server.infer("embed", body(tensor("text", TEXTS), truncate=False)).error
+    )
+    for options, field in [
+        ({"input": []}, "input"),
+        ({"input": [[1, 2]]}, "input"),
+        ({"model": "words"}, "model"),
+        ({"dimensions": 385}, None),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refusal:
+            client.embeddings.create(**{"model": "embed", "input": "a", **options})
+        assert (refusal.value.type, refusal.value.param) == ("invalid_request_error", field)
+    with pytest.raises(openai.NotFoundError) as refusal:
+        client.embeddings.create(model="absent", input="a")
+    assert refusal.value.code == "model_not_found"
+
+
+@pytest.mark.parametrize("pooling", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
+def test_other_poolings_dense_layers_lengths_and_prompts(tmp_path, pooling):
+    transformer = modules.Transformer(tiny_bert(tmp_path / "bert", "BertModel"), max_seq_length=9)
+    parts = [transformer, modules.Pooling(16, pooling), modules.Dense(16, 4)]
+    model = SentenceTransformer(modules=parts, prompts={"query": "query: "}, default_prompt_name="query", device="cpu")
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    vectors = Harness(EmbeddingHandler, tmp_path / "saved").infer({"text": TEXTS})["embedding"]
+    np.testing.assert_allclose(vectors, model.encode(TEXTS), atol=1e-5)
+
+
+def test_an_unsuitable_model_is_refused_at_pack_time(tmp_path):
+    model = tiny_bert(tmp_path / "bert", "BertForSequenceClassification")
+    done = v2serve("pack", "m", "--handler", "embedding", "--model", model, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "BertForSequenceClassification is not an embedding model" in done.stderr
+
+
+def test_a_missing_extra_is_named_at_pack_time(tmp_path):
+    (tmp_path / "hide/transformers").mkdir(parents=True)
+    (tmp_path / "hide/transformers/__init__.py").write_text("raise ModuleNotFoundError(name='transformers')")
+    (tmp_path / "model").mkdir()
+    done = v2serve(
+        "pack",
+        "m",
+        "--handler",
+        "embedding",
+        "--model",
+        "model",
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(tmp_path / "hide")},
+    )
+    assert done.returncode == 1
+    assert "pip install '.[transformers]'" in done.stderr

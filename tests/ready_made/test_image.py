@@ -1,0 +1,101 @@
+import base64
+import io
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import tritonclient.http as triton
+from PIL import Image
+
+from support.bodies import body, tensor
+from support.packing import pack_by_command
+from support.servers import Server
+
+RESNET = "microsoft/resnet-50"
+
+
+def picture(width, height, seed):
+    blobs = np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(blobs).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encode(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def as_json(*files, **parameters):
+    return body(tensor("image", [base64.b64encode(file).decode() for file in files]), **parameters)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    store = tmp_path_factory.mktemp("image") / "store"
+    pack_by_command(
+        store, "resnet", "--handler", "image", "--model", RESNET, settings={"handler": {"max_pixels": 1_000_000}}
+    )
+    with Server(store) as running:
+        yield running
+
+
+def test_every_form_equals_the_model_on_the_picture_as_a_person_sees_it(server):
+    processor = transformers.AutoImageProcessor.from_pretrained(RESNET)
+    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+    wide, tall, grey = picture(320, 200, 0), picture(90, 260, 1), picture(100, 100, 2).convert("L")
+    jpeg = encode(wide, "JPEG")
+    sideways = Image.Exif()
+    sideways[0x0112] = 6  # "turn me clockwise"
+    half_clear, half_white = tall.convert("RGBA"), tall.copy()
+    half_clear.paste((9, 9, 9, 0), (0, 0, 90, 130))
+    half_white.paste("white", (0, 0, 90, 130))
+    deep_grey = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+
+    def by_json(sent):
+        answer = server.infer("resnet", sent)
+        return answer["label"].tolist(), answer["score"]
+
+    def by_triton(name, datatype, array):
+        with triton.InferenceServerClient(f"127.0.0.1:{server.http}") as client:
+            result = client.infer(
+                "resnet", [triton.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array)]
+            )
+        return [[label.decode() for label in row] for row in result.as_numpy("label")], result.as_numpy("score")
+
+    cases = [
+        (partial(by_json, as_json(encode(wide), encode(tall, "WEBP", lossless=True), top_k=2)), [wide, tall], 2),
+        (partial(by_json, as_json(encode(grey), encode(deep_grey), top_k=1)), [grey, grey], 1),
+        (partial(by_json, as_json(encode(half_clear), top_k=3)), [half_white], 3),
+        (partial(by_json, as_json(encode(tall.rotate(90, expand=True), exif=sideways))), [tall], 5),
+        (partial(by_triton, "image", "BYTES", np.array([jpeg], object)), [Image.open(io.BytesIO(jpeg))], 5),
+        (partial(by_triton, "pixels", "UINT8", np.asarray(tall)), [tall], 5),
+        (partial(by_triton, "pixel_values", "FP32", processor(wide, return_tensors="np").pixel_values), [wide], 5),
+    ]
+    damaged = partial(server.infer, "resnet", as_json(jpeg, jpeg[: len(jpeg) // 2]))
+    *results, refused = server.share_forwards("resnet", [*(call for call, _, _ in cases), damaged])
+    assert refused.status == 400 and "image 1: the file is damaged" in refused.error
+    for (_, images, top_k), (names, scores) in zip(cases, results, strict=True):
+        with torch.inference_mode():
+            best = (
+                model(**processor([image.convert("RGB") for image in images], return_tensors="pt"))
+                .logits.softmax(-1)
+                .topk(top_k)
+            )
+        assert names == [[model.config.id2label[index] for index in row] for row in best.indices.tolist()]
+        np.testing.assert_allclose(scores, best.values, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        (encode(Image.new("1", (2000, 2000))), "limit of 1000000 pixels"),
+        (encode(Image.new("1", (5000, 1))), "sides within"),
+        (encode(Image.new("L", (8, 8)), "GIF"), "PNG, JPEG or WebP"),
+    ],
+    ids=["pixels", "strip", "format"],
+)
+def test_refusals(server, file, words):
+    answer = server.infer("resnet", as_json(file))
+    assert answer.status == 400 and words in answer.error

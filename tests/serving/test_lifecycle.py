@@ -1,0 +1,120 @@
+"""Starting and stopping."""
+
+import os
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from support import grpc_client
+from support.bodies import body, tensor
+from support.packing import pack, v2serve
+from support.servers import Server, free_ports, is_running, together, wait_until
+
+
+@pytest.fixture
+def store(tmp_path):
+    return pack(tmp_path / "store", "lab", "lab.py").parent
+
+
+def send(server, **parameters):
+    return server.infer("lab", body(tensor("x", [3]), **parameters))
+
+
+def test_sigterm_goes_unready_keeps_accepting_finishes_and_exits_0(engine, store, tmp_path):
+    gate = tmp_path / "gate"
+    with Server(store, "--drain-delay", 3, engine=engine) as server, ThreadPoolExecutor(3) as pool:
+        family = server.descendants()
+        calls = [pool.submit(send, server, hold=str(gate))]
+        inputs = [{"name": "x", "datatype": "INT64", "shape": [1], "contents": {"int64_contents": [3]}}]
+        held = {"hold": {"string_param": str(gate)}}
+        by_grpc = pool.submit(grpc_client.call, server, "ModelInfer", model_name="lab", inputs=inputs, parameters=held)
+        wait_until(lambda: server.metric("requests_in_flight", model="lab") == 2)
+        server.process.terminate()
+        wait_until(lambda: server.get("/v2/health/ready").status == 503)
+        calls.append(pool.submit(send, server))
+        wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", server.http)))
+        gate.touch()
+        assert [call.result()["y"].tolist() for call in calls] == [[6], [6]]
+        assert list(by_grpc.result().outputs[0].contents.int64_contents) == [6]
+        assert server.process.wait(30) == 0
+        wait_until(lambda: not any(map(is_running, family)), 5)
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_does_not_wait_for_ever_on_a_stuck_request(store):
+    with Server(store) as server, ThreadPoolExecutor(1) as pool:
+        stuck = pool.submit(send, server, sleep=100)
+        wait_until(lambda: server.metric("requests_in_flight", model="lab") == 1)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert stuck.result().status == 503
+
+
+def test_sigterm_while_loading(engine, tmp_path):
+    pack(tmp_path / "store", "lab", "lab.py", {"handler": {"wait_for": str(tmp_path / "never")}})
+    with Server(tmp_path / "store", engine=engine, wait=False) as server:
+        server.wait_for(lambda: any("worker" in " ".join(child.cmdline()) for child in server.descendants()))
+        family = server.descendants()
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        wait_until(lambda: not any(map(is_running, family)), 5)
+
+
+def test_killing_the_front_leaves_nothing_behind_even_mid_forward(engine, store, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("t")
+    with (
+        Server(store, engine=engine, env={**os.environ, "TMPDIR": str(scratch)}) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        pool.submit(send, server, sleep=100)
+        wait_until(lambda: server.metric("requests_in_flight", model="lab") == 1)
+        family = server.descendants()
+        assert list(scratch.glob("v2serve-*"))
+        server.process.kill()
+        wait_until(lambda: not any(map(is_running, family)) and not list(scratch.glob("v2serve-*")), 10)
+
+
+@pytest.mark.parametrize("role", ["http", "grpc", "metrics"])
+def test_a_taken_port_is_one_clear_line(store, role):
+    flags = [f"--{own}-port={port}" for own, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True)]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = v2serve("start", "--model-store", store, *flags, f"--{role}-port={port}")
+    assert (done.returncode, done.stderr) == (
+        1,
+        f"error: port {port} is taken on 127.0.0.1: choose another with --{role}-port\n",
+    )
+
+
+def test_no_java_is_one_clear_line(store):
+    flags = ["--engine=torchserve", "--http-port=0", "--grpc-port=0", "--metrics-port=0"]
+    done = v2serve("start", "--model-store", store, *flags, env={"PATH": "/nonexistent"})
+    assert done.returncode == 1
+    assert done.stderr.count("\n") == 1 and "needs Java 17" in done.stderr
+
+
+def test_config_properties_chooses_the_models_and_their_settings(store, tmp_path):
+    pack(store, "unlisted", "lab.py")
+    snapshot = '{"models": {"renamed": {"1.0": {"marName": "lab.mar", \\\n'
+    snapshot += '    "minWorkers": 2, "batchSize": 3, "maxBatchDelay": 20000}}}}'
+    config = tmp_path / "config.properties"
+    config.write_text(
+        f"model_store {store}\nmax_request_size : 500\nnumber_of_netty_threads=4\nmodel_snapshot={snapshot}\n"
+    )
+    with Server(None, "--ts-config", config, workers=None) as server:
+        assert "ignoring number_of_netty_threads" in server.log
+        assert "2 on cpu" in server.log
+        assert server.index()["unlisted"]["state"] == "UNAVAILABLE"
+
+        def after(seconds):
+            time.sleep(seconds)
+            return server.infer("renamed", body(tensor("x", [1])))
+
+        # The delay that the file asks for gathers them, and a full window ends it.
+        answers = together([partial(after, seconds) for seconds in (0, 0.2, 0.4)])
+        assert [answer.json["model_name"] for answer in answers] == ["renamed"] * 3
+        assert [server.metric(f"forward_rows_{part}", model="renamed") for part in ("count", "sum")] == [1, 3]
+        assert server.infer("renamed", b" " * 501).status == 413

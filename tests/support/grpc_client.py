@@ -1,0 +1,20 @@
+"""A bare gRPC client. tritonclient's and kserve's cannot share a process, so most tests use neither."""
+
+import grpc
+
+from v2serve.envelopes.descriptors import SERVICE_NAME, message_class
+
+
+def call(server, method, timeout=60, **fields):
+    request = message_class(f"{method}Request")(**fields)
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc}", [("grpc.max_receive_message_length", -1)]) as channel:
+        reply = channel.unary_unary(f"/{SERVICE_NAME}/{method}")(request.SerializeToString(), timeout)
+    return message_class(f"{method}Response").FromString(reply)
+
+
+def failure(server, method, **fields):
+    try:
+        reply = call(server, method, **fields)
+    except grpc.RpcError as error:
+        return error.code().name, error.details()
+    raise AssertionError(f"it was answered: {reply}")

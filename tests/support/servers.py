@@ -1,0 +1,204 @@
+"""Real servers, on loopback."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from support import ROOT
+from support.bodies import Answer
+from support.packing import V2SERVE
+from v2serve.archives.properties import format_properties, read_properties
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_until(condition, seconds=120):
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def together(calls):
+    """Starts all the calls at the same moment, and returns their results in order."""
+    barrier = threading.Barrier(len(calls))
+
+    def run(call):
+        barrier.wait()
+        return call()
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(run, calls))
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Process:
+    http: int
+
+    def __init__(self, command, **options):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        family = self.descendants()
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(self.patience)
+        self.process.kill()
+        self.process.wait()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        print(self.log[-6000:])
+        self._folder.cleanup()
+
+    patience = 30
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+
+    def wait_for(self, condition, seconds=180):
+        def met():
+            assert self.process.poll() is None, self.log
+            with suppress(ConnectionError):
+                return condition()
+
+        try:
+            return wait_until(met, seconds)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def request(self, method, path, body=None, headers=None, port=None):
+        connection = http.client.HTTPConnection("127.0.0.1", port or self.http, timeout=120)
+        try:
+            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+            reply = connection.getresponse()
+            return Answer(reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read())
+        finally:
+            connection.close()
+
+    def get(self, path):
+        return self.request("GET", path)
+
+    def infer(self, model, body, headers=None):
+        headers = {"Content-Type": "application/json"} if headers is None else headers
+        return self.request("POST", f"/v2/models/{model}/infer", body, headers)
+
+
+class Server(Process):
+    """`v2serve start`, with one worker for each model unless `workers` says otherwise."""
+
+    def __init__(self, store, *flags, engine="embedded", workers=1, wait=True, command=None, **options):
+        self.http, self.grpc, self.metrics = free_ports(3)
+        self.engine = engine
+        command = command or [V2SERVE, "start", "--engine", engine, "--drain-delay", 0]
+        ports = ["--http-port", self.http, "--grpc-port", self.grpc, "--metrics-port", self.metrics]
+        places = ["--host", "127.0.0.1", *ports, *(["--model-store", store] if store else [])]
+        super().__init__([*command, *places, *(["--workers", workers] if workers else []), *flags], **options)
+        self.wait_for(self.has_loaded if wait else lambda: self.get("/v2/health/live").status == 200)
+
+    def has_loaded(self):
+        return "Metrics  http" in self.log
+
+    def control(self, name, action):
+        return self.request("POST", f"/v2/repository/models/{name}/{action}", {})
+
+    def index(self):
+        return {row["name"]: row for row in self.request("POST", "/v2/repository/index").json}
+
+    def metric(self, name, **labels):
+        text = self.request("GET", "/metrics", port=self.metrics).body.decode()
+        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        found = [s.value for s in samples if s.name == f"v2serve_{name}" and labels.items() <= s.labels.items()]
+        assert found, f"no metric {name} {labels}"
+        return sum(found)
+
+    def share_forwards(self, model, calls):
+        """Runs the calls at once, and checks that some forward held several of them."""
+
+        def lone_and_all():
+            return [self.metric("forward_requests_bucket", model=model, le=le) for le in ("1.0", "+Inf")]
+
+        before = lone_and_all()
+        results = together(calls)
+        lone, every = (after - earlier for after, earlier in zip(lone_and_all(), before, strict=True))
+        assert every > lone, "no forward held two requests"
+        return results
+
+
+class PlainTorchServe(Process):
+    """Stock TorchServe with the top-level config.properties, but for its ports."""
+
+    patience = 0  # its launcher leaves Java running
+
+    def __init__(self, store, python=sys.executable, env=None, snapshots=False, **properties):
+        self._scratch = scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config = Path(scratch.name, "config.properties")
+        self.http, self.management = write_torchserve_config(config, **properties)
+        command = [
+            python,
+            "-m",
+            "ts.model_server",
+            "--foreground",
+            *([] if snapshots else ["--ncs"]),
+            "--ts-config",
+            config,
+            "--model-store",
+            store,
+        ]
+        environment = {**os.environ, "TEMP": scratch.name, "TMPDIR": scratch.name, **(env or {})}
+        super().__init__([*command, "--log-config", ROOT / "server/log4j2.xml"], cwd=scratch.name, env=environment)
+        for archive in store.glob("*.mar"):
+            self.wait_for(lambda name=archive.stem: "READY" in [worker["status"] for worker in self.workers(name)])
+
+    def __exit__(self, *error):
+        super().__exit__()
+        self._scratch.cleanup()
+
+    def workers(self, name):
+        answer = self.request("GET", f"/models/{name}", port=self.management)
+        return answer.json[0]["workers"] if answer.status == 200 else []
+
+
+def write_torchserve_config(path, **properties):
+    """The top-level config.properties on free ports. Returns the inference and management ports."""
+    ports = free_ports(5)
+    places = {
+        f"{api}_address": f"http://127.0.0.1:{port}"
+        for api, port in zip(("inference", "management", "metrics"), ports, strict=False)
+    }
+    places |= {"grpc_inference_port": str(ports[3]), "grpc_management_port": str(ports[4])}
+    path.write_text(format_properties(read_properties(ROOT / "config.properties") | places | properties))
+    return ports[:2]

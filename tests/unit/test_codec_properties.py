@@ -1,0 +1,168 @@
+import json
+from contextlib import suppress
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.bodies import pack_bytes
+from v2serve.envelopes import Request, Tensor, V2Error, json_reader, json_writer, protobuf, rest
+from v2serve.envelopes.datatypes import DTYPES, cast, objects, widen
+from v2serve.envelopes.descriptors import message_class
+from v2serve.envelopes.messages import Answer
+
+
+@st.composite
+def tensors(draw):
+    datatype = draw(st.sampled_from(sorted(DTYPES)))
+    shape = draw(st.lists(st.integers(0, 3), max_size=3))
+    count = int(np.prod(shape))
+    if datatype == "BYTES":
+        flat = objects([text.encode() for text in draw(st.lists(st.text(max_size=5), min_size=count, max_size=count))])
+    else:
+        size = count * DTYPES[datatype].itemsize
+        bits = np.frombuffer(draw(st.binary(min_size=size, max_size=size)), np.uint8)
+        flat = bits % 2 == 1 if datatype == "BOOL" else bits.view(DTYPES[datatype])
+    return Tensor("t", datatype, flat.reshape(shape))
+
+
+def fingerprint(tensor):
+    """Equal for equal values: -0.0 is not 0.0, and every NaN is one."""
+    return tensor.datatype, tensor.data.dtype, tensor.shape, repr(widen(tensor.data).tolist()), tensor.parameters
+
+
+def path(fast):
+    return mock.patch.object(json_reader, "FAST", fast), mock.patch.object(json_writer, "FAST", fast)
+
+
+@settings(max_examples=400)
+@given(tensors(), st.booleans(), st.booleans(), st.booleans())
+def test_rest_round_trips(tensor, binary, fast_writer, fast_reader):
+    request = Request({}, parameters={"binary_data_output": binary})
+    with path(fast_writer)[1], np.errstate(invalid="ignore"):
+        reply = rest.encode_reply(Answer("m", "1", request, [tensor], {}))
+        with path(fast_reader)[0]:
+            back = rest.decode_reply(reply.body, reply.json_length)[0]["t"]
+        assert fingerprint(back)[:4] == fingerprint(tensor)[:4]
+
+
+@settings(max_examples=300)
+@given(tensors(), st.booleans())
+def test_grpc_round_trips_raw_and_typed(tensor, large):
+    raw = pack_bytes(tensor.data.flat) if tensor.datatype == "BYTES" else tensor.data.tobytes()
+    entry = {"name": "t", "datatype": tensor.datatype, "shape": tensor.shape}
+    sent = message_class("ModelInferRequest")(
+        model_name="m", id="i" * 40_000 * large, inputs=[entry], raw_input_contents=[raw]
+    )
+    assert protobuf.read_route(sent.SerializeToString()) == ("m", "")
+    request, encode = protobuf.decode_request(sent.SerializeToString())
+    answer = Answer("m", "1", request, [request.inputs["t"]], {})
+    assert list(message_class("ModelInferResponse").FromString(encode(answer).body).raw_output_contents) == [raw]
+
+    typed = message_class("ModelInferResponse").FromString(protobuf._encode_reply(answer).body)
+    assert bool(typed.raw_output_contents) == (tensor.datatype in ("FP16", "BF16"))
+    entry["contents"] = typed.outputs[0].contents
+    again = message_class("ModelInferRequest")(inputs=[entry], raw_input_contents=typed.raw_output_contents)
+    with np.errstate(invalid="ignore"):
+        assert fingerprint(protobuf.decode_request(again.SerializeToString())[0].inputs["t"]) == fingerprint(tensor)
+
+
+numbers = st.integers(-2, 300) | st.integers(-(2**65), 2**65) | st.floats() | st.sampled_from([0, 1, 2.0, -0.0])
+leaves = numbers | st.none() | st.booleans() | st.sampled_from(["NaN", "-Infinity", "[", "a", "\ud800", "\0"])
+anything = st.recursive(
+    leaves,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=8,
+)
+nests = st.recursive(numbers, lambda inner: st.lists(inner, max_size=3), max_leaves=8)
+entries = st.fixed_dictionaries(
+    {
+        "name": st.sampled_from("abc"),
+        "datatype": st.sampled_from([*DTYPES, "fp32"]),
+        "shape": st.sampled_from([-1, [-1], [-1, 1], [-1, 2], [2, -1], [-1, 0], [2], [1, -1, 2], []]),
+        "data": nests | st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=2), max_size=3) | anything,
+    },
+    optional={"parameters": st.dictionaries(st.sampled_from(["p", "binary_data_size"]), anything, max_size=1)},
+)
+wild_entries = st.dictionaries(st.sampled_from(["name", "datatype", "shape", "data", "parameters"]), anything)
+documents = st.fixed_dictionaries({"inputs": st.lists(entries, min_size=1, max_size=2)}) | st.fixed_dictionaries(
+    {"inputs": st.lists(st.builds(dict.__or__, entries, wild_entries), max_size=2) | anything},
+    optional={"id": anything, "parameters": anything, "outputs": anything | st.lists(wild_entries, max_size=2)},
+)
+
+
+def outcome(sent, length=None):
+    try:
+        request = rest.decode_request(sent, length)
+    except V2Error as error:
+        assert error.kind.http == 400
+        return error.body()
+    return repr([request.id, request.parameters, request.outputs, *map(fingerprint, request.inputs.values())])
+
+
+@settings(max_examples=1500)
+@given(documents)
+def test_the_fast_path_the_fallback_and_a_parsed_body_agree(document):
+    sent = json.dumps(document).encode()
+    fast = outcome(sent)
+    with path(False)[0]:
+        assert outcome(sent) == fast
+    assert outcome(json.loads(sent)) == fast
+
+
+def test_a_repeated_key_reads_the_same_on_both_paths():
+    sent = b'{"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data":[1],"data":[2]}]}'
+    assert rest.decode_request(sent)["a"].tolist() == [2]
+
+
+def mutate(original, edits):
+    damaged = bytearray(original)
+    for position, replacement in edits:
+        position %= len(damaged) + 1
+        damaged[position : position + 1] = replacement
+    return bytes(damaged)
+
+
+edits = st.lists(
+    st.tuples(st.integers(0, 400), st.binary(max_size=2) | st.sampled_from([b"[", b"]", b"-", b"9e9"])), max_size=3
+)
+
+
+@settings(max_examples=800)
+@given(tensors(), st.booleans(), edits, st.none() | st.text("0129-²", max_size=3))
+def test_damaged_bodies_raise_only_v2_errors(tensor, binary, edits, wrong_length):
+    tail = [] if binary else None
+    with np.errstate(invalid="ignore"):
+        header = json_writer.dumps({"inputs": [rest.encode_tensor(tensor, tail)]})
+        sent = mutate(header + b"".join(tail or []), edits)
+        length = wrong_length or (str(len(header)) if binary else None)
+        fast = outcome(sent, length)
+        with path(False)[0]:
+            assert outcome(sent, length) == fast
+
+
+@settings(max_examples=500)
+@given(edits, st.booleans())
+def test_damaged_protobuf_raises_only_v2_errors(edits, large):
+    count = 10_000 if large else 2
+    entry = {"name": "t", "datatype": "FP32", "shape": [count], "parameters": {"p": {"int64_param": 1}}}
+    sent = message_class("ModelInferRequest")(model_name="m", inputs=[entry], raw_input_contents=[bytes(4 * count)])
+    damaged = mutate(sent.SerializeToString(), [(position % 50, text) for position, text in edits])
+    with suppress(V2Error):
+        protobuf.read_route(damaged)
+        request, _ = protobuf.decode_request(damaged)
+        assert list(request.inputs) == [entry.name for entry in type(sent).FromString(damaged).inputs]
+
+
+def test_deep_nesting_is_refused():
+    assert b"deep" in outcome(b'{"inputs":' + b"[" * 100_000 + b"]" * 100_000 + b"}")
+    entry = b'{"name":"a","datatype":"FP32","shape":[1],"data":' + b"[" * 500 + b"1" + b"]" * 500 + b"}"
+    assert b"input 'a'" in outcome(b'{"inputs":[' + entry + b"]}")
+
+
+def test_bf16_rounds_as_ml_dtypes_does():
+    values = np.random.default_rng(0).integers(0, 0x7F00_0000, 100_000, np.uint32).view(np.float32)
+    values = np.concatenate([values, -values, np.float32([1.00390625, 1.01171875, np.inf])])  # two exact ties
+    assert cast(values, "BF16").tobytes() == values.astype(ml_dtypes.bfloat16).tobytes()

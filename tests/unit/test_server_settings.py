@@ -1,0 +1,175 @@
+"""config.properties, the store's layouts, the machine, and how they settle into workers."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT
+from support.packing import pack
+from v2serve.archives.errors import ArchiveError
+from v2serve.archives.properties import format_properties, read_properties
+from v2serve.archives.reader import unpack
+from v2serve.archives.server_config import NamedModel, ServerConfig, read_server_config
+from v2serve.archives.upload import list_in_config
+from v2serve.server.machine import Machine
+from v2serve.server.model_plan import plan_model
+from v2serve.server.store import Source, Store
+
+GB = 1 << 30
+
+
+def test_javas_syntax(tmp_path):
+    text = "# a \\\n! b\n a = 1\nb:2\r\nc 3\rd=x\\\n   y\ne=\\u00e9\\t\\\\\nf\\ g\\==h=i\nbare\na=last\\"
+    (tmp_path / "p").write_bytes(text.encode())
+    properties = read_properties(tmp_path / "p")
+    assert properties == {"a": "last", "b": "2", "c": "3", "d": "xy", "e": "é\t\\", "f g=": "h=i", "bare": ""}
+    properties["#"] = " two\nlines 🐈"
+    (tmp_path / "p").write_text(format_properties(properties))
+    assert read_properties(tmp_path / "p") == properties
+
+
+def config(tmp_path, text):
+    (tmp_path / "config.properties").write_text(text)
+    return read_server_config(tmp_path / "config.properties")
+
+
+def test_load_models_and_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("TS_JOB_QUEUE_SIZE", "7")
+    read = config(tmp_path, "load_models=a.mar, b=c.mar\njob_queue_size=5 \n")
+    assert (read.named, read.counts) == ([NamedModel("a.mar"), NamedModel("c.mar", "b")], {"job_queue_size": 5})
+    assert config(tmp_path, "enable_envvars_config=true\njob_queue_size=5").counts == {"job_queue_size": 7}
+    assert (config(tmp_path, "load_models=ALL").named, config(tmp_path, "load_models=standalone").named) == (None, [])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "job_queue_size=ten",
+        "model_snapshot={",
+        "model_snapshot=[]",
+        'models={"a": {"1": {"batchSize": "x"}}}',
+        "inference_address=https://h:1",
+    ],
+)
+def test_a_bad_value_names_its_key(tmp_path, line):
+    with pytest.raises(ArchiveError, match=f"config.properties: {line.partition('=')[0]}"):
+        config(tmp_path, line)
+
+
+def test_the_top_level_config():
+    read = read_server_config(ROOT / "config.properties")
+    assert (read.host, read.ports) == ("127.0.0.1", {"http": 8080, "grpc": 7070, "metrics": 8082})
+
+
+def test_kserves_sample_config_has_its_places_ignored(shared):
+    read = read_server_config(shared / "samples/kserve_config.properties", with_places=False)
+    assert (read.host, read.ports, read.model_store, read.counts) == (None, {}, None, {"job_queue_size": 10})
+    assert [(m.name, m.file, m.overrides["batchSize"]) for m in read.named] == [("mnist", "mnist.mar", 2)]
+    assert "inference_address" in read.ignored
+
+
+def test_the_stores_layouts(tmp_path):
+    archive = pack(tmp_path / "mount/model-store", "words", "words.py")
+
+    def names(path):
+        return [source.name for source in Store(path).scan()]
+
+    assert names(tmp_path / "mount") == names(archive.parent) == names(archive) == ["words"]
+    many = tmp_path / "many"
+    zipfile.ZipFile(archive).extractall(many / "unpacked")
+    shutil.copytree(tmp_path / "mount", many / "by-agent")
+    (many / "linked.mar").symlink_to(archive)
+    shutil.copy(archive, many / "words.mar")
+    (many / "empty").mkdir()
+    (many / "README.md").touch()
+    assert names(many) == ["by-agent", "linked", "unpacked", "words"]
+    assert (names(many / "unpacked"), names(many / "empty")) == (["words"], [])
+
+
+def plan(tmp_path, settings=None, machine=(8, 64 * GB, 0), overrides=None, **config):
+    archive = pack(tmp_path / "store", "m", "words.py", settings)
+    source = Source("m", "1.0", archive, overrides=overrides or {})
+    shutil.rmtree(tmp_path / "out", ignore_errors=True)
+    return plan_model(unpack(archive, tmp_path / "out"), source, ServerConfig(**config), Machine(*machine), None)
+
+
+@pytest.mark.parametrize(
+    ("machine", "settings", "gpu_ids", "threads"),
+    [
+        ((1, 64 * GB, 0), None, [None], 1),
+        ((2, 64 * GB, 0), None, [None] * 2, 1),
+        ((6, 64 * GB, 0), None, [None] * 3, 2),
+        ((64, 64 * GB, 0), None, [None] * 4, 16),
+        ((8, 1 * GB, 0), None, [None], 8),
+        ((8, 64 * GB, 0), {"minWorkers": 1}, [None], 8),
+        ((8, 64 * GB, 2), None, [0, 1], 4),
+        ((8, 64 * GB, 2), {"minWorkers": 4}, [0, 1, 0, 1], 2),
+        ((8, 64 * GB, 4), {"deviceIds": [3]}, [3], 8),
+        ((2, 64 * GB, 2), {"deviceType": "cpu"}, [None] * 2, 1),
+    ],
+)
+def test_workers_and_threads(tmp_path, monkeypatch, machine, settings, gpu_ids, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    planned = plan(tmp_path, settings, machine)
+    assert (planned.gpu_ids, planned.threads) == (gpu_ids, threads)
+
+
+def test_only_a_delay_that_the_user_wrote_is_kept_and_torchserves_precedence_holds(tmp_path):
+    assert (plan(tmp_path).delay_ms, plan(tmp_path).window) == (0, 32)
+    defaults = {"m": {"1.0": {"maxBatchDelay": 7, "batchSize": 3}}}
+    planned = plan(tmp_path, {"maxBatchDelay": 50}, model_defaults=defaults)
+    assert (planned.delay_ms, planned.window) == (50, 3)
+    assert plan(tmp_path, {"maxBatchDelay": 50}, overrides={"maxBatchDelay": 9}).delay_ms == 9
+
+
+def test_an_upload_folder_lists_each_model_and_adds_no_delay(tmp_path):
+    for name in ("first", "m"):
+        listed = list_in_config(tmp_path / "up", pack(tmp_path / "up/model-store", name, "words.py"))
+    assert Store(tmp_path / "up").config_file == listed
+    first, second = read_server_config(listed, with_places=False).named
+    assert (first.file, second.file) == ("first.mar", "m.mar")
+    planned = plan(tmp_path, overrides=second.overrides)
+    assert (planned.delay_ms, len(planned.gpu_ids)) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": str(GB)}, 2),
+        ("0::/pod/box", {"pod/cpu.max": "50000 100000", "pod/box/cpu.max": "max 100000", "pod/memory.max": str(GB)}, 1),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": str(GB)}, 64),
+        (
+            "3:cpu,cpuacct:/docker/x\n2:memory:/docker/x",
+            {
+                "cpu/cpu.cfs_quota_us": "300000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": str(GB),
+            },
+            3,
+        ),
+    ],
+)
+def test_the_containers_limits_count_not_the_nodes(tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
+    for name, text in {"../../../proc/self/cgroup": groups, **files}.items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    machine = Machine.detect(tmp_path)
+    assert (machine.cores, machine.memory) == (cores, GB)
+
+
+def test_the_committed_descriptor_is_the_proto_files(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        "-Ienvelopes",
+        f"--descriptor_set_out={tmp_path}/d",
+        "inference.proto",
+    ]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert (tmp_path / "d").read_bytes() == (ROOT / "envelopes/inference.desc").read_bytes()
