@@ -135,9 +135,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("this benchmark needs a CUDA device")
-    print(
-        f"{torch.cuda.get_device_name() if options.device == 'cuda' else 'CPU'}, torch {torch.__version__}, requests a second\n"
-    )
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    print(f"{hardware}, torch {torch.__version__}, requests a second\n")
     print("| Handler | One at a time | Batched | Bare forward | Gain | Share of bare |\n" + "| --- " * 6 + "|")
     for build in (module_case, embedding_case):
         if build is embedding_case and not importlib.util.find_spec("transformers"):

@@ -133,9 +133,8 @@ async def run(family: Family, http_port: int, grpc_port: int, options: argparse.
                 others[0].kill()
                 kills, last_kill = kills + 1, time.monotonic()
         await clients
-    print(
-        f"{options.engine}: {soak.statuses.total()} answers in {time.monotonic() - started:.0f} s, {kills} workers killed"
-    )
+    seconds = time.monotonic() - started
+    print(f"{options.engine}: {soak.statuses.total()} answers in {seconds:.0f} s, {kills} workers killed")
     print(
         f"statuses: {dict(sorted(soak.statuses.items()))}; wrong or unanswered: {len(soak.wrong)}",
         *soak.wrong[:10],

@@ -17,6 +17,7 @@ from .outputs import to_tensor
 from .stats import current_stats
 
 # BaseHandler reads these from the first request and applies them to the whole batch.
+# TorchServe adds `explain: False` to every request.
 _BATCH_WIDE_HEADERS = ("explain", "describe")
 
 
@@ -42,7 +43,8 @@ class StockHandlerEnvelope(KServeV2Envelope):
     def _groups(self, exchanges: list[Exchange]) -> list[list[Exchange]]:
         groups: dict[object, list[Exchange]] = {}
         for exchange in exchanges:
-            alone = self._is_spread(exchange.request) or any(name in exchange.headers for name in _BATCH_WIDE_HEADERS)
+            special = any(exchange.headers.get(name, "").lower() == "true" for name in _BATCH_WIDE_HEADERS)
+            alone = special or self._is_spread(exchange.request)
             key = exchange.index if alone else f"{len(exchange.request.inputs)} inputs"
             groups.setdefault(key, []).append(exchange)
         return list(groups.values())

@@ -25,6 +25,7 @@ STOCK = MODELS / "stock"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stock")
+    (folder / "store").mkdir()
     torch.manual_seed(0)
     torch.save(runpy.run_path(STOCK / "digits_model.py")["Digits"]().state_dict(), folder / "digits.pt")
     (folder / "batched.yaml").write_text("batchSize: 8\nmaxBatchDelay: 50\n")

@@ -334,12 +334,11 @@ def test_metrics(server):
     ] == [0] * 3
 
 
-def test_it_listens_only_on_loopback_and_the_front_is_small_and_free_of_torch(server):
+def test_it_listens_only_on_loopback_and_the_front_is_free_of_torch(server):
     front = psutil.Process(server.process.pid)
-    listening = [
-        c.laddr.ip for p in (front, *server.descendants()) for c in p.net_connections() if c.status == "LISTEN"
-    ]
-    assert set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    family = {process.pid for process in (front, *server.descendants())}
+    listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in family and c.status == "LISTEN"}
+    assert listening - {"::ffff:127.0.0.1"} == {"127.0.0.1"}
     assert not any("libtorch" in mapped.path for mapped in front.memory_maps())
 
 
