@@ -98,16 +98,17 @@ def _v2serve(own: Candidate) -> Family:
 def _triton(own: Candidate) -> Family:
     environment = install("triton")
     home = triton_home(environment)
-    (own.folder / "models/model/1").mkdir(parents=True)
-    shutil.copy(_CODE / "on_triton.py", own.folder / "models/model/1/model.py")
+    (own.folder / "repository/model/1").mkdir(parents=True)
+    shutil.copy(_CODE / "on_triton.py", own.folder / "repository/model/1/model.py")
+    shutil.copy(_CODE / "models.py", own.folder / "repository/model/1")  # Triton replaces PYTHONPATH
     kind, dims = ("STRING", [1]) if own.workload == "embed" else ("FP32", list(SHAPES[own.workload][1:]))
-    (own.folder / "models/model/config.pbtxt").write_text(
+    (own.folder / "repository/model/config.pbtxt").write_text(
         f'backend: "python" max_batch_size: {_WINDOW}\n'
         f'input [{{name: "x" data_type: TYPE_{kind} dims: {dims}}}]\n'
         'output [{name: "y" data_type: TYPE_FP32 dims: [-1]}]\n'
         f"instance_group [{{count: {own.instances} kind: KIND_CPU}}]\n" + "dynamic_batching {}" * own.batching
     )
-    command = [home / "bin/tritonserver", "--model-repository=models", f"--backend-directory={home / 'backends'}"]
+    command = [home / "bin/tritonserver", "--model-repository=repository", f"--backend-directory={home / 'backends'}"]
     command.append("--disable-auto-complete-config")
     for role, port in zip(("http", "grpc", "metrics"), own.ports, strict=False):
         command += [f"--{role}-address=127.0.0.1", f"--{role}-port={port}"]

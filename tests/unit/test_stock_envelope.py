@@ -76,5 +76,7 @@ def test_a_prediction_exception_reaches_only_its_cause():
 
 
 def test_an_explain_header_cannot_change_the_neighbours_answers():
-    _, calls = run(lambda data: [0] * len(data), [body(tensor("a", [1]))] * 3, [{"explain": "True"}, {}, {}])
+    _, calls = run(
+        lambda data: [0] * len(data), [body(tensor("a", [1]))] * 3, [{"explain": "True"}, {"explain": "False"}, {}]
+    )
     assert [len(items) for items, _ in calls] == [1, 2]
