@@ -1,6 +1,6 @@
 """One request's prepared rows, and what has come back for them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from v2serve.envelopes.datatypes import Array, objects
 from v2serve.envelopes.errors import InvalidRequest, Kind, Mismatch, V2Error
 from v2serve.envelopes.messages import Request, Tensor
-from v2serve.envelopes.outputs import from_torch, to_array
+from v2serve.envelopes.outputs import from_torch, is_mapping, to_array
 
 from .ragged import Ragged, unify
 
@@ -46,10 +46,11 @@ class Piece:
 
 
 def make_job(request: Request, prepared: object, splitting: list[str], batched: bool) -> Job:
-    if not isinstance(prepared, Mapping) or not prepared:
+    if not is_mapping(prepared) or not prepared:
         raise V2Error(Kind.INTERNAL, f"expected prepare to return a dict of named rows, got {type(prepared).__name__}")
     inputs: dict[str, Array | Ragged] = {}
     layout = []
+    counts: dict[str, int | None] = {}
     for name, value in prepared.items():
         try:
             inputs[name] = rows = (
@@ -57,18 +58,17 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
             )
         except (Mismatch, ValueError) as error:
             raise V2Error(Kind.INTERNAL, f"prepare's {name!r}: {error}") from error
-        layout.append((name, *_layout(rows)))
+        layout.append((name, _layout(rows)))
+        counts[name] = count = len(rows) if isinstance(rows, Ragged) or rows.ndim else None
     if not batched:
         return Job(request, inputs, 1, object())
-    counts = {name: len(rows) if isinstance(rows, Ragged) or rows.ndim else None for name, rows in inputs.items()}
-    count = next(iter(counts.values()))
     if count is None or (len(counts) > 1 and len(set(counts.values())) > 1):
         problem = f"expected the same number of rows, on the first axis, in each input, got {counts}"
         sent = {tensor.shape[:1] for tensor in request.inputs.values()}
         raise InvalidRequest(problem) if len(sent) > 1 or () in sent else V2Error(Kind.INTERNAL, f"prepare: {problem}")
     # Alone, a request with no rows may fail where in company it would not. So it is always alone.
-    key = (frozenset(layout), *[request.params[name] for name in splitting]) if count else object()
-    return Job(request, inputs, count, key)
+    key = (frozenset(layout), *map(request.params.__getitem__, splitting)) if count else object()
+    return Job(request, inputs, count, key, [])
 
 
 def _layout(rows: Array | Ragged) -> tuple[Hashable, ...]:

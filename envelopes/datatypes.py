@@ -46,6 +46,8 @@ def objects(items: list[Any]) -> Array:
 
 def widen(array: Array) -> Array:
     """Half floats as FP32, which holds them exactly. Any other array is returned as it is."""
+    if array.itemsize != 2:
+        return array
     if array.dtype == BF16:
         return (array.reshape(-1).view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(array.shape)
     if array.dtype == np.float16:
@@ -78,7 +80,13 @@ def misfit(value: object, datatype: str) -> Mismatch:
 
 
 def _cast_to_float(array: Array, datatype: str) -> Array:
-    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+    if datatype != "BF16":
+        try:
+            with np.errstate(all="ignore", over="raise"):
+                return array.astype(DTYPES[datatype])
+        except FloatingPointError:
+            pass  # the way below finds the value
+    with np.errstate(all="ignore"):
         result = _round_to_bf16(array) if datatype == "BF16" else array.astype(DTYPES[datatype])
     infinite = np.isinf(widen(result) if datatype == "BF16" else result)
     if infinite.any():

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from http import HTTPStatus
+from types import ModuleType
 from typing import Any
 
 from . import rest
@@ -116,8 +118,11 @@ class KServeV2Envelope:
         return self._handle_fn([exchange.request for exchange in exchanges], context)
 
     def _attempt(self, exchanges: list[Exchange], context: Any) -> None:
-        with _narrowed(context, [exchange.index for exchange in exchanges]) as processors:
-            results = self._call(exchanges, context)
+        if getattr(context, "request_processor", None):
+            with _narrowed(context, [exchange.index for exchange in exchanges]) as processors:
+                results = self._call(exchanges, context)
+        else:
+            processors, results = [], self._call(exchanges, context)
         if not is_sequence(results) or len(results) != len(exchanges):
             got = f"{len(results)} results" if is_sequence(results) else type(results).__name__
             raise V2Error(Kind.INTERNAL, f"expected a list of one result for each request, the handler returned {got}")
@@ -147,9 +152,7 @@ class KServeV2Envelope:
         if "content-encoding" in headers and is_compressed(headers["content-encoding"]) and isinstance(body, Buffer):
             body = b"".join(inflate(body, self._max_request_bytes))
         if headers.get(PROTOCOL_HEADER) == "grpc":
-            from . import protobuf  # REST needs no protobuf package
-
-            exchange.request, exchange.encode = protobuf.decode_request(body)
+            exchange.request, exchange.encode = _protobuf().decode_request(body)
         else:
             exchange.request = rest.decode_request(body, headers.get(JSON_LENGTH_HEADER))
 
@@ -169,6 +172,13 @@ class KServeV2Envelope:
         except HANDLER_FAULTS as error:
             return _refusal(error, exchange, context)
         return reply
+
+
+@cache
+def _protobuf() -> ModuleType:
+    from . import protobuf  # REST needs no protobuf package
+
+    return protobuf
 
 
 def is_sequence(results: object) -> bool:
@@ -210,11 +220,7 @@ def _narrowed(context: Any, indices: list[int]) -> Iterator[list[Any]]:
 
     It writes to copies: a status phrase or header of the handler's own could kill the worker.
     """
-    processors = getattr(context, "request_processor", None)
-    if not processors:
-        yield []
-        return
-    ids = context.request_ids
+    processors, ids = context.request_processor, context.request_ids
     copies = [type(processors[index])(processors[index].get_request_properties()) for index in indices]
     context.request_processor = copies
     context.request_ids = ids and {position: ids.get(index) for position, index in enumerate(indices)}

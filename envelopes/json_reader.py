@@ -6,6 +6,8 @@ therefore words every refusal: the two paths cannot disagree about an error.
 
 import json
 import math
+import re
+import secrets
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,9 +34,19 @@ _NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity
 # A parser keeps the memory of its largest document, some ten times the document's size.
 _MAX_BYTES_FOR_KEPT_PARSER = 8 << 20
 _kept = threading.local()
+# simdjson stops counting a list's items at 2**24, and each item takes two bytes or more.
+_MAX_OUTLINE_BYTES = 1 << 25
+_DATA_LIST = re.compile(rb'"data"[ \t\r\n]*:[ \t\r\n]*\[')
+# Stands where a list was cut out. No client can know it, so none can forge it.
+_MARKER = secrets.token_hex(16)
+_BUFFER_TYPES = {
+    **dict.fromkeys(FLOATS, ("d", np.dtype(np.float64))),
+    **dict.fromkeys(INTEGER_RANGES, ("i", np.dtype(np.int64))),
+    "UINT64": ("u", np.dtype(np.uint64)),
+}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Numbers:
     """An input's data, already flat. `nesting` is None where it came flat."""
 
@@ -56,16 +68,14 @@ class _Unusual(Exception):
 
 def parse_body(body: Buffer) -> Any:
     """The body as plain values, but for tensor data that was read straight into arrays."""
-    view = memoryview(body)
-    if view[:3] == _BYTE_ORDER_MARK:
-        view = view[3:]
+    encoded = bytes(body).removeprefix(_BYTE_ORDER_MARK)
     if FAST:
         try:
-            return _parse_fast(view)
-        except (_Unusual, ValueError, RuntimeError, TypeError, KeyError):
+            return _parse_fast(encoded)
+        except (_Unusual, ValueError, RuntimeError, TypeError, KeyError, AttributeError):
             pass
     try:
-        text = str(view, json.detect_encoding(bytes(view[:4])))
+        text = encoded.decode(json.detect_encoding(encoded[:4]))
         if not text.strip():
             raise InvalidRequest('the body is empty: expected a V2 request, {"inputs": [...]}')
         return json.loads(text, parse_float=_parse_float)
@@ -89,9 +99,8 @@ def decode_data(data: Any, datatype: str, shape: list[int]) -> Array:
     shape = resolve_shape(shape, len(values), nesting)
     if datatype == "BYTES":
         return _texts(values).reshape(shape)
-    return cast(_floats(values, datatype) if datatype in FLOATS else _integers(values, datatype), datatype).reshape(
-        shape
-    )
+    numbers = _floats(values, datatype) if datatype in FLOATS else _integers(values, datatype)
+    return cast(numbers, datatype).reshape(shape)
 
 
 def _parse_float(text: str) -> object:
@@ -152,79 +161,60 @@ def _integers(values: list[Any], datatype: str) -> Array:
     return np.array(values, np.uint64 if datatype == "UINT64" else np.int64)
 
 
-def _parse_fast(view: memoryview) -> dict[str, Any]:
-    root = _parse_lazily(view)
-    document = _members(root, but="inputs")
-    inputs = root["inputs"]
-    if not isinstance(inputs, simdjson.Array):
+def _parse_fast(text: bytes) -> dict[str, Any]:
+    """Cuts out each list of numbers under a "data" key, parses the rest, and reads each list by its datatype."""
+    spans: dict[str, tuple[int, int]] = {}
+    rest = []
+    position = kept_from = 0
+    while found := _DATA_LIST.search(text, position):
+        start, position = found.end() - 1, found.end()
+        # A list of numbers ends before the next quote or brace. A list of texts has no end there, and stays.
+        quote = text.find(b'"', start)
+        brace = text.find(b"}", start, quote if quote >= 0 else None)
+        if end := text.rfind(b"]", start, brace if brace >= 0 else max(quote, start)) + 1:
+            spans[marker := f"{_MARKER}{len(spans)}"] = (start, end)
+            rest += [text[kept_from:start], f'"{marker}"'.encode()]
+            position = kept_from = end
+    outline = b"".join([*rest, text[kept_from:]]) if rest else text
+    if len(outline) > _MAX_OUTLINE_BYTES:
         raise _Unusual
-    document["inputs"] = entries = []
-    unverified = []
-    lists_seen = 1 + isinstance(document.get("outputs"), list)
-    for lazy in inputs:
-        entry = _members(lazy, but="data")
-        entries.append(entry)
-        lists_seen += isinstance(entry.get("shape"), list)
-        if "data" not in lazy:
-            continue
-        data = lazy["data"]
-        numbers = _read_numbers(data, entry.get("datatype"))
-        entry["data"] = numbers or _plain(data)
-        if numbers:
-            lists = _count_lists(numbers.nesting)
-            unverified.append((data, lists))
-            lists_seen += lists
-        else:
-            lists_seen += isinstance(entry["data"], list)
-    # as_buffer also flattens lists that hide among the numbers. If every bracket is accounted for, none does.
-    if unverified and _count_brackets(view) != lists_seen and any(d.mini.count(b"[") != n for d, n in unverified):
+    document: dict[str, Any] = _parse(outline, True)
+    for entry in document["inputs"] if spans else ():
+        if span := type(marker := entry.get("data")) is str and spans.pop(marker, None):
+            entry["data"] = _read_numbers(text, *span, entry["datatype"].upper())
+    if spans:  # it stood somewhere else, such as among the parameters
         raise _Unusual
     return document
 
 
-def _parse_lazily(view: memoryview) -> Any:
-    if len(view) <= _MAX_BYTES_FOR_KEPT_PARSER:
+def _parse(text: Buffer, to_python: bool) -> Any:
+    if len(text) <= _MAX_BYTES_FOR_KEPT_PARSER:
         try:
-            return _kept.parser.parse(view)
+            return _kept.parser.parse(text, to_python)
         except (AttributeError, RuntimeError):  # no parser yet, or a traceback still holds its last document
             _kept.parser = simdjson.Parser()
-            return _kept.parser.parse(view)
-    return simdjson.Parser().parse(view)
+            return _kept.parser.parse(text, to_python)
+    return simdjson.Parser().parse(text, to_python)
 
 
-def _members(lazy: Any, but: str) -> dict[str, Any]:
-    if not isinstance(lazy, simdjson.Object):
-        raise _Unusual
-    keys = list(lazy.keys())
-    # Of a repeated key simdjson finds the first and json the last. Each look-up is a scan, so keep them few.
-    if len(keys) > 32 or len(set(keys)) < len(keys):
-        raise _Unusual
-    return {key: _plain(lazy[key]) for key in keys if key != but}
-
-
-def _plain(value: Any) -> Any:
-    # Not as_list: it trusts a length that stops counting at 2**24.
-    return orjson.loads(value.mini) if isinstance(value, simdjson.Array | simdjson.Object) else value
-
-
-def _read_numbers(data: Any, datatype: object) -> _Numbers | None:
-    name = datatype.upper() if isinstance(datatype, str) else ""
-    if not isinstance(data, simdjson.Array) or (name not in FLOATS and name not in INTEGER_RANGES):
-        return None
-    code, dtype = ("d", np.float64) if name in FLOATS else ("u", np.uint64) if name == "UINT64" else ("i", np.int64)
+def _read_numbers(text: bytes, start: int, end: int, datatype: str) -> _Numbers | list[Any]:
+    data = _parse(memoryview(text)[start:end], False)
     try:
+        code, dtype = _BUFFER_TYPES[datatype]
         flat = np.frombuffer(data.as_buffer(of_type=code), dtype)
-    except (TypeError, ValueError):  # null, true, "NaN", or 2.0 for an integer
-        return None
+    except (TypeError, ValueError, KeyError):  # null, true, 2.0 for an integer, or no datatype for numbers
+        return list(orjson.loads(data.mini))
+    if text.find(b"[", start + 1, end) < 0:
+        return _Numbers(flat, None)
     nesting = [len(data)]
     first = data
     while len(first) and isinstance(first := first[0], simdjson.Array):
         nesting.append(len(first))
         if len(nesting) > MAX_RANK:
             raise _Unusual
-    if len(nesting) == 1:
-        return _Numbers(flat, None)
-    if math.prod(nesting) != flat.size:
+    # as_buffer also flattens lists that hide among the numbers. If every bracket is accounted for, none does.
+    brackets = np.count_nonzero(np.frombuffer(text, np.uint8, end - start, start) == ord("["))
+    if math.prod(nesting) != flat.size or brackets != sum(math.prod(nesting[:depth]) for depth in range(len(nesting))):
         raise _Unusual
     _check_even(iter(data), nesting[1:])
     return _Numbers(flat, nesting)
@@ -237,11 +227,3 @@ def _check_even(rows: Iterator[Any], nesting: list[int]) -> None:
             raise _Unusual
         if deeper:
             _check_even(iter(row), deeper)
-
-
-def _count_lists(nesting: list[int] | None) -> int:
-    return sum(math.prod(nesting[:depth]) for depth in range(len(nesting))) if nesting else 1
-
-
-def _count_brackets(view: memoryview) -> int:
-    return int(np.count_nonzero(np.frombuffer(view, np.uint8) == ord("[")))

@@ -18,14 +18,14 @@ except ImportError:
 
 def encode_data(array: Array) -> Any:
     """An array, flat, as a value for `dumps`. Raises UnicodeDecodeError for BYTES that are not text."""
-    flat = widen(array.reshape(-1))
+    flat = widen(array.ravel())
     if flat.dtype.kind == "O":
         return [element.decode() for element in flat]
-    if flat.dtype.kind == "f" and not np.isfinite(flat).all():
+    if flat.dtype.kind == "f" and np.count_nonzero(np.isfinite(flat)) < flat.size:
         return [spell_float(value) for value in _to_list(flat)]
     if not FAST:
         return _to_list(flat)
-    return flat if flat.flags.c_contiguous and flat.flags.aligned else flat.copy()
+    return flat if flat.flags.aligned else flat.copy()
 
 
 def spell_float(value: float) -> float | str:

@@ -1,4 +1,7 @@
-"""Requests and responses, decoded; payloads and replies, still bytes."""
+"""Requests and responses, decoded; payloads and replies, still bytes.
+
+None is frozen: each is made for one request, and a frozen class takes several times as long to make.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +20,7 @@ STATS_HEADER = "v2serve-stats"
 DESCRIBE_HEADER = "describe"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tensor:
     """One named array. BYTES are an object array of `bytes`, or of `str` where a Spec asks for text."""
 
@@ -32,7 +35,7 @@ class Tensor:
         return self.data.shape
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     """One client's request."""
 
@@ -51,7 +54,7 @@ class Request:
         return name in self.inputs
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Response:
     """Named outputs, with parameters for the reply."""
 
@@ -59,7 +62,7 @@ class Response:
     parameters: Mapping[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Answer:
     """All that a codec writes."""
 

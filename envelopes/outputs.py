@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -16,14 +16,14 @@ DEFAULT_OUTPUT = "predictions"
 _TEXTS = (str, bytes, bytearray, memoryview, Mapping)
 
 
-def as_response(result: object) -> Response:
-    if isinstance(result, Response):
-        return (
-            result
-            if isinstance(result.outputs, Mapping)
-            else Response({DEFAULT_OUTPUT: result.outputs}, result.parameters)
-        )
-    return Response(result if isinstance(result, Mapping) else {DEFAULT_OUTPUT: result})
+def as_response(result: object, sole_name: str = DEFAULT_OUTPUT) -> Response:
+    if not isinstance(result, Response):
+        return Response(result if is_mapping(result) else {sole_name: result})
+    return result if is_mapping(result.outputs) else Response({sole_name: result.outputs}, result.parameters)
+
+
+def is_mapping(value: object) -> TypeGuard[Mapping[Any, Any]]:
+    return type(value) is dict or isinstance(value, Mapping)  # the second test alone is slow
 
 
 def wanted_tensors(response: Response, request: Request) -> list[Tensor]:
@@ -45,6 +45,10 @@ def reply_parameters(response: Response) -> Parameters:
 
 def to_tensor(name: object, value: Any, datatype: str | None = None) -> Tensor:
     """With a `datatype`, floats may change width and integers may too, if they fit; nothing else is converted."""
+    if type(value) is np.ndarray and type(name) is str:  # the usual case, which needs no conversion
+        found = DATATYPES.get(value.dtype, "BYTES")
+        if found != "BYTES" and datatype in (None, found):
+            return Tensor(name, found, value, {})
     if not isinstance(name, str):
         if not isinstance(name, int | np.integer):
             raise BadOutput(name, "expected a string as its name")

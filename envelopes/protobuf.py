@@ -46,12 +46,13 @@ def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
     if not isinstance(body, Buffer):
         raise InvalidRequest(_NOT_A_REQUEST)
     message, raw = _parse(body)
-    if not message.inputs:
+    entries = message.inputs[:]  # a list, which is quicker to walk than protobuf's own container
+    if not entries:
         raise InvalidRequest("expected at least one tensor in inputs")
-    if raw and len(raw) != len(message.inputs):
-        raise InvalidRequest(f"expected raw_input_contents for each of {len(message.inputs)} inputs, got {len(raw)}")
+    if raw and len(raw) != len(entries):
+        raise InvalidRequest(f"expected raw_input_contents for each of {len(entries)} inputs, got {len(raw)}")
     inputs: dict[str, Tensor] = {}
-    for index, entry in enumerate(message.inputs):
+    for index, entry in enumerate(entries):
         name = entry.name
         if name in inputs:
             raise InvalidRequest(f"input {show(name)} is named twice")
@@ -62,11 +63,11 @@ def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
             raise InvalidRequest(f"input {show(name)}: {error}") from None
         inputs[name] = Tensor(name, datatype, data, _read_parameters(entry.parameters))
     outputs: dict[str, Parameters] = {}
-    for entry in message.outputs:
+    for entry in message.outputs[:]:
         if entry.name in outputs:
             raise InvalidRequest(f"output {show(entry.name)} is named twice")
         outputs[entry.name] = _read_parameters(entry.parameters)
-    request = Request(inputs, message.id or None, _read_parameters(message.parameters), outputs)
+    request = Request(inputs, message.id or None, _read_parameters(message.parameters), outputs, {})
     return request, _encode_raw_reply if raw else _encode_reply
 
 
@@ -89,7 +90,7 @@ _encode_raw_reply = partial(_encode_reply, raw=True)
 
 
 def _decode_contents(entry: Any, datatype: str, raw: Buffer | None) -> Array:
-    shape = parse_shape(list(entry.shape))
+    shape = parse_shape(entry.shape[:])
     filled = [field.name for field, _ in entry.contents.ListFields()] if entry.HasField("contents") else []
     if raw is not None:
         if filled:
@@ -144,7 +145,7 @@ def _parse(body: Buffer, keep: tuple[int, ...] | None = None) -> tuple[Any, list
         message = _InferRequest.FromString(body if isinstance(body, bytes) else bytes(body))
     except (DecodeError, IndexError, UnicodeDecodeError):
         raise InvalidRequest(_NOT_A_REQUEST) from None
-    return message, [] if keep else list(message.raw_input_contents)
+    return message, [] if keep else message.raw_input_contents[:]
 
 
 def _scan(view: memoryview) -> Iterator[tuple[int, int, int, int]]:

@@ -1,5 +1,6 @@
 """The REST codec: JSON, with or without the binary tensor extension."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from .datatypes import Array, parse_datatype
@@ -10,6 +11,8 @@ from .messages import Answer, Buffer, Parameters, Reply, Request, Tensor
 from .params import parse_bool
 from .raw import decode_raw, encode_raw
 from .shapes import parse_shape
+
+_NOTHING = memoryview(b"")
 
 
 class _Tail:
@@ -39,10 +42,10 @@ def decode_request(body: Any, json_length: str | None = None) -> Request:
     if not inputs:
         raise InvalidRequest('expected at least one tensor in "inputs"')
     outputs: dict[str, Parameters] = {}
-    for name, entry in _named_entries(document.get("outputs"), "output"):
+    for name, entry in _named_entries(document["outputs"], "output") if "outputs" in document else ():
         outputs[name] = _parameters(entry, "output", name)
-    request = Request(inputs, _id(document.get("id")), _parameters(document, "the request"), outputs)
-    for output in (None, *outputs):
+    request = Request(inputs, _id(document.get("id")), _parameters(document, "the request"), outputs, {})
+    for output in (None, *outputs) if outputs or request.parameters else ():
         _wants_binary(request, output)  # refuse a bad flag before the model runs
     return request
 
@@ -57,9 +60,9 @@ def encode_reply(answer: Answer) -> Reply:
     if answer.parameters:
         document["parameters"] = answer.parameters
     tail: list[bytes] = []
-    document["outputs"] = [
-        encode_tensor(tensor, tail if _wants_binary(request, tensor.name) else None) for tensor in answer.outputs
-    ]
+    document["outputs"] = entries = []
+    for tensor in answer.outputs:
+        entries.append(encode_tensor(tensor, tail if _wants_binary(request, tensor.name) else None))
     header = dumps(document)
     return Reply(200, b"".join([header, *tail]), len(header)) if tail else Reply(200, header)
 
@@ -93,17 +96,17 @@ def _split(body: Any, json_length: str | None) -> tuple[Any, _Tail]:
     if isinstance(body, str):
         body = body.encode("utf-8", "surrogatepass")
     if not isinstance(body, Buffer):
-        return body, _Tail(memoryview(b""))
+        return body, _Tail(_NOTHING)
+    if json_length is None:
+        return parse_body(body), _Tail(_NOTHING)
     view = memoryview(body).toreadonly()
-    split = len(view)
-    if json_length is not None:
-        digits = json_length.strip()
-        if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and 0 < int(digits) <= len(view)):
-            raise InvalidRequest(
-                f"expected Inference-Header-Content-Length between 1 and the body's {len(view)} bytes, "
-                f"got {show(json_length)}"
-            )
-        split = int(digits)
+    digits = json_length.strip()
+    split = int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 20 else 0
+    if not 0 < split <= len(view):
+        raise InvalidRequest(
+            f"expected Inference-Header-Content-Length between 1 and the body's {len(view)} bytes, "
+            f"got {show(json_length)}"
+        )
     return parse_body(view[:split]), _Tail(view[split:])
 
 
@@ -141,9 +144,9 @@ def _is_empty(data: Any, datatype: str) -> bool:
     return decode_data(data, datatype, [-1]).size == 0
 
 
-def _named_entries(entries: object, role: str) -> list[tuple[str, dict[str, Any]]]:
+def _named_entries(entries: object, role: str) -> Iterable[tuple[str, dict[str, Any]]]:
     if not entries and (entries is None or isinstance(entries, list | dict | str)):
-        return []
+        return ()
     if not isinstance(entries, list):
         raise InvalidRequest(f'expected "{role}s" as a list, got {show(entries)}')
     named: dict[str, dict[str, Any]] = {}
@@ -156,14 +159,14 @@ def _named_entries(entries: object, role: str) -> list[tuple[str, dict[str, Any]
         if name in named:
             raise InvalidRequest(f"{role} {show(name)} is named twice")
         named[name] = entry
-    return list(named.items())
+    return named.items()
 
 
 def _parameters(holder: dict[str, Any], owner: str, name: str | None = None) -> Parameters:
     parameters = holder.get("parameters")
     if isinstance(parameters, dict):
         return parameters
-    if parameters in (None, [], ""):
+    if parameters is None or parameters in ([], ""):
         return {}
     owner = owner if name is None else f"{owner} {show(name)}"
     raise InvalidRequest(f'expected the "parameters" of {owner} as an object, got {show(parameters)}')

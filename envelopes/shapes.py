@@ -12,6 +12,12 @@ MAX_EMPTY_EXTENT = 1 << 24
 
 
 def parse_shape(value: object) -> list[int]:
+    if type(value) is list and len(value) <= MAX_RANK:
+        for axis in value:
+            if type(axis) is not int or not 0 <= axis < 1 << 63:
+                break
+        else:
+            return value
     axes: list[Any] = value if isinstance(value, list) else [value]
     shape = [int(axis) if isinstance(axis, float) and axis.is_integer() else axis for axis in axes[: MAX_RANK + 1]]
     if any(type(axis) is not int or not -1 <= axis < 1 << 63 for axis in shape) or shape.count(-1) > 1:

@@ -2,8 +2,10 @@
 
 import binascii
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from operator import contains
 from typing import Any, Literal
 
 import numpy as np
@@ -51,7 +53,11 @@ class Spec:
     def fits(self, shape: Sequence[int]) -> bool:
         if len(shape) != len(self.shape):
             return False
-        return all(wanted in (length, -1) for wanted, length in zip(self.shape, shape, strict=True))
+        return all(map(contains, self._allowed, shape))
+
+    @cached_property
+    def _allowed(self) -> list[Container[int]]:
+        return [range(1 << 63) if length == -1 else (length,) for length in self.shape]
 
     def sample(self, shape: Sequence[int]) -> Array:
         """Made-up data that this input would accept."""
@@ -138,7 +144,8 @@ class Signature:
 
     def _bind_inputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
         if len(given) == 1 == len(self.inputs):
-            given = dict(zip(self.inputs, given.values(), strict=True))
+            ((only_name,), (only_tensor,)) = self.inputs, given.values()
+            given = {only_name: only_tensor}
         for name in given:
             if name not in self.inputs:
                 raise InvalidRequest(f"unknown input {show(name)}: the model takes {list(self.inputs)}")

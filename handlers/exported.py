@@ -33,6 +33,10 @@ class Exported:
         if device.type != "cpu":
             program = move_to_device_pass(program, device)
         self.module = program.module()
+        if hasattr(self.module, "_guards_fn"):
+            # The graph checks the shapes itself. Its slow hooks only check the nesting, which `arrange` makes.
+            self.module._forward_pre_hooks.clear()
+            self.module._forward_hooks.clear()
         self._layout = program.call_spec.in_spec
         self._out_layout = program.call_spec.out_spec
         self._ranges = program.range_constraints

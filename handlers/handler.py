@@ -15,7 +15,7 @@ from v2serve.batching.scatter import assemble, pad_ragged
 from v2serve.batching.transfer import transfer_for
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Param, Request, Response, Spec
 from v2serve.envelopes.isolation import HANDLER_FAULTS
-from v2serve.envelopes.outputs import DEFAULT_OUTPUT, as_response
+from v2serve.envelopes.outputs import DEFAULT_OUTPUT, as_response, is_mapping
 from v2serve.envelopes.settings import PRECISIONS, Limits
 from v2serve.envelopes.signature import Signature, empty_output
 from v2serve.envelopes.stats import current_stats
@@ -73,6 +73,7 @@ class Handler:
         on_cuda = self.device.type == "cuda"
         self.__half = _HALF_DTYPES.get(precision) if on_cuda else None
         self.__signature = signature_of(self)
+        self.__sole_output = next(iter(self.outputs)) if len(self.outputs) == 1 else DEFAULT_OUTPUT
         self.__splitting = [name for name, param in self.params.items() if not param.per_row]
         limits = _limits(self.batching, settings.get("batching") or {})
         self.retry = self.retry and limits.retry
@@ -122,16 +123,13 @@ class Handler:
             # The cache of cast weights would be freed under a recorded graph.
             with torch.autocast("cuda", self.__half, cache_enabled=False):
                 result = self.forward(batch)
-        return result if isinstance(result, Mapping) else {self.__sole_output(): result}
+        return result if is_mapping(result) else {self.__sole_output: result}
 
     def __finish(self, job: Job) -> Response | BaseException:
         error = job.error
         if error is None:
             try:
-                result = self.finish(job.request, assemble(job))
-                response = as_response(
-                    result if isinstance(result, Mapping | Response) else {self.__sole_output(): result}
-                )
+                response = as_response(self.finish(job.request, assemble(job)), self.__sole_output)
                 outputs = self.__signature.check_outputs(pad_ragged(response.outputs), job.request)
                 return Response(outputs, response.parameters)
             except HANDLER_FAULTS as raised:
@@ -141,9 +139,6 @@ class Handler:
             # Few models or tokenizers run on nothing, but the answer is known.
             return Response({name: empty_output(name, spec) for name, spec in self.outputs.items()})
         return error
-
-    def __sole_output(self) -> str:
-        return next(iter(self.outputs)) if len(self.outputs) == 1 else DEFAULT_OUTPUT
 
     def __overrides(self, hook: str) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(Handler, hook)
