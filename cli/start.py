@@ -36,8 +36,7 @@ def start(
     drain_delay: Annotated[float, Option(min=0, max=20, help="Seconds to keep accepting after SIGTERM.")] = 1.0,
 ) -> None:
     """Serve the store's models over REST and gRPC."""
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # workers are executed, not forked
-    from v2serve.server.app import serve  # the other commands should not wait for gRPC to import
+    from v2serve.server.app import serve  # the other commands should not wait for its imports
 
     serve(
         Options(

@@ -1,5 +1,6 @@
 """Linear layers with their weights laid out ahead of time for oneDNN. Results stay equal within float rounding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,15 +10,16 @@ _MIN_WEIGHTS = 1 << 15
 _TYPICAL_ROWS = 64
 
 
-class PrepackedLinear(torch.nn.Module):
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
-        self._bias = None if bias is None else bias.detach()
-        self._linear = torch.ops.mkldnn._linear_pointwise.default
+def _prepacked_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], Any]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+    packed_linear, width = torch.ops.mkldnn._linear_pointwise.default, weight.shape[1]
 
-    def forward(self, rows: torch.Tensor) -> Any:
-        return self._linear(rows, self._packed, self._bias, "none", [], "")
+    def prepacked_linear(rows: torch.Tensor) -> Any:
+        if rows.numel() == width:  # for one row, the plain matrix-vector product is quicker
+            return torch.nn.functional.linear(rows, weight, bias)
+        return packed_linear(rows, packed, bias, "none", [], "")
+
+    return prepacked_linear
 
 
 def prepack(model: Any) -> bool:
@@ -29,7 +31,7 @@ def prepack(model: Any) -> bool:
     layers: list[Any] = [m for m in model.modules() if type(m) is torch.nn.Linear and _suits(m.weight)]
     for layer in layers:
         # The layer stays, since some models read its weight's dtype or shape. Pages never touched again cost little.
-        layer.forward = PrepackedLinear(layer.weight, layer.bias).forward
+        layer.forward = _prepacked_linear(layer.weight, layer.bias)
     return bool(layers)
 
 
@@ -47,9 +49,8 @@ def _prepack_graph(model: torch.fx.GraphModule) -> bool:
             continue
         weight, bias = [*(parameters[constant.target] for constant in constants), None][:2]
         if weight is not None and _suits(weight):
-            model.add_module(name := f"prepacked_{node.name}", PrepackedLinear(weight, bias))
             with model.graph.inserting_after(node):
-                node.replace_all_uses_with(model.graph.call_module(name, (rows,)))
+                node.replace_all_uses_with(model.graph.call_function(_prepacked_linear(weight, bias), (rows,)))
             for unused in (node, *constants):
                 if not unused.users:
                     model.graph.erase_node(unused)

@@ -26,7 +26,6 @@ from .options import Options, StartError
 from .process import configure_logging, keep_freed_memory, suit_any_user
 from .repository import Repository
 from .store import Store
-from .torchserve import TorchServeEngine
 
 logger = logging.getLogger("v2serve")
 
@@ -39,7 +38,6 @@ SHUTDOWN_SECONDS = 24
 def serve(options: Options) -> None:
     """Returns after SIGTERM or SIGINT. Raises StartError or ArchiveError if it cannot start."""
     configure_logging()
-    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)  # it logs a traceback for each malformed request
     keep_freed_memory()
     children = Children()
     try:
@@ -76,7 +74,7 @@ class _Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
         listeners = Listeners(self._addresses(), self._repository, self._metrics)
-        engine: Engine = (EmbeddedEngine if self._options.engine == "embedded" else TorchServeEngine)(self._children)
+        engine = self._engine()
         await listeners.start()
         opening = asyncio.create_task(self._open(engine, listeners.addresses))
         delay = 0.0
@@ -89,11 +87,17 @@ class _Server:
                 delay = self._options.drain_delay
         finally:
             self._repository.draining = True
-            await asyncio.sleep(delay)  # a load balancer may send requests for a moment more
-            await listeners.drain(SHUTDOWN_SECONDS - delay)
+            await listeners.drain(delay, SHUTDOWN_SECONDS)
             opening.cancel()
             await asyncio.gather(opening, self._repository.close(), return_exceptions=True)
             await asyncio.gather(listeners.close(), engine.stop())
+
+    def _engine(self) -> Engine:
+        if self._options.engine == "embedded":
+            return EmbeddedEngine(self._children)
+        from .torchserve import TorchServeEngine  # only it needs an HTTP client
+
+        return TorchServeEngine(self._children)
 
     async def _open(self, engine: Engine, addresses: Addresses) -> None:
         await engine.start()

@@ -97,7 +97,7 @@ class Pool:
     def _dispatch(self) -> None:
         self._dispatch_due = False
         while self._idle and self._queue and not self._is_filling():
-            if window := self._take_window():
+            if window := self._take_window(self._fair_share()):
                 self._idle.pop().send(window)  # the last to finish, whose caches are warm
 
     def _is_filling(self) -> bool:
@@ -111,12 +111,19 @@ class Pool:
         self._timer = self._loop.call_later(max(wait, 0.001), self._dispatch) if wait > 0 else None
         return wait > 0
 
-    def _take_window(self) -> list[tuple[asyncio.Future[Reply], Payload]]:
+    def _fair_share(self) -> int:
+        """A worker that took every open request would leave its fellows, and then the front, idle in turn."""
+        if self._plan.delay_ms:  # the model asks for full windows
+            return self._plan.window
+        open_requests = len(self._queue) + sum(worker.holding for worker in self._loaded)
+        return min(self._plan.window, -(-open_requests // len(self._loaded)))
+
+    def _take_window(self, most: int) -> list[tuple[asyncio.Future[Reply], Payload]]:
         window: list[tuple[asyncio.Future[Reply], Payload]] = []
         size = 0
         now = time.monotonic()
         observe_wait = self._deployment.metrics.queue_wait.observe
-        while self._queue and len(window) < self._plan.window:
+        while self._queue and len(window) < most:
             future, (payload, queued_at) = next(iter(self._queue.items()))
             if window and size + payload.size > MAX_WINDOW_BYTES:
                 break
@@ -176,5 +183,5 @@ class Pool:
             logger.warning(
                 "model %s: a worker %s; restarting it in %.1f s", name, problem or ending, back_off(failures)
             )
-            self._deployment.metrics.restarts.inc()
+            self._deployment.metrics.restarts += 1
             await asyncio.sleep(back_off(failures))

@@ -2,63 +2,38 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
 from typing import Any
 
-import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from grpc_reflection.v1alpha import reflection_pb2
 
 from v2serve.envelopes.descriptors import POOL, SERVICE_NAME, message_class
-from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.messages import PROTOCOL_HEADER
 from v2serve.envelopes.protobuf import read_route
 
 from .engine import Payload
+from .grpc_calls import Call, Method
 from .model import Passage
 from .repository import Repository
 
 _HEALTH_SERVICE = "grpc.health.v1.Health"
+_REFLECTION_SERVICE = "grpc.reflection.v1alpha.ServerReflection"
 _Health = health_pb2.HealthCheckResponse
 _HEADERS = {PROTOCOL_HEADER: "grpc"}
-
-
-def make_grpc_server(repository: Repository) -> Any:
-    server = grpc.aio.server(
-        options=[
-            ("grpc.max_receive_message_length", min(repository.limits.request_bytes, (1 << 31) - 1)),
-            ("grpc.max_send_message_length", -1),
-            ("grpc.so_reuseport", 0),  # else a second server would share the port silently
-        ]
-    )
-    api = GrpcApi(repository)
-    methods = {name: _unary(name, answer) for name, answer in api.small_methods().items()}
-    methods["ModelInfer"] = grpc.unary_unary_rpc_method_handler(api.infer)  # bytes in, bytes out
-    codec = (health_pb2.HealthCheckRequest.FromString, _Health.SerializeToString)
-    health = {
-        "Check": grpc.unary_unary_rpc_method_handler(api.check_health, *codec),
-        "Watch": grpc.unary_stream_rpc_method_handler(api.watch_health, *codec),
-    }
-    server.add_generic_rpc_handlers(
-        [
-            grpc.method_handlers_generic_handler(*service)
-            for service in ((SERVICE_NAME, methods), (_HEALTH_SERVICE, health))
-        ]
-    )
-    for module in (health_pb2, reflection_pb2):
-        POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-    reflection.enable_server_reflection([SERVICE_NAME, _HEALTH_SERVICE, reflection.SERVICE_NAME], server, POOL)
-    return server
 
 
 class GrpcApi:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
 
-    def small_methods(self) -> dict[str, Callable[[Any], Any]]:
-        """Each takes the request, and returns the response's fields, or a coroutine that does."""
+    def methods(self) -> dict[str, Method]:
         repository = self._repository
-        return {
+        # Each takes the request, and returns the response's fields, or a coroutine that does.
+        small: dict[str, Callable[[Any], Any]] = {
             "ServerLive": lambda request: {"live": True},
             "ServerReady": lambda request: {"ready": repository.ready},
             "ServerMetadata": lambda request: repository.server_metadata(),
@@ -68,32 +43,37 @@ class GrpcApi:
             "RepositoryModelLoad": lambda request: repository.load(request.model_name or request.repository_name),
             "RepositoryModelUnload": lambda request: repository.unload(request.model_name or request.repository_name),
         }
+        return {
+            **{f"/{SERVICE_NAME}/{name}": partial(_answer_small, name, answer) for name, answer in small.items()},
+            f"/{SERVICE_NAME}/ModelInfer": self._infer,
+            f"/{_HEALTH_SERVICE}/Check": self._check_health,
+            f"/{_HEALTH_SERVICE}/Watch": self._watch_health,
+            f"/{_REFLECTION_SERVICE}/ServerReflectionInfo": _reflect,
+        }
 
-    async def infer(self, body: bytes, context: Any) -> bytes:
+    async def _infer(self, call: Call) -> bytes:
         repository = self._repository
-        try:
-            with Passage(repository.find(*read_route(body)), repository.limits) as passage:
-                passage.hold(len(body))
-                # gRPC cancels this task when the deadline passes or the caller leaves.
-                reply = await passage.call(Payload([body], len(body), _HEADERS), context.time_remaining())
-            if reply.status != 200:
-                raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
-        except V2Error as error:
-            await _abort(context, error)
+        body = await call.receive_only()
+        with Passage(repository.find(*read_route(body)), repository.limits) as passage:
+            passage.hold(len(body))
+            reply = await passage.call(Payload([body], len(body), _HEADERS), call.timeout)
+        if reply.status != 200:
+            raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
         return reply.body
 
-    async def check_health(self, request: Any, context: Any) -> Any:
-        status = self._health(request.service)
+    async def _check_health(self, call: Call) -> bytes:
+        status = self._health(_parse(health_pb2.HealthCheckRequest, await call.receive_only()).service)
         if status == _Health.SERVICE_UNKNOWN:
-            await _abort(context, V2Error(Kind.NOT_FOUND, "no such service or model"))
-        return _Health(status=status)
+            raise V2Error(Kind.NOT_FOUND, "no such service or model")
+        return bytes(_Health(status=status).SerializeToString())
 
-    async def watch_health(self, request: Any, context: Any) -> AsyncIterator[Any]:
+    async def _watch_health(self, call: Call) -> None:
+        service = _parse(health_pb2.HealthCheckRequest, await call.receive_only()).service
         last = None
         while True:
-            if (status := self._health(request.service)) != last:
-                yield _Health(status=(last := status))
-            if self._repository.draining and status != _Health.SERVING:
+            if (status := self._health(service)) != last:
+                call.send(_Health(status=(last := status)).SerializeToString())
+            if self._repository.draining:
                 return  # an open stream would hold up the shutdown
             await asyncio.sleep(0.2)
 
@@ -109,18 +89,34 @@ class GrpcApi:
         return _Health.SERVING if ready and not self._repository.draining else _Health.NOT_SERVING
 
 
-def _unary(name: str, answer: Callable[[Any], Any]) -> Any:
-    request_class, response_class = message_class(f"{name}Request"), message_class(f"{name}Response")
-
-    async def call(request: Any, context: Any) -> Any:
-        try:
-            fields = answer(request)
-            return response_class(**((await fields or {}) if isinstance(fields, Awaitable) else fields))
-        except V2Error as error:
-            await _abort(context, error)
-
-    return grpc.unary_unary_rpc_method_handler(call, request_class.FromString, response_class.SerializeToString)
+async def _answer_small(name: str, answer: Callable[[Any], Any], call: Call) -> bytes:
+    fields = answer(_parse(message_class(f"{name}Request"), await call.receive_only()))
+    if isinstance(fields, Awaitable):
+        fields = await fields or {}
+    return bytes(message_class(f"{name}Response")(**fields).SerializeToString())
 
 
-async def _abort(context: Any, error: V2Error) -> None:
-    await context.abort(grpc.StatusCode[error.kind.grpc], error.message)
+async def _reflect(call: Call) -> None:
+    while (message := await call.receive()) is not None:
+        if sum(map(len, call.unsent)) > 1 << 20:
+            raise V2Error(Kind.TOO_LARGE, "the client asks on, but does not read the answers")
+        for reply in _reflection().ServerReflectionInfo(
+            [_parse(reflection_pb2.ServerReflectionRequest, message)], None
+        ):
+            call.send(reply.SerializeToString())
+
+
+@cache
+def _reflection() -> Any:
+    from grpc_reflection.v1alpha.reflection import ReflectionServicer  # it imports all of grpcio
+
+    for module in (health_pb2, reflection_pb2):
+        POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    return ReflectionServicer([SERVICE_NAME, _HEALTH_SERVICE, _REFLECTION_SERVICE], POOL)
+
+
+def _parse(kind: Any, message: bytes) -> Any:
+    try:
+        return kind.FromString(message)
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None

@@ -6,16 +6,17 @@ import socket
 import time
 from dataclasses import dataclass
 
-from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from .grpc_api import make_grpc_server
+from .connections import BACKLOG
+from .grpc_api import GrpcApi
+from .grpc_calls import GrpcPort
+from .http1 import HttpPort
+from .http_messages import HttpRequest, HttpResponse
 from .metrics import Metrics
 from .options import StartError
 from .repository import Repository
 from .rest import RestApi
-
-_BACKLOG = 4096
 
 
 @dataclass(frozen=True)
@@ -35,51 +36,48 @@ class Listeners:
         self._sockets = {role: _bind(wanted, role) for role in ("http", "grpc", "metrics")}
         self.addresses = Addresses(wanted.host, *(sock.getsockname()[1] for sock in self._sockets.values()))
         self._metrics = metrics
-        self._rest = RestApi(repository)
-        self._grpc = make_grpc_server(repository)
+        self._inference = {
+            "http": HttpPort(RestApi(repository)),
+            "grpc": GrpcPort(GrpcApi(repository).methods(), lambda: repository.limits),
+        }
+        self._ports = {**self._inference, "metrics": HttpPort(self._scrape)}
 
     async def start(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._web = web.Server(
-            self._rest, handler_cancellation=True, access_log=None, auto_decompress=False, read_bufsize=1 << 20
-        )
-        self._http = await loop.create_server(self._web, sock=self._sockets["http"], backlog=_BACKLOG)
-        self._scrapes = await loop.create_server(
-            web.Server(self._scrape, access_log=None), sock=self._sockets["metrics"]
-        )
-        self._sockets["grpc"].close()  # gRPC binds for itself
-        try:
-            self._grpc.add_insecure_port(self.addresses.with_port(self.addresses.grpc))
-        except RuntimeError:
-            raise StartError(f"port {self.addresses.grpc} is taken: choose another with --grpc-port") from None
-        await self._grpc.start()
+        for role, port in self._ports.items():
+            await port.start(self._sockets[role])
 
-    async def drain(self, seconds: float) -> None:
-        """Stops accepting, and waits for what was accepted."""
+    async def drain(self, delay: float, seconds: float) -> None:
+        """Accepts for `delay` more, as a load balancer may not know yet. Then waits for what was accepted."""
         give_up = time.monotonic() + seconds
-        self._http.close()
-        self._grpc_stopped = asyncio.ensure_future(self._grpc.stop(seconds + 2))
+        self._ports["http"].closing = True
+        await asyncio.sleep(delay)
+        for port in self._inference.values():
+            port.stop_accepting()
         await asyncio.sleep(0.1)  # a connection accepted just now has yet to send its request
-        while (self._rest.open_requests or not self._grpc_stopped.done()) and time.monotonic() < give_up:
-            await asyncio.sleep(0.02)
+        await self._settle(give_up)
 
     async def close(self) -> None:
         """Lets the last replies be written."""
-        self._scrapes.close()
-        self._web.pre_shutdown()
-        await asyncio.gather(self._web.shutdown(1), self._grpc.stop(1), self._grpc_stopped)
+        await self._settle(time.monotonic() + 1)
+        for port in self._ports.values():
+            port.close()
 
-    async def _scrape(self, request: web.BaseRequest) -> web.Response:
-        if request.path != "/metrics":
-            return web.Response(status=404, text="the metrics are at /metrics\n")
-        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def _settle(self, give_up: float) -> None:
+        while any(port.busy for port in self._inference.values()) and time.monotonic() < give_up:
+            await asyncio.sleep(0.02)
+
+    async def _scrape(self, request: HttpRequest) -> HttpResponse:
+        if request.target.partition("?")[0] != "/metrics":
+            return HttpResponse(404, b"the metrics are at /metrics\n", b"Content-Type: text/plain\r\n")
+        content_type = f"Content-Type: {CONTENT_TYPE_LATEST}\r\n".encode()
+        return HttpResponse(200, generate_latest(self._metrics.registry), content_type)
 
 
 def _bind(addresses: Addresses, role: str) -> socket.socket:
     port = getattr(addresses, role)
     try:
         family = socket.AF_INET6 if ":" in addresses.host else socket.AF_INET
-        return socket.create_server((addresses.host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((addresses.host, port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartError(f"port {port} is taken on {addresses.host}: choose another with --{role}-port") from None

@@ -1,8 +1,18 @@
-"""Prometheus metrics, by model."""
+"""Prometheus metrics, by model.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+Only the event loop counts, so the counts are plain numbers that a collector reads at each scrape. prometheus-client's
+own take a lock for each, which costs more than a small model's share of a request.
+"""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, cast
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from v2serve.envelopes.errors import Kind
 
@@ -13,72 +23,91 @@ CANCELLED = 499
 _OUTCOMES = {200: "ok", CANCELLED: "cancelled"} | {kind.http: kind.name.lower() for kind in Kind}
 
 
-class Metrics:
-    def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = [float(bound) for bound in bounds]
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"v2serve_{name}", text, ["model", *labels], registry=registry)
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
 
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(f"v2serve_{name}", text, ["model"], registry=registry)
-
-        def histogram(name: str, text: str, buckets: Sequence[float], *labels: str) -> Histogram:
-            return Histogram(f"v2serve_{name}", text, ["model", *labels], buckets=buckets, registry=registry)
-
-        self.requests = counter("requests", "Inference requests, by outcome.", "outcome")
-        self.request_seconds = histogram("request_seconds", "From a request's arrival to its answer.", _SECONDS)
-        self.in_flight = gauge("requests_in_flight", "Requests being read, queued or computed.")
-        self.queue_depth = gauge("queue_depth", "Requests waiting for a worker.")
-        self.queue_wait = histogram("queue_wait_seconds", "Time that a request waited for a worker.", _SECONDS)
-        self.stage_seconds = histogram("stage_seconds", "Time that a window spent in each stage.", _SECONDS, "stage")
-        self.forward_rows = histogram("forward_rows", "Rows in each forward.", _COUNTS)
-        self.forward_requests = histogram("forward_requests", "Requests in each forward.", _COUNTS)
-        self.cells = counter("forward_cells", "Tokens (or rows, if not ragged) computed: real, or padding.", "kind")
-        self.padding_share = gauge("padding_share", "The share of cells that were padding or filler, since the start.")
-        self.restarts = counter("worker_restarts", "Workers that died or hung, and were started again.")
-        self._models: dict[str, ModelMetrics] = {}
-
-    def of(self, name: str) -> "ModelMetrics":
-        if name not in self._models:
-            self._models[name] = ModelMetrics(self, name)
-        return self._models[name]
+    def read(self) -> tuple[list[tuple[str, int]], float]:
+        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True)), self._sum
 
 
 class ModelMetrics:
-    """Labels are bound once, off the path of a request."""
-
-    def __init__(self, metrics: Metrics, name: str) -> None:
-        self._outcomes = {status: metrics.requests.labels(name, outcome) for status, outcome in _OUTCOMES.items()}
-        self._request_seconds = metrics.request_seconds.labels(name)
-        self._stages = {stage: metrics.stage_seconds.labels(name, stage) for stage in _STAGES}
-        self._rows = metrics.forward_rows.labels(name)
-        self._requests = metrics.forward_requests.labels(name)
-        self._real = metrics.cells.labels(name, "real")
-        self._padding = metrics.cells.labels(name, "padding")
-        self._cells = self._padded_cells = 0
-        self.queue_wait = metrics.queue_wait.labels(name)
-        self.restarts = metrics.restarts.labels(name)
-        self.in_flight = 0
+    def __init__(self) -> None:
+        self.outcomes = dict.fromkeys(_OUTCOMES, 0)
+        self.request_seconds = Histogram(_SECONDS)
+        self.queue_wait = Histogram(_SECONDS)
+        self.stage_seconds = {stage: Histogram(_SECONDS) for stage in _STAGES}
+        self.forward_rows = Histogram(_COUNTS)
+        self.forward_requests = Histogram(_COUNTS)
+        self.real_cells = self.padding_cells = self.restarts = self.in_flight = 0
         self.queued: Callable[[], int] = lambda: 0
-        metrics.in_flight.labels(name).set_function(lambda: self.in_flight)
-        metrics.queue_depth.labels(name).set_function(lambda: self.queued())
-        metrics.padding_share.labels(name).set_function(lambda: self._padded_cells / (self._cells or 1))
 
     def count_request(self, status: int, seconds: float) -> None:
-        self._outcomes[status].inc()
-        self._request_seconds.observe(seconds)
+        self.outcomes[status] += 1
+        self.request_seconds.observe(seconds)
 
     def count_window(self, seconds: Mapping[str, float], forwards: Iterable[Sequence[int]]) -> None:
         for stage, spent in seconds.items():
-            self._stages[stage].observe(spent)
+            self.stage_seconds[stage].observe(spent)
         for requests, rows, real, cells in forwards:
-            self._requests.observe(requests)
-            self._rows.observe(rows)
-            self._real.inc(real)
-            self._cells += cells
-            if cells > real:
-                self._padding.inc(cells - real)
-                self._padded_cells += cells - real
+            self.forward_requests.observe(requests)
+            self.forward_rows.observe(rows)
+            self.real_cells += real
+            self.padding_cells += cells - real
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._models: dict[str, ModelMetrics] = {}
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def of(self, name: str) -> ModelMetrics:
+        if name not in self._models:
+            self._models[name] = ModelMetrics()
+        return self._models[name]
+
+    def collect(self) -> Iterator[Metric]:
+        kinds = (CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily)
+        counter, gauge, histogram = (partial(self._family, kind) for kind in kinds)
+        yield counter(
+            "requests",
+            "Inference requests, by outcome.",
+            lambda m: {_OUTCOMES[status]: count for status, count in m.outcomes.items()},
+            "outcome",
+        )
+        yield histogram("request_seconds", "From a request's arrival to its answer.", lambda m: m.request_seconds)
+        yield gauge("requests_in_flight", "Requests being read, queued or computed.", lambda m: m.in_flight)
+        yield gauge("queue_depth", "Requests waiting for a worker.", lambda m: m.queued())
+        yield histogram("queue_wait_seconds", "Time that a request waited for a worker.", lambda m: m.queue_wait)
+        yield histogram("stage_seconds", "A window's time in each stage.", lambda m: m.stage_seconds, "stage")
+        yield histogram("forward_rows", "Rows in each forward.", lambda m: m.forward_rows)
+        yield histogram("forward_requests", "Requests in each forward.", lambda m: m.forward_requests)
+        yield counter(
+            "forward_cells",
+            "Tokens (or rows, if not ragged) computed: real, or padding.",
+            lambda m: {"real": m.real_cells, "padding": m.padding_cells},
+            "kind",
+        )
+        yield gauge(
+            "padding_share",
+            "The share of cells that were padding or filler, since the start.",
+            lambda m: m.padding_cells / (m.real_cells + m.padding_cells or 1),
+        )
+        yield counter("worker_restarts", "Workers that died or hung, and were restarted.", lambda m: m.restarts)
+
+    def _family(self, kind: Any, name: str, text: str, read: Callable[[ModelMetrics], Any], *label: str) -> Metric:
+        """With a label, `read` returns a dict by that label's values."""
+        family = kind(f"v2serve_{name}", text, labels=["model", *label])
+        for model, metrics in self._models.items():
+            for key, value in read(metrics).items() if label else [(None, read(metrics))]:
+                figures = value.read() if isinstance(value, Histogram) else (value,)
+                family.add_metric([model, key] if label else [model], *figures)
+        return cast(Metric, family)

@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 import numpy as np
-from aiohttp import web
 
 from v2serve.envelopes.client import encode_request
 from v2serve.envelopes.compression import inflate, is_compressed
@@ -16,7 +15,7 @@ from v2serve.envelopes.messages import PROTOCOL_HEADER, Tensor
 from v2serve.envelopes.rest import decode_reply
 
 from .engine import Payload
-from .http_body import read_body
+from .http_messages import HttpRequest, HttpResponse, error_response
 from .model import Passage
 from .repository import Repository
 
@@ -31,11 +30,9 @@ class _BadField(V2Error):
         self.field = field
 
 
-async def embeddings(request: web.BaseRequest, repository: Repository) -> web.Response:
+async def embeddings(request: HttpRequest, repository: Repository) -> HttpResponse:
     try:
-        return web.Response(
-            body=await _embed(await _read(request, repository), repository), content_type="application/json"
-        )
+        return HttpResponse(200, await _embed(await _read(request, repository), repository))
     except V2Error as error:
         details = {
             "message": error.message,
@@ -43,15 +40,14 @@ async def embeddings(request: web.BaseRequest, repository: Repository) -> web.Re
             "param": getattr(error, "field", None),
             "code": "model_not_found" if error.kind is Kind.NOT_FOUND else None,
         }
-        headers = {"Retry-After": "1"} if error.kind is Kind.UNAVAILABLE else None
-        return web.json_response({"error": details}, status=error.kind.http, headers=headers)
+        return error_response(error, json.dumps({"error": details}).encode())
 
 
-async def _read(request: web.BaseRequest, repository: Repository) -> dict[str, Any]:
+async def _read(request: HttpRequest, repository: Repository) -> dict[str, Any]:
     limit = min(MAX_BODY_BYTES, repository.limits.request_bytes)
-    chunks, _ = await read_body(request, limit, lambda size: None)
+    chunks, _ = await request.read(limit)
     body = b"".join(chunks)
-    if is_compressed(request.headers.get("Content-Encoding")):
+    if is_compressed(request.header(b"content-encoding")):
         body = b"".join(inflate(body, limit))
     try:
         fields = json.loads(body)

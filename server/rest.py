@@ -5,16 +5,14 @@ import logging
 import math
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import lru_cache
 from urllib.parse import unquote
-
-from aiohttp import web
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, PROTOCOL_HEADER
 
 from .engine import Payload
-from .http_body import read_body
+from .http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response, json_response
 from .model import Passage
 from .openai import embeddings
 from .repository import Repository
@@ -22,21 +20,20 @@ from .repository import Repository
 logger = logging.getLogger("v2serve")
 
 TIMEOUT_HEADER = "X-Request-Timeout-Ms"
+_TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+_FOR_THE_ENVELOPE = [(name.encode(), name) for name in (JSON_LENGTH_HEADER, "content-encoding")]
 _NOT_FOR_HANDLERS = frozenset(
-    {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding"}
+    {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding", "http2-settings"}
     | {"content-length", "content-type", "content-encoding", JSON_LENGTH_HEADER, PROTOCOL_HEADER}
 )
-_JSON = {"Content-Type": "application/json"}
+_BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
-Route = Callable[..., Awaitable[web.Response]]
+Route = Callable[..., Awaitable[HttpResponse]]
 
 
 class RestApi:
-    """A handler for aiohttp's low-level server: its router and middleware would cost more than a small model."""
-
     def __init__(self, repository: Repository) -> None:
-        self.open_requests = 0
         self._repository = repository
         routes: list[tuple[str, str, Route]] = [
             ("POST", f"{_MODEL}/infer", self._infer),
@@ -50,94 +47,82 @@ class RestApi:
             ("POST", "/v2/repository/models/([^/]+)/(load|unload)", self._control),
         ]
         self._routes = [
-            (methods.replace("GET", "GET HEAD").split(), re.compile(rf"{path}/?(?:\?.*)?").fullmatch, route)
+            (methods.replace("GET", "GET HEAD").split(), re.compile(f"(?:https?://[^/]*)?{path}/?").fullmatch, route)
             for methods, path, route in routes
         ]
+        self._find_route = lru_cache(256)(self._match_route)
 
-    async def __call__(self, request: web.BaseRequest) -> web.Response:
-        self.open_requests += 1
+    async def __call__(self, request: HttpRequest) -> HttpResponse:
         try:
-            response = await self._route(request)
+            methods, route, arguments = self._find_route(request.target)
+            if request.method not in methods:
+                return _wrong_method(request.method, methods)
+            return await route(request, *arguments)
         except V2Error as error:
-            headers = {**_JSON, "Retry-After": "1"} if error.kind is Kind.UNAVAILABLE else _JSON
-            response = web.Response(status=error.kind.http, body=error.body(), headers=headers)
-        except ConnectionError:
-            raise
+            return error_response(error)
         except Exception:
-            logger.exception("the request for %s failed in the front", show(request.raw_path))
-            response = _json({"error": "the server failed; its log has the traceback"}, 500)
-        finally:
-            self.open_requests -= 1
-        if self._repository.draining:
-            response.force_close()  # so that the client's next request finds another replica
-        return response
+            logger.exception("the request for %s failed in the front", show(request.target))
+            return json_response({"error": "the server failed; its log has the traceback"}, 500)
 
-    def _route(self, request: web.BaseRequest) -> Awaitable[web.Response]:
-        path = request.raw_path if request.raw_path[:1] == "/" else request.rel_url.raw_path
+    def _match_route(self, target: str) -> tuple[list[str], Route, list[str]]:
+        path = target.partition("?")[0]
         for methods, match, route in self._routes:
             if found := match(path):
-                if request.method not in methods:
-                    return _wrong_method(request.method, methods)
-                return route(request, *[unquote(part) for part in found.groups("")])
+                return methods, route, [unquote(part) for part in found.groups("")]
         raise V2Error(Kind.NOT_FOUND, f"no route {show(path)}; inference is POST /v2/models/NAME/infer")
 
-    async def _infer(self, request: web.BaseRequest, name: str, version: str) -> web.Response:
+    async def _infer(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         limits = self._repository.limits
         given = request.headers
         with Passage(self._repository.find(name, version), limits) as passage:
             headers = {PROTOCOL_HEADER: "rest"}
             if passage.model.loaded().runner.metadata.get("reads_headers"):
-                headers |= {str(key): text for key, text in given.items() if _is_for_handlers(key, text)}
-            for key in (JSON_LENGTH_HEADER, "content-encoding"):
+                headers |= _for_handlers(request.fields)
+            for key, own_name in _FOR_THE_ENVELOPE:
                 if key in given:
-                    headers[key] = given[key] if _is_plain(given[key]) else ascii(given[key])
-            timeout = _timeout(given[TIMEOUT_HEADER]) if TIMEOUT_HEADER in given else None
-            chunks, size = await read_body(request, limits.request_bytes, passage.hold)
+                    text = request.header(key) or ""
+                    headers[own_name] = text if _is_plain(text) else ascii(text)
+            timeout = _timeout(request.header(_TIMEOUT_KEY) or "") if _TIMEOUT_KEY in given else None
+            chunks, size = await request.read(limits.request_bytes, passage.hold)
             reply = await passage.call(Payload(chunks, size, headers), timeout)
-        if reply.json_length is None:
-            return web.Response(status=reply.status, body=reply.body, headers=_JSON)
-        binary = {"Content-Type": reply.content_type, "Inference-Header-Content-Length": str(reply.json_length)}
-        return web.Response(body=reply.body, headers=binary)
+        binary = reply.json_length is not None
+        return HttpResponse(reply.status, reply.body, _BINARY_HEADERS % reply.json_length if binary else JSON_TYPE)
 
-    async def _live(self, request: web.BaseRequest) -> web.Response:
-        return _json({"live": True})
+    async def _live(self, request: HttpRequest) -> HttpResponse:
+        return json_response({"live": True})
 
-    async def _ready(self, request: web.BaseRequest) -> web.Response:
+    async def _ready(self, request: HttpRequest) -> HttpResponse:
         ready = self._repository.ready
-        return _json({"live": True, "ready": ready}, 200 if ready else 503)
+        return json_response({"live": True, "ready": ready}, 200 if ready else 503)
 
-    async def _server_metadata(self, request: web.BaseRequest) -> web.Response:
-        return _json(self._repository.server_metadata())
+    async def _server_metadata(self, request: HttpRequest) -> HttpResponse:
+        return json_response(self._repository.server_metadata())
 
-    async def _model_ready(self, request: web.BaseRequest, name: str, version: str) -> web.Response:
+    async def _model_ready(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         model = self._repository.find(name, version)
         if model.ready:
-            return _json({"name": name, "ready": True})
-        return _json({"name": name, "ready": False, "error": model.reason}, 503)
+            return json_response({"name": name, "ready": True})
+        return json_response({"name": name, "ready": False, "error": model.reason}, 503)
 
-    async def _model_metadata(self, request: web.BaseRequest, name: str, version: str) -> web.Response:
-        return _json(self._repository.model_metadata(name, version))
+    async def _model_metadata(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
+        return json_response(self._repository.model_metadata(name, version))
 
-    async def _index(self, request: web.BaseRequest) -> web.Response:
-        chunks, _ = await read_body(request, 1 << 16, lambda size: None)
+    async def _index(self, request: HttpRequest) -> HttpResponse:
+        chunks, _ = await request.read(1 << 16)
         try:
             only_ready = json.loads(b"".join(chunks).strip() or b"{}").get("ready") is True
         except (ValueError, AttributeError, RecursionError):
             raise InvalidRequest('expected no body, or one like {"ready": true}') from None
-        return _json(await self._repository.index(only_ready))
+        return json_response(await self._repository.index(only_ready))
 
-    async def _control(self, request: web.BaseRequest, name: str, action: str) -> web.Response:
+    async def _control(self, request: HttpRequest, name: str, action: str) -> HttpResponse:
         await (self._repository.load(name) if action == "load" else self._repository.unload(name))
-        return _json({"name": name, action: True})
+        return json_response({"name": name, action: True})
 
 
-def _json(document: Any, status: int = 200) -> web.Response:
-    return web.json_response(document, status=status)
-
-
-async def _wrong_method(method: str, allowed: list[str]) -> web.Response:
-    response = _json({"error": f"expected {allowed[0]}, got {method}"}, 405)
-    response.headers["Allow"] = ", ".join(allowed)
+def _wrong_method(method: str, allowed: list[str]) -> HttpResponse:
+    response = json_response({"error": f"expected {allowed[0]}, got {method}"}, 405)
+    response.headers += f"Allow: {', '.join(allowed)}\r\n".encode()
     return response
 
 
@@ -145,8 +130,9 @@ def _is_plain(text: str) -> bool:
     return text.isascii() and text.isprintable()
 
 
-def _is_for_handlers(name: str, value: str) -> bool:
-    return name.lower() not in _NOT_FOR_HANDLERS and _is_plain(value)
+def _for_handlers(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    decoded = ((name.decode("latin-1"), value.decode("latin-1").strip()) for name, value in fields)
+    return {name: value for name, value in decoded if name.lower() not in _NOT_FOR_HANDLERS and _is_plain(value)}
 
 
 def _timeout(milliseconds: str) -> float:

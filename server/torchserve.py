@@ -168,7 +168,7 @@ class Registered:
         for worker in model["workers"]:
             if worker["status"] == "READY":
                 if self._worker_pids.get(worker["id"], worker["pid"]) != worker["pid"]:
-                    self._deployment.metrics.restarts.inc()
+                    self._deployment.metrics.restarts += 1
                 self._worker_pids[worker["id"]] = worker["pid"]
         self.queued = model.get("jobQueueStatus", {}).get("pendingRequests", 0)
         self.ready = any(worker["status"] == "READY" for worker in model["workers"])

@@ -51,6 +51,10 @@ class Worker:
             raise self._deployment.load_error(f"its worker {describe_exit(await child.end(patience=5))} while loading")
         return metadata
 
+    @property
+    def holding(self) -> int:
+        return len(self._window)
+
     def send(self, window: list[tuple[asyncio.Future[Reply], Payload]]) -> None:
         self._window = [future for future, _ in window]
         self._sent_at = time.monotonic()

@@ -1,0 +1,84 @@
+"""What both transports share: one read buffer, and the open connections of a port."""
+
+import asyncio
+import socket
+import time
+from typing import cast
+
+BACKLOG = 4096
+# A client that stops for this long in the middle of a request has gone, and must not keep its share of the queue.
+STALL_SECONDS = 60
+# Longer than a load balancer keeps an idle connection, or its next request would race our closing.
+IDLE_SECONDS = 3700
+_SWEEP_SECONDS = 5
+
+# Each read is used up before the next begins, so all connections can share it.
+READ_BUFFER = memoryview(bytearray(256 << 10))
+
+
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, port: "Port") -> None:
+        self.port = port
+        self.last_read = time.monotonic()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.port.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.port.connections.discard(self)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a request is open."""
+        raise NotImplementedError
+
+    def end_stalled(self, before: float) -> None:
+        """Gives up on requests that have not grown since that time."""
+        raise NotImplementedError
+
+    def announce_end(self) -> None:
+        """The port is draining."""
+
+    def close(self) -> None:
+        self.transport.close()
+
+
+class Port:
+    """A listening socket. One timer serves all its connections: one for each request would cost too much."""
+
+    def __init__(self) -> None:
+        self.connections: set[Connection] = set()
+        self.closing = False
+        """Set before `stop_accepting`, so that each client's next request finds another replica."""
+        self._loop = asyncio.get_running_loop()
+
+    def connect(self) -> Connection:
+        raise NotImplementedError
+
+    async def start(self, listener: socket.socket) -> None:
+        self._server = await self._loop.create_server(self.connect, sock=listener, backlog=BACKLOG)
+        self._sweep()
+
+    @property
+    def busy(self) -> bool:
+        return any(own.busy or own.transport.get_write_buffer_size() for own in self.connections)
+
+    def stop_accepting(self) -> None:
+        self._server.close()
+        for connection in list(self.connections):
+            connection.announce_end()
+
+    def close(self) -> None:
+        self._server.close()
+        self._timer.cancel()
+        for connection in list(self.connections):
+            connection.close()
+
+    def _sweep(self) -> None:
+        self._timer = self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+        now = time.monotonic()
+        for connection in list(self.connections):
+            connection.end_stalled(now - STALL_SECONDS)
+            if connection.last_read < now - IDLE_SECONDS and not connection.busy:
+                connection.transport.abort()

@@ -1,0 +1,180 @@
+"""gRPC over HTTP/2: messages, compression, deadlines and statuses."""
+
+import asyncio
+import logging
+import re
+import struct
+from collections import deque
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from v2serve.envelopes.compression import inflate, too_large
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
+
+from .connections import STALL_SECONDS, Connection, Port
+from .http2 import Headers, Http2Connection, Stream, encode_headers
+from .model import SizeLimits
+
+logger = logging.getLogger("v2serve")
+
+_PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
+_UNIMPLEMENTED = 12
+_CODES = {"INVALID_ARGUMENT": 3, "DEADLINE_EXCEEDED": 4, "NOT_FOUND": 5, "PERMISSION_DENIED": 7}
+_CODES |= {"RESOURCE_EXHAUSTED": 8, "INTERNAL": 13, "UNAVAILABLE": 14}
+_ENCODINGS = (b"identity", b"gzip", b"deflate")
+_TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
+_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_MAX_UNREAD_MESSAGES = 256
+_PLAIN_IN_MESSAGES = "".join(map(chr, range(32, 127))).replace("%", "")
+_OPENING = encode_headers(
+    [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
+)
+_SUCCESS = encode_headers([("grpc-status", "0")])
+
+Method = Callable[["Call"], Coroutine[Any, Any, bytes | None]]
+"""Returns the last message, if there is one, or raises V2Error. It is cancelled if its caller leaves."""
+
+
+class GrpcPort(Port):
+    def __init__(self, methods: Mapping[str, Method], limits: Callable[[], SizeLimits]) -> None:
+        super().__init__()
+        self.methods = {path.encode(): method for path, method in methods.items()}
+        self.limits = limits
+        self.held_bytes = 0
+        """Of messages that no method has taken yet. Until one is whole, its model is not known."""
+
+    def connect(self) -> Connection:
+        return _GrpcConnection(self)
+
+
+class _GrpcConnection(Http2Connection):
+    port: GrpcPort
+
+    def open_stream(self, number: int, headers: Headers) -> Stream:
+        return Call(self, number, headers)
+
+
+class Call(Stream):
+    def __init__(self, connection: _GrpcConnection, number: int, headers: Headers) -> None:
+        super().__init__(connection, number)
+        self._port = connection.port
+        self._headers = headers
+        self._pieces: list[bytes] = []
+        self._size = self._held = 0
+        self._expected: tuple[int, int] | None = None
+        self._messages: deque[tuple[int, bytes]] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+        self._opening: bytes | None = _OPENING
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._run())
+
+    @property
+    def timeout(self) -> float | None:
+        """In seconds from the call's arrival."""
+        found = _TIMEOUT.fullmatch(self._headers[b"grpc-timeout"]) if b"grpc-timeout" in self._headers else None
+        return min(int(found[1]) * _SECONDS[found[2]], 1e6) if found else None
+
+    async def receive(self) -> bytes | None:
+        """The next message, or None after the last."""
+        while not self._messages:
+            if not self.receiving:
+                if self._size or self._expected:
+                    raise InvalidRequest("the call ended in the middle of a message")
+                return None
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        compressed, message = self._messages.popleft()
+        self._hold(-_PREFIX.size - len(message))
+        if compressed:
+            return await asyncio.to_thread(lambda: b"".join(inflate(message, self._port.limits().request_bytes)))
+        return message
+
+    async def receive_only(self) -> bytes:
+        message = await self.receive()
+        if message is None or ((self.receiving or self._held) and await self.receive() is not None):
+            raise InvalidRequest("expected one message in the call")
+        return message
+
+    def send(self, message: bytes | None, trailers: bytes | None = None) -> None:
+        opening, self._opening = self._opening, None
+        if message is None and opening and trailers:  # gRPC's form for a status alone
+            opening, trailers = None, opening + trailers
+        data = b"" if message is None else _PREFIX.pack(0, len(message)) + message
+        self.connection.send(self, opening, data, trailers)
+
+    def on_data(self, data: memoryview) -> None:
+        if self._task is None:
+            return
+        self._pieces.append(bytes(data))
+        self._size += len(data)
+        self._hold(len(data))
+        try:
+            if self._port.held_bytes > max(self._held, self._port.limits().queue_bytes):
+                raise V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later")
+            while self._size >= (self._expected[1] if self._expected else _PREFIX.size):
+                self._take_next()
+        except V2Error as error:
+            self._fail(error)
+
+    def on_end(self) -> None:
+        self._wake()
+
+    def on_stall(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._fail(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
+
+    def on_close(self) -> None:
+        self._port.held_bytes -= self._held
+        self._held = 0
+        if self._task:
+            self._task.cancel()
+            self._task = None
+
+    def _take_next(self) -> None:
+        """A prefix, or the message that it announced."""
+        joined = b"".join(self._pieces)
+        size = self._expected[1] if self._expected else _PREFIX.size
+        taken, rest = joined[:size], joined[size:]
+        self._pieces, self._size = [rest] if rest else [], len(rest)
+        if self._expected is None:
+            self._expected = _PREFIX.unpack(taken)
+            if self._expected[1] > (limit := self._port.limits().request_bytes):
+                raise too_large(limit)
+            return
+        if len(self._messages) == _MAX_UNREAD_MESSAGES:
+            raise V2Error(Kind.TOO_LARGE, f"the call is over {_MAX_UNREAD_MESSAGES} messages ahead of their answers")
+        self._messages.append((self._expected[0], taken))
+        self._expected = None
+        self._wake()
+
+    def _hold(self, change: int) -> None:
+        self._held += change
+        self._port.held_bytes += change
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    async def _run(self) -> None:
+        path, encoding = self._headers.get(b":path", b""), self._headers.get(b"grpc-encoding", b"identity")
+        if path not in self._port.methods:
+            return self._end_with(_UNIMPLEMENTED, f"no method {show(path.decode('latin-1'))}")
+        if encoding not in _ENCODINGS:
+            return self._end_with(_UNIMPLEMENTED, f"expected gzip or deflate, got {show(encoding.decode('latin-1'))}")
+        try:
+            last = await self._port.methods[path](self)
+        except V2Error as error:
+            return self._fail(error)
+        except Exception:
+            logger.exception("the call of %s failed in the front", path.decode())
+            return self._fail(V2Error(Kind.INTERNAL, "the server failed; its log has the traceback"))
+        self._task = None
+        return self.send(last, _SUCCESS)
+
+    def _fail(self, error: V2Error) -> None:
+        self._end_with(_CODES[error.kind.grpc], error.message)
+
+    def _end_with(self, code: int, message: str) -> None:
+        self.on_close()
+        fields = [("grpc-status", str(code)), ("grpc-message", quote(message.strip(), _PLAIN_IN_MESSAGES))]
+        self.send(None, encode_headers(fields))

@@ -1,0 +1,188 @@
+"""HTTP/1.1 connections. llhttp parses; this keeps each connection's requests in order, and within bounds."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+
+from .connections import READ_BUFFER, STALL_SECONDS, Connection, Port
+from .http_messages import HttpRequest, HttpResponse, error_response
+
+MAX_HEAD_BYTES = 64 << 10
+# Of a body that nobody has asked for yet.
+_MAX_UNREAD_BYTES = 1 << 20
+# A client that is refused early may not read until it has sent all. Its body is dropped for this long.
+_LINGER_SECONDS = 10
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+
+Answer = Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]
+
+
+class HttpPort(Port):
+    """`answer` is cancelled if its client leaves, and raises nothing else."""
+
+    def __init__(self, answer: Answer) -> None:
+        super().__init__()
+        self.answer = answer
+
+    def connect(self) -> Connection:
+        return HttpConnection(self)
+
+
+class HttpConnection(Connection):
+    """The `on_` methods are the parser's callbacks."""
+
+    port: HttpPort
+
+    def __init__(self, port: HttpPort) -> None:
+        super().__init__(port)
+        self._loop = asyncio.get_running_loop()
+        self._parser: Any = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._fields: list[tuple[bytes, bytes]] = []
+        self._head_bytes = 0
+        self._arriving: HttpRequest | None = None
+        self._open: deque[HttpRequest] = deque()
+        self._task: asyncio.Task[None] | None = None
+        self._writable = True
+        self._paused = False
+        self._ending = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open or self._target) and not self._ending
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return READ_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.last_read = time.monotonic()
+        if self._parser is None:  # the rest is dropped
+            return
+        self._head_bytes += nbytes
+        try:
+            self._feed(READ_BUFFER[:nbytes])
+        except httptools.HttpParserError as error:
+            self._break_off(InvalidRequest(f"the request is not valid HTTP/1.1: {error}"))
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._break_off(V2Error(Kind.TOO_LARGE, f"the request's headers are over {MAX_HEAD_BYTES} bytes"))
+        self._advance()
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is None:  # else it is a trailer
+            self._fields.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        if not parser.should_upgrade():
+            keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+            self._arriving = HttpRequest(parser.get_method(), self._target, self._fields, keep_alive, self._invite)
+            self._open.append(self._arriving)
+            self._target, self._fields, self._head_bytes = b"", [], 0
+
+    def on_body(self, chunk: bytes) -> None:
+        self._head_bytes = 0
+        if self._arriving:
+            self._arriving.add(chunk)
+
+    def on_message_complete(self) -> None:
+        if self._arriving:
+            self._arriving.end()
+            self._arriving = None
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._advance()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._parser, self._ending = None, True
+        if self._task:
+            self._task.cancel()
+
+    def end_stalled(self, before: float) -> None:
+        if self.last_read < before and (self._arriving or self._target) and not self._paused:
+            self._break_off(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
+            self._advance()
+
+    def _feed(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)  # type: ignore[no-any-return]
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client and `curl --http2` offer an upgrade, and the parser would skip the body. Decline it.
+                method = self._parser.get_method()
+                if method == b"CONNECT":
+                    raise httptools.HttpParserError("this is no proxy") from None
+                fields = [b"%s: %s\r\n" % field for field in self._fields if field[0].lower() != b"upgrade"]
+                data = b"".join(
+                    [method, b" ", self._target, b" HTTP/1.1\r\n", *fields, b"\r\n", data[upgrade.args[0] :]]
+                )
+                self._parser, self._target, self._fields = httptools.HttpRequestParser(self), b"", []
+
+    def _break_off(self, error: V2Error) -> None:
+        """Nothing more can be read. The requests before this one still get their answers."""
+        if self._arriving is None:
+            self._open.append(HttpRequest(b"", b"", [], False, self._invite))
+        self._open[-1].fail(error)
+        self._parser, self._arriving, self._target, self._head_bytes = None, None, b"", 0
+
+    def _invite(self, expects_continue: bool) -> None:
+        """The body is wanted."""
+        if expects_continue:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._advance()
+
+    def _advance(self) -> None:
+        """Starts the next request if its turn has come, and reads on unless requests are piling up."""
+        if self._ending:
+            return
+        if self._task is None and self._open and self._writable:
+            self._task = self._loop.create_task(self._serve(self._open[0]))
+        arriving = self._arriving
+        self._pause(len(self._open) > 1 or (arriving is not None and arriving.unread > _MAX_UNREAD_BYTES))
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused and not self.transport.is_closing():
+            self._paused, self.last_read = paused, time.monotonic()
+            self.transport.pause_reading() if paused else self.transport.resume_reading()
+
+    async def _serve(self, request: HttpRequest) -> None:
+        response = error_response(request.failure) if request.failure else await self.port.answer(request)
+        last = not (request.keep_alive and request.complete) or self.port.closing
+        head = b"%sContent-Length: %d\r\n%s%s\r\n" % (
+            _STATUS_LINES[response.status],
+            len(response.body),
+            response.headers,
+            b"Connection: close\r\n" if last else b"",
+        )
+        self._task = None
+        self._open.popleft()
+        if self.transport.is_closing():
+            return
+        self.transport.writelines((head,) if request.method == "HEAD" else (head, response.body))
+        if last:
+            self._end(linger=not request.complete or bool(self._open))
+        elif self._open:
+            self._advance()
+
+    def _end(self, linger: bool) -> None:
+        self._parser, self._arriving, self._target, self._ending = None, None, b"", True
+        if linger:  # closing with input unread would reset the connection, and the answer could be lost
+            self._pause(False)
+            self._loop.call_later(_LINGER_SECONDS, self.transport.close)
+            self.transport.write_eof()
+        else:
+            self.transport.close()

@@ -1,0 +1,122 @@
+"""An HTTP request, whose body is read against the limits without being joined or inflated, and its response."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from v2serve.envelopes.compression import inflate, is_compressed, too_large
+from v2serve.envelopes.errors import Kind, V2Error
+
+JSON_TYPE = b"Content-Type: application/json\r\n"
+
+
+class HttpRequest:
+    __slots__ = (
+        *("method", "target", "fields", "headers", "keep_alive", "complete", "failure"),
+        *("_invite", "_chunks", "_size", "_admit", "_waiter"),
+    )
+
+    def __init__(
+        self,
+        method: bytes,
+        target: bytes,
+        fields: list[tuple[bytes, bytes]],
+        keep_alive: bool,
+        invite: Callable[[bool], None],
+    ) -> None:
+        self.method = method.decode()
+        self.target = target.decode("latin-1")
+        self.fields = fields
+        """The headers as they came."""
+        self.headers = {name.lower(): value for name, value in fields}
+        self.keep_alive = keep_alive
+        self.complete = False
+        self.failure: V2Error | None = None
+        self._invite = invite
+        self._chunks: list[bytes] = []
+        self._size = 0
+        self._admit: Callable[[int], None] | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def header(self, name: bytes) -> str | None:
+        value = self.headers.get(name)
+        return None if value is None else value.decode("latin-1").strip()
+
+    async def read(self, limit: int, hold: Callable[[int], None] = lambda size: None) -> tuple[list[bytes], int]:
+        """The chunks as they came, and their size once inflated. `hold` is told the size so far, and may refuse it."""
+        compressed = b"content-encoding" in self.headers and is_compressed(self.header(b"content-encoding"))
+        if self._size > limit:
+            raise too_large(limit)
+        hold(self._size)
+        if not self.complete:
+            await self._wait_for_rest(limit, hold)
+        if not compressed:
+            return self._chunks, self._size
+        # Measured and dropped: the worker inflates it again, and the front never holds a bomb.
+        body = b"".join(self._chunks)
+        self._chunks = [body]
+        size = max(self._size, await asyncio.to_thread(lambda: sum(map(len, inflate(body, limit)))))
+        hold(size)
+        return self._chunks, size
+
+    @property
+    def unread(self) -> int:
+        """Bytes that are held with no limit on them yet."""
+        return 0 if self._admit else self._size
+
+    def add(self, chunk: bytes) -> None:
+        if self.failure is None:
+            self._chunks.append(chunk)
+            self._size += len(chunk)
+            try:
+                if self._admit:
+                    self._admit(self._size)
+            except V2Error as error:
+                self.fail(error)
+
+    def end(self) -> None:
+        self.complete = self.failure is None
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def fail(self, error: V2Error) -> None:
+        self.failure, self._chunks = self.failure or error, []
+        self.end()
+
+    async def _wait_for_rest(self, limit: int, hold: Callable[[int], None]) -> None:
+        def admit(size: int) -> None:
+            if size > limit:
+                raise too_large(limit)
+            hold(size)
+
+        declared = (self.header(b"content-length") or "").lstrip("0")
+        if int(declared or 0) > limit:  # the parser has checked that it is a number, of 64 bits at most
+            raise too_large(limit)
+        if self.failure is None:
+            self._admit, self._waiter = admit, asyncio.get_running_loop().create_future()
+            self._invite((self.header(b"expect") or "").lower() == "100-continue")
+            try:
+                await self._waiter
+            finally:
+                self._admit = None
+        if self.failure:
+            raise self.failure
+
+
+@dataclass(slots=True)
+class HttpResponse:
+    status: int
+    body: bytes
+    headers: bytes = JSON_TYPE
+    """Whole lines, none of them from a client's text."""
+
+
+def json_response(document: Any, status: int = 200) -> HttpResponse:
+    return HttpResponse(status, json.dumps(document).encode())
+
+
+def error_response(error: V2Error, body: bytes | None = None) -> HttpResponse:
+    retry = b"Retry-After: 1\r\n" if error.kind is Kind.UNAVAILABLE else b""
+    return HttpResponse(error.kind.http, body or error.body(), JSON_TYPE + retry)
