@@ -8,12 +8,14 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from . import load, report, servers, workloads
@@ -54,6 +56,22 @@ class Bench:
     def measure(
         self, own: Candidate, protocol: str, clients: int, seconds: int, texts: int | None = None
     ) -> dict[str, Any]:
+        for _ in range(3):
+            members = own.family.members()
+            with suppress(psutil.Error, OSError):
+                row = self._measure_once(own, protocol, clients, seconds, texts)
+                if own.family.members() == members and own.family.process.poll() is None:
+                    return row
+            # Triton can crash when a load generator hangs up on it.
+            print(f"{own.server} ({own.settings}) lost a process: starting it again, to repeat the run", flush=True)
+            own.family.stop()
+            own.start(Path(tempfile.mkdtemp(dir=self.folder), "again"))
+            self.wait_for(own)
+        sys.exit(f"{own.server} ({own.settings}) keeps crashing")
+
+    def _measure_once(
+        self, own: Candidate, protocol: str, clients: int, seconds: int, texts: int | None
+    ) -> dict[str, Any]:
         check, reply_bytes = self.ask(own, protocol, 4)
         port, message = own.ports[protocol == "grpc"], self.messages[protocol][0]
         cpu = own.family.cpu_seconds()
@@ -61,6 +79,9 @@ class Bench:
             run = check
         elif self.workload == "embed":
             run, _ = self.ask(own, protocol, texts or len(self.rows) * (4 if clients > CLIENTS else 1), clients)
+        elif self.workload == "image" and protocol == "json":
+            count = max(2 * clients, round(seconds * check.answered / check.seconds))
+            run, _ = self.ask(own, protocol, count, clients)
         elif protocol == "grpc":
             run = load.by_h2load(port, message, clients, seconds, self.folder, reply_bytes)
         else:

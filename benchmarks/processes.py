@@ -56,6 +56,8 @@ class Family:
 
     def stop(self) -> None:
         if self.process.poll() is not None:
+            with suppress(ProcessLookupError):  # what it left behind when it crashed
+                os.killpg(self.process.pid, signal.SIGKILL)
             return
         members = self.members()
         os.killpg(self.process.pid, signal.SIGTERM)

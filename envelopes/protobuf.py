@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -35,8 +36,9 @@ _TYPED_FIELDS: dict[str, tuple[str, Any]] = {
 }
 
 
-def read_route(body: Buffer) -> tuple[str, str]:
+def read_route(pieces: list[bytes]) -> tuple[str, str]:
     """The model's name and version, without copying a large request's tensors."""
+    body = pieces[0] if len(pieces) == 1 else _before_last_tensor(pieces) or b"".join(pieces)
     message, _ = _parse(body, keep=(_MODEL_NAME, _MODEL_VERSION))
     return message.model_name, message.model_version
 
@@ -146,6 +148,16 @@ def _parse(body: Buffer, keep: tuple[int, ...] | None = None) -> tuple[Any, list
     except (DecodeError, IndexError, UnicodeDecodeError):
         raise InvalidRequest(_NOT_A_REQUEST) from None
     return message, [] if keep else message.raw_input_contents[:]
+
+
+def _before_last_tensor(pieces: list[bytes]) -> Buffer | None:
+    """All the other fields, in the usual case that raw contents run from the first piece to the end."""
+    first = memoryview(pieces[0] if pieces else b"")
+    with suppress(DecodeError, IndexError):
+        number, start, _, end = list(_scan(first))[-1]
+        if number == _RAW_INPUT_CONTENTS and end == sum(map(len, pieces)):
+            return first[:start]
+    return None
 
 
 def _scan(view: memoryview) -> Iterator[tuple[int, int, int, int]]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
@@ -43,6 +44,20 @@ class Entry:
     def __init__(self) -> None:
         stock_server.stand_aside()
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fill the server's log
+
+    def preload(self, model_dir: Path, on_cpu: bool) -> None:
+        """Imports what workers will need, before they are forked. Never the user's code, which may start threads."""
+        os.register_at_fork(after_in_child=_reseed)
+        if on_cpu:  # these imports may ask for CUDA, which would not survive the fork
+            kind = ArchiveInfo.parse((model_dir / INFO_FILE).read_text(encoding="utf-8")).handler
+            if any(model_dir.glob("*.pt2")):
+                for module in ("torch._dynamo", "torch.export.pt2_archive._package"):
+                    importlib.import_module(module)
+            if kind in READY_MADE:
+                find_handler(kind, model_dir)
+                if transformers := sys.modules.get("transformers"):
+                    for lazy in ("PreTrainedModel", "AutoModel", "AutoTokenizer"):
+                        getattr(transformers, lazy)
 
     def __call__(self, data: Any, context: Any) -> Any:
         if data is not None:
@@ -85,6 +100,12 @@ def find_handler(reference: str, model_dir: Path) -> Any:
 
 def is_native(handler: object) -> bool:
     return isinstance(handler, type) and issubclass(handler, Handler)
+
+
+def _reseed() -> None:
+    """Else all workers would draw the same random numbers."""
+    torch.default_generator.seed()
+    np.random.seed()
 
 
 def _load(info: ArchiveInfo, model_dir: Path, context: Any) -> KServeV2Envelope:

@@ -11,11 +11,16 @@ from v2serve.envelopes.messages import Reply
 
 from .children import Children, back_off
 from .engine import Deployment, LoadError, Payload, Runner, deadline_passed, queue_full
+from .forker_handle import Forker
+from .shared_windows import SLOT_BYTES
 from .worker_handle import Worker
 
 logger = logging.getLogger("v2serve")
 
-MAX_WINDOW_BYTES = 8 << 20
+# Requests that have reached the machine take a few turns of the loop to reach the queue. A window that is not full
+# waits while that goes on, and no longer: this is no timer.
+_QUIET_TURNS = 4
+_MAX_GATHERING_SECONDS = 0.002
 # A worker that has lived this long was not dying in a loop.
 _STABLE_SECONDS = 10
 
@@ -46,14 +51,14 @@ class Pool:
     def __init__(self, deployment: Deployment, children: Children) -> None:
         self._deployment = deployment
         self.metadata: dict[str, Any] = {}
-        self._children = children
+        self._forker = Forker(deployment, children)
         self._plan = deployment.plan
         self._loop = asyncio.get_running_loop()
         self.first_load: asyncio.Future[None] = self._loop.create_future()
         self._queue: OrderedDict[asyncio.Future[Reply], tuple[Payload, float]] = OrderedDict()
         self._loaded: set[Worker] = set()
         self._idle: list[Worker] = []
-        self._dispatch_due = False
+        self._gathering = False
         self._timer: asyncio.TimerHandle | None = None
         self._failed_slots: set[int] = set()
         self._refusal: str | None = None
@@ -75,10 +80,8 @@ class Pool:
             raise queue_full(self._deployment.name)
         future: asyncio.Future[Reply] = self._loop.create_future()
         self._queue[future] = (payload, time.monotonic())
-        if self._idle and not self._dispatch_due:
-            # Not at once: requests that were read in the same turn of the loop belong in the same window.
-            self._dispatch_due = True
-            self._loop.call_soon(self._dispatch)
+        if self._idle:
+            self._begin_gathering()
         try:
             return await future
         finally:
@@ -88,14 +91,33 @@ class Pool:
         self._refuse(f"model {self._deployment.name!r} is being stopped")
         for supervisor in self._supervisors:
             supervisor.cancel()
-        await asyncio.gather(*self._supervisors, return_exceptions=True)
+        try:
+            await asyncio.gather(*self._supervisors, return_exceptions=True)
+        finally:
+            self._forker.close()
 
     def _take_more(self, worker: Worker) -> None:
         self._idle.append(worker)
-        self._dispatch()
+        if len(self._queue) >= self._plan.window:
+            self._dispatch()
+        elif self._queue:
+            self._begin_gathering()
+
+    def _begin_gathering(self) -> None:
+        if not self._gathering:
+            self._gathering = True
+            self._loop.call_soon(self._gather, len(self._queue), 1, time.monotonic() + _MAX_GATHERING_SECONDS)
+
+    def _gather(self, seen: int, quiet_turns: int, give_up: float) -> None:
+        waiting = len(self._queue)
+        quiet_turns = 1 if waiting > seen else quiet_turns + 1
+        if quiet_turns <= _QUIET_TURNS and waiting < self._plan.window and time.monotonic() < give_up:
+            self._loop.call_soon(self._gather, waiting, quiet_turns, give_up)
+        else:
+            self._gathering = False
+            self._dispatch()
 
     def _dispatch(self) -> None:
-        self._dispatch_due = False
         while self._idle and self._queue and not self._is_filling():
             if window := self._take_window(self._fair_share()):
                 self._idle.pop().send(window)  # the last to finish, whose caches are warm
@@ -125,7 +147,7 @@ class Pool:
         observe_wait = self._deployment.metrics.queue_wait.observe
         while self._queue and len(window) < most:
             future, (payload, queued_at) = next(iter(self._queue.items()))
-            if window and size + payload.size > MAX_WINDOW_BYTES:
+            if window and size + payload.size > SLOT_BYTES:
                 break
             del self._queue[future]
             if future.done():
@@ -151,7 +173,7 @@ class Pool:
         while True:
             worker = Worker(self._deployment, self._take_more)
             try:
-                self.metadata = await worker.start(self._children, self._plan.gpu_ids[slot])
+                self.metadata = await worker.start(self._forker, self._plan.gpu_ids[slot])
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
                 self._failed_slots.discard(slot)

@@ -10,6 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 _LENGTHS = struct.Struct("<IQ")
+# An order to the forker is padded to this size, so that two cannot be read as one.
+ORDER_BYTES = 8
 
 
 def frame(head: Any, bodies: Sequence[bytes]) -> list[bytes]:

@@ -53,10 +53,10 @@ class GrpcApi:
 
     async def _infer(self, call: Call) -> bytes:
         repository = self._repository
-        body = await call.receive_only()
-        with Passage(repository.find(*read_route(body)), repository.limits) as passage:
-            passage.hold(len(body))
-            reply = await passage.call(Payload([body], len(body), _HEADERS), call.timeout)
+        pieces = await call.receive_only()
+        with Passage(repository.find(*read_route(pieces)), repository.limits) as passage:
+            passage.hold(size := sum(map(len, pieces)))
+            reply = await passage.call(Payload(pieces, size, _HEADERS), call.timeout)
         if reply.status != 200:
             raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
         return reply.body
@@ -115,8 +115,8 @@ def _reflection() -> Any:
     return ReflectionServicer([SERVICE_NAME, _HEALTH_SERVICE, _REFLECTION_SERVICE], POOL)
 
 
-def _parse(kind: Any, message: bytes) -> Any:
+def _parse(kind: Any, pieces: list[bytes]) -> Any:
     try:
-        return kind.FromString(message)
+        return kind.FromString(b"".join(pieces))
     except (DecodeError, UnicodeDecodeError):
         raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None

@@ -61,9 +61,11 @@ class Call(Stream):
         self._port = connection.port
         self._headers = headers
         self._pieces: list[bytes] = []
-        self._size = self._held = 0
+        self._limits = connection.port.limits()
+        self._held = 0
+        self._missing = _PREFIX.size
         self._expected: tuple[int, int] | None = None
-        self._messages: deque[tuple[int, bytes]] = deque()
+        self._messages: deque[tuple[int, int, list[bytes]]] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self._opening: bytes | None = _OPENING
         self._task: asyncio.Task[None] | None = asyncio.create_task(self._run())
@@ -74,22 +76,22 @@ class Call(Stream):
         found = _TIMEOUT.fullmatch(self._headers[b"grpc-timeout"]) if b"grpc-timeout" in self._headers else None
         return min(int(found[1]) * _SECONDS[found[2]], 1e6) if found else None
 
-    async def receive(self) -> bytes | None:
-        """The next message, or None after the last."""
+    async def receive(self) -> list[bytes] | None:
+        """The next message, in pieces, or None after the last."""
         while not self._messages:
             if not self.receiving:
-                if self._size or self._expected:
+                if self._pieces or self._expected:
                     raise InvalidRequest("the call ended in the middle of a message")
                 return None
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
-        compressed, message = self._messages.popleft()
-        self._hold(-_PREFIX.size - len(message))
+        compressed, size, pieces = self._messages.popleft()
+        self._release(_PREFIX.size + size)
         if compressed:
-            return await asyncio.to_thread(lambda: b"".join(inflate(message, self._port.limits().request_bytes)))
-        return message
+            return await asyncio.to_thread(self._inflate, b"".join(pieces))
+        return pieces
 
-    async def receive_only(self) -> bytes:
+    async def receive_only(self) -> list[bytes]:
         message = await self.receive()
         if message is None or ((self.receiving or self._held) and await self.receive() is not None):
             raise InvalidRequest("expected one message in the call")
@@ -105,14 +107,19 @@ class Call(Stream):
     def on_data(self, data: memoryview) -> None:
         if self._task is None:
             return
-        self._pieces.append(bytes(data))
-        self._size += len(data)
-        self._hold(len(data))
+        port, size = self._port, len(data)
+        self._held += size
+        port.held_bytes += size
         try:
-            if self._port.held_bytes > max(self._held, self._port.limits().queue_bytes):
+            if port.held_bytes > self._limits.queue_bytes and port.held_bytes > self._held:
                 raise V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later")
-            while self._size >= (self._expected[1] if self._expected else _PREFIX.size):
-                self._take_next()
+            while len(data) >= self._missing:
+                self._pieces.append(bytes(data[: self._missing]))
+                data = data[self._missing :]
+                self._complete_part()
+            if data:
+                self._pieces.append(bytes(data))
+                self._missing -= len(data)
         except V2Error as error:
             self._fail(error)
 
@@ -124,32 +131,32 @@ class Call(Stream):
             self._fail(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
 
     def on_close(self) -> None:
-        self._port.held_bytes -= self._held
-        self._held = 0
+        self._release(self._held)
         if self._task:
             self._task.cancel()
             self._task = None
 
-    def _take_next(self) -> None:
+    def _complete_part(self) -> None:
         """A prefix, or the message that it announced."""
-        joined = b"".join(self._pieces)
-        size = self._expected[1] if self._expected else _PREFIX.size
-        taken, rest = joined[:size], joined[size:]
-        self._pieces, self._size = [rest] if rest else [], len(rest)
+        pieces, self._pieces = self._pieces, []
         if self._expected is None:
-            self._expected = _PREFIX.unpack(taken)
-            if self._expected[1] > (limit := self._port.limits().request_bytes):
-                raise too_large(limit)
-            return
-        if len(self._messages) == _MAX_UNREAD_MESSAGES:
+            self._expected = _, self._missing = _PREFIX.unpack(b"".join(pieces))
+            if self._missing > self._limits.request_bytes:
+                raise too_large(self._limits.request_bytes)
+        elif len(self._messages) == _MAX_UNREAD_MESSAGES:
             raise V2Error(Kind.TOO_LARGE, f"the call is over {_MAX_UNREAD_MESSAGES} messages ahead of their answers")
-        self._messages.append((self._expected[0], taken))
-        self._expected = None
-        self._wake()
+        else:
+            self._messages.append((*self._expected, pieces))
+            self._expected, self._missing = None, _PREFIX.size
+            self._wake()
 
-    def _hold(self, change: int) -> None:
-        self._held += change
-        self._port.held_bytes += change
+    def _release(self, size: int) -> None:
+        self._held -= size
+        self._port.held_bytes -= size
+
+    def _inflate(self, message: bytes) -> list[bytes]:
+        deque(inflate(message, self._limits.request_bytes), 0)  # measured first, so that a bomb is never held
+        return list(inflate(message, self._limits.request_bytes))
 
     def _wake(self) -> None:
         if self._arrival and not self._arrival.done():

@@ -144,7 +144,10 @@ class Http2Connection(Connection):
                 if (stop := start + (word >> 8)) > end:
                     break
                 position = stop
-                self._on_frame(word & 255, flags, number & _MAX_ID, READ_BUFFER[start:stop])
+                if word & 255 == _DATA and not self._continued:
+                    self._on_data(flags, number & _MAX_ID, READ_BUFFER[start:stop])
+                else:
+                    self._on_frame(word & 255, flags, number & _MAX_ID, READ_BUFFER[start:stop])
         except _Violation as violation:
             self.close(violation.args[0])
             position = end
@@ -168,8 +171,6 @@ class Http2Connection(Connection):
     def _on_frame(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
         if self._continued or kind == _CONTINUATION:
             self._on_continuation(kind, flags, number, payload)
-        elif kind == _DATA:
-            self._on_data(flags, number, payload)
         elif kind == _HEADERS:
             block = _unpadded(flags, payload, 5 if flags & _HAS_PRIORITY else 0)
             if flags & _END_HEADERS:
@@ -233,7 +234,7 @@ class Http2Connection(Connection):
         if self._received > _MAX_WINDOW // 2:
             self._write(_WINDOW_UPDATE, 0, 0, self._received.to_bytes(4))
             self._received = 0
-        if (stream := self._find(number)) and stream.receiving:
+        if (stream := self._streams.get(number) or self._find(number)) and stream.receiving:
             stream.last_read = self.last_read
             stream.receiving = not flags & _END_STREAM
             stream.on_data(_unpadded(flags, payload, 0) if flags & _PADDED else payload)

@@ -1,18 +1,19 @@
 """The front's side of one embedded worker: its process, its socket and the window that it holds."""
 
 import asyncio
-import json
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from v2serve.envelopes.messages import Reply
 
-from .children import Child, Children, describe_exit
+from . import shared_windows
+from .children import describe_exit
 from .engine import Deployment, LoadError, Payload, worker_lost
+from .forker_handle import Forked, Forker
 from .frames import FrameProtocol, frame
 
 
@@ -24,24 +25,25 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._metadata: asyncio.Future[dict[str, Any] | None] = self._loop.create_future()
         self._protocol = FrameProtocol(self._on_frame, self._on_lost)
-        self._child: Child | None = None
+        self._child: Forked | None = None
+        self._shared: shared_windows.Writer | None = None
+        self._free_slot: int | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._window: list[asyncio.Future[Reply]] = []
         self._sent_at = 0.0
         self._hung = False
 
-    async def start(self, children: Children, gpu_id: int | None) -> dict[str, Any]:
-        plan, folder = self._deployment.plan, self._deployment.model.folder
+    async def start(self, forker: Forker, gpu_id: int | None) -> dict[str, Any]:
+        plan = self._deployment.plan
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, ExitStack() as cleanup:
             await self._loop.create_unix_connection(lambda: self._protocol, sock=ours)
-            arguments = [str(theirs.fileno()), str(folder), json.dumps(gpu_id), str(plan.window)]
-            self._child = child = children.spawn(
-                [sys.executable, "-u", "-P", "-m", "v2serve.server.worker", *arguments],
-                pass_fds=[theirs.fileno()],
-                cwd=folder,
-                env=self._environment(),
-            )
+            descriptors = [theirs.fileno()]
+            if (shared := shared_windows.create()) is not None:
+                cleanup.callback(os.close, shared)
+                descriptors.append(shared)
+                self._shared, self._free_slot = shared_windows.Writer(shared), 0
+            self._child = child = forker.fork(gpu_id, descriptors)
         self._tasks = [self._loop.create_task(self._watch_exit(child)), self._loop.create_task(self._watch_time())]
         try:
             metadata = await asyncio.wait_for(self._metadata, plan.startup_timeout)
@@ -58,9 +60,14 @@ class Worker:
     def send(self, window: list[tuple[asyncio.Future[Reply], Payload]]) -> None:
         self._window = [future for future, _ in window]
         self._sent_at = time.monotonic()
-        head = [(sum(map(len, payload.chunks)), payload.headers) for _, payload in window]
+        requests = [(sum(map(len, payload.chunks)), payload.headers) for _, payload in window]
+        chunks = [chunk for _, payload in window for chunk in payload.chunks]
+        slot = self._free_slot if shared_windows.suits(sum(map(len, chunks))) else None
+        if self._shared and slot is not None:
+            self._shared.write(slot, chunks)
+            chunks = []
         if not self._protocol.transport.is_closing():  # if it is, `end` is about to fail the window
-            self._protocol.transport.writelines(frame(head, [chunk for _, p in window for chunk in p.chunks]))
+            self._protocol.transport.writelines(frame((slot, requests), chunks))
 
     async def end(self) -> str:
         """Returns what became of it, for the log."""
@@ -69,6 +76,7 @@ class Worker:
         for future in self._window:
             if not future.done():
                 future.set_exception(worker_lost(self._deployment.name))
+        self._shared = None
         if self._child is None:
             return "could not be started"
         self._protocol.transport.abort()
@@ -77,16 +85,6 @@ class Worker:
         status = await self._child.end(patience=0 if self._hung or loading else 1)
         return f"gave no answer in {self._deployment.plan.response_timeout} s" if self._hung else describe_exit(status)
 
-    def _environment(self) -> dict[str, str]:
-        environment = dict(os.environ)
-        if threads := self._deployment.plan.threads:
-            for library in ("OMP", "MKL", "OPENBLAS", "RAYON"):
-                environment.setdefault(f"{library}_NUM_THREADS", str(threads))
-        # The worker runs in its model's folder, where a relative entry would mean something else.
-        paths = [self._deployment.packages, *environment.get("PYTHONPATH", "").split(os.pathsep)]
-        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
-        return environment
-
     def _on_frame(self, head: Any, bodies: memoryview) -> None:
         if not self._metadata.done():
             self._metadata.set_result(head)
@@ -94,8 +92,8 @@ class Worker:
         if self.lost.is_set() or self._metadata.cancelled():
             return
         answered, self._window = self._window, []
+        replies, seconds, forwards, self._free_slot = head
         self._on_idle(self)  # first, so that the worker computes while the replies are written
-        replies, seconds, forwards = head
         start = 0
         for future, (status, json_length, size) in zip(answered, replies, strict=True):
             if not future.done():
@@ -108,7 +106,7 @@ class Worker:
             self._metadata.set_result(None)
         self.lost.set()
 
-    async def _watch_exit(self, child: Child) -> None:
+    async def _watch_exit(self, child: Forked) -> None:
         await child.wait()  # the socket stays open if the handler has forked
         self._on_lost()
 

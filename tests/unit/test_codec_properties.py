@@ -56,7 +56,10 @@ def test_grpc_round_trips_raw_and_typed(tensor, large):
     sent = message_class("ModelInferRequest")(
         model_name="m", id="i" * 40_000 * large, inputs=[entry], raw_input_contents=[raw]
     )
-    assert protobuf.read_route(sent.SerializeToString()) == ("m", "")
+    whole = sent.SerializeToString()
+    for cut in (1, 2, len(whole) - len(raw) - 1, len(whole) - 1, len(whole)):
+        assert protobuf.read_route([whole[:cut], whole[cut:]]) == ("m", "")
+        assert protobuf.read_route([whole[:cut], whole[cut:], b"\n\x04last"]) == ("last", "")
     request, encode = protobuf.decode_request(sent.SerializeToString())
     answer = Answer("m", "1", request, [request.inputs["t"]], {})
     assert list(message_class("ModelInferResponse").FromString(encode(answer).body).raw_output_contents) == [raw]
@@ -151,7 +154,7 @@ def test_damaged_protobuf_raises_only_v2_errors(edits, large):
     sent = message_class("ModelInferRequest")(model_name="m", inputs=[entry], raw_input_contents=[bytes(4 * count)])
     damaged = mutate(sent.SerializeToString(), [(position % 50, text) for position, text in edits])
     with suppress(V2Error):
-        protobuf.read_route(damaged)
+        protobuf.read_route([damaged[:60], damaged[60:]])
         request, _ = protobuf.decode_request(damaged)
         assert list(request.inputs) == [entry.name for entry in type(sent).FromString(damaged).inputs]
 

@@ -1,0 +1,94 @@
+"""The front's side of a model's forker, and of each process that it forks."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from .children import Child, Children
+from .engine import Deployment
+from .frames import ORDER_BYTES
+
+
+class Forker:
+    def __init__(self, deployment: Deployment, children: Children) -> None:
+        self._deployment = deployment
+        self._children = children
+        self._running: tuple[Child, socket.socket] | None = None
+
+    def fork(self, gpu_id: int | None, descriptors: Sequence[int]) -> "Forked":
+        if self._running and self._running[0].process.poll() is not None:
+            self.close()
+        parent, control = self._running = self._running or self._start()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(control, [json.dumps(gpu_id).encode().ljust(ORDER_BYTES)], [theirs.fileno(), *descriptors])
+        return Forked(parent, ours)
+
+    def close(self) -> None:
+        if self._running:
+            self._running[0].process.kill()
+            self._running[1].close()
+            self._running = None
+
+    def _start(self) -> tuple[Child, socket.socket]:
+        plan, folder = self._deployment.plan, self._deployment.model.folder
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = [str(theirs.fileno()), str(folder), str(plan.window), "cpu" if None in plan.gpu_ids else "gpu"]
+            command = [sys.executable, "-u", "-P", "-m", "v2serve.server.forker", *arguments]
+            return self._children.spawn(command, pass_fds=[theirs.fileno()], cwd=folder, env=self._environment()), ours
+
+    def _environment(self) -> dict[str, str]:
+        environment = dict(os.environ)
+        if threads := self._deployment.plan.threads:
+            for library in ("OMP", "MKL", "OPENBLAS", "RAYON"):
+                environment.setdefault(f"{library}_NUM_THREADS", str(threads))
+        # The worker runs in its model's folder, where a relative entry would mean something else.
+        paths = [self._deployment.packages, *environment.get("PYTHONPATH", "").split(os.pathsep)]
+        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
+        return environment
+
+
+class Forked:
+    """Like a `Child`, but known only through the forker's report."""
+
+    def __init__(self, parent: Child, report: socket.socket) -> None:
+        self._parent = parent
+        self._process: psutil.Process | None = None
+        self._status = asyncio.create_task(self._follow(report))
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._status)
+
+    async def end(self, patience: float = 0) -> int:
+        """Kills it, unless it exits within `patience` seconds."""
+        try:
+            await asyncio.wait([self._status], timeout=patience)
+        finally:
+            if not self._status.done():
+                with suppress(psutil.NoSuchProcess):
+                    (self._process or self._parent.process).kill()  # with no process yet, the forker is stuck
+        return await self.wait()
+
+    async def _follow(self, report: socket.socket) -> int:
+        lines, writer = await asyncio.open_unix_connection(sock=report)
+        try:
+            if not (pid := await lines.readline()):
+                return await self._parent.wait()
+            with suppress(psutil.NoSuchProcess):
+                self._process = psutil.Process(int(pid))
+            if status := await lines.readline():
+                return int(status)
+            if self._process:  # the forker has died, and nobody would report this one's end
+                with suppress(psutil.NoSuchProcess):
+                    self._process.kill()
+            return -signal.SIGKILL
+        finally:
+            writer.close()
