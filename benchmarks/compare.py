@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import sys
 import tempfile
 import time
@@ -78,7 +79,7 @@ class Bench:
         if check.errors:
             run = check
         elif self.workload == "embed":
-            run, _ = self.ask(own, protocol, texts or len(self.rows) * (4 if clients > CLIENTS else 1), clients)
+            run, _ = self.ask(own, protocol, texts or len(self.rows) * (3 if clients > CLIENTS else 1), clients)
         elif self.workload == "image" and protocol == "json":
             count = max(2 * clients, round(seconds * check.answered / check.seconds))
             run, _ = self.ask(own, protocol, count, clients)
@@ -123,28 +124,34 @@ class Bench:
 
 
 def compare(bench: Bench, everyone: list[Candidate], options: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
-    # The sweep: each server's best settings, for each protocol.
-    sweep, best = [], {}
+    sweep: list[dict[str, Any]] = []
+    cases: list[tuple[Candidate, str, int]] = []
+
+    def choose(entrants: list[Candidate], protocol: str, clients: int) -> None:
+        """Each server's best settings. One short run can mislead, so the fastest peer keeps its runner-up too."""
+        tried = {own: bench.measure(own, protocol, clients, 2, 64) for own in entrants if protocol in own.protocols}
+        sweep.extend(tried.values())
+        ranked = sorted(tried, key=lambda own: -tried[own]["rate"])
+        chosen = {own.server: own for own in reversed(ranked)}.values()
+        rival = next((own.server for own in ranked if own.server in PEERS), None)
+        runner_up = [own for own in ranked if own.server == rival][1:2]
+        cases.extend((own, protocol, clients) for own in ranked if own in chosen or own in runner_up)
+
     for protocol in options.protocols:
-        for server in dict.fromkeys(own.server for own in everyone if protocol in own.protocols):
-            tried = {own: bench.measure(own, protocol, CLIENTS, 2, 64) for own in everyone if own.server == server}
-            sweep += tried.values()
-            best[server, protocol, CLIENTS] = max(tried, key=lambda own, tried=tried: tried[own]["rate"])
+        choose(everyone, protocol, CLIENTS)
     if bench.workload == "mlp" and "json" in options.protocols:
-        for server in {OURS, "Triton"} & {own.server for own in everyone}:
-            tried = {own: bench.measure(own, "json", 1, 2) for own in everyone if own.server == server}
-            sweep += tried.values()
-            best[server, "json", 1] = min(tried, key=lambda own, tried=tried: tried[own]["p50_ms"])
-    for own in set(everyone) - set(best.values()):
+        choose([own for own in everyone if own.server in (OURS, "Triton")], "json", 1)
+    for own in set(everyone) - {own for own, _, _ in cases}:
         own.family.stop()
 
-    def one_round(cases: dict[tuple[str, str, int], Candidate]) -> list[dict[str, Any]]:
-        return [bench.measure(own, protocol, clients, options.seconds) for (_, protocol, clients), own in cases.items()]
+    def in_rounds(listed: list[tuple[Candidate, str, int]]) -> list[dict[str, Any]]:
+        return [bench.measure(*case, options.seconds) for _ in range(options.rounds) for case in listed]
 
-    runs = [row for _ in range(options.rounds) for row in one_round(best)]
-    # Last, as it raises the memory that the server holds.
-    crowded = {(OURS, protocol, 10 * CLIENTS): best[OURS, protocol, CLIENTS] for protocol in options.protocols}
-    return {"sweep": sweep, "runs": runs + [row for _ in range(options.rounds) for row in one_round(crowded)]}
+    runs = in_rounds(cases)
+    # Last, as a crowd raises the memory that the server holds.
+    ours = next(own for own in everyone if own.server == OURS)
+    crowd = in_rounds([(ours, protocol, n) for protocol in options.protocols for n in (CLIENTS, 10 * CLIENTS)])
+    return {"sweep": sweep, "runs": runs, "crowd": crowd}
 
 
 def main() -> None:
@@ -154,18 +161,16 @@ def main() -> None:
     parser.add_argument(
         "--servers", nargs="*", help=f"beside v2serve; default: all, of which {', '.join(PEERS)} are peers"
     )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=WORK, help="the folder for the results, the table and the chart")
     options = parser.parse_args()
     require_programs()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line).partition(": ")[
-        2
-    ]
+    cpu = (re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()])[0]
     versions = ", ".join(f"{name} {version(name)}" for name in ("v2serve", "torch", "transformers"))
     machine = f"{len(os.sched_getaffinity(0))} cores of {cpu}; Python {platform.python_version()}, {versions}"
-    results: dict[str, Any] = {"machine": machine, "model_rates": {}, "sweep": [], "runs": []}
+    results: dict[str, Any] = {"machine": machine, "model_rates": {}, "sweep": [], "runs": [], "crowd": []}
     options.out.mkdir(parents=True, exist_ok=True)
     for workload in options.workloads:
         everyone = [

@@ -11,66 +11,86 @@ from .servers import ON_TORCHSERVE, OURS, PEERS, UNTUNED
 _NAMES = {"json": "JSON", "binary": "binary", "grpc": "gRPC"}
 
 
+Case = tuple[str, str]
+
+
 class Results:
+    """Of a server that ran in several settings, those with the best median."""
+
     def __init__(self, runs: list[dict[str, Any]]) -> None:
-        self.groups: dict[tuple[str, str, str, int], list[dict[str, Any]]] = {}
+        by_settings: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
         for run in runs:
-            self.groups.setdefault((run["workload"], run["protocol"], run["server"], run["clients"]), []).append(run)
-        self.cases = list(dict.fromkeys(key[:2] for key in self.groups))
+            key = (run["workload"], run["protocol"], run["server"], run["clients"], run["settings"])
+            by_settings.setdefault(key, []).append(run)
+        self.cases: list[Case] = list(dict.fromkeys(key[:2] for key in by_settings))
+        ranked = sorted(by_settings.items(), key=lambda item: median(run["rate"] for run in item[1]))
+        self.groups = {key[:4]: own for key, own in ranked}
 
-    def median(self, case: tuple[str, str], server: str, figure: str = "rate", clients: int = 32) -> float:
-        return median([run[figure] for run in self.groups.get((*case, server, clients), [])] or [0])
+    def figures(self, case: Case, server: str, figure: str = "rate", clients: int = 32) -> list[float]:
+        return [run[figure] for run in self.groups.get((*case, server, clients), [])]
 
-    def fastest_peer(self, case: tuple[str, str]) -> str:
-        return max(PEERS, key=lambda peer: self.median(case, peer))
+    def median(self, case: Case, server: str) -> float:
+        return median(self.figures(case, server) or [0])
 
-    def ratio(self, case: tuple[str, str], server: str, other: str, figure: str = "rate") -> str:
-        ours, theirs = self.median(case, server, figure), self.median(case, other, figure)
-        return f"{ours / theirs:.2f}" if ours and theirs else ""
+    def ratio(self, case: Case, server: str, other: str, figure: str = "rate", clients: int = 32) -> list[float]:
+        return _divide(self.figures(case, server, figure, clients), self.figures(case, other, figure, clients))
 
 
 def write(raw: dict[str, Any], folder: Path) -> str:
     results = Results(raw["runs"])
     rates = ", ".join(f"{workload} {rate:.0f}" for workload, rate in raw["model_rates"].items())
-    text = "\n\n".join(
-        [raw["machine"], _ratios(results), _details(results), f"Plain torch on one core, rows a second: {rates}.\n"]
-    )
-    (folder / "table.md").write_text(text)
+    lone = _spread(results.ratio(("mlp", "json"), OURS, "Triton", "p50_ms", clients=1))
+    paragraphs = [
+        raw["machine"],
+        _ratios(results, Results(raw["crowd"]), raw["sweep"]),
+        *([f"One client on mlp, p50 to Triton's: {lone}."] if lone else []),
+        _details(results),
+        f"Plain torch on one core, rows a second: {rates}.\n",
+    ]
+    (folder / "table.md").write_text(text := "\n\n".join(paragraphs))
     (folder / "throughput.svg").write_text(_chart(results))
     return text
+
+
+def _divide(ours: list[float], theirs: list[float]) -> list[float]:
+    """Round by round: the machine's own speed drifts between rounds."""
+    return [own / other for own, other in zip(ours, theirs, strict=False) if other]
+
+
+def _middle(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f}" if ratios else ""
+
+
+def _spread(ratios: list[float]) -> str:
+    return f"{_middle(ratios)} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
 
 
 def _table(header: list[str], rows: list[list[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _ratios(results: Results) -> str:
-    header = [
-        "Workload",
-        "Fastest peer",
-        "Throughput",
-        "Without prepacking",
-        "p99",
-        "Memory, to Triton's",
-        "320 clients, to 32",
-        "On TorchServe, to stock",
-    ]
+def _ratios(results: Results, crowd: Results, sweep: list[dict[str, Any]]) -> str:
+    # v2serve runs two workers on two cores, whichever number suits Triton best.
+    twofold = Results([run for run in sweep if run["settings"].startswith("2 ") or run["server"] == OURS])
     rows = []
     for case in results.cases:
-        peer = results.fastest_peer(case)
+        peer = max(PEERS, key=lambda peer, case=case: results.median(case, peer))
         rows.append(
-            [
-                f"{case[0]}, {_NAMES[case[1]]}",
-                peer,
-                results.ratio(case, OURS, peer),
-                results.ratio(case, UNTUNED, peer),
-                results.ratio(case, OURS, peer, "p99_ms"),
-                results.ratio(case, OURS, "Triton", "memory_mb"),
-                f"{results.median(case, OURS, clients=320) / results.median(case, OURS):.2f}",
-                results.ratio(case, ON_TORCHSERVE, "TorchServe"),
-            ]
+            {
+                "Workload": f"{case[0]}, {_NAMES[case[1]]}",
+                "Fastest peer": peer,
+                "Throughput (range)": _spread(results.ratio(case, OURS, peer)),
+                "With the plain model": _middle(results.ratio(case, UNTUNED, peer)),
+                "p99": _middle(results.ratio(case, OURS, peer, "p99_ms")),
+                "Memory, to Triton's": _middle(results.ratio(case, OURS, "Triton", "memory_mb")),
+                "To Triton's with two instances": _middle(twofold.ratio(case, OURS, "Triton", "memory_mb")),
+                "320 clients, to 32": _middle(
+                    _divide(crowd.figures(case, OURS, clients=320), crowd.figures(case, OURS))
+                ),
+                "On TorchServe, to stock": _middle(results.ratio(case, ON_TORCHSERVE, "TorchServe")),
+            }
         )
-    return _table(header, rows)
+    return _table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 def _details(results: Results) -> str:
@@ -87,7 +107,7 @@ def _details(results: Results) -> str:
         "MB",
     ]
     rows = []
-    for key in sorted(results.groups, key=lambda key: (results.cases.index(key[:2]), key[3])):
+    for key in sorted(results.groups, key=lambda k: (results.cases.index(k[:2]), k[3], -results.median(k[:2], k[2]))):
         workload, protocol, server, clients = key
         runs = results.groups[key]
         rates = [run["rate"] for run in runs]

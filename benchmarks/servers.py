@@ -7,8 +7,9 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ from .processes import Family, free_ports
 from .workloads import PROTOCOLS, SHAPES
 
 PEERS = ("Triton", "MLServer", "KServe", "TorchServe")
-OURS, UNTUNED, ON_TORCHSERVE = "v2serve", "v2serve, no prepacking", "v2serve archive on TorchServe"
+OURS, UNTUNED, ON_TORCHSERVE = "v2serve", "v2serve, plain model", "v2serve archive on TorchServe"
 _CODE = ROOT / "benchmarks/peers"
 _CORES = len(os.sched_getaffinity(0))
 _WINDOW = 32
@@ -73,24 +74,23 @@ def candidates(workload: str) -> list[Candidate]:
     return found
 
 
-def pack(workload: str, folder: Path, settings: dict[str, object]) -> Path:
-    """With the ready-made handlers. Returns the store."""
-    model = models.MINILM
+def pack(workload: str, folder: Path, settings: dict[str, Any]) -> Path:
+    """The very modules that the peers run, under the ready-made handlers. Returns the store."""
+    config = folder / "model.yaml"
+    recipe = writer.Recipe(name="model", handler="embedding", model=models.MINILM, config=config)
     if workload != "embed":
-        model = str(folder / "model.pt2")
-        example = torch.rand(2, *SHAPES[workload][1:])
-        program = torch.export.export(
-            models.build_module(workload), (example,), dynamic_shapes=({0: torch.export.Dim("rows")},)
-        )
-        torch.export.save(program, model)
-    (folder / "model.yaml").write_text(json.dumps(settings))
-    handler = "embedding" if workload == "embed" else "module"
-    recipe = writer.Recipe(name="model", handler=handler, model=model, config=folder / "model.yaml")
+        torch.save(models.build_module(workload).state_dict(), folder / "weights.pt")
+        recipe = replace(recipe, handler="module", model=str(folder / "weights.pt"), model_file=_CODE / "models.py")
+        inputs = {"x": {"datatype": "FP32", "shape": [-1, *SHAPES[workload][1:]]}}
+        handler = {"model_class": "build_module", "init": {"workload": workload}, "inputs": inputs}
+        settings = {**settings, "handler": handler | settings.get("handler", {})}
+    config.write_text(json.dumps(settings))
     return writer.pack(recipe, folder / "store", lambda _: None).parent
 
 
 def _v2serve(own: Candidate) -> Family:
-    store = pack(own.workload, own.folder, {"handler": {"prepack": False}} if own.server == UNTUNED else {})
+    plain = {"prepack": False, "unpad": False} if own.workload == "embed" else {"prepack": False}
+    store = pack(own.workload, own.folder, {"handler": plain} if own.server == UNTUNED else {})
     ports = [f"--{role}-port={port}" for role, port in zip(("http", "grpc", "metrics"), own.ports, strict=False)]
     return Family([Path(sys.executable).with_name("v2serve"), "start", "--model-store", store, *ports], own.folder)
 

@@ -99,8 +99,8 @@ class Soak:
 def workers(family: Family) -> list[psutil.Process]:
     found = []
     for member in family.members():
-        with suppress(psutil.Error):
-            found += [member] * any(word.endswith(("server.worker", "service_worker.py")) for word in member.cmdline())
+        with suppress(psutil.Error):  # the children of the forker, or of Java
+            found += [member] * (family.process.pid not in (member.pid, member.ppid()))
     return sorted(found, key=psutil.Process.create_time)
 
 

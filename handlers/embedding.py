@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import Batch, Handler, InvalidRequest, Param, Ragged, Request, Response, Spec
-from .prepack import prepack
+from .prepack import keep_few_kernels, prepack
 from .pretrained import read_options, require, tokenize
 from .sentence_model import SentenceModel
+from .unpadded import encode_unpadded, in_calls, make_unpadded
 
 require("transformers", "transformers")
 
@@ -18,13 +20,15 @@ class EmbeddingHandler(Handler):
     example = {"text": ["What a lovely day."]}
 
     def load(self) -> None:
-        options = read_options(self.config, prepack=True)
+        options = read_options(self.config, prepack=True, unpad=True)
+        keep_few_kernels()
         self.model = SentenceModel(self.model_dir).to(self.device).eval()
         if options["prepack"]:
             prepack(self.model)
         with torch.inference_mode():
             probe = torch.ones(1, 2, dtype=torch.int64, device=self.device)
             width = self.model(probe, probe.bool()).shape[1]
+        self.unpadded = options["unpad"] and make_unpadded(self.model.transformer)
         self.outputs = {"embedding": Spec("FP32", [-1, -1])}  # `dimensions` sets the second axis
         self.params = {
             "normalize": Param(self.model.normalizes, per_row=True),
@@ -39,11 +43,17 @@ class EmbeddingHandler(Handler):
         ids = tokenize(model.tokenizer, texts, model.max_length, truncate=request.params["truncate"])
         if not all(ids):
             raise InvalidRequest(f"input 'text': text {ids.index([])} has no tokens")
+        if self.unpadded:  # rows that are objects reach `forward` as they are
+            return {"ids": np.fromiter(ids, object, len(ids))}
         return {"ids": Ragged(ids, pad=model.tokenizer.pad_token_id or 0)}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
+        ids = batch["ids"]
+        if self.unpadded:
+            vectors = [self.model.pool(*encode_unpadded(self.model.transformer, rows)) for rows in in_calls(ids)]
+            return {"embedding": torch.cat(vectors), "tokens": torch.tensor([len(row) for row in ids])}
         mask = batch.mask("ids")
-        return {"embedding": self.model(batch["ids"], mask).float(), "tokens": mask.sum(1)}
+        return {"embedding": self.model(ids, mask).float(), "tokens": mask.sum(1)}
 
     def finish(self, request: Request, outputs: dict[str, Any]) -> Response:
         vectors = outputs["embedding"][:, : request.params["dimensions"]]

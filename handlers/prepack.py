@@ -1,5 +1,6 @@
 """Linear layers with their weights laid out ahead of time for oneDNN. Results stay equal within float rounding."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,15 @@ def prepack(model: Any) -> bool:
         # The layer stays, since some models read its weight's dtype or shape. Pages never touched again cost little.
         layer.forward = _prepacked_linear(layer.weight, layer.bias)
     return bool(layers)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN keeps a kernel for each shape, up to 1024: hundreds of MB, of no use where shapes seldom repeat.
+
+    It reads these at its first use in the process.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "16")
 
 
 def _suits(weight: torch.Tensor) -> bool:

@@ -72,7 +72,9 @@ class SentenceModel(torch.nn.Module):
             self._add(name, path)
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-        tokens = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state.float()
+        return self.pool(self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state.float(), mask)
+
+    def pool(self, tokens: torch.Tensor, mask: torch.Tensor) -> Any:
         weights = mask.unsqueeze(-1).to(tokens.dtype)
         return self.head(torch.cat([pool(tokens, weights) for pool in self._poolings], -1))
 

@@ -23,7 +23,8 @@ _DEFAULT_WINDOW = 65535
 _DATA, _HEADERS, _PRIORITY, _RESET, _SETTINGS, _PUSH, _PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = range(10)
 _END_STREAM = _ACK = 1
 _END_HEADERS, _PADDED, _HAS_PRIORITY = 4, 8, 32
-_NO_ERROR, _PROTOCOL_ERROR, _FLOW_ERROR, _SIZE_ERROR, _REFUSED, _COMPRESSION_ERROR, _TOO_MUCH = 0, 1, 3, 6, 7, 9, 11
+_NO_ERROR, _PROTOCOL_ERROR, _FLOW_ERROR, _SIZE_ERROR = 0, 1, 3, 6
+_REFUSED, _CANCEL, _COMPRESSION_ERROR, _TOO_MUCH = 7, 8, 9, 11
 _TABLE_SIZE, _CONCURRENT_STREAMS, _INITIAL_WINDOW, _HEADER_LIST_SIZE = 1, 3, 4, 6
 _FIXED_SIZES = {_PRIORITY: 5, _RESET: 4, _PING: 8, _WINDOW_UPDATE: 4}
 
@@ -77,7 +78,8 @@ class Http2Connection(Connection):
         self._window = _DEFAULT_WINDOW
         self._received = 0
         self._streams: dict[int, Stream] = {}
-        self._blocked: dict[Stream, None] = {}
+        self._blocked: dict[Stream, float] = {}
+        """Streams that wait for room in a window, and since when."""
         self._last_number = 0
         self._greeted = False
         self._leftover = b""
@@ -117,6 +119,9 @@ class Http2Connection(Connection):
     def end_stalled(self, before: float) -> None:
         for stream in [own for own in self._streams.values() if own.receiving and own.last_read < before]:
             stream.on_stall()
+        for stream in [own for own, since in self._blocked.items() if since < before]:
+            self._write(_RESET, 0, stream.number, _CANCEL.to_bytes(4))
+            self._forget(stream)
 
     def announce_end(self) -> None:
         """Calls that are already on their way are still served."""
@@ -289,7 +294,7 @@ class Http2Connection(Connection):
             self._window -= size
             stream.window -= size
         if unsent:
-            self._blocked[stream] = None
+            self._blocked[stream] = time.monotonic()
         elif stream.trailers is None:
             self._blocked.pop(stream, None)
         else:

@@ -67,7 +67,7 @@ def test_v2_and_openai_callers_share_forwards_and_each_gets_all_of_its_own(serve
     for (texts, dimensions, normalize), vectors in zip(asked, results, strict=True):
         expected = unnormalized.encode(texts, truncate_dim=dimensions, normalize_embeddings=normalize)
         np.testing.assert_allclose(vectors, expected, atol=1e-5)
-    assert 0 < server.metric("padding_share", model="embed") < 0.3
+    assert server.metric("padding_share", model="embed") == 0
 
 
 def test_the_defaults_are_the_models_own(server, client, reference):
@@ -103,8 +103,12 @@ def test_other_poolings_dense_layers_lengths_and_prompts(tmp_path, pooling):
     parts = [transformer, modules.Pooling(16, pooling), modules.Dense(16, 4)]
     model = SentenceTransformer(modules=parts, prompts={"query": "query: "}, default_prompt_name="query", device="cpu")
     model.save(str(tmp_path / "saved"), create_model_card=False)
-    vectors = Harness(EmbeddingHandler, tmp_path / "saved").infer({"text": TEXTS})["embedding"]
-    np.testing.assert_allclose(vectors, model.encode(TEXTS), atol=1e-5)
+    texts = TEXTS * 30  # more than one unpadded call holds
+    for unpad in (True, False):
+        harness = Harness(EmbeddingHandler, tmp_path / "saved", {"handler": {"unpad": unpad}})
+        assert harness.handler.unpadded == unpad
+        np.testing.assert_allclose(harness.infer({"text": texts})["embedding"], model.encode(texts), atol=1e-5)
+        assert harness.infer({"text": np.array([], object)})["embedding"].shape[0] == 0
 
 
 def test_an_unsuitable_model_is_refused_at_pack_time(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from support import grpc_client
 from support.bodies import body, tensor
 from support.packing import pack
-from support.servers import Server, wait_until
+from support.servers import Server, is_running, wait_until
 
 QUEUE_SIZE = 6
 
@@ -36,7 +36,12 @@ def folder(engine, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(engine, folder):
     store = folder / "store"
-    handler = {"trace": str(folder / "trace"), "broken_if": str(folder / "broken")}
+    handler = {
+        "trace": str(folder / "trace"),
+        "broken_if": str(folder / "broken"),
+        "wait_for": str(folder / "may-load"),
+    }
+    (folder / "may-load").touch()
     pack(store, "lab", "lab.py", {"jobQueueSize": QUEUE_SIZE, "handler": handler})
     with Server(store, "--model-control", "--max-queue-bytes", 1_000_000, engine=engine) as running:
         yield running
@@ -107,9 +112,11 @@ def test_a_killed_worker_fails_its_window_and_the_queue_is_served_by_the_next(se
     with busy(server, folder) as (pool, held):
         waiting = [pool.submit(send, server, value=n) for n in range(3)]
         queued(server, 3)
+        (folder / "may-load").unlink()
         os.kill(pid, signal.SIGKILL)
         assert held.result().status == 503
         wait_until(lambda: server.get("/v2/health/ready").status == 503)
+        (folder / "may-load").touch()
     assert [call.result()["y"][0] for call in waiting] == [0, 2, 4]
     assert waiting[0].result()["pid"][0] != pid
     wait_until(lambda: server.get("/v2/health/ready").status == 200)
@@ -184,14 +191,14 @@ def test_control_takes_only_names_inside_the_store(server, folder):
     assert [server.control("secret", action).status for action in ("load", "unload")] == [404, 404]
 
 
-def test_torchserve_itself_is_restarted(server):
-    javas = [process for process in server.descendants() if process.name() == "java"]
-    assert len(javas) == (server.engine == "torchserve")
-    for java in javas:
-        java.kill()
-        wait_until(lambda: server.get("/v2/health/ready").status == 503)
+def test_the_workers_parent_is_restarted_too(server):
+    worker = psutil.Process(send(server)["pid"][0])
+    assert (worker.parent().name() == "java") == (server.engine == "torchserve")
+    worker.parent().kill()
+    wait_until(lambda: server.get("/v2/health/ready").status == 503)
     wait_until(lambda: server.get("/v2/health/ready").status == 200)
     assert send(server, value=21)["y"].tolist() == [42]
+    wait_until(lambda: not is_running(worker))
 
 
 def test_at_the_start_failures_are_reported_the_others_serve_and_the_store_is_untouched(engine, tmp_path):

@@ -1,17 +1,22 @@
 """Starting and stopping."""
 
+import itertools
 import os
 import socket
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 
 from support import grpc_client
 from support.bodies import body, tensor
 from support.packing import pack, v2serve
 from support.servers import Server, free_ports, is_running, together, wait_until
+from v2serve.envelopes import Tensor
+from v2serve.envelopes.client import encode_request
 
 
 @pytest.fixture
@@ -56,7 +61,7 @@ def test_sigterm_does_not_wait_for_ever_on_a_stuck_request(store):
 def test_sigterm_while_loading(engine, tmp_path):
     pack(tmp_path / "store", "lab", "lab.py", {"handler": {"wait_for": str(tmp_path / "never")}})
     with Server(tmp_path / "store", engine=engine, wait=False) as server:
-        server.wait_for(lambda: any("worker" in " ".join(child.cmdline()) for child in server.descendants()))
+        server.wait_for(lambda: any(child.ppid() != server.process.pid for child in server.descendants()))
         family = server.descendants()
         server.process.terminate()
         assert server.process.wait(30) == 0
@@ -94,6 +99,28 @@ def test_no_java_is_one_clear_line(store):
     done = v2serve("start", "--model-store", store, *flags, env={"PATH": "/nonexistent"})
     assert done.returncode == 1
     assert done.stderr.count("\n") == 1 and "needs Java 17" in done.stderr
+
+
+def test_what_a_handler_keeps_is_never_overwritten_and_workers_draw_their_own_random_numbers(tmp_path):
+    store = pack(tmp_path / "store", "keeper", "keeper.py").parent
+    with Server(store, workers=2) as server:
+        sent, firsts = defaultdict(list), {}
+
+        def send_large(value):
+            request = encode_request([Tensor("x", "UINT8", np.full(200_000, value, np.uint8))])
+            return value, server.infer("keeper", *request)
+
+        def enough():
+            for value, answer in together([partial(send_large, next(values) % 256) for _ in range(2)]):
+                sent[answer["pid"][0]].append(value)
+                firsts[answer["pid"][0]] = tuple(answer["random"])
+                kept[answer["pid"][0]] = max(kept[answer["pid"][0]], answer["kept"].tolist(), key=len)
+            return len(sent) == 2 and min(map(len, sent.values())) > 6  # more than there are shared slots
+
+        values, kept = itertools.count(), defaultdict(list)
+        wait_until(enough)
+    assert {pid: sorted(own) for pid, own in kept.items()} == {pid: sorted(own) for pid, own in sent.items()}
+    assert len({number for own in firsts.values() for number in own}) == 6
 
 
 def test_config_properties_chooses_the_models_and_their_settings(store, tmp_path):

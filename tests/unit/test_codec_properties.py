@@ -4,6 +4,7 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,6 +119,21 @@ def test_the_fast_path_the_fallback_and_a_parsed_body_agree(document):
 def test_a_repeated_key_reads_the_same_on_both_paths():
     sent = b'{"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data":[1],"data":[2]}]}'
     assert rest.decode_request(sent)["a"].tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b'{"parameters":{"data":[1,2]},"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data" : [3]}]}',
+        b'{"inputs":[{"data":[3],"name":"a","datatype":"INT8","shape":[1],"parameters":{"data":[[1],{}]}}]}',
+        b'{"id":"\\"data\\":[1]","inputs":[{"name":"a","datatype":"INT8","shape":[1],"x\\"data":[1],"data":[3]}]}',
+        b'{"inputs":[{"name":"a","datatype":"INT8","shape":[1],"d\\u0061ta":[3]}],"parameters":{"a\\u0000b":1}}',
+        b'{"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data":[1],"data":3}]}',
+    ],
+)
+def test_what_only_looks_like_an_inputs_data_is_left_as_it_is(sent):
+    assert rest.decode_request(sent)["a"].reshape(-1).tolist() == [3]
+    assert outcome(sent) == outcome(json.loads(sent))
 
 
 def mutate(original, edits):

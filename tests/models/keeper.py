@@ -1,0 +1,24 @@
+"""Keeps every input that it is sent, as it came, and answers with the last value of each."""
+
+import os
+import random
+
+import numpy as np
+import torch
+
+from v2serve.handlers import Handler
+
+
+class Keeper(Handler):
+    batched = False
+
+    def load(self):
+        self.kept = []
+        self.random = [random.random(), np.random.random(), torch.rand(1).item()]
+
+    def prepare(self, request):
+        self.kept.append(request["x"][1:])
+        return {"x": request["x"]}
+
+    def forward(self, batch):
+        return {"kept": [int(own[-1]) for own in self.kept], "pid": [os.getpid()], "random": self.random}
