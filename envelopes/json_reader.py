@@ -180,8 +180,8 @@ def _parse_fast(text: bytes) -> dict[str, Any]:
         raise _Unusual
     document: dict[str, Any] = _parse(outline, True)
     for entry in document["inputs"] if spans else ():
-        if span := type(marker := entry.get("data")) is str and spans.pop(marker, None):
-            entry["data"] = _read_numbers(text, *span, entry["datatype"].upper())
+        if type(data := entry.get("data")) is str and data in spans:
+            entry["data"] = _read_numbers(text, *spans.pop(data), entry["datatype"].upper())
     if spans:  # it stood somewhere else, such as among the parameters
         raise _Unusual
     return document

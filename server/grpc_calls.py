@@ -100,7 +100,7 @@ class Call(Stream):
     def send(self, message: bytes | None, trailers: bytes | None = None) -> None:
         opening, self._opening = self._opening, None
         if message is None and opening and trailers:  # gRPC's form for a status alone
-            opening, trailers = None, opening + trailers
+            trailers, opening = _OPENING + trailers, None
         data = b"" if message is None else _PREFIX.pack(0, len(message)) + message
         self.connection.send(self, opening, data, trailers)
 

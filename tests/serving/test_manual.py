@@ -1,0 +1,96 @@
+"""The commands and the code that the README and the docs show."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+
+import pytest
+import yaml
+
+from support import ROOT
+from support.bodies import body, tensor
+from support.servers import Process, Server, free_ports, write_torchserve_config
+from v2serve.archives.model_yaml import read_checked_yaml
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def shell(line, cwd=ROOT):
+    done = subprocess.run(["sh", "-ec", line], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def outputs(printed):
+    return {output["name"]: output["data"] for output in json.loads(printed)["outputs"]}
+
+
+def make(command, **variables):
+    return Process(shlex.split(command), cwd=ROOT, env=os.environ | {k: str(v) for k, v in variables.items()})
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("examples")
+
+
+def test_the_readmes_first_screen(store):
+    run, requests, _ = blocks("README.md", "sh")
+    http, grpc = free_ports(2)
+    with make(run, STORE=store, ARGS=f"--http-port={http} --grpc-port={grpc} --metrics-port=0") as server:
+        server.wait_for(lambda: "Try:" in server.log, 500)
+        curl, infer = requests.replace("\\\n", "").splitlines()
+        assert outputs(shell(curl.replace(":8080", f":{http}")))["label"] == ["POSITIVE", "NEGATIVE"]
+        assert re.search(r"probabilities +FP32 \[1, 3\]\s+\[\[0\.99", shell(f"{infer} --url 127.0.0.1:{http}"))
+        printed = [outputs(shell(line)) for line in re.findall(r"^  (curl .*)", server.log, re.MULTILINE)]
+        embed, iris, sentiment = printed
+        assert len(embed["embedding"]) == 384 and sum(iris["probabilities"]) == pytest.approx(1)
+        assert sentiment["label"] == ["POSITIVE"]
+
+
+def test_make_run_torchserve(java, store, tmp_path):
+    http, _ = write_torchserve_config(tmp_path / "config.properties")
+    with make("make run-torchserve", STORE=store, TS_CONFIG=tmp_path / "config.properties") as server:
+        server.http, server.patience = http, 0
+        request = body(tensor("text", ["A fine film.", "Dull."]))
+        server.wait_for(lambda: server.infer("sentiment", request).status == 200, 500)
+        assert server.infer("sentiment", request)["label"].tolist() == ["POSITIVE", "NEGATIVE"]
+        assert server.infer("iris", body(tensor("features", [[6.6, 3.0, 5.6, 2.0]])))["probabilities"].argmax() == 2
+
+
+def test_the_readmes_own_model(tmp_path):
+    pack, start = blocks("README.md", "sh")[2].replace(".venv/", f"{ROOT}/.venv/").splitlines()
+    shell(pack, cwd=tmp_path)
+    with Server(None, command=shlex.split(start), cwd=tmp_path) as server:
+        assert server.infer("ner", body(tensor("text", ["She lives in Paris."])))["entity"].tolist() == [["B-LOC"]]
+
+
+def test_the_readmes_handler_is_the_example():
+    assert blocks("README.md", "python") == [(ROOT / "examples/iris/handler.py").read_text()]
+
+
+def test_the_handler_page():
+    (code,) = blocks("docs/handlers.md", "python")
+    names = {"__name__": "page"}
+    exec(code, names)  # it holds its own assertions
+    assert names["harness"].forwards == [3]
+
+
+@pytest.mark.parametrize("page", ["docs/packing.md", "docs/ready-made.md"])
+def test_the_yaml_examples_are_accepted(page, tmp_path):
+    (text,) = blocks(page, "yaml")
+    (tmp_path / "model.yaml").write_text(text)
+    assert read_checked_yaml(tmp_path / "model.yaml") == yaml.safe_load(text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
