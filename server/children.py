@@ -30,7 +30,8 @@ class Child:
         """Kills it, unless it exits within `patience` seconds."""
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.wait(), patience)
+                async with asyncio.timeout(patience):
+                    await self.wait()
         finally:
             self.process.kill()
         return await self.wait()

@@ -16,14 +16,25 @@ _SWEEP_SECONDS = 5
 READ_BUFFER = memoryview(bytearray(256 << 10))
 
 
+def append_piece(pieces: list[bytes], piece: bytes) -> None:
+    """Joins tiny pieces, which would take many times the memory that they are counted for."""
+    if pieces and len(piece) + len(pieces[-1]) <= 1024:
+        pieces[-1] += piece
+    else:
+        pieces.append(piece)
+
+
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, port: "Port") -> None:
         self.port = port
         self.last_read = time.monotonic()
+        self._unsent = (0, self.last_read)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.port.connections.add(self)
+        # Finds a peer that vanished during a long call.
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.port.connections.discard(self)
@@ -36,6 +47,13 @@ class Connection(asyncio.BufferedProtocol):
     def end_stalled(self, before: float) -> None:
         """Gives up on requests that have not grown since that time."""
         raise NotImplementedError
+
+    def is_abandoned(self, now: float) -> bool:
+        """Whether it has long been idle, or its peer has stopped reading."""
+        size = self.transport.get_write_buffer_size()
+        if not size or size != self._unsent[0]:
+            self._unsent = (size, now)
+        return self._unsent[1] < now - STALL_SECONDS or (self.last_read < now - IDLE_SECONDS and not self.busy)
 
     def announce_end(self) -> None:
         """The port is draining."""
@@ -80,5 +98,5 @@ class Port:
         now = time.monotonic()
         for connection in list(self.connections):
             connection.end_stalled(now - STALL_SECONDS)
-            if connection.last_read < now - IDLE_SECONDS and not connection.busy:
+            if connection.is_abandoned(now):
                 connection.transport.abort()

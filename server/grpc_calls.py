@@ -12,7 +12,7 @@ from urllib.parse import quote
 from v2serve.envelopes.compression import inflate, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 
-from .connections import STALL_SECONDS, Connection, Port
+from .connections import STALL_SECONDS, Connection, Port, append_piece
 from .http2 import Headers, Http2Connection, Stream, encode_headers
 from .model import SizeLimits
 
@@ -26,6 +26,8 @@ _ENCODINGS = (b"identity", b"gzip", b"deflate")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _MAX_UNREAD_MESSAGES = 256
+# Bytes of each call, so that no upload shuts out health checks and small requests.
+_ALWAYS_ADMITTED = 16 << 10
 _PLAIN_IN_MESSAGES = "".join(map(chr, range(32, 127))).replace("%", "")
 _OPENING = encode_headers(
     [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
@@ -43,6 +45,7 @@ class GrpcPort(Port):
         self.limits = limits
         self.held_bytes = 0
         """Of messages that no method has taken yet. Until one is whole, its model is not known."""
+        self.inflating = asyncio.Semaphore(2)
 
     def connect(self) -> Connection:
         return _GrpcConnection(self)
@@ -83,18 +86,21 @@ class Call(Stream):
                 if self._pieces or self._expected:
                     raise InvalidRequest("the call ended in the middle of a message")
                 return None
-            self._arrival = asyncio.get_running_loop().create_future()
-            await self._arrival
+            await self._more()
         compressed, size, pieces = self._messages.popleft()
-        self._release(_PREFIX.size + size)
         if compressed:
-            return await asyncio.to_thread(self._inflate, b"".join(pieces))
+            async with self._port.inflating:
+                pieces = await asyncio.to_thread(self._inflate, b"".join(pieces))
+        self._release(_PREFIX.size + size)
         return pieces
 
     async def receive_only(self) -> list[bytes]:
-        message = await self.receive()
-        if message is None or ((self.receiving or self._held) and await self.receive() is not None):
-            raise InvalidRequest("expected one message in the call")
+        while self.receiving and len(self._messages) < 2:  # until it is taken, its bytes count against the port
+            await self._more()
+        if len(self._messages) > 1 or (self._messages and (self._pieces or self._expected)):
+            raise InvalidRequest("expected one message in the call, got more")
+        if (message := await self.receive()) is None:
+            raise InvalidRequest("expected one message in the call, got none")
         return message
 
     def send(self, message: bytes | None, trailers: bytes | None = None) -> None:
@@ -111,14 +117,14 @@ class Call(Stream):
         self._held += size
         port.held_bytes += size
         try:
-            if port.held_bytes > self._limits.queue_bytes and port.held_bytes > self._held:
+            if port.held_bytes > self._limits.queue_bytes and _ALWAYS_ADMITTED < self._held < port.held_bytes:
                 raise V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later")
             while len(data) >= self._missing:
                 self._pieces.append(bytes(data[: self._missing]))
                 data = data[self._missing :]
                 self._complete_part()
             if data:
-                self._pieces.append(bytes(data))
+                append_piece(self._pieces, bytes(data))
                 self._missing -= len(data)
         except V2Error as error:
             self._fail(error)
@@ -157,6 +163,10 @@ class Call(Stream):
     def _inflate(self, message: bytes) -> list[bytes]:
         deque(inflate(message, self._limits.request_bytes), 0)  # measured first, so that a bomb is never held
         return list(inflate(message, self._limits.request_bytes))
+
+    def _more(self) -> asyncio.Future[None]:
+        self._arrival = asyncio.get_running_loop().create_future()
+        return self._arrival
 
     def _wake(self) -> None:
         if self._arrival and not self._arrival.done():

@@ -127,9 +127,8 @@ class HttpConnection(Connection):
                 if method == b"CONNECT":
                     raise httptools.HttpParserError("this is no proxy") from None
                 fields = [b"%s: %s\r\n" % field for field in self._fields if field[0].lower() != b"upgrade"]
-                data = b"".join(
-                    [method, b" ", self._target, b" HTTP/1.1\r\n", *fields, b"\r\n", data[upgrade.args[0] :]]
-                )
+                opening = b"%s %s HTTP/%s\r\n" % (method, self._target, self._parser.get_http_version().encode())
+                data = b"".join([opening, *fields, b"\r\n", data[upgrade.args[0] :]])
                 self._parser, self._target, self._fields = httptools.HttpRequestParser(self), b"", []
 
     def _break_off(self, error: V2Error) -> None:

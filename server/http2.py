@@ -293,11 +293,10 @@ class Http2Connection(Connection):
             frames += (_HEAD.pack(size << 8 | _DATA, 0, stream.number), data[:size])
             self._window -= size
             stream.window -= size
+        self._blocked.pop(stream, None)  # to the back of the line, so that streams take turns
         if unsent:
             self._blocked[stream] = time.monotonic()
-        elif stream.trailers is None:
-            self._blocked.pop(stream, None)
-        else:
+        elif stream.trailers is not None:
             frames.append(self._headers_frame(stream, stream.trailers, _END_STREAM))
             if stream.receiving:  # tells the client to stop sending
                 frames.append(_frame(_RESET, 0, stream.number, _NO_ERROR.to_bytes(4)))

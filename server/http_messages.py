@@ -9,6 +9,8 @@ from typing import Any
 from v2serve.envelopes.compression import inflate, is_compressed, too_large
 from v2serve.envelopes.errors import Kind, V2Error
 
+from .connections import append_piece
+
 JSON_TYPE = b"Content-Type: application/json\r\n"
 
 
@@ -68,7 +70,7 @@ class HttpRequest:
 
     def add(self, chunk: bytes) -> None:
         if self.failure is None:
-            self._chunks.append(chunk)
+            append_piece(self._chunks, chunk)
             self._size += len(chunk)
             try:
                 if self._admit:

@@ -44,7 +44,8 @@ class Writer:
 
 class Reader:
     def __init__(self, descriptor: int) -> None:
-        self._memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        # Writable: torch ignores an array's read-only flag, and a handler's write to its input must not be a crash.
+        self._memory = mmap.mmap(descriptor, 0)
         self._lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def read(self, slot: int) -> memoryview:

@@ -46,7 +46,8 @@ class Worker:
             self._child = child = forker.fork(gpu_id, descriptors)
         self._tasks = [self._loop.create_task(self._watch_exit(child)), self._loop.create_task(self._watch_time())]
         try:
-            metadata = await asyncio.wait_for(self._metadata, plan.startup_timeout)
+            async with asyncio.timeout(plan.startup_timeout):  # wait_for can swallow a cancellation
+                metadata = await self._metadata
         except TimeoutError:
             raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
         if metadata is None:

@@ -17,6 +17,7 @@ class Keeper(Handler):
         self.random = [random.random(), np.random.random(), torch.rand(1).item()]
 
     def prepare(self, request):
+        torch.from_numpy(request["x"])[0] = 0  # torch only warns that it is read-only
         self.kept.append(request["x"][1:])
         return {"x": request["x"]}
 

@@ -17,6 +17,8 @@ from support.packing import pack, v2serve
 from support.servers import Server, free_ports, is_running, together, wait_until
 from v2serve.envelopes import Tensor
 from v2serve.envelopes.client import encode_request
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER
+from v2serve.envelopes.rest import decode_reply
 
 
 @pytest.fixture
@@ -108,7 +110,9 @@ def test_what_a_handler_keeps_is_never_overwritten_and_workers_draw_their_own_ra
 
         def send_large(value):
             request = encode_request([Tensor("x", "UINT8", np.full(200_000, value, np.uint8))])
-            return value, server.infer("keeper", *request)
+            answer = server.infer("keeper", *request)
+            outputs, _ = decode_reply(answer.body, answer.headers[JSON_LENGTH_HEADER])
+            return value, {name: output.data for name, output in outputs.items()}
 
         def enough():
             for value, answer in together([partial(send_large, next(values) % 256) for _ in range(2)]):

@@ -126,7 +126,7 @@ def test_large_bodies_head_requests_and_http_1_0(echo):
     with connect(echo.http) as (connection, replies):
         connection.sendall(post(large))
         assert read_reply(replies) == (200, large)
-        connection.sendall(post(b"unsent").replace(b"POST", b"HEAD") + post(b"old").replace(b"1.1", b"1.0"))
+        connection.sendall(post(b"unsent").replace(b"POST", b"HEAD") + post(b"old", *UPGRADE).replace(b"1.1", b"1.0"))
         assert [read_reply(replies, with_body=False), read_reply(replies)] == [(200, b""), (200, b"old")]
         assert replies.read() == b""
 
@@ -155,6 +155,12 @@ def test_a_broken_request_gets_its_error_after_the_answer_before_it(echo, monkey
         got, body = read_reply(replies)
         assert got == status and words in json.loads(body)["error"]
         assert replies.read() == b""
+
+
+def test_a_client_that_stops_reading_is_dropped(echo, monkeypatch):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.2)
+    with connect(echo.http) as (connection, _), pytest.raises(ConnectionError):
+        connection.sendall(post(bytes(LIMIT)) * 20)
 
 
 def test_an_http_caller_who_leaves_is_cancelled(echo):
@@ -286,6 +292,32 @@ def test_uploads_that_never_finish_are_bounded_together(echo):
         streams = [peer.call(message(bytes(LIMIT))[:-10], end=False) for _ in range(5)]
         assert peer.result(streams[-1])[0] == 14
         assert peer.ended == {streams[-1]}
+        assert peer.result(peer.call(message(bytes(10_000)))) == (0, message(bytes(10_000)))
+
+
+def test_a_whole_message_counts_until_its_call_has_ended(echo):
+    with connect(echo.grpc) as (connection, _):
+        peer = Peer(connection)
+        stream = peer.call(message(b"whole"), end=False)
+        peer.result(peer.call(message(b"later")))
+        assert echo.grpc_port.held_bytes == len(message(b"whole"))
+        peer.h2.end_stream(stream)
+        assert peer.result(stream) == (0, message(b"whole"))
+
+
+def test_a_small_answer_does_not_wait_for_all_of_a_large_one(echo):
+    with connect(echo.grpc) as (connection, _):
+        peer = Peer(connection, INITIAL_WINDOW_SIZE=1 << 30)
+        large, small = peer.call(message(bytes(LIMIT))), peer.call(message(b"small"))
+        assert peer.result(small) == (0, message(b"small"))
+        assert large not in peer.ended
+
+
+def test_tiny_pieces_are_joined():
+    pieces = []
+    for _ in range(2048):
+        connections.append_piece(pieces, b"ab")
+    assert pieces == [b"ab" * 512] * 4
 
 
 def test_a_reset_call_is_cancelled_and_one_too_many_is_refused(echo, monkeypatch):
