@@ -147,6 +147,9 @@ def compare(bench: Bench, everyone: list[Candidate], options: argparse.Namespace
     def in_rounds(listed: list[tuple[Candidate, str, int]]) -> list[dict[str, Any]]:
         return [bench.measure(*case, options.seconds) for _ in range(options.rounds) for case in listed]
 
+    for case in cases:
+        if "TorchServe" in case[0].server:  # Java takes some seconds of load to reach its speed
+            bench.measure(*case, 4 * options.seconds)
     runs = in_rounds(cases)
     # Last, as a crowd raises the memory that the server holds.
     ours = next(own for own in everyone if own.server == OURS)

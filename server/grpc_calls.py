@@ -110,7 +110,7 @@ class Call(Stream):
         data = b"" if message is None else _PREFIX.pack(0, len(message)) + message
         self.connection.send(self, opening, data, trailers)
 
-    def on_data(self, data: memoryview) -> None:
+    def on_data(self, data: bytes) -> None:
         if self._task is None:
             return
         port, size = self._port, len(data)
@@ -120,11 +120,11 @@ class Call(Stream):
             if port.held_bytes > self._limits.queue_bytes and _ALWAYS_ADMITTED < self._held < port.held_bytes:
                 raise V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later")
             while len(data) >= self._missing:
-                self._pieces.append(bytes(data[: self._missing]))
+                self._pieces.append(data[: self._missing])
                 data = data[self._missing :]
                 self._complete_part()
             if data:
-                append_piece(self._pieces, bytes(data))
+                append_piece(self._pieces, data)
                 self._missing -= len(data)
         except V2Error as error:
             self._fail(error)

@@ -58,8 +58,8 @@ class Stream:
         self.unsent: deque[memoryview] = deque()
         self.trailers: bytes | None = None
 
-    def on_data(self, data: memoryview) -> None:
-        """`data` is valid only during the call."""
+    def on_data(self, data: bytes) -> None:
+        """The next piece of the request's body."""
 
     def on_end(self) -> None:
         """The client has sent all."""
@@ -148,10 +148,11 @@ class Http2Connection(Connection):
                 start = position + _HEAD.size
                 if (stop := start + (word >> 8)) > end:
                     break
-                position = stop
                 if word & 255 == _DATA and not self._continued:
-                    self._on_data(flags, number & _MAX_ID, READ_BUFFER[start:stop])
+                    payload, position = _read_run(position, stop, end if not flags else stop)
+                    self._on_data(flags, number & _MAX_ID, payload)
                 else:
+                    position = stop
                     self._on_frame(word & 255, flags, number & _MAX_ID, READ_BUFFER[start:stop])
         except _Violation as violation:
             self.close(violation.args[0])
@@ -234,7 +235,7 @@ class Http2Connection(Connection):
         self._remembered = (block, headers) if unchanged else None
         return headers
 
-    def _on_data(self, flags: int, number: int, payload: memoryview) -> None:
+    def _on_data(self, flags: int, number: int, payload: bytes) -> None:
         self._received += len(payload)
         if self._received > _MAX_WINDOW // 2:
             self._write(_WINDOW_UPDATE, 0, 0, self._received.to_bytes(4))
@@ -242,7 +243,7 @@ class Http2Connection(Connection):
         if (stream := self._streams.get(number) or self._find(number)) and stream.receiving:
             stream.last_read = self.last_read
             stream.receiving = not flags & _END_STREAM
-            stream.on_data(_unpadded(flags, payload, 0) if flags & _PADDED else payload)
+            stream.on_data(bytes(_unpadded(flags, memoryview(payload), 0)) if flags & _PADDED else payload)
             if not stream.receiving and number in self._streams:
                 stream.on_end()
 
@@ -324,6 +325,16 @@ class Http2Connection(Connection):
 
 def _frame(kind: int, flags: int, number: int, payload: bytes) -> bytes:
     return _HEAD.pack(len(payload) << 8 | kind, flags, number) + payload
+
+
+def _read_run(start: int, stop: int, end: int) -> tuple[bytes, int]:
+    """A frame's payload, with those of the identical frames behind it: a large message is dozens. Also their end."""
+    step = stop - start
+    head = READ_BUFFER[start : start + _HEAD.size]
+    payloads = [READ_BUFFER[start + _HEAD.size : stop]]
+    while stop + step <= end and READ_BUFFER[stop : stop + _HEAD.size] == head:
+        payloads.append(READ_BUFFER[stop + _HEAD.size : (stop := stop + step)])
+    return b"".join(payloads), stop
 
 
 def _unpadded(flags: int, payload: memoryview, skip: int) -> memoryview:
