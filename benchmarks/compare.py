@@ -81,7 +81,8 @@ class Bench:
         elif self.workload == "embed":
             run, _ = self.ask(own, protocol, texts or len(self.rows) * (3 if clients > CLIENTS else 1), clients)
         elif self.workload == "image" and protocol == "json":
-            count = max(2 * clients, round(seconds * check.answered / check.seconds))
+            # A crowd needs several requests each, or the run is mostly their first uploads, with the workers idle.
+            count = max(clients * (6 if clients > CLIENTS else 2), round(seconds * check.answered / check.seconds))
             run, _ = self.ask(own, protocol, count, clients)
         elif protocol == "grpc":
             run = load.by_h2load(port, message, clients, seconds, self.folder, reply_bytes)
