@@ -52,7 +52,9 @@ def infer(
         print(dumps({**document, "parameters": reply_parameters} if reply_parameters else document).decode())
         return
     for tensor in outputs.values():
-        text = np.array2string(widen(readable(tensor)), max_line_width=100, precision=6, threshold=200, separator=", ")
+        # numpy's own format would write every number with an exponent, once one of them is small.
+        with np.printoptions(formatter={"float_kind": "{:.6g}".format}, linewidth=100, threshold=200):
+            text = np.array2string(widen(readable(tensor)), separator=", ")
         print(f"{tensor.name}  {tensor.datatype} {list(tensor.shape)}\n  " + text.replace("\n", "\n  "))
     for name, value in reply_parameters.items():
         print(f"{name} = {json.dumps(value)}")
