@@ -6,17 +6,18 @@ from enum import Enum
 
 
 class Kind(Enum):
-    INVALID = (400, "INVALID_ARGUMENT")
-    FORBIDDEN = (403, "PERMISSION_DENIED")
-    NOT_FOUND = (404, "NOT_FOUND")
-    TOO_LARGE = (413, "RESOURCE_EXHAUSTED")
-    INTERNAL = (500, "INTERNAL")
-    UNAVAILABLE = (503, "UNAVAILABLE")
-    DEADLINE = (504, "DEADLINE_EXCEEDED")
+    INVALID = (400, "INVALID_ARGUMENT", 3)
+    FORBIDDEN = (403, "PERMISSION_DENIED", 7)
+    NOT_FOUND = (404, "NOT_FOUND", 5)
+    TOO_LARGE = (413, "RESOURCE_EXHAUSTED", 8)
+    INTERNAL = (500, "INTERNAL", 13)
+    UNAVAILABLE = (503, "UNAVAILABLE", 14)
+    DEADLINE = (504, "DEADLINE_EXCEEDED", 4)
 
-    def __init__(self, http: int, grpc: str) -> None:
+    def __init__(self, http: int, grpc: str, grpc_code: int) -> None:
         self.http = http
         self.grpc = grpc
+        self.grpc_code = grpc_code
 
     @classmethod
     def from_http(cls, status: int) -> "Kind":

@@ -16,7 +16,7 @@ _ATTENTION = "v2serve_by_row"
 
 
 def make_unpadded(encoder: Any) -> bool:
-    """Changes the encoder in place for `encode_unpadded`, if that gives the same results. On a GPU it does not pay."""
+    """Changes the encoder in place for `encode_unpadded`, if it is on a CPU and that gives the same results."""
     # Other architectures may count positions otherwise, or attend within windows.
     if encoder.device.type != "cpu" or encoder.config.model_type != "bert" or encoder.config.is_decoder:
         return False

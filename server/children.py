@@ -26,14 +26,8 @@ class Child:
         await self._exited.wait()
         return int(self.process.returncode)
 
-    async def end(self, patience: float = 0) -> int:
-        """Kills it, unless it exits within `patience` seconds."""
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await self.wait()
-        finally:
-            self.process.kill()
+    async def end(self) -> int:
+        self.process.kill()
         return await self.wait()
 
     def _watch(self) -> None:

@@ -20,8 +20,6 @@ logger = logging.getLogger("v2serve")
 
 _PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
 _UNIMPLEMENTED = 12
-_CODES = {"INVALID_ARGUMENT": 3, "DEADLINE_EXCEEDED": 4, "NOT_FOUND": 5, "PERMISSION_DENIED": 7}
-_CODES |= {"RESOURCE_EXHAUSTED": 8, "INTERNAL": 13, "UNAVAILABLE": 14}
 _ENCODINGS = (b"identity", b"gzip", b"deflate")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -189,7 +187,7 @@ class Call(Stream):
         return self.send(last, _SUCCESS)
 
     def _fail(self, error: V2Error) -> None:
-        self._end_with(_CODES[error.kind.grpc], error.message)
+        self._end_with(error.kind.grpc_code, error.message)
 
     def _end_with(self, code: int, message: str) -> None:
         self.on_close()

@@ -3,28 +3,23 @@
 import http.client
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.processes import free_ports
 from support import ROOT
 from support.bodies import Answer
 from support.packing import V2SERVE
 from v2serve.archives.properties import format_properties, read_properties
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def wait_until(condition, seconds=120):
