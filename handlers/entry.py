@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
+from v2serve.envelopes.allocator import keep_freed_memory
 from v2serve.envelopes.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.json_writer import dumps
@@ -43,6 +44,8 @@ class Entry:
 
     def __init__(self) -> None:
         stock_server.stand_aside()
+        stock_server.read_with_buffer()
+        keep_freed_memory()
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fill the server's log
 
     def preload(self, model_dir: Path, on_cpu: bool) -> None:

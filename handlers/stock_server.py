@@ -1,9 +1,11 @@
-"""What a worker must do for itself to be safe under a stock TorchServe."""
+"""What a worker must do for itself to be safe, and quick, under a stock TorchServe."""
 
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +23,22 @@ def stand_aside() -> None:
         name = f"ts.torch_handler.request_envelope.{envelope}"
         sys.modules[name] = module = ModuleType(name)
         vars(module)["PassThrough"] = type("PassThrough", (), {"__init__": _keep_handle, "__module__": name})
+
+
+def read_with_buffer() -> None:
+    """TorchServe's worker asks the kernel for each field of a request, and copies a large body several times over."""
+    protocol = sys.modules.get("ts.protocol.otf_message_handler")
+    if protocol is None or not hasattr(protocol, "_retrieve_buffer"):
+        return
+    stock = protocol._retrieve_buffer
+    reader_of = lru_cache(1)(lambda connection: connection.makefile("rb"))
+
+    def retrieve(connection: socket.socket, length: int) -> Any:
+        data = reader_of(connection).read(max(length, 0))
+        # Short only at the end of the stream, which TorchServe has its own way to meet.
+        return data if len(data) >= length else stock(connection, length)
+
+    vars(protocol)["_retrieve_buffer"] = retrieve
 
 
 def max_response_bytes() -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import uvloop
 
 from v2serve.archives.server_config import ServerConfig, read_server_config
+from v2serve.envelopes.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 
 from .banner import print_banner
@@ -23,7 +24,7 @@ from .machine import Machine
 from .metrics import Metrics
 from .model import SizeLimits
 from .options import Options, StartError
-from .process import configure_logging, keep_freed_memory, suit_any_user
+from .process import configure_logging, suit_any_user
 from .repository import Repository
 from .store import Store
 

@@ -14,10 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from v2serve.archives.entry_module import ENTRY_MODULE
+from v2serve.envelopes.allocator import keep_freed_memory
 
 from . import worker
 from .frames import ORDER_BYTES
-from .process import configure_logging, keep_freed_memory
+from .process import configure_logging
 
 
 def main(control_descriptor: str, folder: str, window: str, device: str) -> None:

@@ -19,6 +19,13 @@ _MAX_SOCKET_PATH = 100
 LARGEST_SIZE = (1 << 31) - 1
 # Ways out of the scratch folder, or around our envelope's limits.
 _OVERRULED = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")
+# TorchServe copies a whole window into one growing buffer. Past Netty's pool of 16 MiB blocks, each growth is fresh
+# memory, zeroed. These give one pool of 128 MiB blocks, and let Netty skip the zeroing.
+BUFFER_FLAGS = (
+    *(f"-Dio.netty.allocator.{flag}" for flag in ("maxOrder=14", "numDirectArenas=1", "numHeapArenas=0")),
+    "-Dio.netty.tryReflectionSetAccessible=true",
+    "--add-opens=java.base/java.nio=ALL-UNNAMED",
+)
 
 
 def find_java() -> str:
@@ -57,6 +64,7 @@ class JavaServer:
             f"-Djava.io.tmpdir={self._folder}",
             f"-Dlog4j.configurationFile={Path(__file__).with_name('log4j2.xml').as_uri()}",
             "-XX:-UsePerfData",
+            *BUFFER_FLAGS,
             *("-cp", str(home / "frontend" / "*"), "org.pytorch.serve.ModelServer"),
             *("--python", sys.executable, "-f", str(self._write_config()), "-s", str(self._folder)),
             *("-ncs", "--disable-token-auth", "--enable-model-api"),
@@ -106,6 +114,7 @@ class JavaServer:
             **{f"grpc_{api}_port": "0" for api in ("inference", "management")},
             "allowed_urls": "none",
             "decode_input_request": "false",
+            "prefer_direct_buffer": "true",
             # The front and the envelope hold the limits, and word the refusals.
             "max_request_size": str(LARGEST_SIZE),
             "max_response_size": str(LARGEST_SIZE),
