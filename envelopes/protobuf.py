@@ -36,7 +36,7 @@ _TYPED_FIELDS: dict[str, tuple[str, Any]] = {
 }
 
 
-def read_route(pieces: list[bytes]) -> tuple[str, str]:
+def read_route(pieces: list[Buffer]) -> tuple[str, str]:
     """The model's name and version, without copying a large request's tensors."""
     body = pieces[0] if len(pieces) == 1 else _before_last_tensor(pieces) or b"".join(pieces)
     message, _ = _parse(body, keep=(_MODEL_NAME, _MODEL_VERSION))
@@ -150,7 +150,7 @@ def _parse(body: Buffer, keep: tuple[int, ...] | None = None) -> tuple[Any, list
     return message, [] if keep else message.raw_input_contents[:]
 
 
-def _before_last_tensor(pieces: list[bytes]) -> Buffer | None:
+def _before_last_tensor(pieces: list[Buffer]) -> Buffer | None:
     """All the other fields, in the usual case that raw contents run from the first piece to the end."""
     first = memoryview(pieces[0] if pieces else b"")
     with suppress(DecodeError, IndexError):

@@ -16,14 +16,6 @@ _SWEEP_SECONDS = 5
 READ_BUFFER = memoryview(bytearray(256 << 10))
 
 
-def append_piece(pieces: list[bytes], piece: bytes) -> None:
-    """Joins tiny pieces, which would take many times the memory that they are counted for."""
-    if pieces and len(piece) + len(pieces[-1]) <= 1024:
-        pieces[-1] += piece
-    else:
-        pieces.append(piece)
-
-
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, port: "Port") -> None:
         self.port = port

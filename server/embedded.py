@@ -12,7 +12,6 @@ from v2serve.envelopes.messages import Reply
 from .children import Children, back_off
 from .engine import Deployment, LoadError, Payload, Runner, deadline_passed, queue_full
 from .forker_handle import Forker
-from .shared_windows import SLOT_BYTES
 from .worker_handle import Worker
 
 logger = logging.getLogger("v2serve")
@@ -147,7 +146,7 @@ class Pool:
         observe_wait = self._deployment.metrics.queue_wait.observe
         while self._queue and len(window) < most:
             future, (payload, queued_at) = next(iter(self._queue.items()))
-            if window and size + payload.size > SLOT_BYTES:
+            if window and size + payload.size > self._plan.window_bytes:
                 break
             del self._queue[future]
             if future.done():

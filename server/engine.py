@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from v2serve.archives.reader import UnpackedModel
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Reply
+from v2serve.envelopes.messages import Buffer, Reply
 
 from .metrics import ModelMetrics
 from .model_plan import ModelPlan
@@ -20,7 +20,7 @@ class LoadError(Exception):
 class Payload:
     """A request's body, not decoded and not joined."""
 
-    chunks: list[bytes]
+    chunks: list[Buffer]
     size: int
     """In bytes, after decompression."""
     headers: dict[str, str]

@@ -9,12 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
+from v2serve.envelopes.messages import Buffer
+
 _LENGTHS = struct.Struct("<IQ")
 # An order to the forker is padded to this size, so that two cannot be read as one.
 ORDER_BYTES = 8
 
 
-def frame(head: Any, bodies: Sequence[bytes]) -> list[bytes]:
+def frame(head: Any, bodies: Sequence[Buffer]) -> list[Buffer]:
     encoded = marshal.dumps(head)
     return [_LENGTHS.pack(len(encoded), sum(map(len, bodies))) + encoded, *bodies]
 

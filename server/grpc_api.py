@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from v2serve.envelopes.descriptors import POOL, SERVICE_NAME, message_class
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
-from v2serve.envelopes.messages import PROTOCOL_HEADER
+from v2serve.envelopes.messages import PROTOCOL_HEADER, Buffer
 from v2serve.envelopes.protobuf import read_route
 
 from .engine import Payload
@@ -115,7 +115,7 @@ def _reflection() -> Any:
     return ReflectionServicer([SERVICE_NAME, _HEALTH_SERVICE, _REFLECTION_SERVICE], POOL)
 
 
-def _parse(kind: Any, pieces: list[bytes]) -> Any:
+def _parse(kind: Any, pieces: list[Buffer]) -> Any:
     try:
         return kind.FromString(b"".join(pieces))
     except (DecodeError, UnicodeDecodeError):

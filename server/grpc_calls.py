@@ -11,8 +11,10 @@ from urllib.parse import quote
 
 from v2serve.envelopes.compression import inflate, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
+from v2serve.envelopes.messages import Buffer
 
-from .connections import STALL_SECONDS, Connection, Port, append_piece
+from .bodies import Body
+from .connections import STALL_SECONDS, Connection, Port
 from .http2 import Headers, Http2Connection, Stream, encode_headers
 from .model import SizeLimits
 
@@ -61,12 +63,12 @@ class Call(Stream):
         super().__init__(connection, number)
         self._port = connection.port
         self._headers = headers
-        self._pieces: list[bytes] = []
+        self._part = Body()
         self._limits = connection.port.limits()
         self._held = 0
         self._missing = _PREFIX.size
         self._expected: tuple[int, int] | None = None
-        self._messages: deque[tuple[int, int, list[bytes]]] = deque()
+        self._messages: deque[tuple[int, int, list[Buffer]]] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self._opening: bytes | None = _OPENING
         self._task: asyncio.Task[None] | None = asyncio.create_task(self._run())
@@ -77,11 +79,11 @@ class Call(Stream):
         found = _TIMEOUT.fullmatch(self._headers[b"grpc-timeout"]) if b"grpc-timeout" in self._headers else None
         return min(int(found[1]) * _SECONDS[found[2]], 1e6) if found else None
 
-    async def receive(self) -> list[bytes] | None:
+    async def receive(self) -> list[Buffer] | None:
         """The next message, in pieces, or None after the last."""
         while not self._messages:
             if not self.receiving:
-                if self._pieces or self._expected:
+                if self._part.size or self._expected:
                     raise InvalidRequest("the call ended in the middle of a message")
                 return None
             await self._more()
@@ -92,10 +94,10 @@ class Call(Stream):
         self._release(_PREFIX.size + size)
         return pieces
 
-    async def receive_only(self) -> list[bytes]:
+    async def receive_only(self) -> list[Buffer]:
         while self.receiving and len(self._messages) < 2:  # until it is taken, its bytes count against the port
             await self._more()
-        if len(self._messages) > 1 or (self._messages and (self._pieces or self._expected)):
+        if len(self._messages) > 1 or (self._messages and (self._part.size or self._expected)):
             raise InvalidRequest("expected one message in the call, got more")
         if (message := await self.receive()) is None:
             raise InvalidRequest("expected one message in the call, got none")
@@ -117,13 +119,14 @@ class Call(Stream):
         try:
             if port.held_bytes > self._limits.queue_bytes and _ALWAYS_ADMITTED < self._held < port.held_bytes:
                 raise V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later")
-            while len(data) >= self._missing:
-                self._pieces.append(data[: self._missing])
-                data = data[self._missing :]
+            left = memoryview(data)
+            while len(left) >= self._missing:
+                self._part.add(left[: self._missing])
+                left = left[self._missing :]
                 self._complete_part()
-            if data:
-                append_piece(self._pieces, data)
-                self._missing -= len(data)
+            if left:
+                self._part.add(left)
+                self._missing -= len(left)
         except V2Error as error:
             self._fail(error)
 
@@ -136,29 +139,32 @@ class Call(Stream):
 
     def on_close(self) -> None:
         self._release(self._held)
+        self._part = Body()
+        self._messages.clear()
         if self._task:
             self._task.cancel()
             self._task = None
 
     def _complete_part(self) -> None:
         """A prefix, or the message that it announced."""
-        pieces, self._pieces = self._pieces, []
+        pieces = self._part.pieces
         if self._expected is None:
             self._expected = _, self._missing = _PREFIX.unpack(b"".join(pieces))
             if self._missing > self._limits.request_bytes:
                 raise too_large(self._limits.request_bytes)
+            self._part = Body(self._missing)
         elif len(self._messages) == _MAX_UNREAD_MESSAGES:
             raise V2Error(Kind.TOO_LARGE, f"the call is over {_MAX_UNREAD_MESSAGES} messages ahead of their answers")
         else:
             self._messages.append((*self._expected, pieces))
-            self._expected, self._missing = None, _PREFIX.size
+            self._expected, self._missing, self._part = None, _PREFIX.size, Body()
             self._wake()
 
     def _release(self, size: int) -> None:
         self._held -= size
         self._port.held_bytes -= size
 
-    def _inflate(self, message: bytes) -> list[bytes]:
+    def _inflate(self, message: bytes) -> list[Buffer]:
         deque(inflate(message, self._limits.request_bytes), 0)  # measured first, so that a bomb is never held
         return list(inflate(message, self._limits.request_bytes))
 

@@ -48,6 +48,7 @@ class HttpConnection(Connection):
         self._fields: list[tuple[bytes, bytes]] = []
         self._head_bytes = 0
         self._arriving: HttpRequest | None = None
+        self._room: memoryview | None = None
         self._open: deque[HttpRequest] = deque()
         self._task: asyncio.Task[None] | None = None
         self._writable = True
@@ -59,11 +60,15 @@ class HttpConnection(Connection):
         return bool(self._open or self._target) and not self._ending
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return READ_BUFFER
+        self._room = self._arriving.body.room() if self._arriving else None
+        return self._room or READ_BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
         self.last_read = time.monotonic()
         if self._parser is None:  # the rest is dropped
+            return
+        if self._room and self._arriving:
+            self._on_read_in_place(self._arriving, nbytes, whole=nbytes == len(self._room))
             return
         self._head_bytes += nbytes
         try:
@@ -108,14 +113,28 @@ class HttpConnection(Connection):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._parser, self._ending = None, True
+        self._parser, self._arriving, self._room, self._ending = None, None, None, True
+        self._open.clear()  # their bodies must not wait for the garbage collector
         if self._task:
             self._task.cancel()
+            self._task = None
 
     def end_stalled(self, before: float) -> None:
         if self.last_read < before and (self._arriving or self._target) and not self._paused:
             self._break_off(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
             self._advance()
+
+    def _on_read_in_place(self, request: HttpRequest, size: int, whole: bool) -> None:
+        """A large body goes straight to shared memory. The parser has not seen it, so a new one takes over after it."""
+        self._room = None
+        request.body.size += size
+        request.grew()
+        if request.failure:
+            self._parser = self._arriving = None
+        elif whole:
+            self._parser = httptools.HttpRequestParser(self)
+            self.on_message_complete()
+        self._advance()
 
     def _feed(self, data: bytes | memoryview) -> None:
         while True:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 
 import hpack
+import numpy as np
 
 from .connections import READ_BUFFER, Connection, Port
 
@@ -330,11 +331,13 @@ def _frame(kind: int, flags: int, number: int, payload: bytes) -> bytes:
 def _read_run(start: int, stop: int, end: int) -> tuple[bytes, int]:
     """A frame's payload, with those of the identical frames behind it: a large message is dozens. Also their end."""
     step = stop - start
-    head = READ_BUFFER[start : start + _HEAD.size]
-    payloads = [READ_BUFFER[start + _HEAD.size : stop]]
-    while stop + step <= end and READ_BUFFER[stop : stop + _HEAD.size] == head:
-        payloads.append(READ_BUFFER[stop + _HEAD.size : (stop := stop + step)])
-    return b"".join(payloads), stop
+    if step < _MAX_FRAME_BYTES // 4 or (count := (end - start) // step) < 2:
+        return bytes(READ_BUFFER[start + _HEAD.size : stop]), stop
+    frames = np.ndarray((count, step), np.uint8, READ_BUFFER, start)
+    heads = frames[:, : _HEAD.size].tobytes()
+    while not heads.startswith(heads[: _HEAD.size] * count):
+        count -= 1
+    return frames[:count, _HEAD.size :].tobytes(), start + count * step
 
 
 def _unpadded(flags: int, payload: memoryview, skip: int) -> memoryview:

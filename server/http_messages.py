@@ -8,8 +8,9 @@ from typing import Any
 
 from v2serve.envelopes.compression import inflate, is_compressed, too_large
 from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.messages import Buffer
 
-from .connections import append_piece
+from .bodies import Body
 
 JSON_TYPE = b"Content-Type: application/json\r\n"
 
@@ -17,7 +18,7 @@ JSON_TYPE = b"Content-Type: application/json\r\n"
 class HttpRequest:
     __slots__ = (
         *("method", "target", "fields", "headers", "keep_alive", "complete", "failure"),
-        *("_invite", "_chunks", "_size", "_admit", "_waiter"),
+        *("body", "_invite", "_declared", "_admit", "_waiter"),
     )
 
     def __init__(
@@ -37,8 +38,9 @@ class HttpRequest:
         self.complete = False
         self.failure: V2Error | None = None
         self._invite = invite
-        self._chunks: list[bytes] = []
-        self._size = 0
+        # The parser has checked that it is a number, of 64 bits at most, and that the body is not chunked as well.
+        self._declared = int(self.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
+        self.body = Body(self._declared)
         self._admit: Callable[[int], None] | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -46,37 +48,38 @@ class HttpRequest:
         value = self.headers.get(name)
         return None if value is None else value.decode("latin-1").strip()
 
-    async def read(self, limit: int, hold: Callable[[int], None] = lambda size: None) -> tuple[list[bytes], int]:
+    async def read(self, limit: int, hold: Callable[[int], None] = lambda size: None) -> tuple[list[Buffer], int]:
         """The chunks as they came, and their size once inflated. `hold` is told the size so far, and may refuse it."""
         compressed = b"content-encoding" in self.headers and is_compressed(self.header(b"content-encoding"))
-        if self._size > limit:
+        if self._declared > limit or self.body.size > limit:
             raise too_large(limit)
-        hold(self._size)
+        hold(self.body.size)
         if not self.complete:
             await self._wait_for_rest(limit, hold)
         if not compressed:
-            return self._chunks, self._size
+            return self.body.pieces, self.body.size
         # Measured and dropped: the worker inflates it again, and the front never holds a bomb.
-        body = b"".join(self._chunks)
-        self._chunks = [body]
-        size = max(self._size, await asyncio.to_thread(lambda: sum(map(len, inflate(body, limit)))))
+        body, self.body = b"".join(self.body.pieces), Body()
+        size = max(len(body), await asyncio.to_thread(lambda: sum(map(len, inflate(body, limit)))))
         hold(size)
-        return self._chunks, size
+        return [body], size
 
     @property
     def unread(self) -> int:
         """Bytes that are held with no limit on them yet."""
-        return 0 if self._admit else self._size
+        return 0 if self._admit else self.body.size
 
     def add(self, chunk: bytes) -> None:
         if self.failure is None:
-            append_piece(self._chunks, chunk)
-            self._size += len(chunk)
-            try:
-                if self._admit:
-                    self._admit(self._size)
-            except V2Error as error:
-                self.fail(error)
+            self.body.add(chunk)
+            self.grew()
+
+    def grew(self) -> None:
+        try:
+            if self._admit:
+                self._admit(self.body.size)
+        except V2Error as error:
+            self.fail(error)
 
     def end(self) -> None:
         self.complete = self.failure is None
@@ -84,7 +87,7 @@ class HttpRequest:
             self._waiter.set_result(None)
 
     def fail(self, error: V2Error) -> None:
-        self.failure, self._chunks = self.failure or error, []
+        self.failure, self.body = self.failure or error, Body()
         self.end()
 
     async def _wait_for_rest(self, limit: int, hold: Callable[[int], None]) -> None:
@@ -93,9 +96,6 @@ class HttpRequest:
                 raise too_large(limit)
             hold(size)
 
-        declared = (self.header(b"content-length") or "").lstrip("0")
-        if int(declared or 0) > limit:  # the parser has checked that it is a number, of 64 bits at most
-            raise too_large(limit)
         if self.failure is None:
             self._admit, self._waiter = admit, asyncio.get_running_loop().create_future()
             self._invite((self.header(b"expect") or "").lower() == "100-continue")

@@ -18,6 +18,8 @@ DEFAULT_STARTUP_TIMEOUT = 600
 # Each worker holds its own weights. Past this many, spare cores become threads instead.
 MAX_DEFAULT_CPU_WORKERS = 4
 _WORKER_BASE_BYTES = 400 << 20
+# On a CPU a larger window only falls out of the cache. A GPU needs many rows, even of images sent as JSON.
+_CPU_WINDOW_BYTES, _GPU_WINDOW_BYTES = 8 << 20, 128 << 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ModelPlan:
     """One entry for each worker; None is the CPU."""
     threads: int | None
     window: int
+    window_bytes: int
     delay_ms: int
     queue_size: int
     response_timeout: int
@@ -64,6 +67,7 @@ def plan_model(
         gpu_ids=[gpus[(first_gpu + index) % len(gpus)] if gpus else None for index in range(workers)],
         threads=None if "OMP_NUM_THREADS" in os.environ else max(1, machine.cores // workers),
         window=count("batchSize", default=TORCHSERVE_DEFAULTS["batchSize"] if "batchSize" in filled_in else 1),
+        window_bytes=_GPU_WINDOW_BYTES if gpus else _CPU_WINDOW_BYTES,
         delay_ms=count("maxBatchDelay"),
         queue_size=count("jobQueueSize", "job_queue_size", DEFAULT_QUEUE_SIZE),
         response_timeout=count("responseTimeout", "default_response_timeout", DEFAULT_RESPONSE_TIMEOUT),

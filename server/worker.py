@@ -17,12 +17,12 @@ from v2serve.envelopes.messages import DESCRIBE_HEADER, Reply
 from v2serve.envelopes.stats import WindowStats
 
 from .frames import frame, receive
-from .shared_windows import Reader
+from .shared_memory import Reader
 
 
 def serve(connection: socket.socket, shared: int | None, folder: Path, gpu_id: int | None, window: int) -> None:
     connection.setblocking(True)
-    windows = None if shared is None else Reader(shared)
+    slots = None if shared is None else Reader(shared)
     context = make_context(folder, gpu_id, window)
     handle = importlib.import_module(ENTRY_MODULE).handle
     handle(None, context)
@@ -34,12 +34,13 @@ def serve(connection: socket.socket, shared: int | None, folder: Path, gpu_id: i
 
     def answer_next() -> tuple[list[Reply], WindowStats]:
         """A function of its own, so that no view of the window outlives it."""
-        (slot, requests), view = receive(connection)
-        if windows and slot is not None:
-            view = windows.read(slot)
-        start = 0
-        bodies = [view[start : (start := start + size)] for size, _ in requests]
-        headers = [own for _, own in requests]
+        requests, inline = receive(connection)
+        bodies, headers, start = [], [], 0
+        for slot, size, own in requests:
+            bodies.append(
+                slots.read(slot, size) if slots and slot is not None else inline[start : (start := start + size)]
+            )
+            headers.append(own)
         if metadata.get("reads_headers"):
             headers = _show_to_handler(headers, context)
         return handle.envelope.answer(bodies, headers, context)  # type: ignore[no-any-return]
@@ -48,7 +49,7 @@ def serve(connection: socket.socket, shared: int | None, folder: Path, gpu_id: i
         while True:
             replies, stats = answer_next()
             outline = [(reply.status, reply.json_length, len(reply.body)) for reply in replies]
-            head = (outline, stats.seconds, stats.forwards, windows and windows.free_slot())
+            head = (outline, stats.seconds, stats.forwards, slots.done_with() if slots else ())
             connection.sendall(b"".join(frame(head, [reply.body for reply in replies])))
 
 

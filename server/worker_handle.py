@@ -1,16 +1,14 @@
 """The front's side of one embedded worker: its process, its socket and the window that it holds."""
 
 import asyncio
-import os
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from v2serve.envelopes.messages import Reply
+from v2serve.envelopes.messages import Buffer, Reply
 
-from . import shared_windows
+from . import shared_memory
 from .children import describe_exit
 from .engine import Deployment, LoadError, Payload, worker_lost
 from .forker_handle import Forked, Forker
@@ -26,8 +24,8 @@ class Worker:
         self._metadata: asyncio.Future[dict[str, Any] | None] = self._loop.create_future()
         self._protocol = FrameProtocol(self._on_frame, self._on_lost)
         self._child: Forked | None = None
-        self._shared: shared_windows.Writer | None = None
-        self._free_slot: int | None = None
+        self._lent: dict[int, Buffer] = {}
+        """The shared slots that the worker may still read, kept from being used again."""
         self._tasks: list[asyncio.Task[None]] = []
         self._window: list[asyncio.Future[Reply]] = []
         self._sent_at = 0.0
@@ -36,14 +34,10 @@ class Worker:
     async def start(self, forker: Forker, gpu_id: int | None) -> dict[str, Any]:
         plan = self._deployment.plan
         ours, theirs = socket.socketpair()
-        with theirs, ExitStack() as cleanup:
+        with theirs:
             await self._loop.create_unix_connection(lambda: self._protocol, sock=ours)
-            descriptors = [theirs.fileno()]
-            if (shared := shared_windows.create()) is not None:
-                cleanup.callback(os.close, shared)
-                descriptors.append(shared)
-                self._shared, self._free_slot = shared_windows.Writer(shared), 0
-            self._child = child = forker.fork(gpu_id, descriptors)
+            shared = shared_memory.slots()
+            self._child = child = forker.fork(gpu_id, [theirs.fileno(), *([shared.descriptor] if shared else [])])
         self._tasks = [self._loop.create_task(self._watch_exit(child)), self._loop.create_task(self._watch_time())]
         try:
             async with asyncio.timeout(plan.startup_timeout):  # wait_for can swallow a cancellation
@@ -61,14 +55,16 @@ class Worker:
     def send(self, window: list[tuple[asyncio.Future[Reply], Payload]]) -> None:
         self._window = [future for future, _ in window]
         self._sent_at = time.monotonic()
-        requests = [(sum(map(len, payload.chunks)), payload.headers) for _, payload in window]
-        chunks = [chunk for _, payload in window for chunk in payload.chunks]
-        slot = self._free_slot if shared_windows.suits(sum(map(len, chunks))) else None
-        if self._shared and slot is not None:
-            self._shared.write(slot, chunks)
-            chunks = []
+        requests, chunks = [], []
+        for _, payload in window:
+            slot = shared_memory.slot_of(payload.chunks)
+            requests.append((slot, sum(map(len, payload.chunks)), payload.headers))
+            if slot is None:
+                chunks += payload.chunks
+            else:
+                self._lent[slot] = payload.chunks[0]
         if not self._protocol.transport.is_closing():  # if it is, `end` is about to fail the window
-            self._protocol.transport.writelines(frame((slot, requests), chunks))
+            self._protocol.transport.writelines(frame(requests, chunks))
 
     async def end(self) -> str:
         """Returns what became of it, for the log."""
@@ -77,13 +73,13 @@ class Worker:
         for future in self._window:
             if not future.done():
                 future.set_exception(worker_lost(self._deployment.name))
-        self._shared = None
         if self._child is None:
             return "could not be started"
         self._protocol.transport.abort()
         # An idle worker exits by itself, and runs its handler's exit hooks.
         loading = not self._metadata.done() or self._metadata.cancelled()
         status = await self._child.end(patience=0 if self._hung or loading else 1)
+        self._lent.clear()
         return f"gave no answer in {self._deployment.plan.response_timeout} s" if self._hung else describe_exit(status)
 
     def _on_frame(self, head: Any, bodies: memoryview) -> None:
@@ -93,13 +89,15 @@ class Worker:
         if self.lost.is_set() or self._metadata.cancelled():
             return
         answered, self._window = self._window, []
-        replies, seconds, forwards, self._free_slot = head
+        replies, seconds, forwards, done_with = head
         self._on_idle(self)  # first, so that the worker computes while the replies are written
         start = 0
         for future, (status, json_length, size) in zip(answered, replies, strict=True):
             if not future.done():
                 future.set_result(Reply(status, bytes(bodies[start : start + size]), json_length))
             start += size
+        for slot in done_with:
+            del self._lent[slot]
         self._loop.call_soon(self._deployment.metrics.count_window, seconds, forwards)
 
     def _on_lost(self) -> None:

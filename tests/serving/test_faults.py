@@ -8,6 +8,7 @@ import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -62,6 +63,28 @@ def busy(server, folder):
 
 def queued(server, count):
     wait_until(lambda: server.metric("queue_depth", model="lab") == count)
+
+
+def test_large_requests_hold_no_shared_memory_once_answered_refused_or_lost(server):
+    def send_large(**parameters):
+        values = list(range(60_000))  # many forwards' worth of rows, and some 400 kB
+        answer = server.infer("lab", body(tensor("x", values), **parameters))
+        return answer.status if answer.status != 200 else answer["y"].tolist() == [2 * value for value in values]
+
+    def pages():
+        links = Path(f"/proc/{server.process.pid}/fd").iterdir()
+        return next(link.stat().st_blocks for link in links if "v2serve-bodies" in str(link.resolve()))
+
+    assert send_large() is True
+    one = pages()
+    assert send_large(act="die") == 503
+    wait_until(lambda: send(server).status == 200)
+    assert [send_large(), send_large(sleep="no number"), *(send_large() for _ in range(10))] == [
+        True,
+        400,
+        *[True] * 10,
+    ]
+    assert 0 < pages() <= 4 * one  # an error's traceback may hold its slot until the next collection
 
 
 def test_a_full_queue_is_a_quick_503_and_the_queued_are_served(server, folder):

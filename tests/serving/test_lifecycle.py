@@ -119,7 +119,7 @@ def test_what_a_handler_keeps_is_never_overwritten_and_workers_draw_their_own_ra
                 sent[answer["pid"][0]].append(value)
                 firsts[answer["pid"][0]] = tuple(answer["random"])
                 kept[answer["pid"][0]] = max(kept[answer["pid"][0]], answer["kept"].tolist(), key=len)
-            return len(sent) == 2 and min(map(len, sent.values())) > 6  # more than there are shared slots
+            return len(sent) == 2 and min(map(len, sent.values())) > 6
 
         values, kept = itertools.count(), defaultdict(list)
         wait_until(enough)

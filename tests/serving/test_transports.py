@@ -7,8 +7,10 @@ import random
 import socket
 import struct
 import threading
+import time
 from collections import defaultdict
 from contextlib import contextmanager
+from itertools import pairwise
 
 import grpc
 import h2.connection
@@ -20,7 +22,7 @@ from hyperframe import frame as frames
 
 from support.servers import together, wait_until
 from v2serve.envelopes import InvalidRequest
-from v2serve.server import connections, http2
+from v2serve.server import connections, http2, shared_memory
 from v2serve.server.grpc_calls import GrpcPort
 from v2serve.server.http1 import HttpPort
 from v2serve.server.http_messages import HttpResponse
@@ -78,10 +80,12 @@ class Echo:
 @pytest.fixture
 def echo(monkeypatch):
     monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.05)
+    slots = shared_memory.Slots()
+    monkeypatch.setattr(shared_memory, "slots", lambda: slots)
     running = Echo()
     yield running
     try:
-        wait_until(lambda: not running.grpc_port.held_bytes, 5)
+        wait_until(lambda: not running.grpc_port.held_bytes and slots.free == shared_memory.SLOTS, 5)
     finally:
         running.stop()
     assert not running.errors
@@ -121,6 +125,34 @@ def test_pipelined_requests_are_answered_in_order_however_they_are_cut(echo, ste
         assert replies.read() == b""
 
 
+@pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "none to be had"])
+@pytest.mark.parametrize("seed", range(3))
+def test_large_bodies_that_look_like_requests_stay_bodies_however_they_are_cut(echo, monkeypatch, seed, shared):
+    if not shared:
+        monkeypatch.setattr(shared_memory, "slots", lambda: None)
+    chance = random.Random(seed)
+    sizes = [shared_memory.MIN_BYTES, 9, 700_000, 300_001, shared_memory.MIN_BYTES - 1, 2_000_000, 100_000]
+    bodies = [(post(chance.randbytes(9)) * size)[:size] for size in sizes]
+    sent = b"".join(post(body, *UPGRADE * (size == 300_001)) for body, size in zip(bodies, sizes, strict=True))
+    cuts = sorted(chance.sample(range(len(sent)), 60))
+    with connect(echo.http) as (connection, replies):
+
+        def send():
+            for start, end in pairwise([0, *cuts, len(sent)]):
+                connection.sendall(sent[start:end])
+                time.sleep(0.001)
+
+        _, got = together([send, lambda: [read_reply(replies) for _ in bodies]])
+    assert got == [(200, body) for body in bodies]
+
+
+def test_uploads_that_are_abandoned_give_their_memory_back(echo):
+    with connect(echo.http) as (connection, _):
+        connection.sendall(post(bytes(LIMIT))[:-1])
+        wait_until(lambda: shared_memory.slots().free == shared_memory.SLOTS - 1, 5)
+    wait_until(lambda: shared_memory.slots().free == shared_memory.SLOTS, 5)
+
+
 def test_large_bodies_head_requests_and_http_1_0(echo):
     large = random.Random(0).randbytes(LIMIT)
     with connect(echo.http) as (connection, replies):
@@ -143,9 +175,11 @@ def test_large_bodies_head_requests_and_http_1_0(echo):
         (CHUNKED.replace(b"2\r\nch", b"800000\r\n" + b"a" * 0x800000), 413, "limit"),
         (post(b"a" * (LIMIT + 1), b"Expect: 100-continue")[: -LIMIT - 1], 413, "limit"),
         (post(b"stalls")[:-2], 504, "stopped arriving"),
+        (post(bytes(LIMIT))[:-2], 504, "stopped arriving"),
+        (post(b"a" * (LIMIT + 1)), 413, "limit"),
         (b"POST /stalls HTTP/1.1\r\nHo", 504, "stopped arriving"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_broken_request_gets_its_error_after_the_answer_before_it(echo, monkeypatch, sent, status, words):
     monkeypatch.setattr(connections, "STALL_SECONDS", 0.3 if status == 504 else 60)
@@ -311,13 +345,6 @@ def test_a_small_answer_does_not_wait_for_all_of_a_large_one(echo):
         large, small = peer.call(message(bytes(LIMIT))), peer.call(message(b"small"))
         assert peer.result(small) == (0, message(b"small"))
         assert large not in peer.ended
-
-
-def test_tiny_pieces_are_joined():
-    pieces = []
-    for _ in range(2048):
-        connections.append_piece(pieces, b"ab")
-    assert pieces == [b"ab" * 512] * 4
 
 
 def test_a_reset_call_is_cancelled_and_one_too_many_is_refused(echo, monkeypatch):

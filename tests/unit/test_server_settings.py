@@ -14,6 +14,7 @@ from v2serve.archives.properties import format_properties, read_properties
 from v2serve.archives.reader import unpack
 from v2serve.archives.server_config import NamedModel, ServerConfig, read_server_config
 from v2serve.archives.upload import list_in_config
+from v2serve.server.java import BUFFER_FLAGS
 from v2serve.server.machine import Machine
 from v2serve.server.model_plan import plan_model
 from v2serve.server.store import Source, Store
@@ -62,6 +63,10 @@ def test_a_bad_value_names_its_key(tmp_path, line):
 def test_the_top_level_config():
     read = read_server_config(ROOT / "config.properties")
     assert (read.host, read.ports) == ("127.0.0.1", {"http": 8080, "grpc": 7070, "metrics": 8082})
+
+
+def test_the_top_level_config_gives_java_the_engines_flags():
+    assert read_properties(ROOT / "config.properties")["vmargs"].split() == list(BUFFER_FLAGS)
 
 
 def test_kserves_sample_config_has_its_places_ignored(shared):
@@ -115,6 +120,12 @@ def test_workers_and_threads(tmp_path, monkeypatch, machine, settings, gpu_ids, 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     planned = plan(tmp_path, settings, machine)
     assert (planned.gpu_ids, planned.threads) == (gpu_ids, threads)
+
+
+def test_a_gpus_window_has_room_for_many_large_requests(tmp_path):
+    images_as_json = 3_100_000
+    assert plan(tmp_path).window_bytes // images_as_json == 2
+    assert plan(tmp_path, machine=(8, 64 * GB, 1)).window_bytes // images_as_json >= 32
 
 
 def test_only_a_delay_that_the_user_wrote_is_kept_and_torchserves_precedence_holds(tmp_path):

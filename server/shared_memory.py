@@ -1,0 +1,109 @@
+"""Memory that the front shares with its workers. A large body is written there as it arrives, and read in place.
+
+It is an anonymous file: the size of /dev/shm does not limit it, only the pages in use count, and it goes with its
+processes however they end. A body that finds no slot goes through the worker's socket.
+
+A slot is free again when its last view has gone, on either side. So a handler may keep an array that it was given.
+"""
+
+import mmap
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from v2serve.envelopes.messages import Buffer
+
+MIN_BYTES = 64 << 10
+SLOT_BYTES = 8 << 20
+SLOTS = 512
+# Of each size, this much keeps its pages while it is free: faulting them in again costs more than a copy.
+_WARM_BYTES = 32 << 20
+_MAX_WARM_SLOTS = 64
+
+
+class _Taken(np.ndarray[Any, np.dtype[np.uint8]]):
+    owner: "Slots"
+    slot: int
+
+    def __del__(self) -> None:
+        self.owner.release(self.slot, self.size)
+
+
+class Slots:
+    """The front's side."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("v2serve-bodies")
+        os.ftruncate(self.descriptor, SLOTS * SLOT_BYTES)
+        self._memory = mmap.mmap(self.descriptor, 0)
+        self._wipe(0)  # a sandbox that cannot is found now
+        self._cold = list(range(SLOTS))
+        self._warm: defaultdict[int, list[int]] = defaultdict(list)
+
+    @property
+    def free(self) -> int:
+        return len(self._cold) + sum(map(len, self._warm.values()))
+
+    def take(self, size: int) -> memoryview | None:
+        free = self._warm[size.bit_length()] or self._cold
+        if not free:
+            return None
+        slot = free.pop()
+        taken = _Taken(size, np.uint8, self._memory, slot * SLOT_BYTES)
+        taken.owner, taken.slot = self, slot
+        return taken.data
+
+    def release(self, slot: int, size: int) -> None:
+        warm = self._warm[size.bit_length()]
+        if len(warm) * size < _WARM_BYTES and len(warm) < _MAX_WARM_SLOTS:
+            warm.append(slot)
+        else:
+            self._wipe(slot)
+            self._cold.append(slot)
+
+    def _wipe(self, slot: int) -> None:
+        self._memory.madvise(mmap.MADV_REMOVE, slot * SLOT_BYTES, SLOT_BYTES)
+
+
+@cache
+def slots() -> Slots | None:
+    """None where the system has no such files, or limits their size or the address space."""
+    try:
+        return Slots()
+    except (AttributeError, OSError):
+        return None
+
+
+def take(size: int) -> memoryview | None:
+    own = slots() if MIN_BYTES <= size <= SLOT_BYTES else None
+    return own.take(size) if own else None
+
+
+def slot_of(pieces: Sequence[Buffer]) -> int | None:
+    """Where the body is, if `take` gave its memory."""
+    holder = getattr(pieces[0], "obj", None) if pieces else None
+    return holder.slot if isinstance(holder, _Taken) else None
+
+
+class Reader:
+    """A worker's side."""
+
+    def __init__(self, descriptor: int) -> None:
+        # Writable: torch ignores an array's read-only flag, and a handler's write to its input must not be a crash.
+        self._memory = mmap.mmap(descriptor, 0)
+        self._lent: dict[int, weakref.ref[Any]] = {}
+        self._done: list[int] = []
+
+    def read(self, slot: int, size: int) -> memoryview:
+        array = np.frombuffer(self._memory, np.uint8, size, slot * SLOT_BYTES)  # every view of it keeps it alive
+        self._lent[slot] = weakref.ref(array, lambda _: self._done.append(slot))
+        return array.data
+
+    def done_with(self) -> list[int]:
+        """The slots whose last view has gone since the last call."""
+        return [self._done.pop() for _ in range(len(self._done))]
