@@ -39,6 +39,7 @@ _MAX_OUTLINE_BYTES = 1 << 25
 _DATA_LIST = re.compile(rb'"data"[ \t\r\n]*:[ \t\r\n]*\[')
 # Stands where a list was cut out. No client can know it, so none can forge it.
 _MARKER = secrets.token_hex(16)
+_QUOTED_MARKER = f'"{_MARKER}%d"'.encode()
 _BUFFER_TYPES = {
     **dict.fromkeys(FLOATS, ("d", np.dtype(np.float64))),
     **dict.fromkeys(INTEGER_RANGES, ("i", np.dtype(np.int64))),
@@ -66,14 +67,49 @@ class _Unusual(Exception):
     """The fast path cannot vouch for this body."""
 
 
-def parse_body(body: Buffer) -> Any:
-    """The body as plain values, but for tensor data that was read straight into arrays."""
-    encoded = bytes(body).removeprefix(_BYTE_ORDER_MARK)
-    if FAST:
+_NOT_VOUCHED_FOR = (_Unusual, ValueError, RuntimeError, TypeError, KeyError, AttributeError)
+
+
+class JsonBody:
+    """JSON text, as an outline and the `spans` of the lists of numbers that were cut out of it."""
+
+    __slots__ = ("_text", "lists_are_data", "outline", "spans")
+
+    def __init__(self, body: Buffer) -> None:
+        self._text = text = bytes(body).removeprefix(_BYTE_ORDER_MARK)
+        self.outline, self.spans = _cut_out_numbers(text) if FAST else (text, [])
+        self.lists_are_data = False
+        """Whether `parse` found each list to be the data of an input."""
+
+    def parse(self) -> Any:
+        """The body as plain values, but for tensor data that was read straight into arrays."""
+        if FAST and len(self.outline) <= _MAX_OUTLINE_BYTES:
+            try:
+                return self._parse_fast()
+            except _NOT_VOUCHED_FOR:
+                pass
+        return _parse_plain(self._text)
+
+    def numbers(self, index: int, datatype: str) -> _Numbers | list[Any] | None:
+        """One of the lists, for `decode_data`. None where only `parse` can tell."""
         try:
-            return _parse_fast(encoded)
-        except (_Unusual, ValueError, RuntimeError, TypeError, KeyError, AttributeError):
-            pass
+            return _read_numbers(self._text, *self.spans[index], datatype)
+        except _NOT_VOUCHED_FOR:
+            return None
+
+    def _parse_fast(self) -> dict[str, Any]:
+        document: dict[str, Any] = _parse(self.outline, True)
+        spans = {f"{_MARKER}{index}": span for index, span in enumerate(self.spans)}
+        for entry in document["inputs"] if spans else ():
+            if type(data := entry.get("data")) is str and data in spans:
+                entry["data"] = _read_numbers(self._text, *spans.pop(data), entry["datatype"].upper())
+        if spans:  # it stood somewhere else, such as among the parameters
+            raise _Unusual
+        self.lists_are_data = True
+        return document
+
+
+def _parse_plain(encoded: bytes) -> Any:
     try:
         text = encoded.decode(json.detect_encoding(encoded[:4]))
         if not text.strip():
@@ -161,30 +197,22 @@ def _integers(values: list[Any], datatype: str) -> Array:
     return np.array(values, np.uint64 if datatype == "UINT64" else np.int64)
 
 
-def _parse_fast(text: bytes) -> dict[str, Any]:
-    """Cuts out each list of numbers under a "data" key, parses the rest, and reads each list by its datatype."""
-    spans: dict[str, tuple[int, int]] = {}
+def _cut_out_numbers(text: bytes) -> tuple[bytes, list[tuple[int, int]]]:
+    """Puts a marker in the place of each list of numbers under a "data" key."""
+    spans: list[tuple[int, int]] = []
     rest = []
     position = kept_from = 0
     while found := _DATA_LIST.search(text, position):
-        start, position = found.end() - 1, found.end()
+        position = found.end()
+        start = position - 1
         # A list of numbers ends before the next quote or brace. A list of texts has no end there, and stays.
         quote = text.find(b'"', start)
         brace = text.find(b"}", start, quote if quote >= 0 else None)
         if end := text.rfind(b"]", start, brace if brace >= 0 else max(quote, start)) + 1:
-            spans[marker := f"{_MARKER}{len(spans)}"] = (start, end)
-            rest += [text[kept_from:start], f'"{marker}"'.encode()]
+            rest += [text[kept_from:start], _QUOTED_MARKER % len(spans)]
+            spans.append((start, end))
             position = kept_from = end
-    outline = b"".join([*rest, text[kept_from:]]) if rest else text
-    if len(outline) > _MAX_OUTLINE_BYTES:
-        raise _Unusual
-    document: dict[str, Any] = _parse(outline, True)
-    for entry in document["inputs"] if spans else ():
-        if type(data := entry.get("data")) is str and data in spans:
-            entry["data"] = _read_numbers(text, *spans.pop(data), entry["datatype"].upper())
-    if spans:  # it stood somewhere else, such as among the parameters
-        raise _Unusual
-    return document
+    return b"".join([*rest, text[kept_from:]]) if rest else text, spans
 
 
 def _parse(text: Buffer, to_python: bool) -> Any:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from . import layouts
 from .datatypes import Array, parse_datatype
 from .errors import InvalidRequest, Mismatch, show
-from .json_reader import decode_data, parse_body
+from .json_reader import JsonBody, decode_data
 from .json_writer import dumps, encode_data
 from .messages import Answer, Buffer, Parameters, Reply, Request, Tensor
 from .params import parse_bool
@@ -32,7 +33,18 @@ class _Tail:
 
 def decode_request(body: Any, json_length: str | None = None) -> Request:
     """`body` is bytes or text, or what TorchServe has parsed already."""
-    document, tail = _split(body, json_length)
+    if isinstance(body, str):
+        body = body.encode("utf-8", "surrogatepass")
+    if not isinstance(body, Buffer):
+        return _decode_document(body, _Tail(_NOTHING))
+    text, tail = _split(body, json_length)
+    if (request := layouts.recall(text, tail)) is None:
+        request = _decode_document(text.parse(), _Tail(tail))
+        layouts.remember(text, tail, request)
+    return request
+
+
+def _decode_document(document: Any, tail: _Tail) -> Request:
     if not isinstance(document, dict):
         raise InvalidRequest(f'expected a JSON object with "inputs", got {show(document)}')
     if "inputs" not in document:
@@ -88,17 +100,14 @@ def encode_tensor(tensor: Tensor, tail: list[bytes] | None) -> dict[str, Any]:
 
 def decode_reply(body: Buffer, json_length: int | str | None) -> tuple[dict[str, Tensor], Parameters]:
     """The client's side: a successful reply's outputs and parameters."""
-    document, tail = _split(body, None if json_length is None else str(json_length))
-    return _decode_tensors(document["outputs"], "output", tail), document.get("parameters", {})
+    text, tail = _split(body, None if json_length is None else str(json_length))
+    document = text.parse()
+    return _decode_tensors(document["outputs"], "output", _Tail(tail)), document.get("parameters", {})
 
 
-def _split(body: Any, json_length: str | None) -> tuple[Any, _Tail]:
-    if isinstance(body, str):
-        body = body.encode("utf-8", "surrogatepass")
-    if not isinstance(body, Buffer):
-        return body, _Tail(_NOTHING)
+def _split(body: Buffer, json_length: str | None) -> tuple[JsonBody, memoryview]:
     if json_length is None:
-        return parse_body(body), _Tail(_NOTHING)
+        return JsonBody(body), _NOTHING
     view = memoryview(body).toreadonly()
     digits = json_length.strip()
     split = int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 20 else 0
@@ -107,7 +116,7 @@ def _split(body: Any, json_length: str | None) -> tuple[Any, _Tail]:
             f"expected Inference-Header-Content-Length between 1 and the body's {len(view)} bytes, "
             f"got {show(json_length)}"
         )
-    return parse_body(view[:split]), _Tail(view[split:])
+    return JsonBody(view[:split]), view[split:]
 
 
 def _decode_tensors(entries: object, role: str, tail: _Tail) -> dict[str, Tensor]:

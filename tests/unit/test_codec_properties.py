@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.bodies import pack_bytes
-from v2serve.envelopes import Request, Tensor, V2Error, json_reader, json_writer, protobuf, rest
+from v2serve.envelopes import Request, Tensor, V2Error, json_reader, json_writer, layouts, protobuf, rest
 from v2serve.envelopes.datatypes import DTYPES, cast, objects, widen
 from v2serve.envelopes.descriptors import message_class
 from v2serve.envelopes.messages import Answer
@@ -116,6 +116,62 @@ def test_the_fast_path_the_fallback_and_a_parsed_body_agree(document):
     assert outcome(json.loads(sent)) == fast
 
 
+def outcome_after(earlier, sent, length=None):
+    """The outcome for a worker that has read only these before."""
+    with mock.patch.object(layouts, "_layouts", {}):
+        for own in earlier:
+            outcome(own, length)
+        return outcome(sent, length)
+
+
+small = st.lists(st.integers(0, 1), min_size=2, max_size=2)
+
+
+@settings(max_examples=1000)
+@given(st.lists(st.tuples(entries, small | st.lists(small, max_size=2)), min_size=1, max_size=2))
+def test_json_reads_the_same_after_a_request_of_its_layout(inputs):
+    sent = json.dumps({"inputs": [entry for entry, _ in inputs]}).encode()
+    earlier = json.dumps({"inputs": [{**entry, "data": data} for entry, data in inputs]}).encode()
+    for first, second in ((earlier, sent), (sent, earlier), (sent, sent)):
+        assert outcome_after([first], second) == outcome_after([], second)
+
+
+@settings(max_examples=400)
+@given(st.lists(tensors(), min_size=1, max_size=2), st.data())
+def test_binary_reads_the_same_after_a_request_of_its_layout(inputs, data):
+    tail = []
+    header = json_writer.dumps(
+        {"inputs": [rest.encode_tensor(own, tail) | {"name": str(n)} for n, own in enumerate(inputs)]}
+    )
+    size = len(b"".join(tail))
+    sent, length = header + data.draw(st.binary(min_size=max(0, size - 1), max_size=size + 1)), str(len(header))
+    with np.errstate(invalid="ignore"):
+        assert outcome_after([header + b"".join(tail)], sent, length) == outcome_after([], sent, length)
+
+
+@pytest.mark.parametrize(("value", "remembered"), [(1, True), ({"deep": [1]}, False)])
+def test_what_a_handler_does_to_its_request_never_reaches_the_next_of_that_layout(monkeypatch, value, remembered):
+    monkeypatch.setattr(layouts, "_layouts", {})
+    own = {"parameters": {"p": value}}
+    for number in range(3):
+        entry = {"name": "a", "datatype": "INT8", "shape": [1], "data": [number], **own}
+        request = rest.decode_request(json.dumps({"inputs": [entry], "outputs": [{"name": "y", **own}], **own}))
+        levels = [request.parameters, request.inputs["a"].parameters, request.outputs["y"]]
+        assert (request["a"].tolist(), request.params, levels) == ([number], {}, [{"p": value}] * 3)
+        for level in levels:
+            level["p"]["deep"].append(2) if not remembered else level.update(p="changed")
+        request.params["q"] = request.outputs["z"] = {}
+    assert bool(layouts._layouts) == remembered
+
+
+def test_few_layouts_are_remembered(monkeypatch):
+    monkeypatch.setattr(layouts, "_layouts", {})
+    for number in range(500):
+        entry = {"name": f"input {number}", "datatype": "INT8", "shape": [1], "data": [1]}
+        assert list(rest.decode_request(json.dumps({"inputs": [entry]})).inputs) == [entry["name"]]
+    assert 0 < len(layouts._layouts) <= 64
+
+
 def test_a_repeated_key_reads_the_same_on_both_paths():
     sent = b'{"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data":[1],"data":[2]}]}'
     assert rest.decode_request(sent)["a"].tolist() == [2]
@@ -134,6 +190,8 @@ def test_a_repeated_key_reads_the_same_on_both_paths():
 def test_what_only_looks_like_an_inputs_data_is_left_as_it_is(sent):
     assert rest.decode_request(sent)["a"].reshape(-1).tolist() == [3]
     assert outcome(sent) == outcome(json.loads(sent))
+    other = sent.replace(b"[1", b"[5")
+    assert outcome_after([sent], other) == outcome(json.loads(other))
 
 
 def mutate(original, edits):

@@ -1,0 +1,68 @@
+"""Most clients send the same JSON around different numbers. What it says is checked once, and remembered.
+
+Like the fast JSON path, this only ever accepts: a request that does not fit what is remembered is read in full.
+"""
+
+from dataclasses import dataclass
+
+from .errors import Mismatch
+from .json_reader import JsonBody, decode_data
+from .messages import Parameters, Request, Tensor
+from .raw import decode_raw
+
+_MAX_LAYOUTS = 64
+_MAX_OUTLINE_BYTES = 2048
+
+
+@dataclass(slots=True)
+class _Layout:
+    inputs: list[tuple[str, str, list[int], Parameters]]
+    parameters: Parameters
+    outputs: dict[str, Parameters]
+    tail_bytes: int
+
+
+_layouts: dict[bytes, _Layout] = {}
+
+
+def recall(body: JsonBody, tail: memoryview) -> Request | None:
+    layout = _layouts.get(body.outline) if len(body.outline) <= _MAX_OUTLINE_BYTES else None
+    if layout is None or layout.tail_bytes != len(tail):
+        return None
+    inputs, start = {}, 0
+    try:
+        for index, (name, datatype, shape, parameters) in enumerate(layout.inputs):
+            if not body.spans:
+                data = decode_raw(tail[start : (start := start + parameters["binary_data_size"])], datatype, shape)
+            elif (numbers := body.numbers(index, datatype)) is not None:
+                data = decode_data(numbers, datatype, shape)
+            else:
+                return None
+            inputs[name] = Tensor(name, datatype, data, parameters.copy(), bool(body.spans))
+    except Mismatch:
+        return None
+    return Request(inputs, None, layout.parameters.copy(), _copies(layout.outputs) if layout.outputs else {}, {})
+
+
+def remember(body: JsonBody, tail: memoryview, request: Request) -> None:
+    """Takes what `body` was just decoded to, if all that may differ next time lies outside the outline."""
+    if request.id is not None or len(body.outline) > _MAX_OUTLINE_BYTES:
+        return
+    tensors = list(request.inputs.values())
+    is_cut_out = body.lists_are_data and len(body.spans) == len(tensors)
+    for tensor in tensors:
+        # An empty tensor's shape may have been read from its nesting.
+        if not tensor.data.size or not (is_cut_out and tensor.from_json if body.spans else not tensor.from_json):
+            return
+    # Each request gets its own copy of the parameters, and a shallow one is quick.
+    levels = [request.parameters, *request.outputs.values(), *(tensor.parameters for tensor in tensors)]
+    if any(isinstance(value, dict | list) for level in levels for value in level.values()):
+        return
+    if len(_layouts) >= _MAX_LAYOUTS:
+        _layouts.clear()
+    inputs = [(own.name, own.datatype, list(own.shape), own.parameters.copy()) for own in tensors]
+    _layouts[body.outline] = _Layout(inputs, request.parameters.copy(), _copies(request.outputs), len(tail))
+
+
+def _copies(outputs: dict[str, Parameters]) -> dict[str, Parameters]:
+    return {name: parameters.copy() for name, parameters in outputs.items()}
