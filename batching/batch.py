@@ -47,9 +47,11 @@ class Batch(Mapping[str, Any]):
                 buffer = self._fill_ragged(name, example, width_step)
             elif batched:
                 buffer = self._buffer(name, (rows, *example.shape[1:]), example.dtype)
-                np.concatenate(
-                    [piece.select(piece.job.inputs[name]) for piece in pieces], out=buffer[: self._real_rows]
-                )
+                if len(pieces) == 1:
+                    buffer[: self._real_rows] = pieces[0].select(example)
+                else:
+                    parts = [piece.select(piece.job.inputs[name]) for piece in pieces]
+                    np.concatenate(parts, out=buffer[: self._real_rows])
                 self._add_filler(buffer)
             else:
                 buffer = self._buffer(name, example.shape, example.dtype)

@@ -94,7 +94,7 @@ class Batcher:
             outputs = self.forward(batch)
             if batched:
                 check_rows(outputs, size)
-            if not self.has_finish and all(piece.job.request.outputs for piece in pieces):
+            if not self.has_finish and pieces[0].job.request.outputs and all(p.job.request.outputs for p in pieces):
                 wanted = {name for piece in pieces for name in piece.job.request.outputs}
                 outputs = {n: v for n, v in outputs.items() if n in wanted or f"{n}{LENGTHS_SUFFIX}" in wanted}
             on_host = fetch(outputs, self.transfer, as_tensors=self.has_finish)

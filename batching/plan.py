@@ -8,13 +8,13 @@ from v2serve.envelopes.settings import Limits
 
 
 def bucket_for(rows: int, buckets: Sequence[int]) -> int:
-    return next((size for size in buckets if size >= rows), rows) if rows else 0
+    return next((size for size in buckets if size >= rows), rows) if rows and buckets else rows
 
 
 def row_limit(limits: Limits, width: int = 0) -> int:
     """The most rows of this width in one forward, such that rounding up to a bucket stays within the limits too."""
     most = max(1, min(limits.max_rows, limits.max_tokens // width)) if width else limits.max_rows
-    return max((size for size in limits.buckets if size <= most), default=most)
+    return max((size for size in limits.buckets if size <= most), default=most) if limits.buckets else most
 
 
 def cut_even(counts: Sequence[int], limit: int) -> list[list[tuple[int, range]]]:

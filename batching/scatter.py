@@ -17,13 +17,15 @@ from .job import Job, Piece
 from .ragged import Ragged, fill_padded, unify
 from .transfer import Transfer, to_torch
 
+_ARRAYS = (torch.Tensor, np.ndarray)
+
 
 def check_rows(outputs: Mapping[str, Any], rows: int) -> None:
     for name, value in outputs.items():
-        is_array = isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+        is_array = isinstance(value, _ARRAYS) and value.ndim > 0
         if not is_array and not isinstance(value, list | tuple | Ragged):
             raise BadOutput(name, f"expected a tensor, array, list or Ragged of rows, got one {type(value).__name__}")
-        if len(value) != rows:
+        if (value.shape[0] if is_array else len(value)) != rows:
             error = BadOutput(name, "expected one entry for each row of the batch, forward returned another count")
             error.add_note(f"{len(value)} entries for {rows} rows")  # for the log only: the counts depend on the batch
             raise error

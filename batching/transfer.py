@@ -29,12 +29,13 @@ class Transfer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._on_host = device.type == "cpu"
 
     def buffer(self, slot: Hashable, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
 
     def send(self, buffer: Array) -> torch.Tensor:
-        return to_torch(buffer).to(self.device, non_blocking=True)
+        return to_torch(buffer) if self._on_host else to_torch(buffer).to(self.device, non_blocking=True)
 
     def fetch(self, tensors: dict[str, torch.Tensor]) -> dict[str, Array]:
         """Copies: a model may write its next result over the tensor that it returned."""

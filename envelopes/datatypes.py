@@ -82,8 +82,7 @@ def misfit(value: object, datatype: str) -> Mismatch:
 def _cast_to_float(array: Array, datatype: str) -> Array:
     if datatype != "BF16":
         try:
-            with np.errstate(all="ignore", over="raise"):
-                return array.astype(DTYPES[datatype])
+            return _narrow(array, DTYPES[datatype])
         except FloatingPointError:
             pass  # the way below finds the value
     with np.errstate(all="ignore"):
@@ -94,6 +93,11 @@ def _cast_to_float(array: Array, datatype: str) -> Array:
         if overflowed.any():
             raise misfit(array[overflowed][0].item(), datatype)
     return result
+
+
+@np.errstate(all="ignore", over="raise")
+def _narrow(array: Array, dtype: np.dtype[Any]) -> Array:
+    return array.astype(dtype)
 
 
 def _round_to_bf16(array: Array) -> Array:

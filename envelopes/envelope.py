@@ -182,7 +182,7 @@ def _protobuf() -> ModuleType:
 
 
 def is_sequence(results: object) -> bool:
-    return hasattr(results, "__len__") and not isinstance(results, dict | str | bytes)
+    return type(results) is list or (hasattr(results, "__len__") and not isinstance(results, dict | str | bytes))
 
 
 def _fail(exchange: Exchange, error: BaseException) -> None:

@@ -21,7 +21,7 @@ def encode_data(array: Array) -> Any:
     flat = widen(array.ravel())
     if flat.dtype.kind == "O":
         return [element.decode() for element in flat]
-    if flat.dtype.kind == "f" and np.count_nonzero(np.isfinite(flat)) < flat.size:
+    if flat.dtype.kind == "f" and 0 in np.isfinite(flat).tobytes():
         return [spell_float(value) for value in _to_list(flat)]
     if not FAST:
         return _to_list(flat)

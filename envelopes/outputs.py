@@ -103,7 +103,7 @@ def from_torch(tensor: Any) -> Array:
         array: Array = tensor.numpy(force=True)
     except TypeError:
         raise Mismatch(f"V2 has no datatype for a {tensor.layout} tensor of {tensor.dtype}") from None
-    return to_array(array)
+    return array if array.dtype in DATATYPES else to_array(array)
 
 
 def to_plain(value: Any) -> Any:

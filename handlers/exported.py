@@ -16,6 +16,8 @@ from . import InvalidRequest, Spec
 
 def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
     """Dicts and named tuples have names of their own. A tuple or a lone tensor takes `names`, or `output_N`."""
+    if isinstance(result, torch.Tensor) and not names:
+        return {"predictions": result}
     if isinstance(result, Mapping):
         return {name: value for name, value in result.items() if value is not None}
     if hasattr(result, "_asdict"):

@@ -66,7 +66,9 @@ class ModuleHandler(Handler):
         if self.exported:
             positional, keywords = self.exported.arrange(inputs)
         else:
-            positional, keywords = ((), dict(inputs)) if self.by_keyword else (tuple(inputs.values()), {})
+            positional, keywords = (
+                ((), dict(inputs)) if self.by_keyword else (tuple(map(inputs.__getitem__, inputs)), {})
+            )
         named = name_outputs(self.model(*positional, **keywords), self.output_names)
         return {name: named[name] for name in self.output_names if name in named} if self.output_names else named
 

@@ -58,6 +58,7 @@ class Pool:
         self._loaded: set[Worker] = set()
         self._idle: list[Worker] = []
         self._gathering = False
+        self._last_window = 0
         self._timer: asyncio.TimerHandle | None = None
         self._failed_slots: set[int] = set()
         self._refusal: str | None = None
@@ -105,7 +106,10 @@ class Pool:
     def _begin_gathering(self) -> None:
         if not self._gathering:
             self._gathering = True
-            self._loop.call_soon(self._gather, len(self._queue), 1, time.monotonic() + _MAX_GATHERING_SECONDS)
+            # After a lone request another is likely. It waits only for those that were read with it.
+            is_quiet = self._last_window == 1 and len(self._idle) == len(self._loaded)
+            quiet_turns = _QUIET_TURNS if is_quiet else 1
+            self._loop.call_soon(self._gather, len(self._queue), quiet_turns, time.monotonic() + _MAX_GATHERING_SECONDS)
 
     def _gather(self, seen: int, quiet_turns: int, give_up: float) -> None:
         waiting = len(self._queue)
@@ -120,6 +124,7 @@ class Pool:
         while self._idle and self._queue and not self._is_filling():
             if window := self._take_window(self._fair_share()):
                 self._idle.pop().send(window)  # the last to finish, whose caches are warm
+                self._last_window = len(window)
 
     def _is_filling(self) -> bool:
         """Whether the model's own maxBatchDelay says to wait for more requests."""
@@ -134,7 +139,7 @@ class Pool:
 
     def _fair_share(self) -> int:
         """A worker that took every open request would leave its fellows, and then the front, idle in turn."""
-        if self._plan.delay_ms:  # the model asks for full windows
+        if self._plan.delay_ms or len(self._queue) == 1:  # the model asks for full windows, or there is no choice
             return self._plan.window
         open_requests = len(self._queue) + sum(worker.holding for worker in self._loaded)
         return min(self._plan.window, -(-open_requests // len(self._loaded)))

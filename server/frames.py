@@ -12,6 +12,7 @@ import numpy as np
 from v2serve.envelopes.messages import Buffer
 
 _LENGTHS = struct.Struct("<IQ")
+_FIRST_READ_BYTES = 128 << 10
 # An order to the forker is padded to this size, so that two cannot be read as one.
 ORDER_BYTES = 8
 
@@ -23,20 +24,27 @@ def frame(head: Any, bodies: Sequence[Buffer]) -> list[Buffer]:
 
 def receive(connection: socket.socket) -> tuple[Any, memoryview]:
     """Blocks. Raises EOFError once the front has gone."""
-    head_size, bodies_size = _LENGTHS.unpack(_fill(connection, memoryview(bytearray(_LENGTHS.size))))
-    # A new buffer each time: a handler may keep an array that is a view of it.
-    view = _fill(connection, np.empty(head_size + bodies_size, np.uint8).data)
-    return marshal.loads(view[:head_size]), view[head_size:]
-
-
-def _fill(connection: socket.socket, view: memoryview) -> memoryview:
-    filled = 0
-    while filled < len(view):
-        count = connection.recv_into(view[filled:], 0, socket.MSG_WAITALL)
-        if not count:
+    first = connection.recv(_FIRST_READ_BYTES)  # never more than one frame: the next is sent once this is answered
+    while len(first) < _LENGTHS.size:
+        if not (more := connection.recv(_FIRST_READ_BYTES)):
             raise EOFError
-        filled += count
-    return view
+        first += more
+    head_size, bodies_size = _LENGTHS.unpack_from(first)
+    start = _LENGTHS.size + head_size
+    view = memoryview(first)
+    if len(first) < start + bodies_size:
+        # A new buffer each time: a handler may keep an array that is a view of it.
+        view = np.empty(start + bodies_size, np.uint8).data
+        view[: len(first)] = first
+        _fill(connection, view[len(first) :])
+    return marshal.loads(view[_LENGTHS.size : start]), view[start:]
+
+
+def _fill(connection: socket.socket, view: memoryview) -> None:
+    while view:
+        if not (count := connection.recv_into(view, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        view = view[count:]
 
 
 class FrameProtocol(asyncio.Protocol):

@@ -51,6 +51,7 @@ class HttpConnection(Connection):
         self._room: memoryview | None = None
         self._open: deque[HttpRequest] = deque()
         self._task: asyncio.Task[None] | None = None
+        self._turn: asyncio.Future[None] | None = None
         self._writable = True
         self._paused = False
         self._ending = False
@@ -58,6 +59,10 @@ class HttpConnection(Connection):
     @property
     def busy(self) -> bool:
         return bool(self._open or self._target) and not self._ending
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._task = self._loop.create_task(self._serve_all())
 
     def get_buffer(self, sizehint: int) -> memoryview:
         self._room = self._arriving.body.room() if self._arriving else None
@@ -167,8 +172,9 @@ class HttpConnection(Connection):
         """Starts the next request if its turn has come, and reads on unless requests are piling up."""
         if self._ending:
             return
-        if self._task is None and self._open and self._writable:
-            self._task = self._loop.create_task(self._serve(self._open[0]))
+        if self._turn and self._open and self._writable:
+            self._turn.set_result(None)
+            self._turn = None
         arriving = self._arriving
         self._pause(len(self._open) > 1 or (arriving is not None and arriving.unread > _MAX_UNREAD_BYTES))
 
@@ -176,6 +182,15 @@ class HttpConnection(Connection):
         if paused != self._paused and not self.transport.is_closing():
             self._paused, self.last_read = paused, time.monotonic()
             self.transport.pause_reading() if paused else self.transport.resume_reading()
+
+    async def _serve_all(self) -> None:
+        """One task for the connection: making one for each request costs as much as parsing it."""
+        while not self._ending and not self.transport.is_closing():
+            if self._open and self._writable:
+                await self._serve(self._open[0])
+            else:
+                self._turn = self._loop.create_future()
+                await self._turn
 
     async def _serve(self, request: HttpRequest) -> None:
         response = error_response(request.failure) if request.failure else await self.port.answer(request)
@@ -186,7 +201,6 @@ class HttpConnection(Connection):
             response.headers,
             b"Connection: close\r\n" if last else b"",
         )
-        self._task = None
         self._open.popleft()
         if self.transport.is_closing():
             return
@@ -195,6 +209,7 @@ class HttpConnection(Connection):
             self._end(linger=not request.complete or bool(self._open))
         elif self._open:
             self._advance()
+            await asyncio.sleep(0)  # a pipeline of quick requests must not keep the loop to itself
 
     def _end(self, linger: bool) -> None:
         self._parser, self._arriving, self._target, self._ending = None, None, b"", True

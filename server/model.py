@@ -89,7 +89,7 @@ class Passage:
         model.metrics.in_flight -= 1
         if isinstance(error, V2Error):
             self._status = error.kind.http
-        elif isinstance(error, asyncio.CancelledError | ConnectionError):
+        elif error and isinstance(error, asyncio.CancelledError | ConnectionError):
             self._status = CANCELLED
         model.metrics.count_request(self._status, time.monotonic() - self._started)
 

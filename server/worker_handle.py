@@ -98,7 +98,8 @@ class Worker:
             start += size
         for slot in done_with:
             del self._lent[slot]
-        self._loop.call_soon(self._deployment.metrics.count_window, seconds, forwards)
+        # Two turns on: by then the replies have been written.
+        self._loop.call_soon(self._loop.call_soon, self._deployment.metrics.count_window, seconds, forwards)
 
     def _on_lost(self) -> None:
         if not self._metadata.done():
