@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .pretrained import require
 
 # Enough for efficient matrix products, and few enough for the activations to stay small.
-_TOKENS_A_CALL = 1024
+_TOKENS_A_CALL = 512
 _ATTENTION = "v2serve_by_row"
 
 
