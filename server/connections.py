@@ -13,7 +13,8 @@ IDLE_SECONDS = 3700
 _SWEEP_SECONDS = 5
 
 # Each read is used up before the next begins, so all connections can share it.
-READ_BUFFER = memoryview(bytearray(256 << 10))
+READ_BYTES = bytearray(1 << 20)
+READ_BUFFER = memoryview(READ_BYTES)
 
 
 class Connection(asyncio.BufferedProtocol):

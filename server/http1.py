@@ -20,6 +20,8 @@ _MAX_UNREAD_BYTES = 1 << 20
 # A client that is refused early may not read until it has sent all. Its body is dropped for this long.
 _LINGER_SECONDS = 10
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+# Short, so that most of a large body is left to be read in place.
+_FIRST_READ = READ_BUFFER[: 32 << 10]
 
 Answer = Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]
 
@@ -66,7 +68,7 @@ class HttpConnection(Connection):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         self._room = self._arriving.body.room() if self._arriving else None
-        return self._room or READ_BUFFER
+        return self._room or (READ_BUFFER if self._arriving else _FIRST_READ)
 
     def buffer_updated(self, nbytes: int) -> None:
         self.last_read = time.monotonic()

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import hpack
 import numpy as np
 
-from .connections import READ_BUFFER, Connection, Port
+from .connections import READ_BUFFER, READ_BYTES, Connection, Port
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 4096
@@ -330,14 +330,13 @@ def _frame(kind: int, flags: int, number: int, payload: bytes) -> bytes:
 
 def _read_run(start: int, stop: int, end: int) -> tuple[bytes, int]:
     """A frame's payload, with those of the identical frames behind it: a large message is dozens. Also their end."""
-    step = stop - start
-    if step < _MAX_FRAME_BYTES // 4 or (count := (end - start) // step) < 2:
+    step, head = stop - start, READ_BYTES[start : start + _HEAD.size]
+    while stop + step <= end and READ_BYTES.startswith(head, stop):
+        stop += step
+    if stop == start + step:
         return bytes(READ_BUFFER[start + _HEAD.size : stop]), stop
-    frames = np.ndarray((count, step), np.uint8, READ_BUFFER, start)
-    heads = frames[:, : _HEAD.size].tobytes()
-    while not heads.startswith(heads[: _HEAD.size] * count):
-        count -= 1
-    return frames[:count, _HEAD.size :].tobytes(), start + count * step
+    frames = np.ndarray(((stop - start) // step, step), np.uint8, READ_BUFFER, start)
+    return frames[:, _HEAD.size :].tobytes(), stop
 
 
 def _unpadded(flags: int, payload: memoryview, skip: int) -> memoryview:
