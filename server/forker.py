@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from v2serve.archives.entry_module import ENTRY_MODULE
-from v2serve.envelopes.allocator import keep_freed_memory
 
 from . import worker
 from .frames import ORDER_BYTES
@@ -23,7 +22,6 @@ from .process import configure_logging
 
 def main(control_descriptor: str, folder: str, window: str, device: str) -> None:
     configure_logging()
-    keep_freed_memory()
     sys.path.insert(0, folder)
     if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe
         with suppress(Exception):  # each worker will meet the same error, and report it
