@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import sys
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -162,6 +163,8 @@ def _load_script(weights: Path, device: torch.device) -> Any:
 
 
 def _load_eager(model_file: Path, weights: Path, options: Mapping[str, Any]) -> torch.nn.Module:
+    if str(model_file.parent) not in sys.path:  # a server has put it there; `pack` and a test have not
+        sys.path.insert(0, str(model_file.parent))
     code = importlib.import_module(model_file.stem)
     classes = {
         name: found

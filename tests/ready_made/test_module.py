@@ -58,6 +58,18 @@ def check(net, given, values, best):
     assert best.tolist() == expected[1].tolist()
 
 
+def test_weights_with_a_model_file_that_imports_its_neighbour_on_a_server(net, tmp_path):
+    (tmp_path / "wrapped.py").write_text("import model\nclass Wrapped(model.Net):\n    pass\n")
+    torch.save(net.state_dict(), tmp_path / "net.pt")
+    files = ("--model", tmp_path / "net.pt", "--model-file", tmp_path / "wrapped.py")
+    settings = {"handler": {"inputs": DECLARED, "outputs": ["values", "best"]}}
+    pack_by_command(tmp_path / "store", "net", "--handler", "module", *files, settings=settings)
+    with Server(tmp_path / "store", workers=2) as server:
+        for rows in (1, 3):
+            answer = server.infer("net", body(*(tensor(*item) for item in inputs(rows).items())))
+            check(net, inputs(rows), answer["values"], answer["best"])
+
+
 def test_an_exported_program_on_a_server(net, tmp_path):
     export(net, tmp_path / "net.pt2", (torch.rand(2, 256), torch.rand(2, 1)), (ROWS, ROWS))
     settings = {"maxBatchDelay": 20, "handler": {"outputs": ["values", "best"]}}
