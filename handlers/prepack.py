@@ -1,7 +1,7 @@
 """Linear layers with their weights laid out ahead of time for oneDNN. Results stay equal within float rounding."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,56 @@ _MIN_WEIGHTS = 1 << 15
 _TYPICAL_ROWS = 64
 
 
-def _prepacked_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], Any]:
-    is_large = weight.numel() >= _MIN_WEIGHTS
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS) if is_large else None
-    packed_linear, width = torch.ops.mkldnn._linear_pointwise.default, weight.shape[1]
-    one_row = _by_numpy(weight, bias) if _numpy_has_one_thread() else None
+def _prepacked_linear(parameters: Mapping[str, Any]) -> Callable[[torch.Tensor], Any]:
+    """`parameters` are the layer's own. They are packed at its first call, as a model may set them in `forward`."""
+    packed: _Packed | None = None
 
     def prepacked_linear(input: torch.Tensor) -> Any:  # the name is Linear.forward's
-        is_plain = type(input) is torch.Tensor and input.dtype is torch.float32 and not input.is_nested
-        if is_plain and not (input.requires_grad or torch.is_autocast_enabled("cpu")):
-            if input.numel() != width:
-                if packed is not None:
-                    return packed_linear(input, packed, bias, "none", [], "")
-            elif one_row:
-                return one_row(input)
+        nonlocal packed
+        weight, bias = parameters["weight"], parameters["bias"]
+        if _is_plain_inference(input):
+            try:
+                packed = packed or _Packed(weight, bias)
+                if (result := packed.multiply(input, weight, bias)) is not None:
+                    return result
+            except (RuntimeError, TypeError, ValueError):
+                pass  # a sparse or nested input, or a wrong one, which torch words best
         return torch.nn.functional.linear(input, weight, bias)
 
     return prepacked_linear
+
+
+def _is_plain_inference(rows: torch.Tensor) -> bool:
+    if type(rows) is not torch.Tensor or rows.dtype is not torch.float32 or not torch.is_inference_mode_enabled():
+        return False
+    return not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
+
+
+class _Packed:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self._state = _state_of(weight, bias) if _suits(weight) else None
+        self._width = weight.shape[-1]
+        self._held = (
+            weight,
+            weight.data,
+            bias if bias is None else bias.data,
+        )  # so that no other tensor gets their addresses
+        self._one_row = _by_numpy(weight, bias) if self._state and _numpy_has_one_thread() else None
+        is_large = self._state and weight.numel() >= _MIN_WEIGHTS
+        self._matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS) if is_large else None
+        self._linear = torch.ops.mkldnn._linear_pointwise.default
+
+    def multiply(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        """None where the plain product is as quick, or the parameters are no longer those that were packed."""
+        if _state_of(weight, bias) != self._state:
+            return None
+        if rows.numel() == self._width:
+            return self._one_row and self._one_row(rows)
+        return None if self._matrix is None else self._linear(rows, self._matrix, bias, "none", [], "")
+
+
+def _state_of(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[int, ...]:
+    return id(weight), weight.data_ptr(), weight._version, 0 if bias is None else bias.data_ptr()
 
 
 def _by_numpy(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -63,7 +96,7 @@ def prepack(model: Any) -> bool:
     layers: list[Any] = [m for m in model.modules() if _is_plain_linear(m) and _suits(m.weight)]
     for layer in layers:
         # The layer stays, since some models read its weight's dtype or shape. Pages never touched again cost little.
-        layer.forward = _prepacked_linear(layer.weight, layer.bias)
+        layer.forward = _prepacked_linear(layer._parameters)
     return bool(layers)
 
 
@@ -78,13 +111,14 @@ def keep_few_kernels() -> None:
 
 def _is_plain_linear(module: torch.nn.Module) -> bool:
     """A hook may change its weights, and a `forward` that was set on it is the model's own."""
-    return type(module) is torch.nn.Linear and not module._forward_pre_hooks and "forward" not in vars(module)
+    is_as_made = not module._forward_pre_hooks and "forward" not in vars(module)
+    return type(module) is torch.nn.Linear and is_as_made and module._parameters.keys() >= {"weight", "bias"}
 
 
 def _suits(weight: torch.Tensor) -> bool:
     # What is no Parameter is computed anew for each call, as under weight_norm or pruning.
     is_plain = type(weight) is torch.nn.Parameter and weight.device.type == "cpu" and weight.dtype == torch.float32
-    return is_plain and weight.ndim == 2 and weight.numel() > 0 and weight.is_contiguous()
+    return is_plain and weight.ndim == 2 and weight.numel() > 0 and weight.is_contiguous() and not weight.is_inference()
 
 
 def _prepack_graph(model: torch.fx.GraphModule) -> bool:
@@ -97,7 +131,9 @@ def _prepack_graph(model: torch.fx.GraphModule) -> bool:
         weight, bias = [*(parameters[constant.target] for constant in constants), None][:2]
         if weight is not None and _suits(weight):
             with model.graph.inserting_after(node):
-                node.replace_all_uses_with(model.graph.call_function(_prepacked_linear(weight, bias), (rows,)))
+                node.replace_all_uses_with(
+                    model.graph.call_function(_prepacked_linear({"weight": weight, "bias": bias}), (rows,))
+                )
             for unused in (node, *constants):
                 if not unused.users:
                     model.graph.erase_node(unused)

@@ -1,6 +1,7 @@
 """Prepacked linear layers give what the plain ones give, for one row and for many."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -67,6 +68,68 @@ def test_weights_that_are_computed_for_each_call_are_not_taken_as_they_stood_at_
     assert_same(plain, model)
 
 
+def constrained(layer, rows):
+    layer.weight.data = torch.renorm(layer.weight.data, 2, 0, 0.1)
+    return layer(rows)
+
+
+def clipped_in_place(layer, rows):
+    layer.weight.data.clamp_(-0.01, 0.01)
+    return layer(rows)
+
+
+def changed_between_calls(layer, rows):
+    first = layer(rows)
+    layer.weight.neg_()
+    layer.bias = nn.Parameter(-layer.bias)
+    return first * layer(rows)
+
+
+def with_other_weights(layer, rows):
+    return layer(rows) + torch.func.functional_call(layer, {"weight": layer.weight * 2}, rows)
+
+
+def gradient(layer, rows):
+    with torch.inference_mode(False), torch.enable_grad():
+        hidden = layer(rows.clone())
+        return torch.autograd.grad(hidden.square().sum(), hidden)[0]
+
+
+def tangent(layer, rows):
+    with torch.inference_mode(False), torch.no_grad():
+        return torch.func.jvp(layer, (rows.clone(),), (rows.clone(),))[1]
+
+
+def sparse(layer, rows):
+    return layer(rows.to_sparse())
+
+
+def mapped(layer, rows):
+    return torch.vmap(layer)(rows)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("width", [3, 256])
+@pytest.mark.parametrize(
+    "use",
+    [constrained, clipped_in_place, changed_between_calls, with_other_weights, gradient, tangent, sparse, mapped],
+)
+def test_whatever_a_forward_does_with_its_layer(use, width):
+    plain = nn.Linear(256, width)
+    prepack(model := copy.deepcopy(plain))
+    assert_same(partial(use, plain), partial(use, model), [(1, 256), (5, 256)] * 2)
+
+
+def test_the_quick_ways_are_taken(numpy_threads, monkeypatch):
+    model, rows = nn.Linear(256, 256), torch.randn(5, 256)
+    expected = model(rows).detach()
+    prepack(model)
+    monkeypatch.delattr(nn.functional, "linear")
+    with torch.inference_mode():
+        for count in (5, 1) if numpy_threads == "1" else (5,):
+            torch.testing.assert_close(model(rows[:count]), expected[:count])
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 def test_overflow_is_silent_and_a_wrong_input_is_refused(rows):
     model = nn.Linear(256, 256)
@@ -75,5 +138,5 @@ def test_overflow_is_silent_and_a_wrong_input_is_refused(rows):
     with torch.inference_mode():
         assert model(torch.full((rows, 256), 3e38)).isinf().all()
         for wrong in (torch.ones(rows, 256, dtype=torch.float64), torch.ones(256 * rows, 1)):
-            with pytest.raises((RuntimeError, ValueError)):
+            with pytest.raises(RuntimeError):
                 model(wrong)
