@@ -86,6 +86,7 @@ class Pool:
             return await future
         finally:
             self._queue.pop(future, None)
+            del future  # its error's traceback holds this frame, and the cycle would keep the body
 
     async def close(self) -> None:
         self._refuse(f"model {self._deployment.name!r} is being stopped")

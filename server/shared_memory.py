@@ -8,6 +8,7 @@ A slot is free again when its last view has gone, on either side. So a handler m
 
 import mmap
 import os
+import resource
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -73,6 +74,8 @@ class Slots:
 @cache
 def slots() -> Slots | None:
     """None where the system has no such files, or limits their size or the address space."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return None  # the workers need theirs for the model
     try:
         return Slots()
     except (AttributeError, OSError):

@@ -73,6 +73,7 @@ class Worker:
         for future in self._window:
             if not future.done():
                 future.set_exception(worker_lost(self._deployment.name))
+        self._window = []  # each error's traceback will hold its request
         if self._child is None:
             return "could not be started"
         self._protocol.transport.abort()

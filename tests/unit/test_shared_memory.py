@@ -66,11 +66,11 @@ def test_the_pages_of_a_burst_go_back_to_the_system(slots):
     assert os.fstat(slots.descriptor).st_blocks * 512 == 32 << 20
 
 
-@pytest.mark.parametrize("limit", [resource.RLIMIT_FSIZE, resource.RLIMIT_AS])
-def test_a_limit_on_files_or_addresses_leaves_the_socket(limit):
+@pytest.mark.parametrize(("limit", "size"), [(resource.RLIMIT_FSIZE, 1 << 30), (resource.RLIMIT_AS, 8 << 30)])
+def test_a_limit_on_files_or_addresses_leaves_the_socket(limit, size):
     program = (
         "import resource; from v2serve.server import shared_memory;"
-        f"resource.setrlimit({limit}, (3 << 30, 3 << 30)); print(shared_memory.take(1 << 20))"
+        f"resource.setrlimit({limit}, ({size}, {size})); print(shared_memory.take(1 << 20))"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, check=True).stdout == b"None\n"
 
