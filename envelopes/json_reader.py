@@ -33,6 +33,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # A parser keeps the memory of its largest document, some ten times the document's size.
 _MAX_BYTES_FOR_KEPT_PARSER = 8 << 20
+_PIECE_BYTES = 128 << 10
 _kept = threading.local()
 # simdjson stops counting a list's items at 2**24, and each item takes two bytes or more.
 _MAX_OUTLINE_BYTES = 1 << 25
@@ -226,6 +227,8 @@ def _parse(text: Buffer, to_python: bool) -> Any:
 
 
 def _read_numbers(text: bytes, start: int, end: int, datatype: str) -> _Numbers | list[Any]:
+    if end - start > _PIECE_BYTES and (flat := _read_flat_in_pieces(text, start, end, datatype)) is not None:
+        return _Numbers(flat, None)
     data = _parse(memoryview(text)[start:end], False)
     try:
         code, dtype = _BUFFER_TYPES[datatype]
@@ -246,6 +249,23 @@ def _read_numbers(text: bytes, start: int, end: int, datatype: str) -> _Numbers 
         raise _Unusual
     _check_even(iter(data), nesting[1:])
     return _Numbers(flat, nesting)
+
+
+def _read_flat_in_pieces(text: bytes, start: int, end: int, datatype: str) -> Array | None:
+    """A piece and the parser's notes on it stay in the cache. None unless the list holds numbers alone."""
+    view, position, parts = memoryview(text), start + 1, []
+    try:
+        code, dtype = _BUFFER_TYPES[datatype]
+        while position < end:
+            stop = comma if (comma := text.find(b",", position + _PIECE_BYTES, end)) >= 0 else end - 1
+            piece = b"".join((b"[", view[position:stop], b"]"))
+            if piece.find(b"[", 1) >= 0 or not (numbers := _parse(piece, False).as_buffer(of_type=code)).size:
+                return None
+            parts.append(np.frombuffer(numbers, dtype))
+            position = stop + 1
+    except (TypeError, ValueError, KeyError):
+        return None
+    return np.concatenate(parts)
 
 
 def _check_even(rows: Iterator[Any], nesting: list[int]) -> None:

@@ -25,6 +25,9 @@ BUFFER_FLAGS = (
     *(f"-Dio.netty.allocator.{flag}" for flag in ("maxOrder=14", "numDirectArenas=1", "numHeapArenas=0")),
     "-Dio.netty.tryReflectionSetAccessible=true",
     "--add-opens=java.base/java.nio=ALL-UNNAMED",
+    # A large body arrives as hundreds of small buffers, which Netty would track and recycle one by one.
+    "-Dio.netty.leakDetection.level=disabled",
+    "-Dio.netty.recycler.maxCapacityPerThread=0",
 )
 
 

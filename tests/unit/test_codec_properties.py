@@ -111,6 +111,8 @@ def outcome(sent, length=None):
 def test_the_fast_path_the_fallback_and_a_parsed_body_agree(document):
     sent = json.dumps(document).encode()
     fast = outcome(sent)
+    with mock.patch.object(json_reader, "_PIECE_BYTES", 1):
+        assert outcome(sent) == fast
     with path(False)[0]:
         assert outcome(sent) == fast
     assert outcome(json.loads(sent)) == fast
@@ -172,6 +174,16 @@ def test_few_layouts_are_remembered(monkeypatch):
     assert 0 < len(layouts._layouts) <= 64
 
 
+@pytest.mark.parametrize("last", [b"7", b"null", b"[7]", b"", b",7", b"7],[8", b"7]", b"1e999"])
+def test_a_long_list_reads_the_same_in_pieces_whatever_it_ends_with(last):
+    numbers = json.dumps(np.random.default_rng(0).random(30_000).tolist())[1:-1].encode()
+    sent = b'{"inputs":[{"name":"a","datatype":"FP64","shape":[-1],"data":[%s,%s]}]}' % (numbers, last)
+    fast = outcome(sent)
+    with path(False)[0]:
+        assert outcome(sent) == fast
+    assert isinstance(fast, str) == (last in (b"7", b"null"))
+
+
 def test_a_repeated_key_reads_the_same_on_both_paths():
     sent = b'{"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data":[1],"data":[2]}]}'
     assert rest.decode_request(sent)["a"].tolist() == [2]
@@ -216,6 +228,8 @@ def test_damaged_bodies_raise_only_v2_errors(tensor, binary, edits, wrong_length
         sent = mutate(header + b"".join(tail or []), edits)
         length = wrong_length or (str(len(header)) if binary else None)
         fast = outcome(sent, length)
+        with mock.patch.object(json_reader, "_PIECE_BYTES", 2):
+            assert outcome(sent, length) == fast
         with path(False)[0]:
             assert outcome(sent, length) == fast
 
