@@ -41,11 +41,8 @@ class _Packed:
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         self._state = _state_of(weight, bias) if _suits(weight) else None
         self._width = weight.shape[-1]
-        self._held = (
-            weight,
-            weight.data,
-            bias if bias is None else bias.data,
-        )  # so that no other tensor gets their addresses
+        # Held, so that no other tensor can get their addresses.
+        self._held = (weight, weight.data, bias if bias is None else bias.data)
         self._one_row = _by_numpy(weight, bias) if self._state and _numpy_has_one_thread() else None
         is_large = self._state and weight.numel() >= _MIN_WEIGHTS
         self._matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS) if is_large else None
@@ -65,7 +62,7 @@ def _state_of(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[int, ...
 
 
 def _by_numpy(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor]:
-    """One row is a matrix-vector product. numpy's is quicker than torch's, and both are than oneDNN's."""
+    """One row is a matrix-vector product. numpy's is quicker than torch's or oneDNN's."""
     matrix, offset = weight.detach().numpy().T, None if bias is None else bias.detach().numpy()
 
     @np.errstate(all="ignore")  # torch overflows without a word
