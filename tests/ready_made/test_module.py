@@ -12,6 +12,7 @@ from support.packing import pack_by_command
 from support.servers import Server
 from v2serve.envelopes import V2Error
 from v2serve.handlers.module import ModuleHandler
+from v2serve.handlers.prepack import prepack
 from v2serve.handlers.testing import Harness
 
 SOURCE = """
@@ -182,3 +183,13 @@ def test_what_is_missing_is_named(net, tmp_path):
     (tmp_path / "model.py").unlink()
     with pytest.raises(ValueError, match="--model-file"):
         load(tmp_path, inputs=DECLARED)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_prepacking_keeps_the_results(net, exported):
+    given = inputs(5)
+    expected = net(**given)[0].detach()
+    model = torch.export.export(net, (given["x"], given["shift"])).module() if exported else net
+    assert prepack(model) == torch.backends.mkldnn.is_available()
+    with torch.inference_mode():
+        torch.testing.assert_close(model(given["x"].T.contiguous().T, given["shift"])[0], expected)
