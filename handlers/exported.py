@@ -9,7 +9,7 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from v2serve.envelopes.outputs import to_tensor
+from v2serve.envelopes.outputs import DEFAULT_OUTPUT, to_tensor
 
 from . import InvalidRequest, Spec
 
@@ -17,7 +17,7 @@ from . import InvalidRequest, Spec
 def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
     """Dicts and named tuples have names of their own. A tuple or a lone tensor takes `names`, or `output_N`."""
     if isinstance(result, torch.Tensor) and not names:
-        return {"predictions": result}
+        return {DEFAULT_OUTPUT: result}
     if isinstance(result, Mapping):
         return {name: value for name, value in result.items() if value is not None}
     if hasattr(result, "_asdict"):
@@ -25,7 +25,7 @@ def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
     values = list(result) if isinstance(result, list | tuple) else [result]
     if names and len(names) != len(values):
         raise ValueError(f"the model returns {len(values)} outputs, but the YAML names {names}")
-    default = ["predictions"] if len(values) == 1 else [f"output_{index}" for index in range(len(values))]
+    default = [DEFAULT_OUTPUT] if len(values) == 1 else [f"output_{index}" for index in range(len(values))]
     return dict(zip(names or default, values, strict=True))
 
 
