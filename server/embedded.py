@@ -178,7 +178,7 @@ class Pool:
         while True:
             worker = Worker(self._deployment, self._take_more)
             try:
-                self.metadata = await worker.start(self._forker, self._plan.gpu_ids[slot])
+                self.metadata = await worker.start(self._forker, slot)
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
                 self._failed_slots.discard(slot)

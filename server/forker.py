@@ -20,20 +20,22 @@ from .frames import ORDER_BYTES
 from .process import configure_logging
 
 
-def main(control_descriptor: str, folder: str, window: str, device: str) -> None:
+def main(control_descriptor: str, folder: str, window: str, devices: str) -> None:
     configure_logging()
+    gpu_ids = json.loads(devices)
     sys.path.insert(0, folder)
     if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe
         with suppress(Exception):  # each worker will meet the same error, and report it
-            importlib.import_module(ENTRY_MODULE).handle.preload(Path(folder), on_cpu=device == "cpu")
+            importlib.import_module(ENTRY_MODULE).handle.preload(Path(folder), on_cpu=None in gpu_ids)
     gc.freeze()  # a collection would write to every object, and so copy the shared pages
     if order := _fork_on_demand(socket.socket(fileno=int(control_descriptor))):
-        gpu_id, (connection, *shared) = order
-        worker.serve(socket.socket(fileno=connection), shared[0] if shared else None, Path(folder), gpu_id, int(window))
+        index, (descriptor, *shared) = order
+        connection = socket.socket(fileno=descriptor)
+        worker.serve(connection, shared[0] if shared else None, Path(folder), int(window), gpu_ids, index)
 
 
-def _fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | None:
-    """Returns in each new worker, with its GPU and its descriptors; and here, with None, once the front has gone.
+def _fork_on_demand(control: socket.socket) -> tuple[int, list[int]] | None:
+    """Returns in each new worker, with its number and its descriptors; and here, with None, once the front has gone.
 
     An order's first descriptor is for the report: a line with the worker's id, and later one with its exit status.
     """
@@ -60,7 +62,7 @@ def _fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | No
                 os.close(descriptor)
             for descriptor in passed:
                 os.set_inheritable(descriptor, False)
-            return json.loads(order), passed
+            return int(order), passed
         for descriptor in passed:
             os.close(descriptor)
         with suppress(OSError):

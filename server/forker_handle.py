@@ -22,13 +22,13 @@ class Forker:
         self._children = children
         self._running: tuple[Child, socket.socket] | None = None
 
-    def fork(self, gpu_id: int | None, descriptors: Sequence[int]) -> "Forked":
+    def fork(self, index: int, descriptors: Sequence[int]) -> "Forked":
         if self._running and self._running[0].process.poll() is not None:
             self.close()
         parent, control = self._running = self._running or self._start()
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(control, [json.dumps(gpu_id).encode().ljust(ORDER_BYTES)], [theirs.fileno(), *descriptors])
+            socket.send_fds(control, [str(index).encode().ljust(ORDER_BYTES)], [theirs.fileno(), *descriptors])
         return Forked(parent, ours)
 
     def close(self) -> None:
@@ -41,7 +41,7 @@ class Forker:
         plan, folder = self._deployment.plan, self._deployment.model.folder
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(folder), str(plan.window), "cpu" if None in plan.gpu_ids else "gpu"]
+            arguments = [str(theirs.fileno()), str(folder), str(plan.window), json.dumps(plan.gpu_ids)]
             command = [sys.executable, "-u", "-P", "-m", "v2serve.server.forker", *arguments]
             return self._children.spawn(command, pass_fds=[theirs.fileno()], cwd=folder, env=self._environment()), ours
 

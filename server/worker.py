@@ -5,7 +5,7 @@ import importlib
 import json
 import socket
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,17 @@ from v2serve.envelopes.messages import DESCRIBE_HEADER, Reply
 from v2serve.envelopes.stats import WindowStats
 
 from .frames import frame, receive
+from .own_core import OwnCore
 from .shared_memory import Reader
 
 
-def serve(connection: socket.socket, shared: int | None, folder: Path, gpu_id: int | None, window: int) -> None:
+def serve(
+    connection: socket.socket, shared: int | None, folder: Path, window: int, gpu_ids: list[int | None], index: int
+) -> None:
+    """`gpu_ids` has an entry for each of the model's workers, of which this is number `index`."""
     connection.setblocking(True)
     slots = None if shared is None else Reader(shared)
-    context = make_context(folder, gpu_id, window)
+    context = make_context(folder, gpu_ids[index], window)
     handle = importlib.import_module(ENTRY_MODULE).handle
     handle(None, context)
     (description,), _ = handle.envelope.answer([b""], [{DESCRIBE_HEADER: "true"}], context)
@@ -32,9 +36,12 @@ def serve(connection: socket.socket, shared: int | None, folder: Path, gpu_id: i
     gc.freeze()  # else each full collection walks all of the model's objects, in the middle of some request
     connection.sendall(b"".join(frame(metadata, [])))
 
-    def answer_next() -> tuple[list[Reply], WindowStats]:
+    own_core = OwnCore(index, gpu_ids.count(None))
+
+    def answer_next(pinned: bool) -> tuple[list[Reply], WindowStats]:
         """A function of its own, so that no view of the window outlives it."""
-        requests, inline = receive(connection)
+        with own_core.waiting() if pinned else nullcontext():
+            requests, inline = receive(connection)
         bodies, headers, start = [], [], 0
         for slot, size, own in requests:
             bodies.append(
@@ -45,9 +52,11 @@ def serve(connection: socket.socket, shared: int | None, folder: Path, gpu_id: i
             headers = _show_to_handler(headers, context)
         return handle.envelope.answer(bodies, headers, context)  # type: ignore[no-any-return]
 
+    replies: list[Reply] = []
     with suppress(EOFError, ConnectionError):
         while True:
-            replies, stats = answer_next()
+            # After a lone request any core will do. After a full window the next is ready, and pinning only costs.
+            replies, stats = answer_next(pinned=1 < len(replies) < window)
             outline = [(reply.status, reply.json_length, len(reply.body)) for reply in replies]
             head = (outline, stats.seconds, stats.forwards, slots.done_with() if slots else ())
             connection.sendall(b"".join(frame(head, [reply.body for reply in replies])))

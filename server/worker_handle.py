@@ -31,13 +31,13 @@ class Worker:
         self._sent_at = 0.0
         self._hung = False
 
-    async def start(self, forker: Forker, gpu_id: int | None) -> dict[str, Any]:
+    async def start(self, forker: Forker, index: int) -> dict[str, Any]:
         plan = self._deployment.plan
         ours, theirs = socket.socketpair()
         with theirs:
             await self._loop.create_unix_connection(lambda: self._protocol, sock=ours)
             shared = shared_memory.slots()
-            self._child = child = forker.fork(gpu_id, [theirs.fileno(), *([shared.descriptor] if shared else [])])
+            self._child = child = forker.fork(index, [theirs.fileno(), *([shared.descriptor] if shared else [])])
         self._tasks = [self._loop.create_task(self._watch_exit(child)), self._loop.create_task(self._watch_time())]
         try:
             async with asyncio.timeout(plan.startup_timeout):  # wait_for can swallow a cancellation
