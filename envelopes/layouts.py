@@ -1,8 +1,10 @@
-"""Most clients send the same JSON around different numbers. What it says is checked once, and remembered.
+"""Most clients send the same JSON around different numbers and ids. That JSON is checked once, and remembered.
 
 Like the fast JSON path, this only ever accepts: a request that does not fit what is remembered is read in full.
 """
 
+import json
+import re
 from dataclasses import dataclass
 
 from .errors import Mismatch
@@ -12,6 +14,10 @@ from .raw import decode_raw
 
 _MAX_LAYOUTS = 64
 _MAX_OUTLINE_BYTES = 2048
+# Printable ASCII with no quote or backslash: any such text can stand for another, and reads as it is written.
+_PLAIN_ID = re.compile(rb'"id"[ \t\r\n]*:[ \t\r\n]*"([ !#-\[\]-~]*)"')
+
+_Key = tuple[bytes, ...]
 
 
 @dataclass(slots=True)
@@ -22,11 +28,14 @@ class _Layout:
     tail_bytes: int
 
 
-_layouts: dict[bytes, _Layout] = {}
+_layouts: dict[_Key, _Layout] = {}
 
 
 def recall(body: JsonBody, tail: memoryview) -> Request | None:
-    layout = _layouts.get(body.outline) if len(body.outline) <= _MAX_OUTLINE_BYTES else None
+    if len(body.outline) > _MAX_OUTLINE_BYTES:
+        return None
+    key, request_id = _split_at_id(body.outline)
+    layout = _layouts.get(key)
     if layout is None or layout.tail_bytes != len(tail):
         return None
     inputs, start = {}, 0
@@ -41,12 +50,12 @@ def recall(body: JsonBody, tail: memoryview) -> Request | None:
             inputs[name] = Tensor(name, datatype, data, parameters.copy(), bool(body.spans))
     except Mismatch:
         return None
-    return Request(inputs, None, layout.parameters.copy(), _copies(layout.outputs) if layout.outputs else {}, {})
+    return Request(inputs, request_id, layout.parameters.copy(), _copies(layout.outputs) if layout.outputs else {}, {})
 
 
 def remember(body: JsonBody, tail: memoryview, request: Request) -> None:
     """Takes what `body` was just decoded to, if all that may differ next time lies outside the outline."""
-    if request.id is not None or len(body.outline) > _MAX_OUTLINE_BYTES:
+    if len(body.outline) > _MAX_OUTLINE_BYTES:
         return
     tensors = list(request.inputs.values())
     is_cut_out = body.lists_are_data and len(body.spans) == len(tensors)
@@ -58,10 +67,28 @@ def remember(body: JsonBody, tail: memoryview, request: Request) -> None:
     levels = [request.parameters, *request.outputs.values(), *(tensor.parameters for tensor in tensors)]
     if any(isinstance(value, dict | list) for level in levels for value in level.values()):
         return
+    key, request_id = _split_at_id(body.outline)
+    if request_id != request.id or (request_id is not None and not _is_around_the_id(key, request_id)):
+        return
     if len(_layouts) >= _MAX_LAYOUTS:
         _layouts.clear()
     inputs = [(own.name, own.datatype, list(own.shape), own.parameters.copy()) for own in tensors]
-    _layouts[body.outline] = _Layout(inputs, request.parameters.copy(), _copies(request.outputs), len(tail))
+    _layouts[key] = _Layout(inputs, request.parameters.copy(), _copies(request.outputs), len(tail))
+
+
+def _split_at_id(outline: bytes) -> tuple[_Key, str | None]:
+    if found := _PLAIN_ID.search(outline):
+        return (outline[: found.start(1)], outline[found.end(1) :]), found[1].decode()
+    return (outline,), None
+
+
+def _is_around_the_id(key: _Key, request_id: str) -> bool:
+    """A parameter may be named "id" too, and have the same value. If this is the request's, changing it shows."""
+    changed = f"{request_id}?"
+    try:
+        return bool(json.loads(changed.encode().join(key)).get("id") == changed)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _copies(outputs: dict[str, Parameters]) -> dict[str, Parameters]:

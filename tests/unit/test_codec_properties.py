@@ -166,6 +166,28 @@ def test_what_a_handler_does_to_its_request_never_reaches_the_next_of_that_layou
     assert bool(layouts._layouts) == remembered
 
 
+ids = st.sampled_from(['"a"', '"b"', '""', '"a?"', '"é"', r'"a\"b"', r'"\u0061"', '"a\tb"', '"a","x":"b"', "7", "null"])
+id_places = st.lists(st.sampled_from(['"id":%s', '"id" : %s', '"parameters":{"id":%s}', r'"a\"id":%s']), max_size=3)
+
+
+@settings(max_examples=1000)
+@given(id_places, st.data())
+def test_each_request_keeps_its_own_id_after_others_of_its_layout(places, data):
+    template = "{" + ",".join([*places, '"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data":[1]}]']) + "}"
+    alike = template % (('"a"',) * len(places))
+    earlier, sent = (template % tuple(data.draw(ids | st.just('"a"')) for _ in places) for _ in range(2))
+    assert outcome_after([alike, earlier], sent) == outcome_after([], sent)
+
+
+def test_requests_that_differ_in_their_ids_share_a_layout(monkeypatch):
+    monkeypatch.setattr(layouts, "_layouts", {})
+    entry = {"name": "a", "datatype": "INT8", "shape": [1], "data": [1]}
+    rest.decode_request(json.dumps({"id": "first", "inputs": [entry]}))
+    monkeypatch.setattr(rest, "_decode_document", None)
+    for own in ("3f2a-9c", "", "with {braces}, and spaces"):
+        assert rest.decode_request(json.dumps({"id": own, "inputs": [entry]})).id == own
+
+
 def test_few_layouts_are_remembered(monkeypatch):
     monkeypatch.setattr(layouts, "_layouts", {})
     for number in range(500):
