@@ -14,7 +14,7 @@ from typing import Any
 from . import rest
 from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
 from .errors import InvalidRequest, Kind, V2Error, show
-from .isolation import HANDLER_FAULTS, run_isolating
+from .isolation import HANDLER_FAULTS, drop_tracebacks, run_isolating
 from .messages import (
     DESCRIBE_HEADER,
     JSON_LENGTH_HEADER,
@@ -107,6 +107,9 @@ class KServeV2Envelope:
         started = time.perf_counter()
         name, version = _identity(context)
         replies = [exchange.reply or self._encode(exchange, name, version, context) for exchange in exchanges]
+        for exchange in good:
+            if isinstance(exchange.result, BaseException):
+                drop_tracebacks(exchange.result)
         stats.add_time("encode", time.perf_counter() - started)
         return replies, stats
 

@@ -39,6 +39,16 @@ def run_isolating(
                 pending += [[item] for item in reversed(group)]
 
 
+def drop_tracebacks(error: BaseException) -> None:
+    """A kept error and its frames hold each other, and with them a window's tensors, until a garbage collection."""
+    pending, seen = [error], set()
+    while pending:
+        if id(own := pending.pop()) not in seen:
+            seen.add(id(own))
+            own.with_traceback(None)  # not by assignment, which a frozen dataclass refuses
+            pending += [linked for linked in (own.__cause__, own.__context__) if linked is not None]
+
+
 def _shared_fault(error: BaseException) -> Exception:
     """The error may quote one request, so the others must not be shown it."""
     fault = RuntimeError("a batch failed, and this handler does not allow retries")

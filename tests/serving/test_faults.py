@@ -84,7 +84,7 @@ def test_large_requests_hold_no_shared_memory_once_answered_refused_or_lost(serv
         400,
         *[True] * 10,
     ]
-    assert 0 < pages() <= 3 * one  # a worker's error may hold its slot until the next collection
+    assert 0 < pages() <= 2 * one
 
 
 def test_a_full_queue_is_a_quick_503_and_the_queued_are_served(server, folder):

@@ -1,4 +1,8 @@
 import base64
+import gc
+import logging
+import weakref
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ from support.bodies import body, tensor
 from support.window import Loaded, make_context, run_window
 from v2serve.envelopes import V2Error
 from v2serve.envelopes.isolation import MAX_BISECTIONS
-from v2serve.handlers import Handler, Param, Ragged, Spec
+from v2serve.handlers import Handler, InvalidRequest, Param, Ragged, Spec
 from v2serve.handlers.testing import Harness
 
 
@@ -321,3 +325,37 @@ def test_the_harness_raises_what_a_client_would_get():
 def test_mistakes_in_a_declaration_are_named(declare, words):
     with pytest.raises((TypeError, ValueError), match=words):
         declare()
+
+
+@dataclass(frozen=True)
+class FrozenError(Exception):
+    reason: str
+
+
+@pytest.mark.parametrize("retry", [True, False])
+@pytest.mark.parametrize("hook", ["prepare", "forward", "finish"])
+@pytest.mark.parametrize(("error", "status"), [(ValueError, 500), (FrozenError, 500), (InvalidRequest, 400)])
+def test_a_failure_frees_its_tensors_with_no_garbage_collection(monkeypatch, hook, retry, error, status):
+    held = []
+
+    def inner():
+        activations = torch.ones(3)
+        held.append(weakref.ref(activations))
+        raise KeyError
+
+    def fail(self, given, *_):
+        held.append(weakref.ref(given["x"]))
+        try:
+            inner()
+        except KeyError:
+            raise error("no") from None
+
+    model = Loaded(variant(retry=retry, **{hook: fail}))
+    monkeypatch.setattr(logging.getLogger("v2serve"), "disabled", True)  # pytest would keep the tracebacks
+    gc.disable()
+    try:
+        answers = model(rows(1), rows(2))
+        assert {answer.status for answer in answers} == {500 if hook == "forward" and not retry else status}
+        assert held and [alive for alive in held if alive() is not None] == []
+    finally:
+        gc.enable()
