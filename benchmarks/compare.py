@@ -25,6 +25,8 @@ from .peers import models
 from .servers import OURS, PEERS, Candidate
 
 CLIENTS = 32
+# Java compiles what has run often. So that a slower server is no colder, each gets as many requests.
+JAVA_WARM_UP_IMAGES = 1500
 
 
 class Bench:
@@ -37,10 +39,12 @@ class Bench:
         self.expected = [self.model(row) for row in self.rows]
         self.messages = {p: [workloads.encode(row, p) for row in self.rows] for p in workloads.PROTOCOLS}
 
-    def ask(self, own: Candidate, protocol: str, count: int, clients: int = CLIENTS) -> tuple[load.Run, int]:
-        """Sends `count` requests, and checks every answer against plain torch."""
+    def ask(
+        self, own: Candidate, protocol: str, count: int, clients: int = CLIENTS, seconds: int = 0
+    ) -> tuple[load.Run, int]:
+        """Sends `count` requests, and more until `seconds` have passed. Checks every answer against plain torch."""
         messages, expected = ((items * count)[:count] for items in (self.messages[protocol], self.expected))
-        return load.by_asyncio(own.ports[protocol == "grpc"], protocol, messages, expected, clients)
+        return load.by_asyncio(own.ports[protocol == "grpc"], protocol, messages, expected, clients, seconds)
 
     def wait_for(self, own: Candidate) -> None:
         for _ in range(600):
@@ -55,12 +59,13 @@ class Bench:
         sys.exit(f"{own.server} ({own.settings}) did not start:\n{own.family.log.read_text()[-3000:]}")
 
     def measure(
-        self, own: Candidate, protocol: str, clients: int, seconds: int, texts: int | None = None
+        self, own: Candidate, protocol: str, clients: int, seconds: int, count: int | None = None
     ) -> dict[str, Any]:
+        """`count` is the least number of slow requests to send."""
         for _ in range(3):
             members = own.family.members()
             with suppress(psutil.Error, OSError):
-                row = self._measure_once(own, protocol, clients, seconds, texts)
+                row = self._measure_once(own, protocol, clients, seconds, count)
                 if own.family.members() == members and own.family.process.poll() is None:
                     return row
             # Triton can crash when a load generator hangs up on it.
@@ -71,7 +76,7 @@ class Bench:
         sys.exit(f"{own.server} ({own.settings}) keeps crashing")
 
     def _measure_once(
-        self, own: Candidate, protocol: str, clients: int, seconds: int, texts: int | None
+        self, own: Candidate, protocol: str, clients: int, seconds: int, count: int | None
     ) -> dict[str, Any]:
         check, reply_bytes = self.ask(own, protocol, 4)
         port, message = own.ports[protocol == "grpc"], self.messages[protocol][0]
@@ -79,11 +84,10 @@ class Bench:
         if check.errors:
             run = check
         elif self.workload == "embed":
-            run, _ = self.ask(own, protocol, texts or len(self.rows) * (3 if clients > CLIENTS else 1), clients)
+            run, _ = self.ask(own, protocol, count or len(self.rows) * (3 if clients > CLIENTS else 1), clients)
         elif self.workload == "image" and protocol == "json":
             # A crowd needs several requests each, or the run is mostly their first uploads, with the workers idle.
-            count = max(clients * (6 if clients > CLIENTS else 2), round(seconds * check.answered / check.seconds))
-            run, _ = self.ask(own, protocol, count, clients)
+            run, _ = self.ask(own, protocol, count or clients * (6 if clients > CLIENTS else 2), clients, seconds)
         elif protocol == "grpc":
             run = load.by_h2load(port, message, clients, seconds, self.folder, reply_bytes)
         else:
@@ -149,8 +153,8 @@ def compare(bench: Bench, everyone: list[Candidate], options: argparse.Namespace
         return [bench.measure(*case, options.seconds) for _ in range(options.rounds) for case in listed]
 
     for case in cases:
-        if "TorchServe" in case[0].server:  # Java takes some seconds of load to reach its speed
-            bench.measure(*case, 4 * options.seconds)
+        if "TorchServe" in case[0].server:
+            bench.measure(*case, 4 * options.seconds, JAVA_WARM_UP_IMAGES if bench.workload == "image" else None)
     runs = in_rounds(cases)
     # Last, as a crowd raises the memory that the server holds.
     ours = next(own for own in everyone if own.server == OURS)

@@ -1,7 +1,7 @@
 """Closed-loop load on loopback, bounded in time or count.
 
 wrk and h2load drive the fast workloads, where a Python client would eat the cores. They drop what is in flight at
-their end, which matters for slow requests: those are sent by asyncio, a fixed set each time, and all are checked.
+their end, which matters for slow requests: those are sent by asyncio, which awaits and checks them all.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import subprocess
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import chain, cycle, takewhile
 from pathlib import Path
 
 import aiohttp
@@ -63,21 +64,25 @@ def by_h2load(port: int, message: Message, clients: int, seconds: int, folder: P
 
 
 def by_asyncio(
-    port: int, protocol: str, messages: list[Message], expected: list[np.ndarray], clients: int
+    port: int, protocol: str, messages: list[Message], expected: list[np.ndarray], clients: int, seconds: float = 0
 ) -> tuple[Run, int]:
-    """Also returns the size of the last reply."""
+    """Sends every message, and repeats them until `seconds` have passed. Also returns the size of the last reply."""
     latencies: list[float] = []
     sizes = [0]
 
     async def drive(send: Callable[[Message], Awaitable[tuple[bytes, str | None]]]) -> Run:
-        waiting = iter(zip(messages, expected, strict=True))
+        pairs, errors = list(zip(messages, expected, strict=True)), 0
+        end = time.perf_counter() + seconds
+        waiting = chain(pairs, takewhile(lambda _: time.perf_counter() < end, cycle(pairs)))
 
         async def client() -> None:
+            nonlocal errors
             for message, right in waiting:
                 started = time.perf_counter()
                 try:
                     body, json_length = await send(message)
                 except (aiohttp.ClientError, grpc.RpcError, TimeoutError):
+                    errors += 1
                     continue
                 took = time.perf_counter() - started
                 np.testing.assert_allclose(decode(body, protocol, json_length), right.reshape(-1), atol=1e-4)
@@ -86,7 +91,7 @@ def by_asyncio(
 
         started = time.perf_counter()
         await asyncio.gather(*(client() for _ in range(clients)))
-        return _run(len(latencies), time.perf_counter() - started, len(messages) - len(latencies), latencies)
+        return _run(len(latencies), time.perf_counter() - started, errors, latencies)
 
     async def over_grpc() -> Run:
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:

@@ -3,7 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
+from benchmarks import load, workloads
 from support import ROOT
+from support.packing import pack
+from support.servers import Server
 
 
 def run(*arguments):
@@ -15,3 +20,16 @@ def run(*arguments):
 def test_the_gpu_benchmark_on_a_cpu():
     printed = run("benchmarks.gpu", "--device=cpu", "--window=4", "--layers=1", "--seconds=0")
     assert "| module, fp32 |" in printed and "| embedding, fp32 |" in printed
+
+
+def test_the_checking_client_sends_all_and_goes_on_for_its_time(tmp_path):
+    (row,) = workloads.rows("mlp")
+    bad = workloads.encode(row, "json")  # this model has no input of that name
+    good = workloads.Message(bad.body.replace(b'"x"', b'"in_FP32"'), bad.headers)
+    with Server(pack(tmp_path / "store", "model", "echo.py").parent) as server:
+        counted, _ = load.by_asyncio(server.http, "json", [good, bad, good], [row] * 3, 2)
+        timed, _ = load.by_asyncio(server.http, "json", [good], [row], 2, seconds=1)
+        with pytest.raises(AssertionError, match="Not equal to tolerance"):
+            load.by_asyncio(server.http, "json", [good], [row + 1], 2)
+    assert (counted.answered, counted.errors) == (2, 1)
+    assert (timed.answered > 1, timed.seconds > 0.99, timed.errors) == (True, True, 0)
