@@ -12,7 +12,7 @@ from .text import read_text
 
 CONFIG_FILE = "model-config.yaml"
 # TorchServe needs all three. Its lone request waits the whole delay, and it reads a delay of 0 as 100 ms.
-TORCHSERVE_DEFAULTS = {"batchSize": 32, "maxBatchDelay": 2, "minWorkers": 1}
+TORCHSERVE_DEFAULTS = {"batchSize": 32, "maxBatchDelay": 1, "minWorkers": 1}
 
 _COUNTS = {
     "batchSize": 1,

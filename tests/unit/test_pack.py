@@ -27,7 +27,7 @@ def test_the_archive_is_standard_and_has_a_format_version(tmp_path):
         }
         assert yaml.safe_load(archive.read("model-config.yaml")) == {
             "batchSize": 4,
-            "maxBatchDelay": 2,
+            "maxBatchDelay": 1,
             "minWorkers": 1,
             "maxWorkers": 1,
         }
