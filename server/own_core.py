@@ -19,16 +19,17 @@ class OwnCore:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Only the wait is pinned: a handler's threads inherit nothing, and it can leave a core that another needs."""
-        if self._own is None or os.sched_getaffinity(0) != self._cores:  # else someone has chosen other cores
+        if self._own is None:
             yield
             return
-        _move(self._own)
+        _move(self._cores, self._own)
         try:
             yield
         finally:
-            _move(self._cores)
+            _move(self._own, self._cores)
 
 
-def _move(cores: set[int]) -> None:
+def _move(source: set[int], target: set[int]) -> None:
     with suppress(OSError):  # a sandbox may forbid it
-        os.sched_setaffinity(0, cores)
+        if os.sched_getaffinity(0) == source:  # else someone has chosen other cores, as with taskset
+            os.sched_setaffinity(0, target)

@@ -36,7 +36,8 @@ def test_with_more_or_fewer_workers_than_cores_none_is_pinned(cores, index, work
 
 def test_cores_that_were_chosen_later_are_kept(cores):
     own = OwnCore(0, 2)
-    os.sched_setaffinity(0, cores[1:])
+    with own.waiting():
+        os.sched_setaffinity(0, cores[1:])
     assert while_waiting(own) == sorted(os.sched_getaffinity(0)) == cores[1:]
 
 
