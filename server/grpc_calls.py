@@ -9,13 +9,15 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 from urllib.parse import quote
 
+import numpy as np
+
 from v2serve.envelopes.compression import inflate, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
 
 from .bodies import Body
 from .connections import STALL_SECONDS, Connection, Port
-from .http2 import Headers, Http2Connection, Stream, encode_headers
+from .http2 import Headers, Http2Connection, Run, Stream, encode_headers
 from .model import SizeLimits
 
 logger = logging.getLogger("v2serve")
@@ -110,16 +112,11 @@ class Call(Stream):
         data = b"" if message is None else _PREFIX.pack(0, len(message)) + message
         self.connection.send(self, opening, data, trailers)
 
-    def on_data(self, data: bytes) -> None:
-        if self._task is None:
+    def on_data(self, data: memoryview) -> None:
+        if not self._admit(len(data)):
             return
-        port, size = self._port, len(data)
-        self._held += size
-        port.held_bytes += size
+        left = data
         try:
-            if port.held_bytes > self._limits.queue_bytes and _ALWAYS_ADMITTED < self._held < port.held_bytes:
-                raise V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later")
-            left = memoryview(data)
             while len(left) >= self._missing:
                 self._part.add(left[: self._missing])
                 left = left[self._missing :]
@@ -129,6 +126,19 @@ class Call(Stream):
                 self._missing -= len(left)
         except V2Error as error:
             self._fail(error)
+
+    def on_run(self, pieces: Run) -> None:
+        """Most of a large message goes from the read buffer to shared memory in one copy."""
+        if self._expected is None:  # the first piece tells how large it is
+            self.on_data(pieces[0].data)
+            pieces = pieces[1:]
+        room = self._part.room()
+        if room is None or pieces.size >= len(room):
+            super().on_run(pieces)
+        elif self._admit(pieces.size):
+            np.ndarray(pieces.shape, np.uint8, room)[:] = pieces
+            self._part.size += pieces.size
+            self._missing -= pieces.size
 
     def on_end(self) -> None:
         self._wake()
@@ -144,6 +154,17 @@ class Call(Stream):
         if self._task:
             self._task.cancel()
             self._task = None
+
+    def _admit(self, size: int) -> bool:
+        if self._task is None:
+            return False
+        port = self._port
+        self._held += size
+        port.held_bytes += size
+        if port.held_bytes > self._limits.queue_bytes and _ALWAYS_ADMITTED < self._held < port.held_bytes:
+            self._fail(V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later"))
+            return False
+        return True
 
     def _complete_part(self) -> None:
         """A prefix, or the message that it announced."""

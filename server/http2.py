@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import hpack
 import numpy as np
+from numpy.typing import NDArray
 
 from .connections import READ_BUFFER, READ_BYTES, Connection, Port
 
@@ -36,6 +37,8 @@ _NOT_HTTP2 = (
 )
 
 Headers = dict[bytes, bytes]
+Run = NDArray[np.uint8]
+"""The payloads of frames that follow one another, a row for each."""
 
 
 class _Violation(Exception):
@@ -59,8 +62,12 @@ class Stream:
         self.unsent: deque[memoryview] = deque()
         self.trailers: bytes | None = None
 
-    def on_data(self, data: bytes) -> None:
-        """The next piece of the request's body."""
+    def on_data(self, data: memoryview) -> None:
+        """The next piece of the request's body. It is valid only during the call."""
+
+    def on_run(self, pieces: Run) -> None:
+        """Likewise, several pieces of one size."""
+        self.on_data(memoryview(pieces.tobytes()))
 
     def on_end(self) -> None:
         """The client has sent all."""
@@ -236,15 +243,18 @@ class Http2Connection(Connection):
         self._remembered = (block, headers) if unchanged else None
         return headers
 
-    def _on_data(self, flags: int, number: int, payload: bytes) -> None:
-        self._received += len(payload)
+    def _on_data(self, flags: int, number: int, payload: memoryview | Run) -> None:
+        self._received += payload.nbytes
         if self._received > _MAX_WINDOW // 2:
             self._write(_WINDOW_UPDATE, 0, 0, self._received.to_bytes(4))
             self._received = 0
         if (stream := self._streams.get(number) or self._find(number)) and stream.receiving:
             stream.last_read = self.last_read
             stream.receiving = not flags & _END_STREAM
-            stream.on_data(bytes(_unpadded(flags, memoryview(payload), 0)) if flags & _PADDED else payload)
+            if isinstance(payload, memoryview):
+                stream.on_data(_unpadded(flags, payload, 0) if flags & _PADDED else payload)
+            else:
+                stream.on_run(payload)
             if not stream.receiving and number in self._streams:
                 stream.on_end()
 
@@ -328,15 +338,15 @@ def _frame(kind: int, flags: int, number: int, payload: bytes) -> bytes:
     return _HEAD.pack(len(payload) << 8 | kind, flags, number) + payload
 
 
-def _read_run(start: int, stop: int, end: int) -> tuple[bytes, int]:
+def _read_run(start: int, stop: int, end: int) -> tuple[memoryview | Run, int]:
     """A frame's payload, with those of the identical frames behind it: a large message is dozens. Also their end."""
     step, head = stop - start, READ_BYTES[start : start + _HEAD.size]
     while stop + step <= end and READ_BYTES.startswith(head, stop):
         stop += step
     if stop == start + step:
-        return bytes(READ_BUFFER[start + _HEAD.size : stop]), stop
+        return READ_BUFFER[start + _HEAD.size : stop], stop
     frames = np.ndarray(((stop - start) // step, step), np.uint8, READ_BUFFER, start)
-    return frames[:, _HEAD.size :].tobytes(), stop
+    return frames[:, _HEAD.size :], stop
 
 
 def _unpadded(flags: int, payload: memoryview, skip: int) -> memoryview:

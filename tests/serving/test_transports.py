@@ -213,13 +213,13 @@ class Peer:
         self.data, self.headers, self.ended, self.events = defaultdict(bytes), defaultdict(dict), set(), []
         self.until(lambda: self.h2.outbound_flow_control_window > 65535)
 
-    def call(self, data, *fields, end=True, **options):
+    def call(self, data, *fields, end=True, frame=10_000, **options):
         stream = self.h2.get_next_available_stream_id()
         opening = [(":method", "POST"), (":scheme", "http"), (":path", "/t/Echo"), (":authority", "x")]
         priority = {} if fields else {"priority_weight": 9}
         self.h2.send_headers(stream, [*opening, ("content-type", "application/grpc"), *fields], **priority)
-        for start in range(0, len(data), 10_000):
-            self.h2.send_data(stream, data[start : start + 10_000], **options)
+        for start in range(0, len(data), frame):
+            self.h2.send_data(stream, data[start : start + frame], **options)
         if end:
             self.h2.end_stream(stream)
         return stream
@@ -269,6 +269,35 @@ def test_calls_on_one_connection_each_get_their_own_bytes_within_the_peers_windo
         streams = [peer.call(message(body), pad_length=chance.choice([None, 0, 200])) for body in bodies]
         streams.append(peer.call(message(b"long headers"), ("x-long", "~" * 30_000)))
         assert [peer.result(stream) for stream in streams] == [(0, message(b)) for b in [*bodies, b"long headers"]]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("step", [1 << 30, 50_001])
+def test_runs_of_equal_frames_are_put_together_wherever_the_message_ends(echo, monkeypatch, step, shared):
+    if not shared:
+        monkeypatch.setattr(shared_memory, "slots", lambda: None)
+    chance = random.Random(0)
+    # With its prefix of 5 bytes, the second of each three fills its last frame exactly.
+    cases = [(frame, chance.randbytes(6 * 16384 - 5 + more)) for frame in (64, 4096, 16384) for more in (-1, 0, 1)]
+    cases.append((3, chance.randbytes(shared_memory.MIN_BYTES)))
+    with connect(echo.grpc) as (connection, _):
+        peer = Peer(connection, step)
+        streams = [peer.call(message(body), frame=frame) for frame, body in cases]
+        twice = peer.call(2 * message(chance.randbytes(100_000)))
+        assert [peer.result(stream) for stream in streams] == [(0, message(body)) for _, body in cases]
+        assert peer.result(twice) == (3, b"")
+
+
+def test_empty_frames_in_a_large_message_add_nothing(echo):
+    whole = message(random.Random(0).randbytes(100_000))
+    with connect(echo.grpc) as (connection, _):
+        peer = Peer(connection)
+        stream = peer.call(b"", end=False)
+        for start in range(0, len(whole), 16384):
+            for piece in (b"", b"", b"", whole[start : start + 16384]):
+                peer.h2.send_data(stream, piece)
+        peer.h2.end_stream(stream)
+        assert peer.result(stream) == (0, whole)
 
 
 def test_a_window_that_opens_by_settings_lets_the_answer_through(echo):
