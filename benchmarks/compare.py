@@ -133,14 +133,13 @@ def compare(bench: Bench, everyone: list[Candidate], options: argparse.Namespace
     cases: list[tuple[Candidate, str, int]] = []
 
     def choose(entrants: list[Candidate], protocol: str, clients: int) -> None:
-        """Each server's best settings. One short run can mislead, so the fastest peer keeps its runner-up too."""
+        """Each server's best two settings: one short run can mislead, above all on a Java that is not yet warm."""
         tried = {own: bench.measure(own, protocol, clients, 2, 64) for own in entrants if protocol in own.protocols}
         sweep.extend(tried.values())
         ranked = sorted(tried, key=lambda own: -tried[own]["rate"])
-        chosen = {own.server: own for own in reversed(ranked)}.values()
-        rival = next((own.server for own in ranked if own.server in PEERS), None)
-        runner_up = [own for own in ranked if own.server == rival][1:2]
-        cases.extend((own, protocol, clients) for own in ranked if own in chosen or own in runner_up)
+        for place, own in enumerate(ranked):
+            if sum(better.server == own.server for better in ranked[:place]) < 2:
+                cases.append((own, protocol, clients))
 
     for protocol in options.protocols:
         choose(everyone, protocol, CLIENTS)
