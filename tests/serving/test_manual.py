@@ -32,6 +32,7 @@ def outputs(printed):
 
 
 def make(command, **variables):
+    variables["MAKEFLAGS"] = ""  # it carries the ARGS of an outer `make test`, which would win over these
     return Process(shlex.split(command), cwd=ROOT, env=os.environ | {k: str(v) for k, v in variables.items()})
 
 
