@@ -71,9 +71,17 @@ class Entry:
             self.envelope = _load(info, model_dir, context)
         except (Exception, SystemExit) as error:
             if report := info.serving.get("error_file"):  # TorchServe itself would only say that a worker died
-                Path(report).write_text(explain(error), encoding="utf-8", errors="backslashreplace")
+                reason = explain(error).encode(errors="backslashreplace")
+                draft = Path(f"{report}.{os.getpid()}")  # the front may read, and another worker write, at any time
+                draft.write_bytes(reason)
+                draft.replace(report)
+                raise _NotLoaded(reason.decode()) from error
             raise
         return None
+
+
+class _NotLoaded(Exception):
+    """After a RuntimeError or MemoryError, TorchServe would give the queued requests to the worker as it dies."""
 
 
 def explain(error: BaseException) -> str:

@@ -37,16 +37,8 @@ class Deployment:
     plan: ModelPlan
     metrics: ModelMetrics
     error_file: Path
+    """Why the last of its workers to fail did not load. Under TorchServe they have no other way to say."""
     packages: Path | None
-
-    def load_error(self, otherwise: str) -> LoadError:
-        """What the worker wrote when it failed."""
-        try:
-            reason = self.error_file.read_text(encoding="utf-8")
-            self.error_file.unlink()
-        except OSError:
-            reason = ""
-        return LoadError(reason or otherwise)
 
 
 class Runner(Protocol):

@@ -99,8 +99,8 @@ class Registered:
                     await asyncio.sleep(0.1)
                     # A worker that is loading and one that has died are both UNLOADING: only its process tells.
                     died = any(pid > 0 and not psutil.pid_exists(pid) for pid in await self._poll())
-                    if not self.ready and (died or deployment.error_file.exists()):
-                        raise deployment.load_error("its worker died while loading")
+                    if not self.ready and ((reason := self._take_load_error()) or died):
+                        raise LoadError(reason or "its worker died while loading")
                 description = await self._forward(Payload([], 0, {DESCRIBE_HEADER: "true", PROTOCOL_HEADER: "rest"}))
         except TimeoutError:
             raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
@@ -181,12 +181,19 @@ class Registered:
                 await self._poll()
             except (aiohttp.ClientError, LoadError, ValueError):
                 self.ready = False
+            reason = self._take_load_error()
             if self.ready:
                 self._refusal = None
-                self._deployment.error_file.unlink(missing_ok=True)
-            elif self._deployment.error_file.exists():
-                error = self._deployment.load_error("its worker died")
-                self._refuse(f"model {self._deployment.name!r} has no worker, as the last one did not load: {error}")
+            elif reason:
+                self._refuse(f"model {self._deployment.name!r} has no worker, as the last one did not load: {reason}")
+
+    def _take_load_error(self) -> str:
+        try:
+            reason = self._deployment.error_file.read_text(encoding="utf-8")
+            self._deployment.error_file.unlink()
+        except OSError:
+            return ""
+        return reason
 
     def _refuse(self, reason: str) -> None:
         self._refusal = reason

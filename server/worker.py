@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import socket
+import traceback
 import uuid
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -24,12 +25,20 @@ from .shared_memory import Reader
 def serve(
     connection: socket.socket, shared: int | None, folder: Path, window: int, gpu_ids: list[int | None], index: int
 ) -> None:
-    """`gpu_ids` has an entry for each of the model's workers, of which this is number `index`."""
+    """`gpu_ids` has an entry for each of the model's workers, of which this is number `index`.
+
+    The first frame holds the model's metadata, or as text the reason why it did not load.
+    """
     connection.setblocking(True)
     slots = None if shared is None else Reader(shared)
     context = make_context(folder, gpu_ids[index], window)
-    handle = importlib.import_module(ENTRY_MODULE).handle
-    handle(None, context)
+    try:
+        handle = importlib.import_module(ENTRY_MODULE).handle
+        handle(None, context)
+    except Exception as error:
+        traceback.print_exc()  # first, as the front ends a worker that has failed
+        connection.sendall(b"".join(frame(str(error), [])))
+        raise SystemExit(1) from None
     (description,), _ = handle.envelope.answer([b""], [{DESCRIBE_HEADER: "true"}], context)
     metadata = json.loads(description.body)
     gc.collect()

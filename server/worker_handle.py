@@ -21,7 +21,7 @@ class Worker:
         self._on_idle = on_idle
         self._deployment = deployment
         self._loop = asyncio.get_running_loop()
-        self._metadata: asyncio.Future[dict[str, Any] | None] = self._loop.create_future()
+        self._metadata: asyncio.Future[dict[str, Any] | str | None] = self._loop.create_future()
         self._protocol = FrameProtocol(self._on_frame, self._on_lost)
         self._child: Forked | None = None
         self._lent: dict[int, Buffer] = {}
@@ -45,7 +45,9 @@ class Worker:
         except TimeoutError:
             raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
         if metadata is None:
-            raise self._deployment.load_error(f"its worker {describe_exit(await child.end(patience=5))} while loading")
+            raise LoadError(f"its worker {describe_exit(await child.end(patience=5))} while loading")
+        if isinstance(metadata, str):
+            raise LoadError(metadata)
         return metadata
 
     @property

@@ -24,13 +24,17 @@ class Lab(Handler):
         if (gate := self.config.get("wait_for")) is not None:
             wait_for(gate)
         if Path(self.config.get("broken_if", "/nonexistent")).exists():
+            self.note([f"broken:{os.getpid()}"])
             raise RuntimeError("the weights are scrambled")
         (self.model_dir / "scratch.txt").write_text("a handler may write to its own folder")
 
-    def forward(self, batch):
+    def note(self, lines):
         if trace := self.config.get("trace"):
             with open(trace, "a") as file:
-                file.writelines(f"{request.id}\n" for request in batch.requests)
+                file.writelines(f"{line}\n" for line in lines)
+
+    def forward(self, batch):
+        self.note(request.id for request in batch.requests)
         for gate in filter(None, batch.column("hold")):
             wait_for(gate)
         time.sleep(float(batch.column("sleep").max()))

@@ -1,6 +1,7 @@
 """Load, dying workers and model control, on both engines."""
 
 import os
+import re
 import signal
 import socket
 import threading
@@ -148,10 +149,34 @@ def test_a_killed_worker_fails_its_window_and_the_queue_is_served_by_the_next(se
 
 def test_when_a_worker_cannot_come_back_nothing_hangs_and_it_recovers(server, folder):
     (folder / "broken").touch()
-    assert send(server, act="die").status == 503
-    assert "the weights are scrambled" in send(server).error
-    (folder / "broken").unlink()
-    wait_until(lambda: send(server).status == 200)
+    try:
+        assert send(server, act="die").status == 503
+        assert "the weights are scrambled" in send(server).error
+    finally:
+        (folder / "broken").unlink()
+        wait_until(lambda: send(server).status == 200)
+    wait_until(lambda: server.get("/v2/health/ready").status == 200)
+
+
+def test_of_two_workers_one_that_cannot_load_takes_no_request_and_both_give_the_real_error(engine, tmp_path):
+    trace, broken = tmp_path / "trace", tmp_path / "broken"
+    trace.touch()
+    pack(tmp_path / "store", "lab", "lab.py", {"handler": {"trace": str(trace), "broken_if": str(broken)}})
+    pack(tmp_path / "store", "scrambled", "lab.py", {"handler": {"broken_if": "/"}})
+    with Server(tmp_path / "store", engine=engine, workers=2) as server:
+        assert server.index()["scrambled"]["reason"] == "RuntimeError: the weights are scrambled"
+        with busy(server, tmp_path) as (pool, held):
+            assert send(server).status == 200  # so the other worker has loaded too
+            broken.touch()
+            assert send(server, act="die").status == 503
+            waiting = pool.submit(send, server, value=21)
+            queued(server, 1)
+            earlier = len(trace.read_text())
+            failed = wait_until(lambda: re.search(r"broken:(\d+)\n", trace.read_text()[earlier:]))
+            wait_until(lambda: not psutil.pid_exists(int(failed[1])))
+        assert (waiting.result()["y"][0], waiting.result()["pid"][0]) == (42, held.result()["pid"][0])
+        assert send(server, act="die").status == 503
+        assert "the weights are scrambled" in send(server).error
 
 
 def test_a_hung_worker_is_replaced(server, folder):
