@@ -23,6 +23,8 @@ from .options import StartError
 logger = logging.getLogger("v2serve")
 
 _POLL_SECONDS = 0.25
+# Allowed for a request to reach TorchServe's queue, and for its reply to come back.
+_TRANSIT_SECONDS = 2
 
 
 class TorchServeEngine:
@@ -75,6 +77,7 @@ class Registered:
         self._worker_pids: dict[str, int] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._calls: set[asyncio.Task[Reply]] = set()
+        self._unqueued_since: dict[asyncio.Task[Reply], float] = {}
         self._refusal: str | None = None
 
     async def start(self) -> None:
@@ -112,7 +115,7 @@ class Registered:
     async def call(self, payload: Payload) -> Reply:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)
-        # A task of its own, so that `_refuse` can end a call that TorchServe would leave queued for ever.
+        # A task of its own, so that a call which TorchServe would never answer can be ended.
         task = asyncio.create_task(self._forward(payload))
         self._calls.add(task)
         try:
@@ -121,7 +124,7 @@ class Registered:
             self._calls.discard(task)
             task.cancel()
         if task.cancelled():
-            raise V2Error(Kind.UNAVAILABLE, self._refusal or "try again")
+            raise V2Error(Kind.UNAVAILABLE, self._refusal) if self._refusal else worker_lost(self._deployment.name)
         return task.result()
 
     async def close(self) -> None:
@@ -186,6 +189,21 @@ class Registered:
                 self._refusal = None
             elif reason:
                 self._refuse(f"model {self._deployment.name!r} has no worker, as the last one did not load: {reason}")
+            self._end_forgotten_calls()
+
+    def _end_forgotten_calls(self) -> None:
+        """TorchServe drops, unanswered, what a worker was still gathering when it died.
+
+        Such a call has been out of the queue for longer than any worker may hold one.
+        """
+        plan, now = self._deployment.plan, time.monotonic()
+        since = {call: self._unqueued_since.get(call, now) for call in self._calls}
+        if self.queued:  # the newer ones may be in the queue
+            since = {call: moment for call, moment in since.items() if now - moment > _TRANSIT_SECONDS}
+        self._unqueued_since = since
+        for call, moment in since.items():
+            if now - moment > plan.delay_ms / 1000 + plan.response_timeout + 2 * _TRANSIT_SECONDS:
+                call.cancel()
 
     def _take_load_error(self) -> str:
         try:

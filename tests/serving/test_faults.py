@@ -189,6 +189,23 @@ def test_a_hung_worker_is_replaced(server, folder):
     assert server.control("hangs", "unload").status == 200
 
 
+def test_a_request_is_answered_if_its_worker_dies_while_the_window_fills(server, folder):
+    pack(folder / "store", "fills", "lab.py", {"responseTimeout": 1, "maxBatchDelay": 1500})
+    assert server.control("fills", "load").status == 200
+    pid = send(server, "fills")["pid"][0]
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(send, server, "fills", 21, {"X-Request-Timeout-Ms": "60000"})
+        wait_until(lambda: waiting.done() or server.metric("requests_in_flight", model="fills") == 1)
+        time.sleep(0.3)
+        os.kill(pid, signal.SIGKILL)
+    answer = waiting.result()
+    if server.engine == "torchserve" and answer.status == 503:  # a stalled machine may miss the moment
+        assert "died or hung" in answer.error
+    else:
+        assert answer["y"].tolist() == [42]
+    assert server.control("fills", "unload").status == 200
+
+
 def test_a_reload_drops_no_request_and_a_failed_one_changes_nothing(server, folder):
     store = folder / "store"
     pack(store, "swap", "lab.py")
