@@ -32,6 +32,7 @@ def image(tmp_path_factory):
     for name in re.findall(r"^!(.*)", (ROOT / "deploy/Dockerfile.dockerignore").read_text(), re.MULTILINE):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / "src" / name)
     environment = {**os.environ, "TORCH_SOURCE": "", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["PIP_COMPILE"] = "false"  # most of the install's time, for modules that are never imported
     for step in re.findall(r"^RUN (.*)", DOCKERFILE, re.MULTILINE):
         run("sh", "-c", re.sub(r"/opt(/venv)|(/src)", rf"{folder}\1\2", step), env=environment)
     yield folder

@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import grpc
@@ -259,8 +260,10 @@ def test_large_tensors_of_concurrent_clients_stay_their_own(server):
             given = triton.InferInput("in_FP32", list(values.shape), "FP32").set_data_from_numpy(values)
             return np.array_equal(client.infer("echo", [given]).as_numpy("out_FP32"), values)
 
-    for _ in range(3):
-        assert together([partial(round_trip, n) for n in range(20)]) == [True] * 20
+    # TorchServe's time to read a window's replies grows with the square of their size.
+    with ThreadPoolExecutor(20 if server.engine == "embedded" else 4) as clients:
+        for _ in range(3):
+            assert list(clients.map(round_trip, range(20))) == [True] * 20
 
 
 def test_bodies_past_the_limit_get_413_without_being_held(server):
