@@ -1,19 +1,34 @@
 """A server as a family of processes: its start, its cost and its end."""
 
+import itertools
 import os
+import random
 import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+# Below the range from which Linux serves port 0 and outgoing connections, which would take a port before a slow
+# server has bound it. The start is random so that runs side by side stay apart.
+_PORTS = range(10_000, 32_768)
+_turns = itertools.count(random.SystemRandom().randrange(len(_PORTS)))
+
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Each call goes on from the last, as the ports of a server that is still starting look free."""
+    candidates = (_PORTS[turn % len(_PORTS)] for turn in itertools.islice(_turns, len(_PORTS)))
+    return list(itertools.islice(filter(_is_free, candidates), count))
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 class Family:

@@ -1,11 +1,13 @@
 """The scripts that CI does not time still work, and check their own answers."""
 
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from benchmarks import load, workloads
+from benchmarks.processes import free_ports
 from support import ROOT
 from support.packing import pack
 from support.servers import Server
@@ -15,6 +17,14 @@ def run(*arguments):
     done = subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_a_port_given_out_is_not_given_again_or_to_a_connection():
+    given = [port for _ in range(100) for port in free_ports(5)]
+    assert len(set(given)) == 500
+    for _ in range(500):
+        with socket.create_server(("127.0.0.1", 0)) as chosen_by_the_kernel:
+            assert chosen_by_the_kernel.getsockname()[1] not in given
 
 
 def test_the_gpu_benchmark_on_a_cpu():
