@@ -5,11 +5,15 @@ import socket
 import time
 from typing import cast
 
+from .accept_queue import run_dry
+
 BACKLOG = 4096
 # A client that stops for this long in the middle of a request has gone, and must not keep its share of the queue.
 STALL_SECONDS = 60
 # Longer than a load balancer keeps an idle connection, or its next request would race our closing.
 IDLE_SECONDS = 3700
+# A draining port waits this long for a new connection's first request.
+_FIRST_REQUEST_SECONDS = 5
 _SWEEP_SECONDS = 5
 
 # Each read is used up before the next begins, so all connections can share it.
@@ -21,6 +25,8 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self, port: "Port") -> None:
         self.port = port
         self.last_read = time.monotonic()
+        self.expected_until = self.last_read + _FIRST_REQUEST_SECONDS
+        """Zero once a request has come."""
         self._unsent = (0, self.last_read)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -51,6 +57,10 @@ class Connection(asyncio.BufferedProtocol):
     def announce_end(self) -> None:
         """The port is draining."""
 
+    def hang_up(self) -> None:
+        """Nothing more is answered. It may stay open until the peer has read what was."""
+        self.close()
+
     def close(self) -> None:
         self.transport.close()
 
@@ -61,24 +71,35 @@ class Port:
     def __init__(self) -> None:
         self.connections: set[Connection] = set()
         self.closing = False
-        """Set before `stop_accepting`, so that each client's next request finds another replica."""
+        """Clients are told to take their next request elsewhere. It may be set ahead of `stop_accepting`."""
         self._loop = asyncio.get_running_loop()
 
     def connect(self) -> Connection:
         raise NotImplementedError
 
     async def start(self, listener: socket.socket) -> None:
+        self._listener = listener
         self._server = await self._loop.create_server(self.connect, sock=listener, backlog=BACKLOG)
         self._sweep()
 
     @property
     def busy(self) -> bool:
-        return any(own.busy or own.transport.get_write_buffer_size() for own in self.connections)
+        now = time.monotonic()
+        return any(
+            own.busy or now < own.expected_until or own.transport.get_write_buffer_size() for own in self.connections
+        )
 
-    def stop_accepting(self) -> None:
-        self._server.close()
+    async def stop_accepting(self) -> None:
+        self.closing = True
         for connection in list(self.connections):
             connection.announce_end()
+        await run_dry(self._listener)
+        self._server.close()
+        await asyncio.sleep(0)  # the last one accepted has yet to join `connections`
+
+    def hang_up(self) -> None:
+        for connection in list(self.connections):
+            connection.hang_up()
 
     def close(self) -> None:
         self._server.close()

@@ -99,6 +99,7 @@ class HttpConnection(Connection):
             keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
             self._arriving = HttpRequest(parser.get_method(), self._target, self._fields, keep_alive, self._invite)
             self._open.append(self._arriving)
+            self.expected_until = 0
             self._target, self._fields, self._head_bytes = b"", [], 0
 
     def on_body(self, chunk: bytes) -> None:

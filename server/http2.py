@@ -90,6 +90,7 @@ class Http2Connection(Connection):
         """Streams that wait for room in a window, and since when."""
         self._last_number = 0
         self._greeted = False
+        self._hung_up = False
         self._leftover = b""
         self._continued: tuple[int, int, bytearray] | None = None
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
@@ -135,6 +136,14 @@ class Http2Connection(Connection):
         """Calls that are already on their way are still served."""
         self._go_away(_MAX_ID, _NO_ERROR)
 
+    def hang_up(self) -> None:
+        """A client pings as it reads. A closed socket would reset it for that, and drop the rest of its answer."""
+        if not self._greeted or self._streams or self.transport.is_closing():
+            return self.close()
+        self._go_away(self._last_number, _NO_ERROR)
+        self._hung_up = True
+        return self.transport.write_eof()
+
     def close(self, code: int = _NO_ERROR) -> None:
         self._go_away(self._last_number, code)
         self.transport.close()
@@ -145,6 +154,8 @@ class Http2Connection(Connection):
         return READ_BUFFER[kept:]
 
     def buffer_updated(self, nbytes: int) -> None:
+        if self._hung_up:
+            return
         self.last_read = time.monotonic()
         end = len(self._leftover) + nbytes
         position = 0 if self._greeted else self._greet(end)
@@ -180,6 +191,8 @@ class Http2Connection(Connection):
         settings = {_CONCURRENT_STREAMS: MAX_STREAMS, _INITIAL_WINDOW: _MAX_WINDOW, _HEADER_LIST_SIZE: MAX_HEADER_BYTES}
         self._write(_SETTINGS, 0, 0, b"".join(_SETTING.pack(*setting) for setting in settings.items()))
         self._write(_WINDOW_UPDATE, 0, 0, (_MAX_WINDOW - _DEFAULT_WINDOW).to_bytes(4))
+        if self.port.closing:
+            self.announce_end()
         return len(PREFACE)
 
     def _on_frame(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
@@ -220,7 +233,7 @@ class Http2Connection(Connection):
         if not number & 1:
             raise _Violation(_PROTOCOL_ERROR)
         if number > self._last_number:
-            self._last_number = number
+            self._last_number, self.expected_until = number, 0
             if len(self._streams) >= MAX_STREAMS:
                 return self._write(_RESET, 0, number, _REFUSED.to_bytes(4))
             self._streams[number] = self.open_stream(number, headers)
@@ -326,7 +339,7 @@ class Http2Connection(Connection):
         stream.on_close()
 
     def _go_away(self, last_number: int, code: int) -> None:
-        if self._greeted:
+        if self._greeted and not self._hung_up:
             self._write(_GOAWAY, 0, 0, last_number.to_bytes(4) + code.to_bytes(4))
 
     def _write(self, kind: int, flags: int, number: int, payload: bytes) -> None:

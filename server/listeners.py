@@ -4,11 +4,12 @@ import asyncio
 import errno
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from .connections import BACKLOG
+from .connections import BACKLOG, Port
 from .grpc_api import GrpcApi
 from .grpc_calls import GrpcPort
 from .http1 import HttpPort
@@ -17,6 +18,9 @@ from .metrics import Metrics
 from .options import StartError
 from .repository import Repository
 from .rest import RestApi
+
+_WRITE_SECONDS = 1
+_READ_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -51,19 +55,21 @@ class Listeners:
         give_up = time.monotonic() + seconds
         self._ports["http"].closing = True
         await asyncio.sleep(delay)
-        for port in self._inference.values():
-            port.stop_accepting()
-        await asyncio.sleep(0.1)  # a connection accepted just now has yet to send its request
-        await self._settle(give_up)
+        await asyncio.gather(*(port.stop_accepting() for port in self._inference.values()))
+        await self._wait_while(lambda port: port.busy, give_up - time.monotonic())
 
     async def close(self) -> None:
-        """Lets the last replies be written."""
-        await self._settle(time.monotonic() + 1)
+        """Lets the last replies be written, and read."""
+        await self._wait_while(lambda port: port.busy, _WRITE_SECONDS)
+        for port in self._inference.values():
+            port.hang_up()
+        await self._wait_while(lambda port: bool(port.connections), _READ_SECONDS)
         for port in self._ports.values():
             port.close()
 
-    async def _settle(self, give_up: float) -> None:
-        while any(port.busy for port in self._inference.values()) and time.monotonic() < give_up:
+    async def _wait_while(self, condition: Callable[[Port], bool], seconds: float) -> None:
+        give_up = time.monotonic() + seconds
+        while any(map(condition, self._inference.values())) and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
 
     async def _scrape(self, request: HttpRequest) -> HttpResponse:

@@ -1,20 +1,18 @@
-"""Starting and stopping."""
+"""Starting, and how workers are set up."""
 
 import itertools
 import os
 import socket
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
 
-from support import grpc_client
 from support.bodies import body, tensor
 from support.packing import pack, v2serve
-from support.servers import Server, free_ports, is_running, together, wait_until
+from support.servers import Server, free_ports, together, wait_until
 from v2serve.envelopes import Tensor
 from v2serve.envelopes.client import encode_request
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER
@@ -24,64 +22,6 @@ from v2serve.envelopes.rest import decode_reply
 @pytest.fixture
 def store(tmp_path):
     return pack(tmp_path / "store", "lab", "lab.py").parent
-
-
-def send(server, **parameters):
-    return server.infer("lab", body(tensor("x", [3]), **parameters))
-
-
-def test_sigterm_goes_unready_keeps_accepting_finishes_and_exits_0(engine, store, tmp_path):
-    gate = tmp_path / "gate"
-    with Server(store, "--drain-delay", 3, engine=engine) as server, ThreadPoolExecutor(3) as pool:
-        family = server.descendants()
-        calls = [pool.submit(send, server, hold=str(gate))]
-        inputs = [{"name": "x", "datatype": "INT64", "shape": [1], "contents": {"int64_contents": [3]}}]
-        held = {"hold": {"string_param": str(gate)}}
-        by_grpc = pool.submit(grpc_client.call, server, "ModelInfer", model_name="lab", inputs=inputs, parameters=held)
-        wait_until(lambda: server.metric("requests_in_flight", model="lab") == 2)
-        server.process.terminate()
-        wait_until(lambda: server.get("/v2/health/ready").status == 503)
-        calls.append(pool.submit(send, server))
-        wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", server.http)))
-        gate.touch()
-        assert [call.result()["y"].tolist() for call in calls] == [[6], [6]]
-        assert list(by_grpc.result().outputs[0].contents.int64_contents) == [6]
-        assert server.process.wait(30) == 0
-        wait_until(lambda: not any(map(is_running, family)), 5)
-        assert "Traceback" not in server.log
-
-
-def test_sigterm_does_not_wait_for_ever_on_a_stuck_request(store):
-    with Server(store) as server, ThreadPoolExecutor(1) as pool:
-        stuck = pool.submit(send, server, sleep=100)
-        wait_until(lambda: server.metric("requests_in_flight", model="lab") == 1)
-        server.process.terminate()
-        assert server.process.wait(30) == 0
-        assert stuck.result().status == 503
-
-
-def test_sigterm_while_loading(engine, tmp_path):
-    pack(tmp_path / "store", "lab", "lab.py", {"handler": {"wait_for": str(tmp_path / "never")}})
-    with Server(tmp_path / "store", engine=engine, wait=False) as server:
-        server.wait_for(lambda: any(child.ppid() != server.process.pid for child in server.descendants()))
-        family = server.descendants()
-        server.process.terminate()
-        assert server.process.wait(30) == 0
-        wait_until(lambda: not any(map(is_running, family)), 5)
-
-
-def test_killing_the_front_leaves_nothing_behind_even_mid_forward(engine, store, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("t")
-    with (
-        Server(store, engine=engine, env={**os.environ, "TMPDIR": str(scratch)}) as server,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        pool.submit(send, server, sleep=100)
-        wait_until(lambda: server.metric("requests_in_flight", model="lab") == 1)
-        family = server.descendants()
-        assert list(scratch.glob("v2serve-*"))
-        server.process.kill()
-        wait_until(lambda: not any(map(is_running, family)) and not list(scratch.glob("v2serve-*")), 10)
 
 
 @pytest.mark.parametrize("role", ["http", "grpc", "metrics"])

@@ -447,7 +447,7 @@ def test_grpcio_as_the_client(echo, compression):
         assert channel.unary_unary("/t/Absent").future(b"").exception().code().name == "UNIMPLEMENTED"
         slow = call.future(b"slow")
         wait_until(lambda: echo.grpc_port.busy or slow.done())
-        echo.loop.call_soon_threadsafe(echo.grpc_port.stop_accepting)
+        asyncio.run_coroutine_threadsafe(echo.grpc_port.stop_accepting(), echo.loop).result()
         assert slow.result() == b"slow"
         wait_until(lambda: not echo.grpc_port.connections, 5)  # told to go, it goes by itself
 

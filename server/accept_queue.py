@@ -1,0 +1,25 @@
+"""Emptying a listener's queue. Closing it would reset the clients there, who have connected and may have sent."""
+
+import asyncio
+import select
+import socket
+import time
+from contextlib import suppress
+
+_SO_BINDTOIFINDEX = 62  # Python names it from 3.12
+_NO_SUCH_INTERFACE = (1 << 31) - 1
+_HANDSHAKE_SECONDS = 0.1
+# Where the kernel cannot refuse newcomers, the queue may never be empty.
+_LONGEST_SECONDS = 3
+
+
+async def run_dry(listener: socket.socket) -> None:
+    """Has the kernel refuse newcomers, and returns once the event loop has accepted the others."""
+    with suppress(OSError):  # it needs Linux 5.7
+        listener.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_SUCH_INTERFACE)
+    await asyncio.sleep(_HANDSHAKE_SECONDS)
+    queue = select.poll()
+    queue.register(listener, select.POLLIN)
+    give_up = time.monotonic() + _LONGEST_SECONDS
+    while queue.poll(0) and time.monotonic() < give_up:
+        await asyncio.sleep(0)
