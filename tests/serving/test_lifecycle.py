@@ -19,11 +19,6 @@ from v2serve.envelopes.messages import JSON_LENGTH_HEADER
 from v2serve.envelopes.rest import decode_reply
 
 
-@pytest.fixture
-def store(tmp_path):
-    return pack(tmp_path / "store", "lab", "lab.py").parent
-
-
 @pytest.mark.parametrize("role", ["http", "grpc", "metrics"])
 def test_a_taken_port_is_one_clear_line(store, role):
     flags = [f"--{own}-port={port}" for own, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True)]

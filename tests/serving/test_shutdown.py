@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import struct
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -23,11 +22,6 @@ from v2serve.server.http2 import PREFACE
 
 LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n"
 LARGEST = (1 << 31) - 1
-
-
-@pytest.fixture
-def store(tmp_path):
-    return pack(tmp_path / "store", "lab", "lab.py").parent
 
 
 def send(server, **parameters):
@@ -50,8 +44,7 @@ def read_all(connection):
 
 def opening_call(method, **fields):
     """All that a new connection sends for one call. By hand, as the h2 package reads nothing after a GOAWAY."""
-    request = message_class(f"{method}Request")(**fields).SerializeToString()
-    data = struct.pack(">BI", 0, len(request)) + request
+    data = grpc_client.message(message_class(f"{method}Request")(**fields).SerializeToString())
     headers = hpack.Encoder().encode({":method": "POST", ":scheme": "http", ":path": f"/{SERVICE_NAME}/{method}"})
     sent = [
         frames.SettingsFrame(settings={frames.SettingsFrame.INITIAL_WINDOW_SIZE: LARGEST}),

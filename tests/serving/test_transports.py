@@ -20,6 +20,7 @@ import pytest
 import uvloop
 from hyperframe import frame as frames
 
+from support.grpc_client import message
 from support.servers import together, wait_until
 from v2serve.envelopes import InvalidRequest
 from v2serve.server import connections, http2, shared_memory
@@ -246,10 +247,6 @@ class Peer:
     def result(self, stream):
         self.until(lambda: stream in self.ended)
         return int(self.headers[stream][b"grpc-status"]), self.data[stream]
-
-
-def message(body, compressed=False):
-    return struct.pack(">BI", compressed, len(body)) + body
 
 
 @pytest.mark.parametrize(

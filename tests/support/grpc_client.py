@@ -1,8 +1,14 @@
 """A bare gRPC client. tritonclient's and kserve's cannot share a process, so most tests use neither."""
 
+import struct
+
 import grpc
 
 from v2serve.envelopes.descriptors import SERVICE_NAME, message_class
+
+
+def message(body, compressed=False):
+    return struct.pack(">BI", compressed, len(body)) + body
 
 
 def call(server, method, timeout=60, **fields):
