@@ -6,7 +6,7 @@ import socket
 import time
 from contextlib import suppress
 
-_SO_BINDTOIFINDEX = 62  # Python names it from 3.12
+_SO_BINDTOIFINDEX = 62  # Python 3.11 has no name for it
 _NO_SUCH_INTERFACE = (1 << 31) - 1
 _HANDSHAKE_SECONDS = 0.1
 # Where the kernel cannot refuse newcomers, the queue may never be empty.

@@ -19,6 +19,7 @@ from .options import StartError
 from .repository import Repository
 from .rest import RestApi
 
+# These follow the drain, and all must fit in the 30 s that a pod has after SIGTERM.
 _WRITE_SECONDS = 1
 _READ_SECONDS = 2
 
