@@ -12,19 +12,7 @@ from PIL import Image
 from support.bodies import body, tensor
 from support.packing import pack_by_command
 from support.servers import Server
-
-RESNET = "microsoft/resnet-50"
-
-
-def picture(width, height, seed):
-    blobs = np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)
-    return Image.fromarray(blobs).resize((width, height), Image.Resampling.BICUBIC)
-
-
-def encode(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
+from support.tiny_models import RESNET, encode, picture
 
 
 def as_json(*files, **parameters):

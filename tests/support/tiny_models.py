@@ -1,8 +1,13 @@
 """Small models with random weights, where no result needs to mean anything."""
 
+import io
+
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 
+RESNET = "microsoft/resnet-50"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
@@ -31,6 +36,25 @@ def tiny_causal(folder, architecture):
     ).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def tiny_resnet(folder, **processing):
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], **labels(*"abcdef"))
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    transformers.AutoImageProcessor.from_pretrained(RESNET, **processing).save_pretrained(folder)
+    return str(folder)
+
+
+def picture(width, height, seed):
+    blobs = np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(blobs).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encode(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
 
 
 def labels(*names):
