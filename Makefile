@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STORE ?= model_store
-FOLDERS := envelopes batching handlers archives server cli
+FOLDERS := common envelopes batching handlers archives server cli
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
@@ -56,7 +56,7 @@ $(VENV)/.developing: $(VENV)/.serving
 	touch $@
 
 proto: install
-	$(BIN)/python -m grpc_tools.protoc -Ienvelopes --descriptor_set_out=envelopes/inference.desc inference.proto
+	$(BIN)/python -m grpc_tools.protoc -Ienvelopes/codecs --descriptor_set_out=envelopes/codecs/inference.desc inference.proto
 
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -1,11 +1,11 @@
 """Installs the top-level folders under the one import name `v2serve`. The rest is in pyproject.toml."""
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
-FOLDERS = ["envelopes", "batching", "handlers", "archives", "server", "cli"]
+FOLDERS = ["common", "envelopes", "batching", "handlers", "archives", "server", "cli"]
 
 setup(
-    packages=[f"v2serve.{folder}" for folder in FOLDERS],
+    packages=[f"v2serve.{name}" for name in find_packages(include=[f"{folder}*" for folder in FOLDERS])],
     package_dir={f"v2serve.{folder}": folder for folder in FOLDERS},
     package_data={"": ["py.typed", "*.proto", "*.desc", "*.xml"]},
 )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from v2serve.envelopes.archive_info import INFO_FILE, ArchiveInfo
+from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
 
 ENTRY_MODULE = "v2serve_entry"
 ENTRY_FILE = f"{ENTRY_MODULE}.py"

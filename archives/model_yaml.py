@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from v2serve.envelopes.settings import PRECISIONS, Limits, closest, refuse_unknown_keys
+from v2serve.common.settings import PRECISIONS, Limits, closest, refuse_unknown_keys
 
 from .errors import ArchiveError
 from .text import read_text

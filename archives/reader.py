@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from v2serve.envelopes.archive_info import INFO_FILE, ArchiveInfo
+from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
 
 from .entry_module import ENTRY_FILE, write_entry
 from .errors import ArchiveError

@@ -18,7 +18,7 @@ _OTHER_FRAMEWORKS = (
     *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.mlmodel"),
     *("onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*", "original/*", ".*"),
 )
-_BUNDLED = ("envelopes", "batching", "handlers")
+_BUNDLED = ("common", "envelopes", "batching", "handlers")
 
 
 class Staging:

@@ -12,8 +12,8 @@ import yaml
 from model_archiver.model_archiver_config import ModelArchiverConfig
 from model_archiver.model_packaging_utils import ModelExportUtils
 
-from v2serve.envelopes.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
-from v2serve.envelopes.settings import closest
+from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
+from v2serve.common.settings import closest
 
 from .entry_module import ENTRY_FILE, write_entry
 from .errors import ArchiveError

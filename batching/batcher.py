@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from v2serve.common.settings import Limits
 from v2serve.envelopes.isolation import HANDLER_FAULTS, run_isolating
-from v2serve.envelopes.settings import Limits
 from v2serve.envelopes.signature import LENGTHS_SUFFIX, Signature
 from v2serve.envelopes.stats import current_stats
 

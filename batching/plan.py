@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from v2serve.envelopes.settings import Limits
+from v2serve.common.settings import Limits
 
 
 def bucket_for(rows: int, buckets: Sequence[int]) -> int:

@@ -15,8 +15,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from v2serve.envelopes import KServeV2Envelope, rest
+from v2serve.envelopes import KServeV2Envelope
 from v2serve.envelopes.client import encode_request
+from v2serve.envelopes.codecs import rest
 from v2serve.envelopes.outputs import to_tensor
 from v2serve.handlers import Handler
 from v2serve.handlers.module import ModuleHandler

@@ -17,9 +17,10 @@ import numpy as np
 import psutil
 
 from v2serve.archives import writer
-from v2serve.envelopes import Tensor, rest
+from v2serve.envelopes import Tensor
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.descriptors import message_class
+from v2serve.envelopes.codecs import rest
+from v2serve.envelopes.codecs.descriptors import message_class
 from v2serve.envelopes.errors import Kind
 
 from .installs import ROOT

@@ -6,11 +6,11 @@ from statistics import NormalDist
 
 import numpy as np
 
-from v2serve.envelopes import rest
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.descriptors import SERVICE_NAME, message_class
+from v2serve.envelopes.codecs import rest
+from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, message_class
+from v2serve.envelopes.codecs.raw import encode_raw
 from v2serve.envelopes.outputs import to_tensor
-from v2serve.envelopes.raw import encode_raw
 
 WORKLOADS = ("mlp", "image", "embed")
 PROTOCOLS = ("json", "binary", "grpc")

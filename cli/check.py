@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from v2serve.archives.context import make_context
-from v2serve.envelopes.archive_info import INFO_FILE, ArchiveInfo
-from v2serve.envelopes.settings import closest
+from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
+from v2serve.common.settings import closest
 from v2serve.envelopes.signature import Signature
 from v2serve.handlers import Handler
 from v2serve.handlers.entry import CODE_FAULTS, Entry, explain, find_handler, is_native

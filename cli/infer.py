@@ -12,12 +12,12 @@ from typer import Argument, BadParameter, Option
 
 from v2serve.envelopes import InvalidRequest, Tensor, V2Error
 from v2serve.envelopes.client import encode_request, readable
+from v2serve.envelopes.codecs.json_writer import dumps
+from v2serve.envelopes.codecs.rest import decode_reply, encode_tensor
 from v2serve.envelopes.datatypes import objects, widen
 from v2serve.envelopes.errors import Kind, Mismatch
-from v2serve.envelopes.json_writer import dumps
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER
 from v2serve.envelopes.outputs import to_array, to_tensor
-from v2serve.envelopes.rest import decode_reply, encode_tensor
 
 
 def infer(

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .codecs.json_writer import dumps
+from .codecs.rest import encode_tensor
 from .datatypes import Array, objects
-from .json_writer import dumps
 from .messages import JSON_LENGTH_HEADER, Tensor
-from .rest import encode_tensor
 
 
 def encode_request(

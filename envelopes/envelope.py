@@ -11,7 +11,7 @@ from http import HTTPStatus
 from types import ModuleType
 from typing import Any
 
-from . import rest
+from .codecs import rest
 from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
 from .errors import InvalidRequest, Kind, V2Error, show
 from .isolation import HANDLER_FAULTS, drop_tracebacks, run_isolating
@@ -179,7 +179,7 @@ class KServeV2Envelope:
 
 @cache
 def _protobuf() -> ModuleType:
-    from . import protobuf  # REST needs no protobuf package
+    from .codecs import protobuf  # REST needs no protobuf package
 
     return protobuf
 

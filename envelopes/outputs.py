@@ -7,9 +7,9 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from .codecs.json_writer import spell_float
 from .datatypes import BF16, DATATYPES, DTYPES, FLOATS, Array, cast, objects, widen
 from .errors import BadOutput, InvalidRequest, Kind, Mismatch, V2Error, show
-from .json_writer import spell_float
 from .messages import Parameters, Request, Response, Tensor
 
 DEFAULT_OUTPUT = "predictions"

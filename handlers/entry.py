@@ -19,13 +19,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from v2serve.common.allocator import keep_freed_memory
+from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
-from v2serve.envelopes.allocator import keep_freed_memory
-from v2serve.envelopes.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
+from v2serve.envelopes.codecs.json_writer import dumps
+from v2serve.envelopes.codecs.rest import encode_tensor
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
-from v2serve.envelopes.json_writer import dumps
 from v2serve.envelopes.outputs import to_tensor
-from v2serve.envelopes.rest import encode_tensor
 
 from . import stock_server
 from .handler import Handler, signature_of

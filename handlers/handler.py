@@ -13,10 +13,10 @@ from v2serve.batching.graphs import WIDTH_STEP, CudaRecorder, Forward, GraphedFo
 from v2serve.batching.job import Job, make_job
 from v2serve.batching.scatter import assemble, pad_ragged
 from v2serve.batching.transfer import transfer_for
+from v2serve.common.settings import PRECISIONS, Limits
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Param, Request, Response, Spec
 from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.outputs import DEFAULT_OUTPUT, as_response, is_mapping
-from v2serve.envelopes.settings import PRECISIONS, Limits
 from v2serve.envelopes.signature import Signature, empty_output
 from v2serve.envelopes.stats import current_stats
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from v2serve.envelopes.settings import refuse_unknown_keys
+from v2serve.common.settings import refuse_unknown_keys
 
 from . import InvalidRequest
 

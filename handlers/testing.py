@@ -10,10 +10,10 @@ import numpy as np
 
 from v2serve.envelopes import KServeV2Envelope, Response, V2Error
 from v2serve.envelopes.client import encode_request, readable
+from v2serve.envelopes.codecs.rest import decode_reply
 from v2serve.envelopes.errors import Kind
 from v2serve.envelopes.messages import Reply
 from v2serve.envelopes.outputs import to_tensor
-from v2serve.envelopes.rest import decode_reply
 
 from .handler import Handler
 

@@ -11,7 +11,7 @@ from typing import Any
 import uvloop
 
 from v2serve.archives.server_config import ServerConfig, read_server_config
-from v2serve.envelopes.allocator import keep_freed_memory
+from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 
 from .banner import print_banner

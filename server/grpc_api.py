@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from v2serve.envelopes.descriptors import POOL, SERVICE_NAME, message_class
+from v2serve.envelopes.codecs.descriptors import POOL, SERVICE_NAME, message_class
+from v2serve.envelopes.codecs.protobuf import read_route
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.messages import PROTOCOL_HEADER, Buffer
-from v2serve.envelopes.protobuf import read_route
 
 from .engine import Payload
 from .grpc_calls import Call, Method

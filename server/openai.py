@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from v2serve.envelopes.client import encode_request
+from v2serve.envelopes.codecs.json_writer import dumps, encode_data
+from v2serve.envelopes.codecs.rest import decode_reply
 from v2serve.envelopes.compression import inflate, is_compressed
 from v2serve.envelopes.datatypes import cast, objects
 from v2serve.envelopes.errors import Kind, V2Error, show
-from v2serve.envelopes.json_writer import dumps, encode_data
 from v2serve.envelopes.messages import PROTOCOL_HEADER, Tensor
-from v2serve.envelopes.rest import decode_reply
 
 from .engine import Payload
 from .http_messages import HttpRequest, HttpResponse, error_response

@@ -15,7 +15,7 @@ from support.servers import Server
 
 pytestmark = pytest.mark.slow
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
-FOLDERS = ["archives", "batching", "cli", "envelopes", "handlers", "server"]
+FOLDERS = ["archives", "batching", "cli", "common", "envelopes", "handlers", "server"]
 
 
 def run(*command, **options):

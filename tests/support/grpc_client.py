@@ -4,7 +4,7 @@ import struct
 
 import grpc
 
-from v2serve.envelopes.descriptors import SERVICE_NAME, message_class
+from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, message_class
 
 
 def message(body, compressed=False):

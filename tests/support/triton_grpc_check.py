@@ -9,7 +9,7 @@ import tritonclient.grpc.aio as triton_aio
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
-from v2serve.envelopes.descriptors import POOL
+from v2serve.envelopes.codecs.descriptors import POOL
 from v2serve.server import app  # noqa: F401 - the whole server imports beside it
 
 

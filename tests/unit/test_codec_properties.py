@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.bodies import pack_bytes
-from v2serve.envelopes import Request, Tensor, V2Error, json_reader, json_writer, layouts, protobuf, rest
+from v2serve.envelopes import Request, Tensor, V2Error
+from v2serve.envelopes.codecs import json_reader, json_writer, layouts, protobuf, rest
+from v2serve.envelopes.codecs.descriptors import message_class
 from v2serve.envelopes.datatypes import DTYPES, cast, objects, widen
-from v2serve.envelopes.descriptors import message_class
 from v2serve.envelopes.messages import Answer
 
 

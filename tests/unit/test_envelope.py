@@ -11,7 +11,8 @@ from ts.context import RequestProcessor
 
 from support.bodies import body, tensor
 from support.window import make_context, run_window
-from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Response, rest
+from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Response
+from v2serve.envelopes.codecs import rest
 
 ONE = body(tensor("x", [1.0]))
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from v2serve.batching.plan import bucket_for, cut_even, cut_ragged
-from v2serve.envelopes.settings import Limits
+from v2serve.common.settings import Limits
 
 
 def test_requests_that_fit_are_not_split():

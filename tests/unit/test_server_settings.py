@@ -178,9 +178,9 @@ def test_the_committed_descriptor_is_the_proto_files(tmp_path):
         sys.executable,
         "-m",
         "grpc_tools.protoc",
-        "-Ienvelopes",
+        "-Ienvelopes/codecs",
         f"--descriptor_set_out={tmp_path}/d",
         "inference.proto",
     ]
     subprocess.run(command, cwd=ROOT, check=True)
-    assert (tmp_path / "d").read_bytes() == (ROOT / "envelopes/inference.desc").read_bytes()
+    assert (tmp_path / "d").read_bytes() == (ROOT / "envelopes/codecs/inference.desc").read_bytes()

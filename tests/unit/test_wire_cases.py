@@ -7,7 +7,8 @@ import pytest
 from support import MODELS
 from support.window import Loaded, run_window
 from support.wire import CASES, check_case, encode_case
-from v2serve.envelopes import KServeV2Envelope, json_reader, json_writer
+from v2serve.envelopes import KServeV2Envelope
+from v2serve.envelopes.codecs import json_reader, json_writer
 from v2serve.handlers import Handler, Spec
 
 FOR_THE_ENVELOPE = [case for case in CASES if case["name"] not in ("curl's default content type", "unknown model")]

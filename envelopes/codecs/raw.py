@@ -4,10 +4,10 @@ import struct
 
 import numpy as np
 
-from .datatypes import DTYPES, Array, objects
-from .errors import Mismatch
-from .messages import Buffer
-from .shapes import resolve_shape
+from v2serve.envelopes.datatypes import DTYPES, Array, objects
+from v2serve.envelopes.errors import Mismatch
+from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.shapes import resolve_shape
 
 _LENGTH = struct.Struct("<I")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .datatypes import Array, widen
+from v2serve.envelopes.datatypes import Array, widen
 
 try:
     import orjson

@@ -7,9 +7,10 @@ import json
 import re
 from dataclasses import dataclass
 
-from .errors import Mismatch
+from v2serve.envelopes.errors import Mismatch
+from v2serve.envelopes.messages import Parameters, Request, Tensor
+
 from .json_reader import JsonBody, decode_data
-from .messages import Parameters, Request, Tensor
 from .raw import decode_raw
 
 _MAX_LAYOUTS = 64

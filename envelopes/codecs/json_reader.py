@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from .datatypes import FLOATS, INTEGER_RANGES, Array, cast, misfit, objects
-from .errors import InvalidRequest, Mismatch, show
-from .messages import Buffer
-from .shapes import MAX_RANK, resolve_shape
+from v2serve.envelopes.datatypes import FLOATS, INTEGER_RANGES, Array, cast, misfit, objects
+from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.shapes import MAX_RANK, resolve_shape
 
 try:
     import orjson

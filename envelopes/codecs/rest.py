@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from v2serve.envelopes.datatypes import Array, parse_datatype
+from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, Tensor
+from v2serve.envelopes.params import parse_bool
+from v2serve.envelopes.shapes import parse_shape
+
 from . import layouts
-from .datatypes import Array, parse_datatype
-from .errors import InvalidRequest, Mismatch, show
 from .json_reader import JsonBody, decode_data
 from .json_writer import dumps, encode_data
-from .messages import Answer, Buffer, Parameters, Reply, Request, Tensor
-from .params import parse_bool
 from .raw import decode_raw, encode_raw
-from .shapes import parse_shape
 
 _NOTHING = memoryview(b"")
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from .datatypes import Array, cast, objects, parse_datatype
+from v2serve.envelopes.datatypes import Array, cast, objects, parse_datatype
+from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, Tensor
+from v2serve.envelopes.shapes import parse_shape, resolve_shape
+
 from .descriptors import message_class
-from .errors import InvalidRequest, Mismatch, show
-from .messages import Answer, Buffer, Parameters, Reply, Request, Tensor
 from .raw import decode_raw, encode_raw
-from .shapes import parse_shape, resolve_shape
 
 _InferRequest = message_class("ModelInferRequest")
 _InferResponse = message_class("ModelInferResponse")

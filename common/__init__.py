@@ -1,0 +1,1 @@
+"""What both sides of the worker's socket need, and that is not V2."""

@@ -1,0 +1,1 @@
+"""One module for each wire format, and their shared parts."""
