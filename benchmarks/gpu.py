@@ -20,7 +20,7 @@ from v2serve.envelopes.client import encode_request
 from v2serve.envelopes.codecs import rest
 from v2serve.envelopes.outputs import to_tensor
 from v2serve.handlers import Handler
-from v2serve.handlers.module import ModuleHandler
+from v2serve.handlers.ready_made.module import ModuleHandler
 
 from .workloads import WORDS, texts
 
@@ -54,7 +54,7 @@ def embedding_case(folder: Path, device: torch.device, options: argparse.Namespa
     """The shape of all-MiniLM-L6-v2."""
     import transformers
 
-    from v2serve.handlers.embedding import EmbeddingHandler
+    from v2serve.handlers.ready_made.embedding import EmbeddingHandler
 
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
     tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(vocabulary)}, model_max_length=256)

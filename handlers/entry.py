@@ -99,7 +99,7 @@ def explain(error: BaseException) -> str:
 def find_handler(reference: str, model_dir: Path) -> Any:
     """The class or function named by a ready-made kind, FILE.py, FILE.py:NAME, or one of TorchServe's."""
     if reference in READY_MADE:
-        return _only_class(importlib.import_module(f"v2serve.handlers.{reference}"))
+        return _only_class(importlib.import_module(f"v2serve.handlers.ready_made.{reference}"))
     file, _, name = reference.partition(":")
     module = _import(file, model_dir)
     if name:

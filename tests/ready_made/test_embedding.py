@@ -11,7 +11,7 @@ from support.bodies import body, tensor
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server
 from support.tiny_models import tiny_bert
-from v2serve.handlers.embedding import EmbeddingHandler
+from v2serve.handlers.ready_made.embedding import EmbeddingHandler
 from v2serve.handlers.testing import Harness
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

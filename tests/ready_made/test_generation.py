@@ -8,7 +8,7 @@ from support.bodies import body, tensor
 from support.packing import pack, pack_by_command
 from support.servers import Server
 from support.tiny_models import tiny_bert, tiny_causal
-from v2serve.handlers.generation import GenerationHandler
+from v2serve.handlers.ready_made.generation import GenerationHandler
 from v2serve.handlers.testing import Harness
 
 PROMPTS = [

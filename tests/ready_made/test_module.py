@@ -11,8 +11,8 @@ from support.bodies import body, tensor
 from support.packing import pack_by_command
 from support.servers import Server
 from v2serve.envelopes import V2Error
-from v2serve.handlers.module import ModuleHandler
-from v2serve.handlers.prepack import prepack
+from v2serve.handlers.ready_made.module import ModuleHandler
+from v2serve.handlers.ready_made.prepack import prepack
 from v2serve.handlers.testing import Harness
 
 SOURCE = """

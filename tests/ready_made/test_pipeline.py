@@ -12,7 +12,7 @@ from support.packing import pack_by_command
 from support.servers import Server
 from support.tiny_models import labels, tiny_bert, tiny_causal
 from v2serve.envelopes import V2Error
-from v2serve.handlers.pipeline import PipelineHandler
+from v2serve.handlers.ready_made.pipeline import PipelineHandler
 from v2serve.handlers.testing import Harness
 
 NER = "dslim/bert-base-NER"

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from v2serve.handlers.prepack import prepack
+from v2serve.handlers.ready_made.prepack import prepack
 
 pytestmark = pytest.mark.parametrize("numpy_threads", ["1", "4"])
 

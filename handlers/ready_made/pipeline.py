@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
+from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
+
 from .pipeline_tasks import TASKS, check_labels, guess_task, labels_of
 from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require, tokenize
 
@@ -29,7 +30,7 @@ class PipelineHandler(Handler):
         self.task = task = TASKS[self.name]
         model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",))
         if task.takes_images:
-            self.pictures = importlib.import_module("v2serve.handlers.pictures")
+            self.pictures = importlib.import_module("v2serve.handlers.ready_made.pictures")
             parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(self.model_dir)}
             self.inputs = {"image": Spec("BYTES", [-1], encoding="base64")}
             self.example = {"image": [self.pictures.grey_png()]}

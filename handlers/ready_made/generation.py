@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from . import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
+from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
+
 from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require, tokenize
 from .sampling import Row, Sampler
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from v2serve.batching.transfer import to_torch
+from v2serve.handlers import Batch, Handler, Request, Spec
 
-from . import Batch, Handler, Request, Spec
 from .exported import Exported, name_outputs, spec_of
 from .prepack import prepack
 from .pretrained import read_options

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from v2serve.common.settings import refuse_unknown_keys
-
-from . import InvalidRequest
+from v2serve.handlers import InvalidRequest
 
 # Tokenizers say this, or more, where they have no limit.
 _NO_LIMIT = 1_000_000

@@ -10,8 +10,7 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from v2serve.envelopes.outputs import DEFAULT_OUTPUT, to_tensor
-
-from . import InvalidRequest, Spec
+from v2serve.handlers import InvalidRequest, Spec
 
 
 def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from . import Batch, Handler, InvalidRequest, Param, Request, Spec
+from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Request, Spec
+
 from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels
 from .pretrained import load_model, read_options, require
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import Batch, Handler, InvalidRequest, Param, Ragged, Request, Response, Spec
+from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Response, Spec
+
 from .prepack import keep_few_kernels, prepack
 from .pretrained import read_options, require, tokenize
 from .sentence_model import SentenceModel

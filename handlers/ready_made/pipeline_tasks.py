@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import InvalidRequest, Param, Ragged, Spec
+from v2serve.handlers import InvalidRequest, Param, Ragged, Spec
 
 MAX_LABELS = 64
 _TEXTS, _SCORES, _COUNTS = Spec("BYTES", [-1, -1]), Spec("FP32", [-1, -1]), Spec("INT64", [-1, -1])

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from . import InvalidRequest
+from v2serve.handlers import InvalidRequest
+
 from .pretrained import require
 
 Image = require("PIL.Image", "image")

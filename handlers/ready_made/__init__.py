@@ -1,0 +1,1 @@
+"""One module for each ready-made kind, and their shared parts."""
