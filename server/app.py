@@ -15,18 +15,18 @@ from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 
 from .banner import print_banner
-from .children import Children
-from .embedded import EmbeddedEngine
-from .engine import Engine
-from .listeners import Addresses, Listeners
-from .loader import Loader
-from .machine import Machine
-from .metrics import Metrics
-from .model import SizeLimits
+from .engines.children import Children
+from .engines.embedded import EmbeddedEngine
+from .engines.engine import Engine
+from .models.loader import Loader
+from .models.machine import Machine
+from .models.metrics import Metrics
+from .models.model import SizeLimits
+from .models.repository import Repository
+from .models.store import Store
 from .options import Options, StartError
 from .process import configure_logging, suit_any_user
-from .repository import Repository
-from .store import Store
+from .transport.listeners import Addresses, Listeners
 
 logger = logging.getLogger("v2serve")
 
@@ -96,7 +96,7 @@ class _Server:
     def _engine(self) -> Engine:
         if self._options.engine == "embedded":
             return EmbeddedEngine(self._children)
-        from .torchserve import TorchServeEngine  # only it needs an HTTP client
+        from .engines.torchserve import TorchServeEngine  # only it needs an HTTP client
 
         return TorchServeEngine(self._children)
 

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .listeners import Addresses
-from .model import Model
+from .models.model import Model
+from .transport.listeners import Addresses
 
 
 def print_banner(models: list[Model], addresses: Addresses, engine: str) -> None:

@@ -18,7 +18,7 @@ from support.bodies import body, tensor
 from support.packing import pack
 from support.servers import Server, is_running, wait_until
 from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, message_class
-from v2serve.server.http2 import PREFACE
+from v2serve.server.transport.http2 import PREFACE
 
 LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n"
 LARGEST = (1 << 31) - 1

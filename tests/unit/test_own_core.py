@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from v2serve.server.own_core import OwnCore
+from v2serve.server.worker.own_core import OwnCore
 
 pytestmark = pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs two cores")
 

@@ -14,10 +14,10 @@ from v2serve.archives.properties import format_properties, read_properties
 from v2serve.archives.reader import unpack
 from v2serve.archives.server_config import NamedModel, ServerConfig, read_server_config
 from v2serve.archives.upload import list_in_config
-from v2serve.server.java import BUFFER_FLAGS
-from v2serve.server.machine import Machine
-from v2serve.server.model_plan import plan_model
-from v2serve.server.store import Source, Store
+from v2serve.server.engines.java import BUFFER_FLAGS
+from v2serve.server.models.machine import Machine
+from v2serve.server.models.model_plan import plan_model
+from v2serve.server.models.store import Source, Store
 
 GB = 1 << 30
 

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from v2serve.server import shared_memory
-from v2serve.server.bodies import Body
-from v2serve.server.shared_memory import MIN_BYTES, SLOT_BYTES, SLOTS, Reader, Slots, slot_of
+from v2serve.common import shared_memory
+from v2serve.common.shared_memory import MIN_BYTES, SLOT_BYTES, SLOTS, Reader, Slots, slot_of
+from v2serve.server.transport.bodies import Body
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_the_pages_of_a_burst_go_back_to_the_system(slots):
 @pytest.mark.parametrize(("limit", "size"), [(resource.RLIMIT_FSIZE, 1 << 30), (resource.RLIMIT_AS, 8 << 30)])
 def test_a_limit_on_files_or_addresses_leaves_the_socket(limit, size):
     program = (
-        "import resource; from v2serve.server import shared_memory;"
+        "import resource; from v2serve.common import shared_memory;"
         f"resource.setrlimit({limit}, ({size}, {size})); print(shared_memory.take(1 << 20))"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, check=True).stdout == b"None\n"

@@ -13,11 +13,10 @@ from v2serve.envelopes.compression import inflate, is_compressed
 from v2serve.envelopes.datatypes import cast, objects
 from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.envelopes.messages import PROTOCOL_HEADER, Tensor
-
-from .engine import Payload
-from .http_messages import HttpRequest, HttpResponse, error_response
-from .model import Passage
-from .repository import Repository
+from v2serve.server.engines.engine import Payload
+from v2serve.server.models.model import Passage
+from v2serve.server.models.repository import Repository
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response
 
 MAX_INPUTS = 2048
 # This body is parsed in the front, where a long parse would stall every other request.

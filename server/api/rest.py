@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, PROTOCOL_HEADER
+from v2serve.server.engines.engine import Payload
+from v2serve.server.models.model import Passage
+from v2serve.server.models.repository import Repository
+from v2serve.server.transport.http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response, json_response
 
-from .engine import Payload
-from .http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response, json_response
-from .model import Passage
 from .openai import embeddings
-from .repository import Repository
 
 logger = logging.getLogger("v2serve")
 

@@ -14,11 +14,11 @@ import numpy as np
 from v2serve.envelopes.compression import inflate, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
+from v2serve.server.models.model import SizeLimits
 
 from .bodies import Body
 from .connections import STALL_SECONDS, Connection, Port
 from .http2 import Headers, Http2Connection, Run, Stream, encode_headers
-from .model import SizeLimits
 
 logger = logging.getLogger("v2serve")
 

@@ -8,8 +8,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from .children import Children
-from .engine import LoadError
+from v2serve.server.engines.children import Children
+from v2serve.server.engines.engine import LoadError
 
 
 async def install_requirements(requirements: Path, target: Path, children: Children) -> Path:

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 from v2serve.archives.reader import UnpackedModel
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer, Reply
-
-from .metrics import ModelMetrics
-from .model_plan import ModelPlan
+from v2serve.server.models.metrics import ModelMetrics
+from v2serve.server.models.model_plan import ModelPlan
 
 
 class LoadError(Exception):

@@ -11,9 +11,10 @@ from contextlib import suppress
 
 import psutil
 
+from v2serve.server.worker.frames import ORDER_BYTES
+
 from .children import Child, Children
 from .engine import Deployment
-from .frames import ORDER_BYTES
 
 
 class Forker:
@@ -42,7 +43,7 @@ class Forker:
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = [str(theirs.fileno()), str(folder), str(plan.window), json.dumps(plan.gpu_ids)]
-            command = [sys.executable, "-u", "-P", "-m", "v2serve.server.forker", *arguments]
+            command = [sys.executable, "-u", "-P", "-m", "v2serve.server.worker.forker", *arguments]
             return self._children.spawn(command, pass_fds=[theirs.fileno()], cwd=folder, env=self._environment()), ours
 
     def _environment(self) -> dict[str, str]:

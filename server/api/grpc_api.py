@@ -14,11 +14,10 @@ from v2serve.envelopes.codecs.descriptors import POOL, SERVICE_NAME, message_cla
 from v2serve.envelopes.codecs.protobuf import read_route
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.messages import PROTOCOL_HEADER, Buffer
-
-from .engine import Payload
-from .grpc_calls import Call, Method
-from .model import Passage
-from .repository import Repository
+from v2serve.server.engines.engine import Payload
+from v2serve.server.models.model import Passage
+from v2serve.server.models.repository import Repository
+from v2serve.server.transport.grpc_calls import Call, Method
 
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 _REFLECTION_SERVICE = "grpc.reflection.v1alpha.ServerReflection"

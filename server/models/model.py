@@ -10,8 +10,8 @@ from types import TracebackType
 from v2serve.envelopes.compression import too_large
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Reply
+from v2serve.server.engines.engine import Payload, Runner, deadline_passed, queue_full
 
-from .engine import Payload, Runner, deadline_passed, queue_full
 from .metrics import CANCELLED, ModelMetrics
 from .model_plan import ModelPlan
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from v2serve.common import shared_memory
 from v2serve.envelopes.messages import Buffer, Reply
+from v2serve.server.worker.frames import FrameProtocol, frame
 
-from . import shared_memory
 from .children import describe_exit
 from .engine import Deployment, LoadError, Payload, worker_lost
 from .forker_handle import Forked, Forker
-from .frames import FrameProtocol, frame
 
 
 class Worker:

@@ -9,14 +9,14 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import TORCHSERVE_ONLY
 from v2serve.archives.reader import check_name, unpack
 from v2serve.archives.server_config import ServerConfig
+from v2serve.server.engines.children import Children
+from v2serve.server.engines.engine import Deployment, Engine, LoadError
+from v2serve.server.options import Options
 
-from .children import Children
-from .engine import Deployment, Engine, LoadError
 from .machine import Machine
 from .metrics import ModelMetrics
 from .model import Instance
 from .model_plan import plan_model
-from .options import Options
 from .requirements import install_requirements
 from .store import Source
 

@@ -14,11 +14,11 @@ import psutil
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import DESCRIBE_HEADER, JSON_LENGTH_HEADER, PROTOCOL_HEADER, STATS_HEADER, Reply
+from v2serve.server.options import StartError
 
 from .children import Children, back_off, describe_exit
 from .engine import Deployment, LoadError, Payload, Runner, queue_full, worker_lost
 from .java import JavaServer
-from .options import StartError
 
 logger = logging.getLogger("v2serve")
 

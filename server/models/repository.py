@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
+from v2serve.server.engines.engine import LoadError
 
-from .engine import LoadError
 from .loader import Loader
 from .metrics import Metrics
 from .model import Instance, Model, SizeLimits

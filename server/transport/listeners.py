@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from v2serve.server.api.grpc_api import GrpcApi
+from v2serve.server.api.rest import RestApi
+from v2serve.server.models.metrics import Metrics
+from v2serve.server.models.repository import Repository
+from v2serve.server.options import StartError
+
 from .connections import BACKLOG, Port
-from .grpc_api import GrpcApi
 from .grpc_calls import GrpcPort
 from .http1 import HttpPort
 from .http_messages import HttpRequest, HttpResponse
-from .metrics import Metrics
-from .options import StartError
-from .repository import Repository
-from .rest import RestApi
 
 # These follow the drain, and all must fit in the 30 s that a pod has after SIGTERM.
 _WRITE_SECONDS = 1

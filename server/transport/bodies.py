@@ -1,8 +1,7 @@
 """A request's body while it arrives."""
 
+from v2serve.common import shared_memory
 from v2serve.envelopes.messages import Buffer
-
-from . import shared_memory
 
 
 class Body:

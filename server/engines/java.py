@@ -10,9 +10,9 @@ from pathlib import Path
 import aiohttp
 
 from v2serve.archives.properties import format_properties
+from v2serve.server.options import StartError
 
 from .children import Child, Children, describe_exit
-from .options import StartError
 
 _START_SECONDS = 120
 _MAX_SOCKET_PATH = 100
@@ -65,7 +65,7 @@ class JavaServer:
             self._java,
             f"-Dmodel_server_home={home.parent}",
             f"-Djava.io.tmpdir={self._folder}",
-            f"-Dlog4j.configurationFile={Path(__file__).with_name('log4j2.xml').as_uri()}",
+            f"-Dlog4j.configurationFile={Path(__file__).parent.with_name('log4j2.xml').as_uri()}",
             "-XX:-UsePerfData",
             *BUFFER_FLAGS,
             *("-cp", str(home / "frontend" / "*"), "org.pytorch.serve.ModelServer"),

@@ -14,12 +14,12 @@ from ts.context import RequestProcessor
 
 from v2serve.archives.context import make_context
 from v2serve.archives.entry_module import ENTRY_MODULE
+from v2serve.common.shared_memory import Reader
 from v2serve.envelopes.messages import DESCRIBE_HEADER, Reply
 from v2serve.envelopes.stats import WindowStats
 
 from .frames import frame, receive
 from .own_core import OwnCore
-from .shared_memory import Reader
 
 
 def serve(

@@ -14,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from v2serve.archives.entry_module import ENTRY_MODULE
+from v2serve.server.process import configure_logging
 
 from . import worker
 from .frames import ORDER_BYTES
-from .process import configure_logging
 
 
 def main(control_descriptor: str, folder: str, window: str, devices: str) -> None:

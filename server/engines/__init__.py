@@ -1,0 +1,1 @@
+"""What runs a model: a queue and its workers, or TorchServe."""

@@ -1,0 +1,1 @@
+"""What runs in a worker, and the messages between it and the front."""
