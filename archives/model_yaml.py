@@ -23,6 +23,7 @@ _COUNTS = {
     "startupTimeout": 1,
     "clientTimeoutInMills": 0,
     "jobQueueSize": 1,
+    "feeders": 0,
 }
 _OURS = ("deviceType", "deviceIds", "handler", "batching", "precision")
 TORCHSERVE_ONLY = (

@@ -85,6 +85,8 @@ def _stage(recipe: Recipe, folder: Path) -> str:
     if recipe.bundle:
         staging.add_v2serve()
 
+    if handler == "generation":
+        settings.setdefault("precision", "auto")
     filled_in = _fill_in(settings)
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
     write_entry(folder, ArchiveInfo(handler, filled_in, recipe.batch_multi_input))

@@ -1,78 +1,99 @@
-"""Replays a recorded forward for each bucket, which saves launching its kernels one by one."""
+"""Replays a recorded forward for each bucket of rows and lengths, which saves launching its kernels one by one."""
 
-import logging
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from .batch import Batch, device_values, was_read_on_host
-
-logger = logging.getLogger("v2serve")
+from .batch import Batch, device_values, shape_key, was_read_on_host
+from .proof import give_up, proves_itself, require_same
+from .ragged import Cut, Ragged
+from .transfer import Transfer
 
 Forward = Callable[[Batch], Mapping[str, Any]]
-Recorder = Callable[[Callable[[], Mapping[str, Any]]], tuple[Callable[[], None], Mapping[str, Any]]]
 
-# Ragged inputs are padded to a multiple of this, so that a few graphs cover every length.
-WIDTH_STEP = 16
 MAX_GRAPHS = 128
+_NAME = "CUDA graphs"
+_TOLERANCE = 2e-3
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Graph:
     inputs: dict[Hashable, torch.Tensor]
     replay: Callable[[], None]
     outputs: Mapping[str, Any]
+    is_proven: bool = False
+
+    def take(self, values: dict[Hashable, Any]) -> None:
+        for name, static in self.inputs.items():
+            static.copy_(values[name])
+
+    def run(self, batch: Batch) -> Mapping[str, Any]:
+        self.replay()
+        return _each_tensor(self.outputs, batch, lambda tensor: tensor)
 
 
-class CudaRecorder:
-    """All graphs share one memory pool. That is safe because each replay's outputs are fetched before the next."""
+class Graphs:
+    """Each graph is compared with the eager forward twice: on the rows that it was recorded with, and on the next.
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+    The second shows a value that was read on the host while recording, which every replay would repeat.
+    """
 
-    def __call__(self, run: Callable[[], Mapping[str, Any]]) -> tuple[Callable[[], None], Mapping[str, Any]]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
-            outputs = run()
-        return graph.replay, outputs
-
-
-class GraphedForward:
-    """A forward that reads anything on the host would replay stale values, so that one is never recorded."""
-
-    def __init__(self, forward: Forward, record: Recorder) -> None:
+    def __init__(self, forward: Forward, transfer: Transfer, may_run_twice: bool) -> None:
+        self.usable = may_run_twice
         self._forward = forward
-        self._record = record
+        self._transfer = transfer
         self._graphs: dict[Hashable, _Graph] = {}
-        self._usable = True
+        if not may_run_twice:
+            give_up(_NAME, "recording runs a forward twice, and this handler has retry off")
 
-    def __call__(self, batch: Batch) -> Mapping[str, Any]:
-        if not self._usable:
-            return self._forward(batch)
+    def run(self, batch: Batch) -> Mapping[str, Any]:
         values = device_values(batch)
         if not all(isinstance(value, torch.Tensor) for value in values.values()):
             self._give_up("an input is not a tensor")
             return self._forward(batch)
-        key = (frozenset((name, v.dtype, v.shape) for name, v in values.items()), *batch.params.values())
+        key = shape_key(batch)
         if graph := self._graphs.get(key):
-            for name, static in graph.inputs.items():
-                static.copy_(values[name])
-            graph.replay()
-            return graph.outputs
-        statics = {name: value.clone() for name, value in values.items()}
+            graph.take(values)
+            if graph.is_proven:
+                return graph.run(batch)
+        elif len(self._graphs) == MAX_GRAPHS:
+            return self._forward(batch)
+        statics = {} if graph else {name: value.clone() for name, value in values.items()}
         outputs = self._forward(batch)  # also the warm-up that recording needs
-        if was_read_on_host(batch) or not all(isinstance(value, torch.Tensor) for value in outputs.values()):
+        if was_read_on_host(batch) or not all(map(_is_on_device, outputs.values())):
             self._give_up("forward reads requests or lengths, or returns something other than tensors")
-        elif len(self._graphs) < MAX_GRAPHS:
-            values.update(statics)
-            try:
-                self._graphs[key] = _Graph(statics, *self._record(lambda: self._forward(batch)))
-            except RuntimeError as error:
-                self._give_up(f"recording failed: {error}")
-        return outputs
+            return outputs
+        eager = _each_tensor(outputs, batch, torch.clone)  # a replay may write to the same memory
+
+        def check() -> None:
+            if graph:
+                graph.is_proven = True
+            else:
+                values.update(statics)
+                self._graphs[key] = _Graph(statics, *self._transfer.record(lambda: self._forward(batch)))
+            require_same(self._graphs[key].run(batch), eager, _TOLERANCE)
+
+        self.usable = proves_itself(_NAME, check)
+        return eager
 
     def _give_up(self, reason: str) -> None:
-        self._usable = False
-        logger.warning("running without CUDA graphs: %s", reason)
+        self.usable = False
+        give_up(_NAME, reason)
+
+
+def _is_on_device(output: object) -> bool:
+    return isinstance(output, torch.Tensor) or (isinstance(output, Ragged) and isinstance(output.rows, Cut))
+
+
+def _each_tensor(
+    outputs: Mapping[str, Any], batch: Batch, change: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, Any]:
+    """What `unpad` returned is cut anew, to this batch's lengths."""
+    return {
+        name: replace(value, rows=batch.unpad(value.rows.input, change(value.rows.whole)).rows)
+        if isinstance(value, Ragged) and isinstance(value.rows, Cut)
+        else change(value)
+        for name, value in outputs.items()
+    }

@@ -1,7 +1,8 @@
 """One request's prepared rows, and what has come back for them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,28 @@ from v2serve.envelopes.errors import InvalidRequest, Kind, Mismatch, V2Error
 from v2serve.envelopes.messages import Request, Tensor
 from v2serve.envelopes.outputs import from_torch, is_mapping, to_array
 
-from .ragged import Ragged, unify
+from .ragged import Joined, Ragged, unify
 
 
 @dataclass(slots=True, eq=False)
 class Job:
     request: Request
-    inputs: dict[str, Array | Ragged]
+    inputs: dict[str, Array | Joined]
     rows: int
     key: Hashable
     """Jobs with equal keys can share a forward."""
+    lengths: Sequence[int] = ()
+    """Where inputs are ragged, each row's longest."""
+    packed: bool = False
+    """Whether all of those are packed."""
     parts: list[tuple["Rows", dict[str, Any]]] = field(default_factory=list)
     """The outputs of each forward that held some of its rows."""
     error: BaseException | None = None
+    rows_done: int = 0
+    closed: bool = False
+    """It has all its parts, has failed, or was dropped."""
+    request_was_read: bool = False
+    """By `forward`, which may then have changed it."""
 
 
 Rows = range | list[int]
@@ -42,15 +52,16 @@ class Piece:
             return values
         if isinstance(self.rows, range):
             return values[self.rows.start : self.rows.stop]
-        return values[self.rows] if isinstance(values, np.ndarray) else [values[row] for row in self.rows]
+        return values[self.rows]
 
 
 def make_job(request: Request, prepared: object, splitting: list[str], batched: bool) -> Job:
     if not is_mapping(prepared) or not prepared:
         raise V2Error(Kind.INTERNAL, f"expected prepare to return a dict of named rows, got {type(prepared).__name__}")
-    inputs: dict[str, Array | Ragged] = {}
+    inputs: dict[str, Array | Joined] = {}
     layout = []
     counts: dict[str, int | None] = {}
+    ragged = []
     for name, value in prepared.items():
         try:
             inputs[name] = rows = (
@@ -59,7 +70,9 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
         except (Mismatch, ValueError) as error:
             raise V2Error(Kind.INTERNAL, f"prepare's {name!r}: {error}") from error
         layout.append((name, _layout(rows)))
-        counts[name] = count = len(rows) if isinstance(rows, Ragged) or rows.ndim else None
+        if isinstance(rows, Joined):
+            ragged.append(rows)
+        counts[name] = count = len(rows) if isinstance(rows, Joined) or rows.ndim else None
     if not batched:
         return Job(request, inputs, 1, object())
     if count is None or (len(counts) > 1 and len(set(counts.values())) > 1):
@@ -68,23 +81,29 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
         raise InvalidRequest(problem) if len(sent) > 1 or () in sent else V2Error(Kind.INTERNAL, f"prepare: {problem}")
     # Alone, a request with no rows may fail where in company it would not. So it is always alone.
     key = (frozenset(layout), *map(request.params.__getitem__, splitting)) if count else object()
-    return Job(request, inputs, count, key, [])
+    if not ragged:
+        return Job(request, inputs, count, key)
+    each = [list(map(sub, own.offsets[1:], own.offsets)) for own in ragged]
+    lengths = each[0] if len(each) == 1 else list(map(max, *each))
+    return Job(request, inputs, count, key, lengths, all(own.packed for own in ragged))
 
 
-def _layout(rows: Array | Ragged) -> tuple[Hashable, ...]:
-    if not isinstance(rows, Ragged):
+def _layout(rows: Array | Joined) -> tuple[Hashable, ...]:
+    if not isinstance(rows, Joined):
         return rows.dtype, rows.shape[1:]
-    return (rows[0].dtype, rows[0].shape[1:], repr(rows.pad), rows.side) if len(rows) else ()
+    return rows.values.dtype, rows.values.shape[1:], repr(rows.pad), rows.side, rows.packed
 
 
-def _as_rows(value: Any) -> Array | Ragged:
+def _as_rows(value: Any) -> Array | Joined:
     if not isinstance(value, Ragged):
         return _as_array(value)
-    return Ragged(unify([_as_array(row) for row in value.rows]), value.pad, value.side)
+    return Joined.of(unify([_as_array(row) for row in value.rows]), value)
 
 
 def _as_array(value: Any) -> Array:
     """Python's numbers become what `torch.tensor` makes of them. Strings and other objects stay what they are."""
+    if type(value) is np.ndarray and value.dtype.kind not in "US":
+        return value
     if isinstance(value, Tensor):
         return value.data
     if isinstance(value, torch.Tensor):

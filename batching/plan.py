@@ -1,14 +1,23 @@
-"""Decides which rows share a forward. Pure functions of lengths and limits."""
+"""Decides which rows share the next forward. Pure functions of lengths and limits.
 
-from collections.abc import Sequence
+The requests are given in the order of their turns. The first one's first row is always chosen, so none starves.
+"""
+
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from v2serve.common.settings import Limits
 
 
-def bucket_for(rows: int, buckets: Sequence[int]) -> int:
-    return next((size for size in buckets if size >= rows), rows) if rows and buckets else rows
+def bucket_for(size: int, buckets: Sequence[int]) -> int:
+    return next((bucket for bucket in buckets if bucket >= size), size) if size and buckets else size
+
+
+def round_length(length: int) -> int:
+    """To a multiple of 16, and from 128 on to one of four sizes in each doubling: a few graphs cover every length."""
+    step = 1 << max(4, length.bit_length() - 3)
+    return -(-length // step) * step
 
 
 def row_limit(limits: Limits, width: int = 0) -> int:
@@ -17,24 +26,53 @@ def row_limit(limits: Limits, width: int = 0) -> int:
     return max((size for size in limits.buckets if size <= most), default=most) if limits.buckets else most
 
 
-def cut_even(counts: Sequence[int], limit: int) -> list[list[tuple[int, range]]]:
-    """Forwards of (request, its rows), in order. Only a request larger than the limit is run in parts."""
-    forwards: list[list[tuple[int, range]]] = []
-    room = -1
-    for request, count in enumerate(counts):
-        for start in range(0, count or 1, limit):
-            rows = range(start, min(start + limit, count))
-            if len(rows) > room:
-                forwards.append([])
-                room = limit
-            forwards[-1].append((request, rows))
-            room -= len(rows)
-    return forwards
+def take_even(requests: Iterable[tuple[int, int]], limit: int, max_requests: int) -> list[tuple[int, int]]:
+    """From each request's waiting and total rows, (request, rows to take). Only one over the limit is run in parts."""
+    taken, room = [], limit
+    for request, (waiting, total) in enumerate(requests):
+        if waiting <= room or total > limit:
+            taken.append((request, count := min(waiting, room)))
+            room -= count
+            if not room or len(taken) == max_requests:
+                break
+    return taken
+
+
+def take_packed(requests: Iterable[Iterable[int]], limits: Limits, max_requests: int) -> list[tuple[int, int]]:
+    """Likewise from the lengths of each request's waiting rows, where a forward costs their sum."""
+    taken: list[tuple[int, int]] = []
+    rows, tokens = row_limit(limits), limits.max_tokens
+    for request, lengths in enumerate(requests):
+        count = 0
+        for length in lengths:
+            if count == rows or (length > tokens and (taken or count)):
+                break
+            count, tokens = count + 1, tokens - length
+        if count:
+            taken.append((request, count))
+            rows -= count
+            if not rows or tokens <= 0 or len(taken) == max_requests:
+                break
+    return taken
+
+
+def take_padded(
+    requests: Sequence[Sequence[int]], limits: Limits, max_requests: int, forward_cost: int
+) -> list[tuple[int, list[int]]]:
+    """(Request, places among its lengths): of the cheapest forwards for all these rows, the one with the first."""
+    places = [(request, place) for request, lengths in enumerate(requests) for place in range(len(lengths))]
+    forwards = cut_ragged([length for lengths in requests for length in lengths], limits, forward_cost)
+    taken: dict[int, list[int]] = {}
+    for index in sorted(next(forward for forward in forwards if 0 in forward)):
+        request, place = places[index]
+        taken.setdefault(request, []).append(place)
+    return list(taken.items())[:max_requests]
 
 
 def cut_ragged(lengths: Sequence[int], limits: Limits, forward_cost: int) -> list[list[int]]:
     """Forwards of row indices. A forward costs its rows times its longest row, plus `forward_cost`."""
-    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    # Forwards are cut from the long end. Of equal rows the earlier stand there, and so are in the full ones.
+    order = sorted(range(len(lengths))[::-1], key=lengths.__getitem__)
     ordered = [lengths[row] for row in order]
     forwards = []
     for start, end in _cheapest_runs(ordered, forward_cost):

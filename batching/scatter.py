@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from v2serve.envelopes.outputs import to_array
 from v2serve.envelopes.signature import LENGTHS_SUFFIX
 
 from .job import Job, Piece
-from .ragged import Ragged, fill_padded, unify
+from .ragged import Cut, Ragged, fill_padded, unify
 from .transfer import Transfer, to_torch
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -31,33 +30,70 @@ def check_rows(outputs: Mapping[str, Any], rows: int) -> None:
             raise error
 
 
-def fetch(outputs: Mapping[str, Any], transfer: Transfer, as_tensors: bool) -> dict[str, Any]:
-    """One transfer for each output. Tensors come back as arrays, which slice faster, unless `as_tensors`."""
-    tensors = {}
-    for name, value in outputs.items():
-        if isinstance(value, torch.Tensor):
-            tensors[name] = value
-        elif (
-            isinstance(value, list | tuple | Ragged) and len(value) and all(isinstance(r, torch.Tensor) for r in value)
-        ):
-            tensors[name] = torch.cat([row.reshape(-1) for row in value])
-    try:
-        arrays = transfer.fetch(tensors)
-    except Mismatch as error:
-        raise BadOutput(", ".join(tensors), str(error)) from None
-    fetched: dict[str, Any] = {}
-    for name, value in outputs.items():
-        if name not in arrays:
-            fetched[name] = value.copy() if isinstance(value, np.ndarray) else value
-            continue
-        host = to_torch(arrays[name]) if as_tensors else arrays[name]
-        if isinstance(value, torch.Tensor):
-            fetched[name] = host
-        else:
-            ends = accumulate(row.numel() for row in value)
-            rows = [host[end - row.numel() : end].reshape(row.shape) for row, end in zip(value, ends, strict=True)]
-            fetched[name] = replace(value, rows=rows) if isinstance(value, Ragged) else rows
-    return fetched
+class Landing:
+    """A forward's outputs on their way to the CPU, in one transfer for each."""
+
+    __slots__ = ("_arrays", "_event", "_outputs", "_places")
+
+    def __init__(self, outputs: Mapping[str, Any], transfer: Transfer) -> None:
+        self._outputs: dict[str, Any] = {}
+        self._places: list[tuple[str, list[tuple[int, torch.Size]] | None]] = []
+        """For each tensor that is fetched: its output, and if it joins rows of that, their numbers and shapes."""
+        tensors = []
+        for name, value in outputs.items():
+            self._outputs[name] = value.copy() if isinstance(value, np.ndarray) else value
+            if isinstance(value, torch.Tensor) or _is_uncut(value):
+                tensors.append(value if isinstance(value, torch.Tensor) else value.rows.whole)
+                self._places.append((name, None))
+            elif not isinstance(value, np.ndarray) and isinstance(value, list | tuple | Ragged):
+                tensors += self._join_rows(name, value)
+        try:
+            self._arrays, self._event = transfer.fetch(tensors)
+        except Mismatch as error:
+            raise BadOutput(", ".join(dict(self._places)), str(error)) from None
+
+    def has_arrived(self) -> bool:
+        try:
+            return self._event is None or self._event.query()
+        except RuntimeError:  # the device has failed, which `on_host` will raise
+            return True
+
+    def on_host(self, as_tensors: bool) -> dict[str, Any]:
+        """Waits for them. Tensors come back as arrays, which slice faster, unless `as_tensors`."""
+        arrays, outputs = self._arrays, self._outputs
+        if self._event:
+            self._event.synchronize()
+            arrays = [array.copy() for array in arrays]
+        for (name, joined), array in zip(self._places, arrays, strict=True):
+            host, value = to_torch(array) if as_tensors else array, outputs[name]
+            if joined is not None:
+                rows: Any = value.rows if isinstance(value, Ragged) else value
+                start = 0
+                for row, shape in joined:
+                    rows[row] = host[start : (start := start + shape.numel())].reshape(shape)
+            elif isinstance(value, Ragged) and isinstance(value.rows, Cut):
+                outputs[name] = replace(value, rows=[host[span] for span in value.rows.spans])
+            else:
+                outputs[name] = host
+        return outputs
+
+    def _join_rows(self, name: str, value: Any) -> list[torch.Tensor]:
+        """Only rows of one dtype are joined, or a request's would depend on its neighbours'."""
+        rows: list[Any] = [row.copy() if isinstance(row, np.ndarray) else row for row in value]  # it may be reused
+        kinds: dict[object, list[int]] = {}
+        for index, row in enumerate(rows):
+            if isinstance(row, torch.Tensor):
+                kinds.setdefault((row.dtype, row.device), []).append(index)
+        is_plain_tuple = isinstance(value, tuple) and not kinds
+        self._outputs[name] = (
+            replace(value, rows=rows) if isinstance(value, Ragged) else value if is_plain_tuple else rows
+        )
+        self._places += [(name, [(index, rows[index].shape) for index in indices]) for indices in kinds.values()]
+        return [torch.cat([rows[index].reshape(-1) for index in indices]) for indices in kinds.values()]
+
+
+def _is_uncut(value: object) -> bool:
+    return isinstance(value, Ragged) and isinstance(value.rows, Cut)
 
 
 def scatter(outputs: dict[str, Any], pieces: list[Piece]) -> None:

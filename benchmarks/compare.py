@@ -22,7 +22,7 @@ import torch
 from . import load, report, servers, workloads
 from .installs import WORK, require_programs
 from .peers import models
-from .servers import OURS, PEERS, Candidate
+from .servers import OURS, PEERS, RELEASED, Candidate
 
 CLIENTS = 32
 # Java compiles what has run often. So that a slower server is no colder, each gets as many requests.
@@ -144,7 +144,7 @@ def compare(bench: Bench, everyone: list[Candidate], options: argparse.Namespace
     for protocol in options.protocols:
         choose(everyone, protocol, CLIENTS)
     if bench.workload == "mlp" and "json" in options.protocols:
-        choose([own for own in everyone if own.server in (OURS, "Triton")], "json", 1)
+        choose([own for own in everyone if own.server in (OURS, RELEASED, "Triton")], "json", 1)
     for own in set(everyone) - {own for own, _, _ in cases}:
         own.family.stop()
 

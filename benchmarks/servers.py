@@ -16,6 +16,7 @@ import torch
 from v2serve.archives import writer
 from v2serve.archives.properties import format_properties, read_properties
 
+from . import released
 from .installs import ROOT, install, triton_home
 from .peers import models
 from .processes import Family, free_ports
@@ -23,6 +24,7 @@ from .workloads import PROTOCOLS, SHAPES
 
 PEERS = ("Triton", "MLServer", "KServe", "TorchServe")
 OURS, UNTUNED, ON_TORCHSERVE = "v2serve", "v2serve, plain model", "v2serve archive on TorchServe"
+RELEASED = f"v2serve {released.COMMIT}"
 _CODE = ROOT / "benchmarks/peers"
 _CORES = len(os.sched_getaffinity(0))
 _WINDOW = 32
@@ -62,7 +64,7 @@ class Candidate:
 
 
 def candidates(workload: str) -> list[Candidate]:
-    found = [Candidate(name, PROTOCOLS, _v2serve, workload) for name in (OURS, UNTUNED)]
+    found = [Candidate(name, PROTOCOLS, _v2serve, workload) for name in (OURS, UNTUNED, RELEASED)]
     for instances in (1, 2):
         for batching in (True, False):
             found.append(Candidate("Triton", PROTOCOLS, _triton, workload, instances, batching))
@@ -91,8 +93,13 @@ def pack(workload: str, folder: Path, settings: dict[str, Any]) -> Path:
 def _v2serve(own: Candidate) -> Family:
     plain = {"prepack": False, "unpad": False} if own.workload == "embed" else {"prepack": False}
     store = pack(own.workload, own.folder, {"handler": plain} if own.server == UNTUNED else {})
-    ports = [f"--{role}-port={port}" for role, port in zip(("http", "grpc", "metrics"), own.ports, strict=False)]
-    return Family([Path(sys.executable).with_name("v2serve"), "start", "--model-store", store, *ports], own.folder)
+    return start_v2serve(store, own.ports, own.folder, own.server == RELEASED)
+
+
+def start_v2serve(store: Path, ports: list[int], folder: Path, as_released: bool = False) -> Family:
+    flags = [f"--{role}-port={port}" for role, port in zip(("http", "grpc", "metrics"), ports, strict=False)]
+    environment = released.check_out(folder / "released") if as_released else {}
+    return Family([*released.COMMAND, "start", "--model-store", store, *flags], folder, environment)
 
 
 def _triton(own: Candidate) -> Family:

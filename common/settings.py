@@ -5,19 +5,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-PRECISIONS = ("fp32", "fp16", "bf16")
+PRECISIONS = ("fp32", "fp16", "bf16", "auto")
+_BUCKETS = {"buckets": "row counts, like [1, 8, 32]", "length_buckets": "lengths, like [32, 128, 512]"}
 
 
 @dataclass(frozen=True)
 class Limits:
     max_rows: int = 512
     max_tokens: int = 16384
-    """Rows times the longest row, where inputs are ragged."""
+    """Where inputs are ragged: rows times the longest row, or if they are packed, the sum of their lengths."""
     buckets: tuple[int, ...] = ()
     forward_cost: int | None = None
     """What one more forward costs, in tokens. None leaves it to the device."""
     cuda_graphs: bool = False
     retry: bool = True
+    length_buckets: tuple[int, ...] = ()
 
     @classmethod
     def parse(cls, section: object) -> "Limits":
@@ -26,16 +28,16 @@ class Limits:
         refuse_unknown_keys("batching", section, [field.name for field in fields(cls)])
         values: dict[str, Any] = {key: value for key, value in section.items() if value is not None}
         for key, value in values.items():
-            if key == "buckets":
+            if key in _BUCKETS:
                 if not isinstance(value, list | tuple) or any(type(size) is not int or size < 1 for size in value):
-                    raise ValueError(f"batching.buckets: expected a list of row counts, like [1, 8, 32], got {value!r}")
+                    raise ValueError(f"batching.{key}: expected a list of {_BUCKETS[key]}, got {value!r}")
+                values[key] = tuple(sorted(set(value)))
             elif key in ("cuda_graphs", "retry"):
                 if not isinstance(value, bool):
                     raise ValueError(f"batching.{key}: expected true or false, got {value!r}")
             elif type(value) is not int or value < 1:
                 raise ValueError(f"batching.{key}: expected a whole number of at least 1, got {value!r}")
-        values["buckets"] = tuple(sorted(set(values.get("buckets", ()))))
-        if values["buckets"]:
+        if values.get("buckets"):
             largest = values["buckets"][-1]
             if values.setdefault("max_rows", largest) < largest:
                 raise ValueError(f"batching.buckets: {largest} is above max_rows, {values['max_rows']}")

@@ -1,7 +1,7 @@
-"""Memory that the front shares with its workers. A large body is written there as it arrives, and read in place.
+"""Memory that one process writes and another reads in place: large bodies as they arrive, and a feeder's rows.
 
 It is an anonymous file: the size of /dev/shm does not limit it, only the pages in use count, and it goes with its
-processes however they end. A body that finds no slot goes through the worker's socket.
+processes however they end. What finds no slot goes through a socket.
 
 A slot is free again when its last view has gone, on either side. So a handler may keep an array that it was given.
 """
@@ -17,8 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from v2serve.envelopes.messages import Buffer
-
 MIN_BYTES = 64 << 10
 SLOT_BYTES = 8 << 20
 SLOTS = 512
@@ -32,19 +30,38 @@ class _Taken(np.ndarray[Any, np.dtype[np.uint8]]):
     slot: int
 
     def __del__(self) -> None:
-        self.owner.release(self.slot, self.size)
+        if self.owner.pid == os.getpid():  # a forked child has only a copy of the bookkeeping
+            self.owner.release(self.slot, self.size)
 
 
 class Slots:
-    """The front's side."""
+    """The writer's side."""
 
-    def __init__(self) -> None:
+    def __init__(self, slot_bytes: int = SLOT_BYTES, count: int = SLOTS) -> None:
+        self.pid = os.getpid()
+        self._slot_bytes = slot_bytes
         self.descriptor = os.memfd_create("v2serve-bodies")
-        os.ftruncate(self.descriptor, SLOTS * SLOT_BYTES)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, count * slot_bytes)
         self._memory = mmap.mmap(self.descriptor, 0)
         self._wipe(0)  # a sandbox that cannot is found now
-        self._cold = list(range(SLOTS))
+        self._cold = list(range(count))
         self._warm: defaultdict[int, list[int]] = defaultdict(list)
+
+    @classmethod
+    def if_possible(cls, slot_bytes: int = SLOT_BYTES, count: int = SLOTS) -> "Slots | None":
+        """None where the system has no such files, or limits their size or the address space."""
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            return None  # the workers need theirs for the model
+        try:
+            return cls(slot_bytes, count)
+        except (AttributeError, OSError):
+            return None
+
+    @staticmethod
+    def number_of(taken: memoryview) -> int:
+        assert isinstance(taken.obj, _Taken)
+        return taken.obj.slot
 
     @property
     def free(self) -> int:
@@ -55,7 +72,7 @@ class Slots:
         if not free:
             return None
         slot = free.pop()
-        taken = _Taken(size, np.uint8, self._memory, slot * SLOT_BYTES)
+        taken = _Taken(size, np.uint8, self._memory, slot * self._slot_bytes)
         taken.owner, taken.slot = self, slot
         return taken.data
 
@@ -68,18 +85,13 @@ class Slots:
             self._cold.append(slot)
 
     def _wipe(self, slot: int) -> None:
-        self._memory.madvise(mmap.MADV_REMOVE, slot * SLOT_BYTES, SLOT_BYTES)
+        self._memory.madvise(mmap.MADV_REMOVE, slot * self._slot_bytes, self._slot_bytes)
 
 
 @cache
 def slots() -> Slots | None:
-    """None where the system has no such files, or limits their size or the address space."""
-    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-        return None  # the workers need theirs for the model
-    try:
-        return Slots()
-    except (AttributeError, OSError):
-        return None
+    """The front's."""
+    return Slots.if_possible()
 
 
 def take(size: int) -> memoryview | None:
@@ -87,23 +99,24 @@ def take(size: int) -> memoryview | None:
     return own.take(size) if own else None
 
 
-def slot_of(pieces: Sequence[Buffer]) -> int | None:
+def slot_of(pieces: Sequence[object]) -> int | None:
     """Where the body is, if `take` gave its memory."""
     holder = getattr(pieces[0], "obj", None) if pieces else None
     return holder.slot if isinstance(holder, _Taken) else None
 
 
 class Reader:
-    """A worker's side."""
+    """The other side."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, slot_bytes: int = SLOT_BYTES) -> None:
+        self._slot_bytes = slot_bytes
         # Writable: torch ignores an array's read-only flag, and a handler's write to its input must not be a crash.
         self._memory = mmap.mmap(descriptor, 0)
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._done: list[int] = []
 
     def read(self, slot: int, size: int) -> memoryview:
-        array = np.frombuffer(self._memory, np.uint8, size, slot * SLOT_BYTES)  # every view of it keeps it alive
+        array = np.frombuffer(self._memory, np.uint8, size, slot * self._slot_bytes)  # every view keeps it alive
         self._lent[slot] = weakref.ref(array, lambda _: self._done.append(slot))
         return array.data
 

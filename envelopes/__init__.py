@@ -1,5 +1,7 @@
 """V2 messages, signatures, codecs and the envelope classes. No torch, no I/O."""
 
+from v2serve.common.moved import keep_old_names
+
 from .envelope import KServeV2Envelope
 from .errors import InvalidRequest, V2Error
 from .messages import Request, Response, Tensor
@@ -18,3 +20,5 @@ __all__ = [
     "Tensor",
     "V2Error",
 ]
+
+keep_old_names()

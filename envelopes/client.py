@@ -1,4 +1,4 @@
-"""The client's side of REST, for v2serve's own callers: the test harness, `v2serve infer`, the OpenAI route."""
+"""The client's side of REST, for v2serve's own callers: the test harness and `v2serve infer`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -56,6 +56,13 @@ class BadOutput(V2Error):
         super().__init__(Kind.INTERNAL, f"output {show(name)}: {problem}")
 
 
+def for_the_client(error: BaseException) -> V2Error:
+    """Another error's text may hold the server's paths or secrets."""
+    if isinstance(error, V2Error):
+        return error
+    return V2Error(Kind.INTERNAL, f"the handler failed with {type(error).__name__}; the server's log has the traceback")
+
+
 class Mismatch(Exception):
     """Data that is not what it claims to be. The caller knows the tensor's name, and whose fault it is."""
 

@@ -10,6 +10,22 @@ HANDLER_FAULTS = (Exception, SystemExit)
 MAX_BISECTIONS = 8
 
 
+class Search:
+    """For the cause of one failure. After MAX_BISECTIONS, what fails again is run one item at a time.
+
+    That caps the retries at len(items) + 2 * MAX_BISECTIONS without failing an innocent item.
+    """
+
+    def __init__(self) -> None:
+        self._bisections = 0
+
+    def split(self, failed: list[Item]) -> list[list[Item]]:
+        if self._bisections == MAX_BISECTIONS:
+            return [[item] for item in failed]
+        self._bisections += 1
+        return [failed[: len(failed) // 2], failed[len(failed) // 2 :]]
+
+
 def run_isolating(
     items: list[Item],
     attempt: Callable[[list[Item]], None],
@@ -17,26 +33,18 @@ def run_isolating(
     *,
     retry: bool = True,
 ) -> None:
-    """Attempts the items together, and each half of a failed attempt again. Only a lone item is failed.
-
-    After MAX_BISECTIONS failures, what fails again is run one item at a time. That caps the retries at
-    len(items) + 2 * MAX_BISECTIONS without failing an innocent item.
-    """
-    pending = [items]
-    bisections = 0
+    """Attempts the items together, and the parts of a failed attempt again. Only a lone item is failed."""
+    pending, search = [items], Search()
     while pending:
         group = pending.pop()
         try:
             attempt(group)
         except HANDLER_FAULTS as error:
-            if len(group) == 1 or not retry:
-                for item in group:
-                    fail(item, error if len(group) == 1 else _shared_fault(error))
-            elif bisections < MAX_BISECTIONS:
-                bisections += 1
-                pending += [group[len(group) // 2 :], group[: len(group) // 2]]
+            if len(group) > 1 and retry:
+                pending += reversed(search.split(group))
             else:
-                pending += [[item] for item in reversed(group)]
+                for item in group:
+                    fail(item, error if len(group) == 1 else shared_fault(error))
 
 
 def drop_tracebacks(error: BaseException) -> None:
@@ -49,7 +57,7 @@ def drop_tracebacks(error: BaseException) -> None:
             pending += [linked for linked in (own.__cause__, own.__context__) if linked is not None]
 
 
-def _shared_fault(error: BaseException) -> Exception:
+def shared_fault(error: BaseException) -> Exception:
     """The error may quote one request, so the others must not be shown it."""
     fault = RuntimeError("a batch failed, and this handler does not allow retries")
     fault.__cause__ = error

@@ -3,8 +3,8 @@
 None is frozen: each is made for one request, and a frozen class takes several times as long to make.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .datatypes import Array
@@ -14,10 +14,6 @@ Buffer = bytes | bytearray | memoryview
 Parameters = dict[str, Any]
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
-# Set by v2serve's own front, to "rest" or "grpc". Replies to it carry it back, which tells them from TorchServe's.
-PROTOCOL_HEADER = "v2serve-protocol"
-STATS_HEADER = "v2serve-stats"
-DESCRIBE_HEADER = "describe"
 
 
 @dataclass(slots=True)
@@ -75,7 +71,7 @@ class Answer:
 
 @dataclass(slots=True)
 class Reply:
-    """What goes back to one client. An error's body is V2's JSON, whatever the protocol."""
+    """What goes back to one client. Over gRPC too, an error's body is JSON."""
 
     status: int
     body: bytes
@@ -89,3 +85,36 @@ class Reply:
     @property
     def content_type(self) -> str:
         return "application/json" if self.json_length is None else "application/octet-stream"
+
+
+@dataclass(slots=True)
+class Exchange:
+    """One request on its way through the envelope."""
+
+    index: int
+    """Its place in the context."""
+    headers: dict[str, str]
+    """Names in lower case."""
+    codec: str
+    request: Request = None  # type: ignore[assignment]
+    encode: Callable[[Answer], Reply] = None  # type: ignore[assignment]
+    result: Any = None
+    reply: Reply | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a loaded model says of itself."""
+
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    device: str = "cpu"
+    precision: str = ""
+    """Empty where that is the handler's own affair."""
+    example: str | None = None
+    """A request that is known to work."""
+    reads_headers: bool = False
+
+    @classmethod
+    def of(cls, described: Mapping[str, Any]) -> "ModelInfo":
+        return cls(**{own.name: described[own.name] for own in fields(cls) if own.name in described})

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from .client import readable
+from .codecs import Served
 from .datatypes import widen
-from .envelope import Exchange, KServeV2Envelope, is_sequence
+from .envelope import KServeV2Envelope, is_sequence
 from .errors import Kind, V2Error
-from .messages import Request, Response, Tensor
+from .messages import Exchange, Request, Response, Tensor
 from .outputs import to_tensor
 from .stats import current_stats
 
@@ -35,9 +36,9 @@ class StockHandlerEnvelope(KServeV2Envelope):
         super().__init__(handle_fn, **options)
         self._batch_multi_input = batch_multi_input
 
-    def _decode(self, exchange: Exchange, body: Any) -> None:
-        super()._decode(exchange, body)
-        if exchange.reply is None and not exchange.request.id:  # stock replies always have an id
+    def _decode(self, exchange: Exchange, body: Any, model: Served) -> None:
+        super()._decode(exchange, body, model)
+        if not exchange.request.id:  # stock replies always have an id
             exchange.request = replace(exchange.request, id=str(uuid.uuid4()))
 
     def _groups(self, exchanges: list[Exchange]) -> list[list[Exchange]]:

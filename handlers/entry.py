@@ -28,7 +28,8 @@ from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.outputs import to_tensor
 
 from . import stock_server
-from .handler import Handler, signature_of
+from .handler import Handler, overrides, precision_of, stages_of
+from .stages import Stages
 
 logger = logging.getLogger("v2serve")
 
@@ -41,6 +42,8 @@ class Entry:
     """An archive's `handle` function. It is called first with no data, to load."""
 
     envelope: KServeV2Envelope
+    stages: Stages | None
+    """None where the handler takes whole windows: it was made for stock TorchServe, or has its own `handle`."""
 
     def __init__(self) -> None:
         stock_server.stand_aside()
@@ -68,7 +71,7 @@ class Entry:
         model_dir = Path(context.system_properties["model_dir"])
         info = ArchiveInfo.parse((model_dir / INFO_FILE).read_text(encoding="utf-8"))
         try:
-            self.envelope = _load(info, model_dir, context)
+            self.envelope, self.stages = _load(info, model_dir, context)
         except (Exception, SystemExit) as error:
             if report := info.serving.get("error_file"):  # TorchServe itself would only say that a worker died
                 reason = explain(error).encode(errors="backslashreplace")
@@ -119,7 +122,7 @@ def _reseed() -> None:
     np.random.seed()
 
 
-def _load(info: ArchiveInfo, model_dir: Path, context: Any) -> KServeV2Envelope:
+def _load(info: ArchiveInfo, model_dir: Path, context: Any) -> tuple[KServeV2Envelope, Stages | None]:
     context.model_name = info.serving.get("name", context.model_name)
     limits: dict[str, Any] = {
         "max_request_bytes": info.serving.get("max_request_bytes", DEFAULT_MAX_REQUEST_BYTES),
@@ -134,18 +137,22 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any) -> KServeV2Envelope:
         gpu_id = context.system_properties.get("gpu_id")
         metadata = {"device": "cpu" if gpu_id is None else f"cuda:{gpu_id}", "reads_headers": True}
         batching = (context.model_yaml_config or {}).get("batching")
-        return StockHandlerEnvelope(
+        stock = StockHandlerEnvelope(
             _load_stock(found, context),
             batch_multi_input=info.batch_multi_input,
             describe=lambda: metadata,
             retry=not isinstance(batching, dict) or batching.get("retry") is not False,
             **limits,
         )
+        return stock, None
     handler = found()
     handler.initialize(context)
     example = _warm_up(handler, context)
-    metadata = {**signature_of(handler).describe(), "device": str(handler.device), "example": _as_json(example)}
-    return KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
+    stages = stages_of(handler)
+    metadata = stages.signature.describe()
+    metadata |= {"device": str(handler.device), "precision": precision_of(handler).name, "example": _as_json(example)}
+    envelope = KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
+    return envelope, None if overrides(handler, "handle") else stages
 
 
 def _load_stock(found: Any, context: Any) -> Callable[[Any, Any], Any]:
@@ -162,7 +169,7 @@ def _warm_up(handler: Handler, context: Any) -> Request | None:
     if handler.example is not None:
         inputs = {name: to_tensor(name, value) for name, value in handler.example.items()}
     elif handler.inputs and handler.retry:  # a handler with side effects is not run on made-up data
-        inputs = signature_of(handler).made_up_inputs()
+        inputs = stages_of(handler).signature.made_up_inputs()
     else:
         return None
     request = Request(inputs, "warm-up", dict(handler.example_parameters))

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from v2serve.archives.server_config import ServerConfig, read_server_config
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 
+from .api.grpc_api import GrpcApi
+from .api.prometheus import scrape
+from .api.rest import RestApi
 from .banner import print_banner
 from .engines.children import Children
 from .engines.embedded import EmbeddedEngine
@@ -21,11 +25,13 @@ from .engines.engine import Engine
 from .models.loader import Loader
 from .models.machine import Machine
 from .models.metrics import Metrics
-from .models.model import SizeLimits
 from .models.repository import Repository
 from .models.store import Store
 from .options import Options, StartError
 from .process import configure_logging, suit_any_user
+from .transport.grpc_calls import GrpcPort
+from .transport.http1 import HttpPort
+from .transport.limits import SizeLimits
 from .transport.listeners import Addresses, Listeners
 
 logger = logging.getLogger("v2serve")
@@ -53,6 +59,8 @@ class _Server:
         self._options = options
         self._children = children
         self._machine = Machine.detect()
+        if problem := self._machine.gpu_problem:
+            logger.warning("THIS MACHINE'S GPU CANNOT BE USED, so models run on the CPU: %s", problem)
         self._config = read_server_config(options.ts_config) if options.ts_config else ServerConfig()
         self._store = Store((options.model_store or self._config.model_store or DEFAULT_STORE).absolute())
         if not options.wait_for_store:
@@ -74,7 +82,13 @@ class _Server:
 
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
-        listeners = Listeners(self._addresses(), self._repository, self._metrics)
+        repository = self._repository
+        listeners = Listeners(
+            self._addresses(),
+            HttpPort(RestApi(repository)),
+            GrpcPort(GrpcApi(repository).methods(), lambda: repository.limits),
+            HttpPort(partial(scrape, self._metrics)),
+        )
         engine = self._engine()
         await listeners.start()
         opening = asyncio.create_task(self._open(engine, listeners.addresses))
@@ -116,7 +130,7 @@ class _Server:
         request_bytes = self._repository.limits.request_bytes
         loader = Loader(engine, self._children, self._options, config, self._machine, request_bytes)
         await self._repository.open(loader, sources)
-        print_banner(self._repository.models, addresses, self._options.engine)
+        print_banner(self._repository.models, addresses, self._options.engine, self._machine.gpu_problem)
         gc.collect()
         gc.freeze()
 

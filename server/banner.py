@@ -12,20 +12,22 @@ from .models.model import Model
 from .transport.listeners import Addresses
 
 
-def print_banner(models: list[Model], addresses: Addresses, engine: str) -> None:
-    table = Table("Model", "Version", "State", "Workers", "Threads", "Window", box=None, pad_edge=False)
+def print_banner(models: list[Model], addresses: Addresses, engine: str, gpu_problem: str = "") -> None:
+    columns = ("Model", "Version", "State", "Workers", "Precision", "Feeders", "Threads", "Window")
+    table = Table(*columns, box=None, pad_edge=False)
     for model in models:
-        cells = ["failed"]
+        cells: list[object] = ["failed"]
         if instance := model.instance:
-            on_gpu = instance.runner.metadata.get("device") != "cpu"
-            devices = Counter(f"cuda:{index}" if on_gpu else "cpu" for index in instance.plan.gpu_ids)
+            info, plan = instance.runner.info, instance.plan
+            devices = Counter("cpu" if info.device == "cpu" else f"cuda:{index}" for index in plan.gpu_ids)
             workers = ", ".join(f"{count} on {device}" for device, count in devices.items())
-            cells = ["ready", workers, str(instance.plan.threads or ""), str(instance.plan.window)]
-        table.add_row(*map(Text, [model.name, model.version, *cells]))
-    console = Console(highlight=False, markup=False, emoji=False)
+            cells = ["ready", workers, info.precision or "its own", plan.feeders, plan.threads or "", plan.window]
+        table.add_row(*(Text(str(cell)) for cell in (model.name, model.version, *cells)))
+    console = Console(highlight=False, markup=False, emoji=False, width=1000)  # a narrower table would cut names short
     console.print(table if models else "No models are loaded. `v2serve pack` puts one in the store.")
     lines = [
         *(f"{model.name} did not load: {model.failure}" for model in models if model.failure),
+        *([f"THE GPU IS NOT USED: {gpu_problem}"] if gpu_problem else []),
         "",
         f"Engine   {engine}",
         f"REST     http://{addresses.with_port(addresses.http)}",
@@ -33,7 +35,7 @@ def print_banner(models: list[Model], addresses: Addresses, engine: str) -> None
         f"Metrics  http://{addresses.with_port(addresses.metrics)}/metrics",
     ]
     local = replace(addresses, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(addresses.host, addresses.host))
-    examples = [(m.name, m.instance.runner.metadata.get("example")) for m in models if m.instance]
+    examples = [(m.name, m.instance.runner.info.example) for m in models if m.instance]
     tries = [
         f"  curl http://{local.with_port(local.http)}/v2/models/{name}/infer -d {shlex.quote(example)}"
         for name, example in dict(examples).items()

@@ -14,6 +14,7 @@ from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
 from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, Tensor
 from v2serve.envelopes.shapes import parse_shape, resolve_shape
 
+from . import Codec
 from .descriptors import message_class
 from .raw import decode_raw, encode_raw
 
@@ -183,3 +184,6 @@ def _varint(view: memoryview, position: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, position + index + 1
     raise DecodeError
+
+
+CODEC = Codec(lambda body, headers, model: decode_request(body))

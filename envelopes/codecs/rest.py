@@ -5,11 +5,11 @@ from typing import Any
 
 from v2serve.envelopes.datatypes import Array, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
-from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, Tensor
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Answer, Buffer, Parameters, Reply, Request, Tensor
 from v2serve.envelopes.params import parse_bool
 from v2serve.envelopes.shapes import parse_shape
 
-from . import layouts
+from . import Codec, layouts
 from .json_reader import JsonBody, decode_data
 from .json_writer import dumps, encode_data
 from .raw import decode_raw, encode_raw
@@ -206,3 +206,6 @@ def _wants_binary(request: Request, output: str | None) -> bool:
         return flag is not None and parse_bool(flag)
     except ValueError:
         raise InvalidRequest(f"parameter {name!r}: expected true or false, got {show(flag)}") from None
+
+
+CODEC = Codec(lambda body, headers, _: (decode_request(body, headers.get(JSON_LENGTH_HEADER)), encode_reply))

@@ -6,14 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from v2serve.batching.plan import round_length
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Response, Spec
+from v2serve.handlers.handler import precision_of
 
+from .halving import weights_dtype
+from .packed_encoder import TokenRows, encode_packed, take_packed_rows
 from .prepack import keep_few_kernels, prepack
 from .pretrained import read_options, require, tokenize
 from .sentence_model import SentenceModel
-from .unpadded import encode_unpadded, in_calls, make_unpadded
 
 require("transformers", "transformers")
+
+# Enough for efficient matrix products, and few enough for the activations to stay in the cache.
+_CPU_TOKENS = 512
 
 
 class EmbeddingHandler(Handler):
@@ -23,13 +29,19 @@ class EmbeddingHandler(Handler):
     def load(self) -> None:
         options = read_options(self.config, prepack=True, unpad=True)
         keep_few_kernels()
-        self.model = SentenceModel(self.model_dir).to(self.device).eval()
+        self.model = SentenceModel(self.model_dir, weights_dtype(self)).to(self.device).eval()
         if options["prepack"]:
             prepack(self.model)
         with torch.inference_mode():
             probe = torch.ones(1, 2, dtype=torch.int64, device=self.device)
             width = self.model(probe, probe.bool()).shape[1]
-        self.unpadded = options["unpad"] and make_unpadded(self.model.transformer)
+        on_gpu, longest = precision_of(self).on_gpu, self.model.max_length
+        self.unpadded = options["unpad"] and take_packed_rows(self.model.transformer, on_gpu)
+        if self.unpadded and not on_gpu:
+            self.batching = {"max_tokens": _CPU_TOKENS, **self.batching}
+        elif on_gpu and not self.unpadded and round_length(longest) > longest:  # a graph must not pad past the model
+            self.batching = {"length_buckets": [*range(16, longest, 16), longest], **self.batching}
+        self._pad = self.model.tokenizer.pad_token_id or 0
         self.outputs = {"embedding": Spec("FP32", [-1, -1])}  # `dimensions` sets the second axis
         self.params = {
             "normalize": Param(self.model.normalizes, per_row=True),
@@ -44,20 +56,21 @@ class EmbeddingHandler(Handler):
         ids = tokenize(model.tokenizer, texts, model.max_length, truncate=request.params["truncate"])
         if not all(ids):
             raise InvalidRequest(f"input 'text': text {ids.index([])} has no tokens")
-        if self.unpadded:  # rows that are objects reach `forward` as they are
-            return {"ids": np.fromiter(ids, object, len(ids))}
-        return {"ids": Ragged(ids, pad=model.tokenizer.pad_token_id or 0)}
+        return {"ids": Ragged([np.array(row, np.int64) for row in ids], pad=self._pad, packed=self.unpadded)}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         ids = batch["ids"]
         if self.unpadded:
-            vectors = [self.model.pool(*encode_unpadded(self.model.transformer, rows)) for rows in in_calls(ids)]
-            return {"embedding": torch.cat(vectors), "tokens": torch.tensor([len(row) for row in ids])}
+            rows = TokenRows.packed(batch.offsets("ids"), len(ids), batch.width("ids"))
+            vectors = self.model.pool(encode_packed(self.model.transformer, ids, rows), rows)
+            return {"embedding": vectors.float(), "tokens": rows.lengths}
         mask = batch.mask("ids")
         return {"embedding": self.model(ids, mask).float(), "tokens": mask.sum(1)}
 
     def finish(self, request: Request, outputs: dict[str, Any]) -> Response:
-        vectors = outputs["embedding"][:, : request.params["dimensions"]]
+        # In numpy, whose calls cost a fraction of torch's.
+        vectors = outputs["embedding"].numpy()[:, : request.params["dimensions"]]
         if request.params["normalize"]:  # after the cut, so that shorter vectors are of unit length too
-            vectors = torch.nn.functional.normalize(vectors, dim=-1)
-        return Response({"embedding": vectors}, parameters={"prompt_tokens": int(outputs["tokens"].sum())})
+            vectors = vectors / np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1e-12)[:, None]
+        tokens = sum(outputs["tokens"].tolist())
+        return Response({"embedding": torch.from_numpy(vectors)}, parameters={"prompt_tokens": tokens})

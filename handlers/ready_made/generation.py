@@ -7,6 +7,7 @@ import torch
 
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 
+from .halving import weights_dtype
 from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require, tokenize
 from .sampling import Row, Sampler
 
@@ -36,7 +37,9 @@ class GenerationHandler(Handler):
         if self.causal and (config.architectures or [""])[0].endswith("MaskedLM"):
             raise ValueError(f"a {config.architectures[0]} cannot generate text: try the pipeline handler")
         auto_class = "AutoModelForCausalLM" if self.causal else "AutoModelForSeq2SeqLM"
-        self.model = load_model(auto_class, self.model_dir, "text generation").to(self.device)
+        self.model = load_model(auto_class, self.model_dir, "text generation", dtype=weights_dtype(self)).to(
+            self.device
+        )
         self.tokenizer = load_tokenizer(self.model_dir)
         self.context = context_length(config, self.tokenizer)
         self.max_prompt = min(options["max_prompt_tokens"], self.context - self.causal if self.context else 1 << 62)
@@ -126,4 +129,5 @@ class GenerationHandler(Handler):
             return torch.cat(self.model.generate(input_ids=ids, attention_mask=mask, **options).logits)
 
         plain, padded = logits(0), logits(5)
-        return plain.shape == padded.shape and torch.allclose(plain, padded, atol=1e-4 * float(plain.abs().max()))
+        rounding = max(1e-4, 4 * torch.finfo(self.model.dtype).eps)
+        return plain.shape == padded.shape and torch.allclose(plain, padded, atol=rounding * float(plain.abs().max()))

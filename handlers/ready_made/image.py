@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Request, Spec
+from v2serve.handlers.handler import overrides, precision_of
 
+from .halving import weights_dtype
 from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels
+from .pixels import Pixels
 from .pretrained import load_model, read_options, require
 
 transformers = require("transformers", "image")
@@ -18,17 +21,22 @@ class ImageHandler(Handler):
 
     def load(self) -> None:
         self.options = read_options(self.config, max_pixels=DEFAULT_MAX_PIXELS, max_images=256)
-        self.model = load_model("AutoModelForImageClassification", self.model_dir, "image classification").to(
-            self.device
-        )
+        self.model = load_model(
+            "AutoModelForImageClassification", self.model_dir, "image classification", dtype=weights_dtype(self)
+        ).to(self.device)
+        if precision_of(self).on_gpu:
+            self.batching = {"max_rows": 256}
         self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir)
+        # A subclass's own hooks expect what the processor makes.
+        as_made = not any(overrides(self, hook, ImageHandler) for hook in ("prepare", "forward"))
+        self._pixels = Pixels(self.processor, self.device, may_split=as_made)
         grey = np.full((1, 64, 64, 3), 128, np.uint8)
         self.example = {"pixels": grey}
         self.inputs = {
             "image": Spec("BYTES", [-1], optional=True, encoding="base64"),
             "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True),
             "pixel_values": Spec(
-                "FP32", [-1, *self._process(from_pixels(grey[0], grey.size, "")).shape], optional=True
+                "FP32", [-1, *self._pixels.processed(from_pixels(grey[0], grey.size, "")).shape], optional=True
             ),
         }
         self.outputs = {"label": Spec("BYTES", [-1, -1]), "score": Spec("FP32", [-1, -1])}
@@ -44,10 +52,12 @@ class ImageHandler(Handler):
             )
         if name == "pixel_values":
             return {"pixel_values": tensor.data}
-        return {"pixel_values": [self._process(image) for image in self._images(name, tensor.data)]}
+        rows = [self._pixels.prepare(image) for image in self._images(name, tensor.data)]
+        return {"pixel_values": np.stack(rows) if rows else rows}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
-        logits = self.model(pixel_values=batch["pixel_values"]).logits.float()
+        pixels = self._pixels.normalize(batch["pixel_values"]).to(self.model.dtype)
+        logits = self.model(pixel_values=pixels).logits.float()
         independent = self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
         return {"score": logits.sigmoid() if independent else logits.softmax(-1)}
 
@@ -61,6 +71,3 @@ class ImageHandler(Handler):
         for index, row in enumerate(rows):
             read = decode_image if name == "image" else from_pixels
             yield read(row, self.options["max_pixels"], f"input {name!r}, image {index}")
-
-    def _process(self, image: Any) -> Any:
-        return self.processor(images=image, return_tensors="pt")["pixel_values"][0].numpy()

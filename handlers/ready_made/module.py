@@ -14,8 +14,11 @@ import torch
 
 from v2serve.batching.transfer import to_torch
 from v2serve.handlers import Batch, Handler, Request, Spec
+from v2serve.handlers.handler import precision_of
+from v2serve.handlers.precision import Precision, saved_precision
 
 from .exported import Exported, name_outputs, spec_of
+from .halving import convert_weights
 from .prepack import prepack
 from .pretrained import read_options
 
@@ -32,12 +35,14 @@ class ModuleHandler(Handler):
         declared = _specs("inputs", options["inputs"])
         outputs = options["outputs"] or {}
         self.output_names = list(outputs)
+        self._half: torch.dtype | None = None
+        precision = precision_of(self)
         self.exported = Exported(weights, self.device) if weights.suffix == ".pt2" else None
         if self.exported:
             self.model: Any = self.exported.module
             self._adopt_signature(self.exported, declared, options["batched"])
         else:
-            eager = model_file and _load_eager(model_file, weights, options)
+            eager = model_file and _load_eager(model_file, weights, options, precision)
             self.model = (eager or _load_script(weights, self.device)).to(self.device).eval()
             if not declared:
                 raise ValueError(f"only a .pt2 file carries its signature: {_HOW_TO_DECLARE}")
@@ -45,6 +50,10 @@ class ModuleHandler(Handler):
             self._check_names()
         if isinstance(outputs, Mapping) and outputs:
             self.outputs = _specs("outputs", outputs)
+        if precision.follows_checkpoint and (self.exported or not model_file):
+            precision.name = "fp32"  # a program runs in the dtypes that it was saved with
+        if precision.half:
+            self._halve()
         if options["compile"]:
             self.model = torch.compile(
                 self.model, **(options["compile"] if isinstance(options["compile"], dict) else {})
@@ -63,7 +72,20 @@ class ModuleHandler(Handler):
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         return self._run(batch)
 
+    def _halve(self) -> None:
+        if not self.outputs:  # first, so that clients get the datatypes that the model was made with
+            self.outputs = self._probe_outputs()
+        inputs = {n: value.to(self.device) for n, value in self.example.items()} if self.example else None
+
+        def run(half: torch.dtype | None) -> dict[str, Any]:
+            self._half = half
+            return self._run({name: value.clone() for name, value in (inputs or self._made_up(2, 32)).items()})
+
+        self._half = convert_weights(self, self.model, run)
+
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if self._half:
+            inputs = {n: own.to(self._half) if own.dtype == torch.float32 else own for n, own in inputs.items()}
         if self.exported:
             positional, keywords = self.exported.arrange(inputs)
         else:
@@ -162,7 +184,7 @@ def _load_script(weights: Path, device: torch.device) -> Any:
     )
 
 
-def _load_eager(model_file: Path, weights: Path, options: Mapping[str, Any]) -> torch.nn.Module:
+def _load_eager(model_file: Path, weights: Path, options: Mapping[str, Any], precision: Precision) -> torch.nn.Module:
     if str(model_file.parent) not in sys.path:  # a server has put it there; `pack` and a test have not
         sys.path.insert(0, str(model_file.parent))
     code = importlib.import_module(model_file.stem)
@@ -185,5 +207,8 @@ def _load_eager(model_file: Path, weights: Path, options: Mapping[str, Any]) -> 
             f"{weights.name} cannot be loaded weights-only ({type(error).__name__}): "
             "save it with torch.save(model.state_dict(), ...)"
         ) from error
-    model.load_state_dict(state.get("state_dict", state.get("model_state_dict", state)))
+    state = state.get("state_dict", state.get("model_state_dict", state))
+    model.load_state_dict(state)
+    if precision.follows_checkpoint and (saved := [own for own in state.values() if torch.is_tensor(own)]):
+        precision.name = saved_precision(max(saved, key=torch.numel).dtype)
     return model

@@ -25,7 +25,7 @@ def decode_image(encoded: bytes, max_pixels: int, label: str) -> Any:
         with warnings.catch_warnings(action="ignore"):
             image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
             check_size(image.width, image.height, max_pixels, label)  # from the header, before a pixel is decoded
-            image = ImageOps.exif_transpose(image)
+            ImageOps.exif_transpose(image, in_place=True)
             image.load()
     except InvalidRequest:
         raise
@@ -68,4 +68,4 @@ def to_rgb(image: Any) -> Any:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

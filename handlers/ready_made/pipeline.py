@@ -8,6 +8,7 @@ from typing import Any
 
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 
+from .halving import weights_dtype
 from .pipeline_tasks import TASKS, check_labels, guess_task, labels_of
 from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require, tokenize
 
@@ -28,7 +29,7 @@ class PipelineHandler(Handler):
         if self.name not in TASKS:
             raise ValueError(f"handler.task: expected one of {list(TASKS)}, got {self.name!r}")
         self.task = task = TASKS[self.name]
-        model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",))
+        model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",), dtype=weights_dtype(self))
         if task.takes_images:
             self.pictures = importlib.import_module("v2serve.handlers.ready_made.pictures")
             parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(self.model_dir)}

@@ -8,28 +8,33 @@ from typing import Any
 
 import torch
 
+from .packed_encoder import TokenRows
 from .pretrained import context_length, load_model, load_tokenizer, read_config
 
-Pooling = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Pooling = Callable[[torch.Tensor, TokenRows], torch.Tensor]
 
 
-def _weighted_mean(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return (tokens * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+def _sum(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
+    return tokens.new_zeros(len(rows.starts) + 1, tokens.shape[1]).index_add_(0, rows.owners, tokens)[:-1]
 
 
-def _last_token(tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    last = (mask.sum(1, keepdim=True).long() - 1).clamp(min=0)
-    return tokens.take_along_dim(last, 1)[:, 0]
+def _max(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
+    lowest = tokens.new_full((len(rows.starts) + 1, tokens.shape[1]), -torch.inf)
+    return lowest.scatter_reduce_(0, rows.owners[:, None].expand_as(tokens), tokens, "amax")[:-1]
 
 
-# Each with its flag in the older config format, in the order in which that format joins them. Padding is on the right.
+def _weighted_mean(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
+    return _sum(tokens * (rows.positions[:, None] + 1), rows) / (rows.lengths * (rows.lengths + 1) / 2)[:, None]
+
+
+# Each with its flag in the older config format, in the order in which that format joins them.
 _POOLINGS: dict[str, tuple[str, Pooling]] = {
-    "cls": ("cls_token", lambda tokens, mask: tokens[:, 0]),
-    "max": ("max_tokens", lambda tokens, mask: tokens.masked_fill(mask == 0, -torch.inf).amax(1)),
-    "mean": ("mean_tokens", _weighted_mean),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda tokens, mask: (tokens * mask).sum(1) / mask.sum(1).sqrt()),
-    "weightedmean": ("weightedmean_tokens", lambda tokens, mask: _weighted_mean(tokens, mask * mask.cumsum(1))),
-    "lasttoken": ("lasttoken", _last_token),
+    "cls": ("cls_token", lambda tokens, rows: tokens[rows.starts]),
+    "max": ("max_tokens", _max),
+    "mean": ("mean_tokens", lambda tokens, rows: _sum(tokens, rows) / rows.lengths[:, None]),
+    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda t, rows: _sum(t, rows) / rows.lengths[:, None].sqrt()),
+    "weightedmean": ("weightedmean_tokens", _weighted_mean),
+    "lasttoken": ("lasttoken", lambda tokens, rows: tokens[rows.starts + rows.lengths - 1]),
 }
 
 
@@ -41,7 +46,7 @@ class _Normalize(torch.nn.Module):
 class SentenceModel(torch.nn.Module):
     """Its own last normalisation is left to the caller, as `normalizes`. A plain transformer is mean-pooled."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         listed = _read_json(folder / "modules.json") or [{"type": "Transformer", "path": ""}]
         (first, root), *rest = [(module["type"].rpartition(".")[2], folder / module["path"]) for module in listed]
@@ -56,7 +61,7 @@ class SentenceModel(torch.nn.Module):
                 f"a {kind} is not an embedding model: choose one from sentence-transformers, or another handler"
             )
         auto_class = "AutoModelForTextEncoding" if config.is_encoder_decoder or "T5" in kind else "AutoModel"
-        self.transformer = load_model(auto_class, root, "embedding", unused=("pooler.",))
+        self.transformer = load_model(auto_class, root, "embedding", unused=("pooler.",), dtype=dtype)
         if hasattr(self.transformer, "pooler"):
             self.transformer.pooler = None  # computed for nothing
         self.tokenizer = load_tokenizer(root)
@@ -72,11 +77,12 @@ class SentenceModel(torch.nn.Module):
             self._add(name, path)
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-        return self.pool(self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state.float(), mask)
+        tokens = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state
+        return self.pool(tokens.flatten(0, 1), TokenRows.padded(mask.bool()))
 
-    def pool(self, tokens: torch.Tensor, mask: torch.Tensor) -> Any:
-        weights = mask.unsqueeze(-1).to(tokens.dtype)
-        return self.head(torch.cat([pool(tokens, weights) for pool in self._poolings], -1))
+    def pool(self, tokens: torch.Tensor, rows: TokenRows) -> Any:
+        """In FP32, whatever the transformer's precision."""
+        return self.head(torch.cat([pool(tokens.float(), rows) for pool in self._poolings], -1))
 
     def _add(self, name: str, path: Path) -> None:
         config = _read_json(path / "config.json")

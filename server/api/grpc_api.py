@@ -13,16 +13,14 @@ from grpc_reflection.v1alpha import reflection_pb2
 from v2serve.envelopes.codecs.descriptors import POOL, SERVICE_NAME, message_class
 from v2serve.envelopes.codecs.protobuf import read_route
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
-from v2serve.envelopes.messages import PROTOCOL_HEADER, Buffer
-from v2serve.server.engines.engine import Payload
-from v2serve.server.models.model import Passage
+from v2serve.envelopes.messages import Buffer
+from v2serve.server.models.admission import Arrived, admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.grpc_calls import Call, Method
 
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 _REFLECTION_SERVICE = "grpc.reflection.v1alpha.ServerReflection"
 _Health = health_pb2.HealthCheckResponse
-_HEADERS = {PROTOCOL_HEADER: "grpc"}
 
 
 class GrpcApi:
@@ -53,9 +51,8 @@ class GrpcApi:
     async def _infer(self, call: Call) -> bytes:
         repository = self._repository
         pieces = await call.receive_only()
-        with Passage(repository.find(*read_route(pieces)), repository.limits) as passage:
-            passage.hold(size := sum(map(len, pieces)))
-            reply = await passage.call(Payload(pieces, size, _HEADERS), call.timeout)
+        model = repository.find(*read_route(pieces))
+        reply = await admit(model, repository.limits, "grpc", Arrived(pieces, call.arrived_at, call.timeout), {})
         if reply.status != 200:
             raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
         return reply.body

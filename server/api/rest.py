@@ -2,30 +2,26 @@
 
 import json
 import logging
-import math
 import re
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from urllib.parse import unquote
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER, PROTOCOL_HEADER
-from v2serve.server.engines.engine import Payload
-from v2serve.server.models.model import Passage
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER
+from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response, json_response
 
-from .openai import embeddings
+from .openai import OpenAiApi
 
 logger = logging.getLogger("v2serve")
 
-TIMEOUT_HEADER = "X-Request-Timeout-Ms"
-_TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 _FOR_THE_ENVELOPE = [(name.encode(), name) for name in (JSON_LENGTH_HEADER, "content-encoding")]
 _NOT_FOR_HANDLERS = frozenset(
     {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding", "http2-settings"}
-    | {"content-length", "content-type", "content-encoding", JSON_LENGTH_HEADER, PROTOCOL_HEADER}
+    | {"content-length", "content-type", "content-encoding", JSON_LENGTH_HEADER}
 )
 _BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
@@ -37,7 +33,7 @@ class RestApi:
         self._repository = repository
         routes: list[tuple[str, str, Route]] = [
             ("POST", f"{_MODEL}/infer", self._infer),
-            ("POST", "/v1/embeddings", lambda request: embeddings(request, repository)),
+            ("POST", "/v1/embeddings", OpenAiApi(repository).embeddings),
             ("GET", "/v2/health/live", self._live),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "(?:/v2)?", self._server_metadata),
@@ -72,19 +68,13 @@ class RestApi:
         raise V2Error(Kind.NOT_FOUND, f"no route {show(path)}; inference is POST /v2/models/NAME/infer")
 
     async def _infer(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        limits = self._repository.limits
-        given = request.headers
-        with Passage(self._repository.find(name, version), limits) as passage:
-            headers = {PROTOCOL_HEADER: "rest"}
-            if passage.model.loaded().runner.metadata.get("reads_headers"):
-                headers |= _for_handlers(request.fields)
-            for key, own_name in _FOR_THE_ENVELOPE:
-                if key in given:
-                    text = request.header(key) or ""
-                    headers[own_name] = text if _is_plain(text) else ascii(text)
-            timeout = _timeout(request.header(_TIMEOUT_KEY) or "") if _TIMEOUT_KEY in given else None
-            chunks, size = await request.read(limits.request_bytes, passage.hold)
-            reply = await passage.call(Payload(chunks, size, headers), timeout)
+        model, given = self._repository.find(name, version), request.headers
+        headers = _for_handlers(request.fields) if model.instance and model.instance.runner.info.reads_headers else {}
+        for key, own_name in _FOR_THE_ENVELOPE:
+            if key in given:
+                text = request.header(key) or ""
+                headers[own_name] = text if _is_plain(text) else ascii(text)
+        reply = await admit(model, self._repository.limits, "rest", request, headers)
         binary = reply.json_length is not None
         return HttpResponse(reply.status, reply.body, _BINARY_HEADERS % reply.json_length if binary else JSON_TYPE)
 
@@ -133,12 +123,3 @@ def _is_plain(text: str) -> bool:
 def _for_handlers(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
     decoded = ((name.decode("latin-1"), value.decode("latin-1").strip()) for name, value in fields)
     return {name: value for name, value in decoded if name.lower() not in _NOT_FOR_HANDLERS and _is_plain(value)}
-
-
-def _timeout(milliseconds: str) -> float:
-    try:
-        if math.isfinite(value := float(milliseconds)) and value >= 0:
-            return min(value / 1000, 1e6)
-    except ValueError:
-        pass
-    raise InvalidRequest(f"expected {TIMEOUT_HEADER} as a number of milliseconds, got {show(milliseconds)}")

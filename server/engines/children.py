@@ -26,8 +26,11 @@ class Child:
         await self._exited.wait()
         return int(self.process.returncode)
 
-    async def end(self) -> int:
+    def kill(self) -> None:
         self.process.kill()
+
+    async def end(self) -> int:
+        self.kill()
         return await self.wait()
 
     def _watch(self) -> None:

@@ -1,16 +1,15 @@
-"""The engine that needs no Java: worker processes that take windows from one queue for each model."""
+"""The engine that needs no Java: worker processes that ask for requests from one queue for each model."""
 
 import asyncio
 import logging
 import time
-from collections import OrderedDict
-from typing import Any
 
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Reply
+from v2serve.envelopes.messages import ModelInfo, Reply
 
 from .children import Children, back_off
-from .engine import Deployment, LoadError, Payload, Runner, deadline_passed, queue_full
+from .dispatch import Dispatcher
+from .engine import Deployment, LoadError, Payload, Runner, queue_full
 from .forker_handle import Forker
 from .worker_handle import Worker
 
@@ -49,16 +48,15 @@ class Pool:
 
     def __init__(self, deployment: Deployment, children: Children) -> None:
         self._deployment = deployment
-        self.metadata: dict[str, Any] = {}
+        self.info = ModelInfo()
         self._forker = Forker(deployment, children)
         self._plan = deployment.plan
         self._loop = asyncio.get_running_loop()
         self.first_load: asyncio.Future[None] = self._loop.create_future()
-        self._queue: OrderedDict[asyncio.Future[Reply], tuple[Payload, float]] = OrderedDict()
+        self._dispatcher = Dispatcher(self._plan, deployment.metrics.queue_wait.observe)
+        self._queue = self._dispatcher.queue
         self._loaded: set[Worker] = set()
-        self._idle: list[Worker] = []
         self._gathering = False
-        self._last_window = 0
         self._timer: asyncio.TimerHandle | None = None
         self._failed_slots: set[int] = set()
         self._refusal: str | None = None
@@ -75,18 +73,18 @@ class Pool:
     async def call(self, payload: Payload) -> Reply:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)
-        # What an idle worker is about to take does not count as waiting.
-        if len(self._queue) >= self._plan.queue_size + len(self._idle) * self._plan.window:
+        dispatcher = self._dispatcher
+        if dispatcher.is_full:
             raise queue_full(self._deployment.name)
         future: asyncio.Future[Reply] = self._loop.create_future()
-        self._queue[future] = (payload, time.monotonic())
-        if self._idle:
+        ticket = dispatcher.submit(payload, future)
+        if dispatcher.asking:
             self._begin_gathering()
         try:
             return await future
         finally:
-            self._queue.pop(future, None)
-            del future  # its error's traceback holds this frame, and the cycle would keep the body
+            dispatcher.cancel(ticket)
+            del future, ticket  # its error's traceback holds this frame, and the cycle would keep the body
 
     async def close(self) -> None:
         self._refuse(f"model {self._deployment.name!r} is being stopped")
@@ -97,8 +95,7 @@ class Pool:
         finally:
             self._forker.close()
 
-    def _take_more(self, worker: Worker) -> None:
-        self._idle.append(worker)
+    def _take_more(self) -> None:
         if len(self._queue) >= self._plan.window:
             self._dispatch()
         elif self._queue:
@@ -108,7 +105,8 @@ class Pool:
         if not self._gathering:
             self._gathering = True
             # After a lone request another is likely. It waits only for those that were read with it.
-            is_quiet = self._last_window == 1 and len(self._idle) == len(self._loaded)
+            # Nor is there cause to wait for feeders, whose rows meet in the runner.
+            is_quiet = self._plan.feeders or (self._dispatcher.last_delivery == 1 and not self._dispatcher.held)
             quiet_turns = _QUIET_TURNS if is_quiet else 1
             self._loop.call_soon(self._gather, len(self._queue), quiet_turns, time.monotonic() + _MAX_GATHERING_SECONDS)
 
@@ -122,71 +120,36 @@ class Pool:
             self._dispatch()
 
     def _dispatch(self) -> None:
-        while self._idle and self._queue and not self._is_filling():
-            if window := self._take_window(self._fair_share()):
-                self._idle.pop().send(window)  # the last to finish, whose caches are warm
-                self._last_window = len(window)
+        self._dispatcher.deliver(self._has_filled)
 
-    def _is_filling(self) -> bool:
-        """Whether the model's own maxBatchDelay says to wait for more requests."""
-        if not self._plan.delay_ms or len(self._queue) >= self._plan.window:
-            return False
-        _, oldest = next(iter(self._queue.values()))
-        wait = oldest + self._plan.delay_ms / 1000 - time.monotonic()
+    def _has_filled(self) -> bool:
+        """False while the model's own maxBatchDelay says to wait for more requests."""
+        if not (delay_ms := self._plan.front_delay_ms) or len(self._queue) >= self._plan.window:
+            return True
+        wait = next(iter(self._queue.values())).queued_at + delay_ms / 1000 - time.monotonic()
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_later(max(wait, 0.001), self._dispatch) if wait > 0 else None
-        return wait > 0
-
-    def _fair_share(self) -> int:
-        """A worker that took every open request would leave its fellows, and then the front, idle in turn."""
-        if self._plan.delay_ms or len(self._queue) == 1:  # the model asks for full windows, or there is no choice
-            return self._plan.window
-        open_requests = len(self._queue) + sum(worker.holding for worker in self._loaded)
-        return min(self._plan.window, -(-open_requests // len(self._loaded)))
-
-    def _take_window(self, most: int) -> list[tuple[asyncio.Future[Reply], Payload]]:
-        window: list[tuple[asyncio.Future[Reply], Payload]] = []
-        size = 0
-        now = time.monotonic()
-        observe_wait = self._deployment.metrics.queue_wait.observe
-        while self._queue and len(window) < most:
-            future, (payload, queued_at) = next(iter(self._queue.items()))
-            if window and size + payload.size > self._plan.window_bytes:
-                break
-            del self._queue[future]
-            if future.done():
-                continue
-            if payload.deadline is not None and payload.deadline <= now:
-                future.set_exception(deadline_passed())
-                continue
-            observe_wait(now - queued_at)
-            window.append((future, payload))
-            size += payload.size
-        return window
+        return wait <= 0
 
     def _refuse(self, reason: str) -> None:
         self._refusal = reason
-        while self._queue:
-            future, _ = self._queue.popitem()
-            if not future.done():
-                future.set_exception(V2Error(Kind.UNAVAILABLE, reason))
+        self._dispatcher.refuse_waiting(lambda: V2Error(Kind.UNAVAILABLE, reason))
 
     async def _supervise(self, slot: int) -> None:
         name = self._deployment.name
         failures = 0
         while True:
-            worker = Worker(self._deployment, self._take_more)
+            worker = Worker(self._deployment, self._dispatcher, self._take_more)
             try:
-                self.metadata = await worker.start(self._forker, slot)
+                self.info = await worker.start(self._forker, slot)
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
                 self._failed_slots.discard(slot)
                 self._refusal = None
                 if not self.first_load.done():
                     self.first_load.set_result(None)
-                self._take_more(worker)
-                await worker.lost.wait()
+                await worker.wait_until_lost()
                 failures = 0 if time.monotonic() - loaded_at > _STABLE_SECONDS else failures + 1
                 problem = None
             except (LoadError, OSError) as error:
@@ -200,8 +163,6 @@ class Pool:
                         return
             finally:
                 self._loaded.discard(worker)
-                if worker in self._idle:
-                    self._idle.remove(worker)
                 ending = await worker.end()
             if not self.first_load.done():  # its fellows will probably fail the same way
                 await asyncio.wait([self.first_load])

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from v2serve.archives.reader import UnpackedModel
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Buffer, Reply
-from v2serve.server.models.metrics import ModelMetrics
-from v2serve.server.models.model_plan import ModelPlan
+from v2serve.envelopes.messages import Buffer, ModelInfo, Reply
+
+from .meters import ModelMetrics
 
 
 class LoadError(Exception):
@@ -22,9 +22,32 @@ class Payload:
     chunks: list[Buffer]
     size: int
     """In bytes, after decompression."""
+    codec: str
     headers: dict[str, str]
     deadline: float | None = None
     """On the `time.monotonic` clock."""
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    gpu_ids: list[int | None]
+    """One entry for each worker; None is the CPU."""
+    feeders: int
+    """For each worker."""
+    threads: int | None
+    window: int
+    window_bytes: int
+    delay_ms: int
+    queue_size: int
+    response_timeout: int
+    startup_timeout: int
+    deadline: float | None
+    """Seconds that a request may take, unless it brings a deadline of its own that is sooner."""
+
+    @property
+    def front_delay_ms(self) -> int:
+        """With feeders, it is the runner that waits for a window to fill."""
+        return 0 if self.feeders else self.delay_ms
 
 
 @dataclass(frozen=True)
@@ -43,8 +66,7 @@ class Deployment:
 class Runner(Protocol):
     """A loaded model."""
 
-    metadata: dict[str, Any]
-    """The envelope's answer to a describe call."""
+    info: ModelInfo
 
     @property
     def ready(self) -> bool: ...

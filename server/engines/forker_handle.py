@@ -8,10 +8,11 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 
 import psutil
 
-from v2serve.server.worker.frames import ORDER_BYTES
+from v2serve.server.worker.orders import Shape, order_fork
 
 from .children import Child, Children
 from .engine import Deployment
@@ -27,10 +28,7 @@ class Forker:
         if self._running and self._running[0].process.poll() is not None:
             self.close()
         parent, control = self._running = self._running or self._start()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(control, [str(index).encode().ljust(ORDER_BYTES)], [theirs.fileno(), *descriptors])
-        return Forked(parent, ours)
+        return Forked(parent, order_fork(control, index, descriptors))
 
     def close(self) -> None:
         if self._running:
@@ -42,7 +40,8 @@ class Forker:
         plan, folder = self._deployment.plan, self._deployment.model.folder
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(folder), str(plan.window), json.dumps(plan.gpu_ids)]
+            shape = Shape(str(folder), plan.gpu_ids, plan.window, plan.window_bytes, plan.delay_ms, plan.feeders)
+            arguments = [str(theirs.fileno()), json.dumps(asdict(shape))]
             command = [sys.executable, "-u", "-P", "-m", "v2serve.server.worker.forker", *arguments]
             return self._children.spawn(command, pass_fds=[theirs.fileno()], cwd=folder, env=self._environment()), ours
 
@@ -58,9 +57,9 @@ class Forker:
 
 
 class Forked:
-    """Like a `Child`, but known only through the forker's report."""
+    """Like a `Child`, but known only through its parent's report."""
 
-    def __init__(self, parent: Child, report: socket.socket) -> None:
+    def __init__(self, parent: "Child | Forked", report: socket.socket) -> None:
         self._parent = parent
         self._process: psutil.Process | None = None
         self._status = asyncio.create_task(self._follow(report))
@@ -74,14 +73,18 @@ class Forked:
             await asyncio.wait([self._status], timeout=patience)
         finally:
             if not self._status.done():
-                with suppress(psutil.NoSuchProcess):
-                    (self._process or self._parent.process).kill()  # with no process yet, the forker is stuck
+                self.kill()
         return await self.wait()
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            (self._process or self._parent).kill()  # with no process yet, the one that should fork it is stuck
 
     async def _follow(self, report: socket.socket) -> int:
         lines, writer = await asyncio.open_unix_connection(sock=report)
         try:
             if not (pid := await lines.readline()):
+                self._parent.kill()  # it can fork nothing more
                 return await self._parent.wait()
             with suppress(psutil.NoSuchProcess):
                 self._process = psutil.Process(int(pid))

@@ -6,14 +6,14 @@ import itertools
 import json
 import logging
 import time
-from typing import Any
 
 import aiohttp
 import psutil
 
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import DESCRIBE_HEADER, JSON_LENGTH_HEADER, PROTOCOL_HEADER, STATS_HEADER, Reply
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER, ModelInfo, Reply
+from v2serve.envelopes.torchserve import CODEC_HEADER, DESCRIBE_HEADER, STATS_HEADER
 from v2serve.server.options import StartError
 
 from .children import Children, back_off, describe_exit
@@ -68,7 +68,7 @@ class Registered:
     """One model inside TorchServe."""
 
     def __init__(self, name: str, deployment: Deployment, java: JavaServer) -> None:
-        self.metadata: dict[str, Any] = {}
+        self.info = ModelInfo()
         self.ready = False
         self.queued = 0
         self._name = name
@@ -104,12 +104,12 @@ class Registered:
                     died = any(pid > 0 and not psutil.pid_exists(pid) for pid in await self._poll())
                     if not self.ready and ((reason := self._take_load_error()) or died):
                         raise LoadError(reason or "its worker died while loading")
-                description = await self._forward(Payload([], 0, {DESCRIBE_HEADER: "true", PROTOCOL_HEADER: "rest"}))
+                description = await self._forward(Payload([], 0, "rest", {DESCRIBE_HEADER: "true"}))
         except TimeoutError:
             raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
         except (aiohttp.ClientError, V2Error) as error:
             raise LoadError(f"TorchServe failed while loading it: {error}") from None
-        self.metadata = json.loads(description.body)
+        self.info = ModelInfo.of(json.loads(description.body))
         self._watcher = asyncio.create_task(self._watch())
 
     async def call(self, payload: Payload) -> Reply:
@@ -138,7 +138,8 @@ class Registered:
 
     async def _forward(self, payload: Payload) -> Reply:
         started = time.monotonic()
-        headers = {**payload.headers, "Content-Type": "application/octet-stream"}
+        headers = {name: value for name, value in payload.headers.items() if name.lower() != CODEC_HEADER}
+        headers |= {CODEC_HEADER: payload.codec, "Content-Type": "application/octet-stream"}
         try:
             async with self._java.inference.post(
                 f"/predictions/{self._name}", data=aiohttp.BytesPayload(b"".join(payload.chunks)), headers=headers
@@ -146,7 +147,7 @@ class Registered:
                 body = await response.read()
         except aiohttp.ClientError:
             raise worker_lost(self._deployment.name) from None
-        if PROTOCOL_HEADER not in response.headers:  # TorchServe answered, not our envelope
+        if CODEC_HEADER not in response.headers:  # TorchServe answered, not our envelope
             raise queue_full(self._deployment.name) if response.status == 503 else worker_lost(self._deployment.name)
         if payload.chunks and (report := response.headers.get(STATS_HEADER)):
             seconds, forwards = json.loads(report)

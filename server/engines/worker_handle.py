@@ -1,121 +1,118 @@
-"""The front's side of one embedded worker: its process, its socket and the window that it holds."""
+"""The front's side of one embedded worker, and of its feeders."""
 
 import asyncio
+import logging
 import socket
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from v2serve.common import shared_memory
-from v2serve.envelopes.messages import Buffer, Reply
-from v2serve.server.worker.frames import FrameProtocol, frame
+from v2serve.envelopes.messages import ModelInfo
+from v2serve.server.worker.messages import Credit, Message, NotLoaded, Ready, Stats
+from v2serve.server.worker.orders import order_fork
 
-from .children import describe_exit
-from .engine import Deployment, LoadError, Payload, worker_lost
+from .children import back_off, describe_exit
+from .dispatch import Dispatcher, Taker
+from .engine import Deployment, LoadError, worker_lost
 from .forker_handle import Forked, Forker
+from .peer import Peer
+
+logger = logging.getLogger("v2serve")
 
 
 class Worker:
-    def __init__(self, deployment: Deployment, on_idle: Callable[["Worker"], None]) -> None:
-        self.lost = asyncio.Event()
-        self._on_idle = on_idle
+    def __init__(self, deployment: Deployment, dispatcher: Dispatcher, on_credit: Callable[[], None]) -> None:
         self._deployment = deployment
+        self._dispatcher = dispatcher
+        self._on_credit = on_credit
         self._loop = asyncio.get_running_loop()
-        self._metadata: asyncio.Future[dict[str, Any] | str | None] = self._loop.create_future()
-        self._protocol = FrameProtocol(self._on_frame, self._on_lost)
-        self._child: Forked | None = None
-        self._lent: dict[int, Buffer] = {}
-        """The shared slots that the worker may still read, kept from being used again."""
-        self._tasks: list[asyncio.Task[None]] = []
-        self._window: list[asyncio.Future[Reply]] = []
-        self._sent_at = 0.0
-        self._hung = False
+        self._loaded: asyncio.Future[Ready | NotLoaded] = self._loop.create_future()
+        self._peer, self._taker = self._connect()
+        self._orders: socket.socket | None = None
+        self._feeders: list[asyncio.Task[None]] = []
 
-    async def start(self, forker: Forker, index: int) -> dict[str, Any]:
-        plan = self._deployment.plan
-        ours, theirs = socket.socketpair()
+    async def start(self, forker: Forker, index: int) -> ModelInfo:
+        plan, peer, shared = self._deployment.plan, self._peer, shared_memory.slots()
+        self._orders, theirs = socket.socketpair()
         with theirs:
-            await self._loop.create_unix_connection(lambda: self._protocol, sock=ours)
-            shared = shared_memory.slots()
-            self._child = child = forker.fork(index, [theirs.fileno(), *([shared.descriptor] if shared else [])])
-        self._tasks = [self._loop.create_task(self._watch_exit(child)), self._loop.create_task(self._watch_time())]
-        try:
-            async with asyncio.timeout(plan.startup_timeout):  # wait_for can swallow a cancellation
-                metadata = await self._metadata
-        except TimeoutError:
-            raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
-        if metadata is None:
-            raise LoadError(f"its worker {describe_exit(await child.end(patience=5))} while loading")
-        if isinstance(metadata, str):
-            raise LoadError(metadata)
-        return metadata
+            others = [theirs.fileno(), *([shared.descriptor] if shared else [])]
+            process = await peer.start(lambda front: forker.fork(index, [front, *others]))
+        either: list[asyncio.Future[Any]] = [self._loaded, peer.lost]
+        await asyncio.wait(either, timeout=plan.startup_timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not self._loaded.done():
+            if peer.lost.done():
+                raise LoadError(f"its worker {describe_exit(await process.end(patience=5))} while loading")
+            raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load")
+        if isinstance(loaded := self._loaded.result(), NotLoaded):
+            raise LoadError(loaded.reason)
+        if plan.feeders:  # the front cannot tell when a runner is busy, so that one is never silent
+            peer.watch_silence(plan.response_timeout, lambda: 0.0)
+            self._feeders = [asyncio.create_task(self._keep_feeder(self._orders, process)) for _ in range(plan.feeders)]
+        else:
+            self._watch(peer, self._taker)
+        return ModelInfo.of(loaded.described)
 
-    @property
-    def holding(self) -> int:
-        return len(self._window)
-
-    def send(self, window: list[tuple[asyncio.Future[Reply], Payload]]) -> None:
-        self._window = [future for future, _ in window]
-        self._sent_at = time.monotonic()
-        requests, chunks = [], []
-        for _, payload in window:
-            slot = shared_memory.slot_of(payload.chunks)
-            requests.append((slot, sum(map(len, payload.chunks)), payload.headers))
-            if slot is None:
-                chunks += payload.chunks
-            else:
-                self._lent[slot] = payload.chunks[0]
-        if not self._protocol.transport.is_closing():  # if it is, `end` is about to fail the window
-            self._protocol.transport.writelines(frame(requests, chunks))
+    async def wait_until_lost(self) -> None:
+        await asyncio.wait([self._peer.lost, *self._feeders], return_when=asyncio.FIRST_COMPLETED)
 
     async def end(self) -> str:
         """Returns what became of it, for the log."""
-        for task in self._tasks:
-            task.cancel()
-        for future in self._window:
-            if not future.done():
-                future.set_exception(worker_lost(self._deployment.name))
-        self._window = []  # each error's traceback will hold its request
-        if self._child is None:
-            return "could not be started"
-        self._protocol.transport.abort()
-        # An idle worker exits by itself, and runs its handler's exit hooks.
-        loading = not self._metadata.done() or self._metadata.cancelled()
-        status = await self._child.end(patience=0 if self._hung or loading else 1)
-        self._lent.clear()
-        return f"gave no answer in {self._deployment.plan.response_timeout} s" if self._hung else describe_exit(status)
+        for feeder in self._feeders:
+            feeder.cancel()
+        try:
+            await asyncio.gather(*self._feeders, return_exceptions=True)
+        finally:
+            if self._orders:
+                self._orders.close()
+            ending = await self._retire(self._peer, self._taker, patience=1 if self._loaded.done() else 0)
+        return ending
 
-    def _on_frame(self, head: Any, bodies: memoryview) -> None:
-        if not self._metadata.done():
-            self._metadata.set_result(head)
-            return
-        if self.lost.is_set() or self._metadata.cancelled():
-            return
-        answered, self._window = self._window, []
-        replies, seconds, forwards, done_with = head
-        self._on_idle(self)  # first, so that the worker computes while the replies are written
-        start = 0
-        for future, (status, json_length, size) in zip(answered, replies, strict=True):
-            if not future.done():
-                future.set_result(Reply(status, bytes(bodies[start : start + size]), json_length))
-            start += size
-        for slot in done_with:
-            del self._lent[slot]
-        # Two turns on: by then the replies have been written.
-        self._loop.call_soon(self._loop.call_soon, self._deployment.metrics.count_window, seconds, forwards)
+    async def _keep_feeder(self, orders: socket.socket, worker: Forked) -> None:
+        """Returns if no feeder can be forked any more. The whole worker is then replaced."""
+        failures = 0
+        while True:
+            peer, taker = self._connect()
+            try:
+                await peer.start(lambda front: Forked(worker, order_fork(orders, 0, [front])))
+                self._dispatcher.takers.add(taker)
+                self._watch(peer, taker)
+                await asyncio.wait([peer.lost])
+            except OSError:
+                return
+            finally:
+                ending = await self._retire(peer, taker, patience=0.2)
+            failures = 0 if taker.sent else failures + 1
+            logger.warning("model %s: a feeder %s; replacing it", self._deployment.name, ending)
+            self._deployment.metrics.feeder_restarts += 1
+            await asyncio.sleep(back_off(failures) if failures else 0)
 
-    def _on_lost(self) -> None:
-        if not self._metadata.done():
-            self._metadata.set_result(None)
-        self.lost.set()
+    def _connect(self) -> tuple[Peer, Taker]:
+        peer = Peer(lambda messages: self._hear(taker, messages))
+        taker: Taker = Taker(peer.send)
+        return peer, taker
 
-    async def _watch_exit(self, child: Forked) -> None:
-        await child.wait()  # the socket stays open if the handler has forked
-        self._on_lost()
+    def _watch(self, peer: Peer, taker: Taker) -> None:
+        peer.watch_silence(self._deployment.plan.response_timeout, lambda: taker.busy_since if taker.held else None)
 
-    async def _watch_time(self) -> None:
-        timeout = self._deployment.plan.response_timeout
-        while (left := self._sent_at + timeout - time.monotonic() if self._window else timeout) > 0:
-            await asyncio.sleep(left)
-        self._hung = True
-        self._on_lost()
+    async def _retire(self, peer: Peer, taker: Taker, patience: float) -> str:
+        self._dispatcher.lose(taker, partial(worker_lost, self._deployment.name))
+        ending = await peer.end(patience)
+        taker.lent.clear()  # only now can it read them no more
+        return ending
+
+    def _hear(self, taker: Taker, messages: list[Message]) -> None:
+        asks = False
+        for message in messages:
+            if type(message) is Stats:
+                # Two turns on: by then the replies have been written.
+                self._loop.call_soon(self._loop.call_soon, self._deployment.metrics.count_window, *message)
+            elif self._loaded.done():
+                asks |= type(message) is Credit
+                self._dispatcher.hear(taker, message)
+            elif isinstance(message, Ready | NotLoaded):
+                self._loaded.set_result(message)
+                if type(message) is Ready and not self._deployment.plan.feeders:
+                    self._dispatcher.takers.add(taker)
+        if asks:  # the replies are written only after this, so the worker computes meanwhile
+            self._on_credit()

@@ -11,10 +11,10 @@ from v2serve.archives.reader import check_name, unpack
 from v2serve.archives.server_config import ServerConfig
 from v2serve.server.engines.children import Children
 from v2serve.server.engines.engine import Deployment, Engine, LoadError
+from v2serve.server.engines.meters import ModelMetrics
 from v2serve.server.options import Options
 
 from .machine import Machine
-from .metrics import ModelMetrics
 from .model import Instance
 from .model_plan import plan_model
 from .requirements import install_requirements
@@ -52,8 +52,13 @@ class Loader:
             check_name(source.name)
             scratch.mkdir()
             model = await asyncio.to_thread(unpack, source.path, scratch / "model")
-            plan = plan_model(model, source, self._config, self._machine, self._options.workers, first_gpu=number)
-            if self._options.engine == "embedded" and (ignored := [k for k in TORCHSERVE_ONLY if k in model.settings]):
+            embedded = self._options.engine == "embedded"
+            plan = plan_model(model, source, self._config, self._machine, self._options.workers, number, embedded)
+            if not embedded and model.settings.get("feeders"):
+                logger.warning("model %s: the torchserve engine ignores feeders in its YAML", source.name)
+            if str(model.settings.get("deviceType")).lower() == "gpu" and None in plan.gpu_ids:
+                logger.warning("model %s has deviceType: gpu, but there is none: it runs on the CPU", source.name)
+            if embedded and (ignored := [k for k in TORCHSERVE_ONLY if k in model.settings]):
                 logger.warning("model %s: the embedded engine ignores %s in its YAML", source.name, ", ".join(ignored))
             packages = None
             if model.requirements and self._config.install_requirements:

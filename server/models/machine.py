@@ -17,6 +17,8 @@ class Machine:
     cores: int
     memory: int
     gpus: int
+    gpu_problem: str = ""
+    """Why the GPU that the machine has cannot be used."""
 
     @classmethod
     def detect(cls, root: Path = Path("/")) -> "Machine":
@@ -27,7 +29,7 @@ class Machine:
             if len(quota) == 2:  # rounded down: a thread too many is throttled in the middle of a forward
                 cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
             memory = min([memory, *_numbers(group / "memory.max"), *_numbers(group / "memory.limit_in_bytes")])
-        return cls(cores, memory, _count_gpus())
+        return cls(cores, memory, *_usable_gpus(root))
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
@@ -52,10 +54,24 @@ def _numbers(*files: Path) -> list[int]:
     return numbers if all(number > 0 for number in numbers) else []
 
 
-def _count_gpus() -> int:
-    if not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd") or shutil.which("nvidia-smi")):
-        return 0
-    # Only torch knows what its build and CUDA_VISIBLE_DEVICES allow, and the front does not import it.
-    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    words = subprocess.run(command, capture_output=True, text=True, check=False).stdout.split()
-    return int(words[-1]) if words and words[-1].isdecimal() else 0
+def _usable_gpus(root: Path) -> tuple[int, str]:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_gpu(root):
+        return 0, ""
+    # Only torch knows what its build and the driver allow, and the front does not import it.
+    done = _run(sys.executable, "-P", "-m", "v2serve.handlers.placement")
+    count, _, problem = done.stdout.strip().rpartition("\n")[2].partition(" ")
+    if count.isdecimal():
+        return int(count), problem
+    return 0, f"torch's check of it ended with status {done.returncode}: {done.stderr.strip()[-300:]}"
+
+
+def _has_gpu(root: Path) -> bool:
+    if any((root / "dev" / name).exists() for name in ("nvidiactl", "kfd")):
+        return True
+    # An image may hold the program on a machine with no card. A driver that does not match still shows one.
+    listed = _run("nvidia-smi", "-L") if shutil.which("nvidia-smi") else None
+    return listed is not None and (not listed.returncode or "mismatch" in listed.stdout + listed.stderr)
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)

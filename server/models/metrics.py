@@ -1,65 +1,14 @@
-"""Prometheus metrics, by model.
+"""Prometheus metrics, by model."""
 
-Only the event loop counts, so the counts are plain numbers that a collector reads at each scrape. prometheus-client's
-own take a lock for each, which costs more than a small model's share of a request.
-"""
-
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate
 from typing import Any, cast
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from v2serve.envelopes.errors import Kind
-
-_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
-_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
-_STAGES = ("decode", "prepare", "fill", "forward", "finish", "encode")
-CANCELLED = 499
-_OUTCOMES = {200: "ok", CANCELLED: "cancelled"} | {kind.http: kind.name.lower() for kind in Kind}
-
-
-class Histogram:
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds = [float(bound) for bound in bounds]
-        self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
-
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
-
-    def read(self) -> tuple[list[tuple[str, int]], float]:
-        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True)), self._sum
-
-
-class ModelMetrics:
-    def __init__(self) -> None:
-        self.outcomes = dict.fromkeys(_OUTCOMES, 0)
-        self.request_seconds = Histogram(_SECONDS)
-        self.queue_wait = Histogram(_SECONDS)
-        self.stage_seconds = {stage: Histogram(_SECONDS) for stage in _STAGES}
-        self.forward_rows = Histogram(_COUNTS)
-        self.forward_requests = Histogram(_COUNTS)
-        self.real_cells = self.padding_cells = self.restarts = self.in_flight = 0
-        self.queued: Callable[[], int] = lambda: 0
-
-    def count_request(self, status: int, seconds: float) -> None:
-        self.outcomes[status] += 1
-        self.request_seconds.observe(seconds)
-
-    def count_window(self, seconds: Mapping[str, float], forwards: Iterable[Sequence[int]]) -> None:
-        for stage, spent in seconds.items():
-            self.stage_seconds[stage].observe(spent)
-        for requests, rows, real, cells in forwards:
-            self.forward_requests.observe(requests)
-            self.forward_rows.observe(rows)
-            self.real_cells += real
-            self.padding_cells += cells - real
+from v2serve.server.engines.meters import OUTCOMES, Histogram, ModelMetrics
 
 
 class Metrics(Collector):
@@ -80,7 +29,7 @@ class Metrics(Collector):
         yield counter(
             "requests",
             "Inference requests, by outcome.",
-            lambda m: {_OUTCOMES[status]: count for status, count in m.outcomes.items()},
+            lambda m: {OUTCOMES[status]: count for status, count in m.outcomes.items()},
             "outcome",
         )
         yield histogram("request_seconds", "From a request's arrival to its answer.", lambda m: m.request_seconds)
@@ -102,6 +51,7 @@ class Metrics(Collector):
             lambda m: m.padding_cells / (m.real_cells + m.padding_cells or 1),
         )
         yield counter("worker_restarts", "Workers that died or hung, and were restarted.", lambda m: m.restarts)
+        yield counter("feeder_restarts", "Feeders that died or hung, and were replaced.", lambda m: m.feeder_restarts)
 
     def _family(self, kind: Any, name: str, text: str, read: Callable[[ModelMetrics], Any], *label: str) -> Metric:
         """With a label, `read` returns a dict by that label's values."""

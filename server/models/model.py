@@ -1,19 +1,14 @@
-"""One version of a model as the front sees it, and one request's passage through it."""
+"""One version of a model as the front sees it."""
 
 import asyncio
 import shutil
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import TracebackType
 
-from v2serve.envelopes.compression import too_large
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Reply
-from v2serve.server.engines.engine import Payload, Runner, deadline_passed, queue_full
-
-from .metrics import CANCELLED, ModelMetrics
-from .model_plan import ModelPlan
+from v2serve.server.engines.engine import ModelPlan, Runner
+from v2serve.server.engines.meters import ModelMetrics
+from v2serve.server.transport.limits import Allowance
 
 
 @dataclass(eq=False)
@@ -42,7 +37,7 @@ class Model:
     instance: Instance | None = None
     loading: bool = True
     failure: str = ""
-    held_bytes: int = 0
+    allowance: Allowance = field(default_factory=Allowance)
 
     @property
     def ready(self) -> bool:
@@ -59,67 +54,3 @@ class Model:
         if self.instance is None:
             raise V2Error(Kind.UNAVAILABLE, f"model {self.name!r} is not ready: {self.reason}")
         return self.instance
-
-
-@dataclass(frozen=True)
-class SizeLimits:
-    request_bytes: int
-    queue_bytes: int
-
-
-class Passage:
-    """Holds a request's bytes against its model's limit while it is open, and counts its outcome when it closes."""
-
-    __slots__ = ("_held", "_limits", "_started", "_status", "model")
-
-    def __init__(self, model: Model, limits: SizeLimits) -> None:
-        self.model = model
-        self._limits = limits
-        self._held = 0
-        self._status = 500
-        self._started = time.monotonic()
-
-    def __enter__(self) -> "Passage":
-        self.model.metrics.in_flight += 1
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        model = self.model
-        model.held_bytes -= self._held
-        model.metrics.in_flight -= 1
-        if isinstance(error, V2Error):
-            self._status = error.kind.http
-        elif error and isinstance(error, asyncio.CancelledError | ConnectionError):
-            self._status = CANCELLED
-        model.metrics.count_request(self._status, time.monotonic() - self._started)
-
-    def hold(self, total: int) -> None:
-        """The request has grown to `total` bytes. Bytes count as they arrive, so an idle upload holds nothing."""
-        if total > self._limits.request_bytes:
-            raise too_large(self._limits.request_bytes)
-        others = self.model.held_bytes - self._held
-        if others and others + total > self._limits.queue_bytes:
-            raise queue_full(self.model.name)
-        self._held, self.model.held_bytes = total, others + total
-
-    async def call(self, payload: Payload, timeout: float | None = None) -> Reply:
-        """`timeout` is in seconds from the request's arrival."""
-        instance = self.model.loaded()
-        if instance.plan.deadline is not None:
-            timeout = instance.plan.deadline if timeout is None else min(timeout, instance.plan.deadline)
-        instance.calls += 1
-        try:
-            if timeout is None:
-                reply = await instance.runner.call(payload)
-            else:
-                payload.deadline = self._started + timeout
-                if (left := payload.deadline - time.monotonic()) <= 0:
-                    raise TimeoutError
-                async with asyncio.timeout(left):
-                    reply = await instance.runner.call(payload)
-        except TimeoutError:
-            raise deadline_passed() from None
-        finally:
-            instance.calls -= 1
-        self._status = reply.status
-        return reply

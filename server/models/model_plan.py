@@ -1,13 +1,14 @@
 """How one model is run: its YAML, `config.properties` and the machine, settled into numbers."""
 
 import os
-from dataclasses import dataclass
 from typing import Any
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.archives.reader import UnpackedModel
 from v2serve.archives.server_config import ServerConfig
+from v2serve.common.archive_info import READY_MADE
+from v2serve.server.engines.engine import ModelPlan
 
 from .machine import Machine
 from .store import Source
@@ -17,24 +18,11 @@ DEFAULT_RESPONSE_TIMEOUT = 120
 DEFAULT_STARTUP_TIMEOUT = 600
 # Each worker holds its own weights. Past this many, spare cores become threads instead.
 MAX_DEFAULT_CPU_WORKERS = 4
+MAX_DEFAULT_FEEDERS = 16
+GPU_WINDOW = 128
 _WORKER_BASE_BYTES = 400 << 20
 # On a CPU a larger window only falls out of the cache. A GPU needs many rows, even of images sent as JSON.
 _CPU_WINDOW_BYTES, _GPU_WINDOW_BYTES = 8 << 20, 128 << 20
-
-
-@dataclass(frozen=True)
-class ModelPlan:
-    gpu_ids: list[int | None]
-    """One entry for each worker; None is the CPU."""
-    threads: int | None
-    window: int
-    window_bytes: int
-    delay_ms: int
-    queue_size: int
-    response_timeout: int
-    startup_timeout: int
-    deadline: float | None
-    """Seconds that a request may take, unless it brings a deadline of its own that is sooner."""
 
 
 def plan_model(
@@ -44,6 +32,7 @@ def plan_model(
     machine: Machine,
     workers: int | None,
     first_gpu: int = 0,
+    has_feeders: bool = True,
 ) -> ModelPlan:
     filled_in = {key: model.settings.get(key) for key in model.info.filled_in}
     written = {key: value for key, value in model.settings.items() if key not in filled_in}
@@ -59,14 +48,23 @@ def plan_model(
         return int(value)
 
     gpus = _gpus(settings, min(machine.gpus, config.counts.get("number_of_gpu", machine.gpus)), source)
+    if machine.gpu_problem and str(settings.get("deviceType")).lower() == "gpu":
+        raise ArchiveError(f"{source.path.name} has deviceType: gpu, but the GPU cannot be used: {machine.gpu_problem}")
     workers = workers or count("minWorkers", "default_workers_per_model")
     if not workers:
         workers = len(gpus) or _cpu_workers(model, machine)
         workers = min(workers, count("maxWorkers", default=workers))
+    feeders = count("feeders") if has_feeders else 0
+    if has_feeders and gpus and settings.get("feeders") is None and model.info.handler in READY_MADE:
+        feeders = min(MAX_DEFAULT_FEEDERS, (machine.cores - 1) // workers - 1)  # the front and runners need cores
+    default_window = TORCHSERVE_DEFAULTS["batchSize"] if "batchSize" in filled_in else 1
+    if feeders > 0 and gpus and "batchSize" in filled_in:
+        default_window = GPU_WINDOW
     return ModelPlan(
+        feeders=max(0, feeders),
         gpu_ids=[gpus[(first_gpu + index) % len(gpus)] if gpus else None for index in range(workers)],
         threads=None if "OMP_NUM_THREADS" in os.environ else max(1, machine.cores // workers),
-        window=count("batchSize", default=TORCHSERVE_DEFAULTS["batchSize"] if "batchSize" in filled_in else 1),
+        window=count("batchSize", default=default_window),
         window_bytes=_GPU_WINDOW_BYTES if gpus else _CPU_WINDOW_BYTES,
         delay_ms=count("maxBatchDelay"),
         queue_size=count("jobQueueSize", "job_queue_size", DEFAULT_QUEUE_SIZE),

@@ -11,10 +11,11 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.server.engines.engine import LoadError
+from v2serve.server.transport.limits import SizeLimits
 
 from .loader import Loader
 from .metrics import Metrics
-from .model import Instance, Model, SizeLimits
+from .model import Instance, Model
 from .store import Source, Store, version_order
 
 logger = logging.getLogger("v2serve")
@@ -65,8 +66,8 @@ class Repository:
         return {"name": "v2serve", "version": package_version("v2serve"), "extensions": extensions}
 
     def model_metadata(self, name: str, version: str) -> dict[str, Any]:
-        described = self.find(name, version).loaded().runner.metadata
-        signature = {"inputs": described["inputs"], "outputs": described["outputs"]}
+        info = self.find(name, version).loaded().runner.info
+        signature = {"inputs": info.inputs, "outputs": info.outputs}
         return {"name": name, "versions": list(self._models[name]), "platform": "pytorch", **signature}
 
     async def index(self, only_ready: bool) -> list[dict[str, str]]:

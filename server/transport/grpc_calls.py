@@ -14,11 +14,11 @@ import numpy as np
 from v2serve.envelopes.compression import inflate, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
-from v2serve.server.models.model import SizeLimits
 
 from .bodies import Body
 from .connections import STALL_SECONDS, Connection, Port
 from .http2 import Headers, Http2Connection, Run, Stream, encode_headers
+from .limits import SizeLimits, too_much_arriving
 
 logger = logging.getLogger("v2serve")
 
@@ -65,6 +65,7 @@ class Call(Stream):
         super().__init__(connection, number)
         self._port = connection.port
         self._headers = headers
+        self.arrived_at = connection.last_read
         self._part = Body()
         self._limits = connection.port.limits()
         self._held = 0
@@ -162,7 +163,7 @@ class Call(Stream):
         self._held += size
         port.held_bytes += size
         if port.held_bytes > self._limits.queue_bytes and _ALWAYS_ADMITTED < self._held < port.held_bytes:
-            self._fail(V2Error(Kind.UNAVAILABLE, "too many bytes are arriving at once: try again later"))
+            self._fail(too_much_arriving())
             return False
         return True
 

@@ -2,22 +2,26 @@
 
 import asyncio
 import json
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from v2serve.envelopes.compression import inflate, is_compressed, too_large
-from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
 
 from .bodies import Body
 
 JSON_TYPE = b"Content-Type: application/json\r\n"
+TIMEOUT_HEADER = "X-Request-Timeout-Ms"
+_TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
 
 
 class HttpRequest:
     __slots__ = (
-        *("method", "target", "fields", "headers", "keep_alive", "complete", "failure"),
+        *("method", "target", "fields", "headers", "keep_alive", "complete", "failure", "arrived_at"),
         *("body", "_invite", "_declared", "_admit", "_waiter"),
     )
 
@@ -35,6 +39,7 @@ class HttpRequest:
         """The headers as they came."""
         self.headers = {name.lower(): value for name, value in fields}
         self.keep_alive = keep_alive
+        self.arrived_at = time.monotonic()
         self.complete = False
         self.failure: V2Error | None = None
         self._invite = invite
@@ -47,6 +52,18 @@ class HttpRequest:
     def header(self, name: bytes) -> str | None:
         value = self.headers.get(name)
         return None if value is None else value.decode("latin-1").strip()
+
+    @property
+    def timeout(self) -> float | None:
+        """In seconds from its arrival."""
+        if (milliseconds := self.header(_TIMEOUT_KEY)) is None:
+            return None
+        try:
+            if math.isfinite(value := float(milliseconds)) and value >= 0:
+                return min(value / 1000, 1e6)
+        except ValueError:
+            pass
+        raise InvalidRequest(f"expected {TIMEOUT_HEADER} as a number of milliseconds, got {show(milliseconds)}")
 
     async def read(self, limit: int, hold: Callable[[int], None] = lambda size: None) -> tuple[list[Buffer], int]:
         """The chunks as they came, and their size once inflated. `hold` is told the size so far, and may refuse it."""

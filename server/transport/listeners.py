@@ -7,18 +7,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-
-from v2serve.server.api.grpc_api import GrpcApi
-from v2serve.server.api.rest import RestApi
-from v2serve.server.models.metrics import Metrics
-from v2serve.server.models.repository import Repository
 from v2serve.server.options import StartError
 
 from .connections import BACKLOG, Port
-from .grpc_calls import GrpcPort
-from .http1 import HttpPort
-from .http_messages import HttpRequest, HttpResponse
 
 # These follow the drain, and all must fit in the 30 s that a pod has after SIGTERM.
 _WRITE_SECONDS = 1
@@ -37,16 +28,12 @@ class Addresses:
 
 
 class Listeners:
-    def __init__(self, wanted: Addresses, repository: Repository, metrics: Metrics) -> None:
+    def __init__(self, wanted: Addresses, http: Port, grpc: Port, metrics: Port) -> None:
         """Takes the ports first, so that a taken one is reported before any model is loaded."""
         self._sockets = {role: _bind(wanted, role) for role in ("http", "grpc", "metrics")}
         self.addresses = Addresses(wanted.host, *(sock.getsockname()[1] for sock in self._sockets.values()))
-        self._metrics = metrics
-        self._inference = {
-            "http": HttpPort(RestApi(repository)),
-            "grpc": GrpcPort(GrpcApi(repository).methods(), lambda: repository.limits),
-        }
-        self._ports = {**self._inference, "metrics": HttpPort(self._scrape)}
+        self._inference = {"http": http, "grpc": grpc}
+        self._ports = {**self._inference, "metrics": metrics}
 
     async def start(self) -> None:
         for role, port in self._ports.items():
@@ -73,12 +60,6 @@ class Listeners:
         give_up = time.monotonic() + seconds
         while any(map(condition, self._inference.values())) and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
-
-    async def _scrape(self, request: HttpRequest) -> HttpResponse:
-        if request.target.partition("?")[0] != "/metrics":
-            return HttpResponse(404, b"the metrics are at /metrics\n", b"Content-Type: text/plain\r\n")
-        content_type = f"Content-Type: {CONTENT_TYPE_LATEST}\r\n".encode()
-        return HttpResponse(200, generate_latest(self._metrics.registry), content_type)
 
 
 def _bind(addresses: Addresses, role: str) -> socket.socket:

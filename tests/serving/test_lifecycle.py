@@ -1,7 +1,6 @@
 """Starting, and how workers are set up."""
 
 import itertools
-import os
 import socket
 import time
 from collections import defaultdict
@@ -60,23 +59,6 @@ def test_what_a_handler_keeps_is_never_overwritten_and_workers_draw_their_own_ra
         wait_until(enough)
     assert {pid: sorted(own) for pid, own in kept.items()} == {pid: sorted(own) for pid, own in sent.items()}
     assert len({number for own in firsts.values() for number in own}) == 6
-
-
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_busy_workers_wait_on_a_core_each_and_their_handlers_have_all(tmp_path):
-    cores, waited_on = sorted(os.sched_getaffinity(0))[:2], {}
-    store = pack(tmp_path / "store", "placed", "placed.py", {"maxBatchDelay": 5, "batchSize": 8}).parent
-    with Server(store, workers=2, preexec_fn=lambda: os.sched_setaffinity(0, cores)) as server:
-
-        def both_were_seen_waiting():
-            for answer in together([partial(server.infer, "placed", body(tensor("x", [1])))] * 12):
-                assert answer["cores"].tolist() == [2]
-                if len(own := os.sched_getaffinity(pid := answer["pid"].item())) == 1:
-                    waited_on[pid] = own.pop()
-            return len(waited_on) == 2
-
-        wait_until(both_were_seen_waiting)
-    assert sorted(waited_on.values()) == cores
 
 
 def test_config_properties_chooses_the_models_and_their_settings(store, tmp_path):

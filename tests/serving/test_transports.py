@@ -24,11 +24,11 @@ from support.grpc_client import message
 from support.servers import together, wait_until
 from v2serve.common import shared_memory
 from v2serve.envelopes import InvalidRequest
-from v2serve.server.models.model import SizeLimits
 from v2serve.server.transport import connections, http2
 from v2serve.server.transport.grpc_calls import GrpcPort
 from v2serve.server.transport.http1 import HttpPort
 from v2serve.server.transport.http_messages import HttpResponse
+from v2serve.server.transport.limits import SizeLimits
 
 LIMIT = 3_000_000
 

@@ -18,7 +18,7 @@ def slots(monkeypatch):
     own = Slots()
     monkeypatch.setattr(shared_memory, "slots", lambda: own)
     yield own
-    os.close(own.descriptor)
+    own.close()
 
 
 def filled(content):

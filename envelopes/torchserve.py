@@ -1,0 +1,59 @@
+"""The adapter for TorchServe's rows and context, and the headers that carry through it what it has no field for."""
+
+import json
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
+
+from .codecs import CODEC_MODULES, Served
+from .errors import InvalidRequest
+from .messages import Exchange, Reply
+from .stats import WindowStats
+
+# Set by v2serve's own front, to a codec's name. Replies to it carry it back, which tells them from TorchServe's.
+CODEC_HEADER = "v2serve-protocol"
+STATS_HEADER = "v2serve-stats"
+DESCRIBE_HEADER = "describe"
+# The report travels in a header, which HTTP clients cap at 8 kB.
+_MAX_FORWARDS_REPORTED = 200
+_NO_BODY = (
+    "the request has no body. TorchServe drops a body sent as a form, which is curl's default: "
+    "add -H 'Content-Type: application/json'"
+)
+
+
+def read_rows(data: Sequence[Any], context: Any) -> tuple[list[Any], list[dict[str, str]]]:
+    """Each request's body, and its headers with their names in lower case."""
+    bodies = [row.get("body", row.get("data")) if isinstance(row, dict) else row for row in data]
+    given: list[Any] = [context.get_all_request_header(i) if _has_headers(context) else {} for i in range(len(data))]
+    return bodies, [{name.lower(): value for name, value in own.items() if isinstance(value, str)} for own in given]
+
+
+def begin(index: int, body: Any, headers: dict[str, str], model: Served) -> Exchange:
+    """It has its reply already if there is nothing to decode."""
+    codec = headers.get(CODEC_HEADER, "")
+    exchange = Exchange(index, headers, codec if codec in CODEC_MODULES else "rest")
+    if not body and headers.get(DESCRIBE_HEADER, "").lower() == "true":
+        exchange.reply = Reply(200, json.dumps({"inputs": [], "outputs": [], **model.describe()}).encode())
+    elif body is None:
+        exchange.reply = Reply.of_error(InvalidRequest(_NO_BODY))
+    return exchange
+
+
+def set_response_headers(context: Any, headers: list[dict[str, str]], replies: list[Reply], stats: WindowStats) -> None:
+    reported = False
+    for index, reply in enumerate(replies if _has_headers(context) else ()):
+        context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)
+        context.set_response_content_type(index, reply.content_type)
+        if reply.json_length is not None:
+            context.set_response_header(index, "Inference-Header-Content-Length", str(reply.json_length))
+        if CODEC_HEADER in headers[index]:
+            context.set_response_header(index, CODEC_HEADER, "1")
+            if not reported:
+                report = [stats.seconds, stats.forwards[:_MAX_FORWARDS_REPORTED]]
+                context.set_response_header(index, STATS_HEADER, json.dumps(report, separators=(",", ":")))
+                reported = True
+
+
+def _has_headers(context: Any) -> bool:
+    return hasattr(context, "get_all_request_header") and bool(getattr(context, "request_processor", True))

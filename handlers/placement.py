@@ -1,0 +1,41 @@
+"""The device that a handler runs on."""
+
+import logging
+
+import torch
+
+from v2serve.batching.cuda import CudaTransfer
+from v2serve.batching.transfer import Transfer
+
+logger = logging.getLogger("v2serve")
+
+
+def transfer_for(gpu_id: int | None, device_type: object) -> Transfer:
+    """`gpu_id` is the GPU that the server assigned, and `device_type` the YAML's."""
+    if gpu_id is None:
+        return Transfer(torch.device("cpu"))
+    if torch.cuda.is_available():
+        torch.cuda.set_device(gpu_id)
+        return CudaTransfer(torch.device("cuda", gpu_id))
+    problem = f"GPU {gpu_id} cannot be used: {why_no_gpu()}"
+    if str(device_type).lower() == "gpu":
+        raise RuntimeError(f"the model has deviceType: gpu, but {problem}")
+    logger.warning("RUNNING ON THE CPU, as %s", problem)
+    return Transfer(torch.device("cpu"))
+
+
+def why_no_gpu() -> str:
+    """Empty if torch can compute on one."""
+    if not (torch.version.cuda or torch.version.hip):
+        return f"torch {torch.__version__} is a build for the CPU only: install one for CUDA"
+    try:
+        torch.cuda.init()  # it raises the driver's own reason, which is_available() does not tell
+        torch.ones(1, device="cuda").add(1).item()  # a card may be too old or too new for this build
+    except Exception as error:
+        return " ".join(str(error).split())
+    return ""
+
+
+if __name__ == "__main__":  # the front asks this way, as it does not import torch
+    reason = why_no_gpu()
+    print(0 if reason else torch.cuda.device_count(), reason)

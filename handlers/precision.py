@@ -1,0 +1,54 @@
+"""The YAML's `precision`, settled for one model on one device."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from v2serve.common.settings import PRECISIONS
+
+_HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_AS_SAVED = {"float16": "fp16", "bfloat16": "bf16", "F16": "fp16", "BF16": "bf16"}
+
+
+@dataclass
+class Precision:
+    name: str
+    on_gpu: bool = False
+    follows_checkpoint: bool = False
+    converted: bool = False
+    """The weights are in it, so `forward` needs no autocast."""
+
+    @classmethod
+    def choose(cls, setting: object, on_gpu: bool, model_dir: Path) -> "Precision":
+        name = setting or "fp32"
+        if name not in PRECISIONS:
+            raise ValueError(f"precision: expected one of {', '.join(PRECISIONS)}, got {name!r}")
+        if not on_gpu:
+            return cls("fp32")
+        return cls(saved_precision(_saved_dtype(model_dir)), True, True) if name == "auto" else cls(str(name), True)
+
+    @property
+    def half(self) -> torch.dtype | None:
+        return _HALF_DTYPES.get(self.name)
+
+
+def saved_precision(dtype: object) -> str:
+    return _AS_SAVED.get(str(dtype).removeprefix("torch."), "fp32")
+
+
+def _saved_dtype(folder: Path) -> object:
+    """What a Hugging Face config says, or else what most of the first safetensors file is."""
+    if (folder / "config.json").is_file():
+        config = json.loads((folder / "config.json").read_bytes())
+        if isinstance(config, dict) and (dtype := config.get("dtype") or config.get("torch_dtype")):
+            return dtype
+    sizes: Counter[str] = Counter()
+    for path in sorted(folder.glob("*.safetensors"))[:1]:
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for entry in (entry for name, entry in header.items() if name != "__metadata__"):
+            sizes[entry["dtype"]] += entry["data_offsets"][1] - entry["data_offsets"][0]
+    return max(sizes, key=sizes.__getitem__, default=None)

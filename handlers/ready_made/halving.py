@@ -1,0 +1,45 @@
+"""Half precision for the ready-made handlers: the weights themselves are converted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from v2serve.batching.proof import proves_itself, require_same
+from v2serve.handlers.handler import Handler, precision_of
+
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+def weights_dtype(handler: Handler) -> torch.dtype:
+    """For a handler that loads its weights in it. A user's subclass may hold code for FP32, and so keeps autocast."""
+    precision = precision_of(handler)
+    precision.converted = type(handler).__module__.startswith(f"{__package__}.")
+    return precision.half if precision.converted and precision.half else torch.float32
+
+
+def convert_weights(handler: Handler, model: torch.nn.Module, run: Callable[[torch.dtype | None], Any]) -> Any:
+    """For any model, whose code may not suit half weights. Returns the dtype that its inputs now need, if any.
+
+    `run` calls it with inputs cast to a dtype. Unless that gives what autocast does, the weights stay as they were.
+    """
+    half, precision = weights_dtype(handler), precision_of(handler)
+    if half is torch.float32:
+        return None
+    # Buffers such as rotary frequencies need their precision, unless they stand beside weights, as in a batch norm.
+    weighted = [part for part in model.modules() if next(part.parameters(recurse=False), None) is not None]
+    tensors = [*model.parameters(), *(buffer for part in weighted for buffer in part.buffers(recurse=False))]
+    kept = [(tensor, tensor.data.cpu()) for tensor in tensors if tensor.dtype == torch.float32]
+
+    def check() -> None:
+        with torch.autocast(handler.device.type, half, cache_enabled=False):
+            expected = run(None)
+        with torch.inference_mode(False):
+            for tensor, _ in kept:
+                tensor.data = tensor.data.to(half)
+        require_same(run(half), expected, _TOLERANCES[half])
+
+    precision.converted = proves_itself(f"weights in {precision.name}, so under autocast", check)
+    for tensor, original in () if precision.converted else kept:
+        tensor.data = original.to(tensor.device)
+    return half if precision.converted else None

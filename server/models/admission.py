@@ -1,0 +1,86 @@
+"""The one way to a model, for every API: it holds the bytes to the limits, sets the deadline and counts the outcome."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from v2serve.envelopes.errors import V2Error
+from v2serve.envelopes.messages import Buffer, Reply
+from v2serve.server.engines.engine import Payload, Runner, deadline_passed, queue_full
+from v2serve.server.transport.limits import Claim, SizeLimits
+from v2serve.server.worker.messages import CANCELLED
+
+from .model import Model
+
+
+class Incoming(Protocol):
+    """A request whose body may still be arriving."""
+
+    @property
+    def arrived_at(self) -> float: ...
+
+    @property
+    def timeout(self) -> float | None:
+        """In seconds from its arrival."""
+
+    async def read(self, limit: int, hold: Callable[[int], None]) -> tuple[list[Buffer], int]:
+        """Its pieces, and their size once inflated. `hold` is told the size so far, and may refuse it."""
+
+
+@dataclass(slots=True)
+class Arrived:
+    """A request that had to be read before its model was known."""
+
+    pieces: list[Buffer]
+    arrived_at: float
+    timeout: float | None
+
+    async def read(self, limit: int, hold: Callable[[int], None]) -> tuple[list[Buffer], int]:
+        hold(size := sum(map(len, self.pieces)))
+        return self.pieces, size
+
+
+async def admit(model: Model, limits: SizeLimits, codec: str, request: Incoming, headers: dict[str, str]) -> Reply:
+    """`codec` names the worker's way to read the body. Raises V2Error where no worker answered."""
+    metrics, status = model.metrics, 500
+    claim = Claim(model.allowance, limits, lambda: queue_full(model.name))
+    metrics.in_flight += 1
+    try:
+        model.loaded()  # one that cannot answer refuses before the upload
+        timeout = request.timeout
+        pieces, size = await request.read(limits.request_bytes, claim.hold)
+        instance = model.loaded()
+        if instance.plan.deadline is not None:
+            timeout = instance.plan.deadline if timeout is None else min(timeout, instance.plan.deadline)
+        payload = Payload(pieces, size, codec, headers, None if timeout is None else request.arrived_at + timeout)
+        instance.calls += 1
+        try:
+            reply = await (
+                instance.runner.call(payload) if timeout is None else _call_in_time(instance.runner, payload)
+            )
+        finally:
+            instance.calls -= 1
+        status = reply.status
+        return reply
+    except V2Error as error:
+        status = error.kind.http
+        raise
+    except (asyncio.CancelledError, ConnectionError):
+        status = CANCELLED
+        raise
+    finally:
+        claim.release()
+        metrics.in_flight -= 1
+        metrics.count_request(status, time.monotonic() - request.arrived_at)
+
+
+async def _call_in_time(runner: Runner, payload: Payload) -> Reply:
+    if (left := (payload.deadline or 0) - time.monotonic()) <= 0:
+        raise deadline_passed()
+    try:
+        async with asyncio.timeout(left):
+            return await runner.call(payload)
+    except TimeoutError:
+        raise deadline_passed() from None

@@ -1,0 +1,83 @@
+"""A worker's or a feeder's end of a socket that carries messages."""
+
+import os
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from weakref import WeakSet
+
+from .messages import FrameReader, Message, frame
+
+_READ_BYTES = 128 << 10
+# The device's event has no descriptor to wait on, so it is looked at this often.
+_POLL_SECONDS = 1e-4
+_open: WeakSet[socket.socket] = WeakSet()
+
+
+def _close_all() -> None:
+    """A forked child must never speak on its parent's channels, or take what was sent there."""
+    for connection in list(_open):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_all)
+
+
+class Channel:
+    """Raises EOFError or ConnectionError once its peer has gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)
+        _open.add(connection)
+        self.connection = connection
+        self.unsent: deque[memoryview] = deque()
+        self._reader = FrameReader()
+
+    def receive(self, wait: bool) -> list[Message]:
+        reader, flags = self._reader, 0 if wait else socket.MSG_DONTWAIT
+        messages: list[Message] = []
+        with suppress(BlockingIOError):
+            while True:
+                if reader.missing:
+                    count = self.connection.recv_into(reader.missing, 0, flags or socket.MSG_WAITALL)
+                    messages += reader.filled(count)
+                else:
+                    count = len(data := self.connection.recv(_READ_BYTES, flags))
+                    messages += reader.feed(data)
+                if not count:
+                    raise EOFError
+                if not reader.missing:
+                    break
+        return messages
+
+    def send(self, messages: Sequence[Message]) -> None:
+        """Blocks, so it is only for the front, which always reads."""
+        self.connection.sendall(b"".join(frame(messages)))
+
+    def post(self, messages: Sequence[Message] = ()) -> None:
+        """Sends what the socket takes, and keeps the rest: two that blocked on each other would never go on."""
+        unsent = self.unsent
+        if messages:
+            unsent.append(memoryview(b"".join(frame(messages))))
+        with suppress(BlockingIOError):
+            while unsent:
+                unsent[0] = unsent[0][self.connection.send(unsent[0], socket.MSG_DONTWAIT) :]
+                if not unsent[0]:
+                    unsent.popleft()
+
+
+def readable(channels: Sequence[Channel], seconds: float | None, *sockets: socket.socket) -> set[int]:
+    """Waits until one can be read, or can send what it has kept. Returns the descriptors of the first kind."""
+    poll = select.poll()
+    for channel in channels:
+        poll.register(channel.connection, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
+    for own in sockets:
+        poll.register(own, select.POLLIN)
+    return {number for number, events in poll.poll(seconds and seconds * 1000) if events != select.POLLOUT}
+
+
+def let_the_device_work() -> None:
+    time.sleep(_POLL_SECONDS)

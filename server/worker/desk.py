@@ -1,0 +1,154 @@
+"""The loop that takes requests from the front and answers them: in each feeder, or in a worker that has none."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from v2serve.common.shared_memory import Reader
+from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.envelopes.messages import Exchange
+
+from .channel import Channel
+from .messages import CANCELLED, Cancel, Credit, Done, Message, Released, Submit
+from .report import Report
+
+# Between two stages it looks for cancellations, if this long has passed since it last did.
+_LISTEN_SECONDS = 0.002
+
+
+@dataclass(slots=True, eq=False)
+class Held(Exchange):
+    id: int = 0
+    size: int = 0
+    job: Any = None
+
+
+class Work(Protocol):
+    """What happens to a request between its decoding and its encoding."""
+
+    runs_elsewhere: bool
+    """The forwards do, so each request should go as soon as it is prepared."""
+
+    @property
+    def room(self) -> int:
+        """How many requests it should hold."""
+
+    def add(self, held: Held) -> None: ...
+
+    def drop(self, held: Held) -> None: ...
+
+    def turn(self) -> list[Held]:
+        """Goes one step on, and returns those that `finish` can take."""
+
+    def finish(self, held: Held) -> None:
+        """Sets its result."""
+
+    def listen(self, front: Channel) -> list[Message]:
+        """The front's messages. It returns when there are some, or when a turn has something to do."""
+
+
+class Desk:
+    def __init__(self, front: Channel, slots: Reader | None, envelope: EnvelopeStages, work: Work, size: int) -> None:
+        """`size` is the bytes to hold at once."""
+        self._front = front
+        self._slots = slots
+        self._envelope = envelope
+        self._work = work
+        self._size = size
+        self._report = Report()
+        self._arrived: dict[int, Submit] = {}
+        self._held: dict[int, Held] = {}
+        self._ended: deque[Held] = deque()
+        self._outbox: list[Message] = []
+        self._seen = 0
+        self._asked: Credit | None = None
+        self._heard_at = 0.0
+
+    def serve(self) -> None:
+        """Until the front goes. Each stage is a call of its own, so that no view of a body outlives its request."""
+        work = self._work
+        while True:
+            self._tell()
+            self._hear(self._front.receive(wait=False) if self._arrived else work.listen(self._front))
+            if self._arrived:
+                self._prepare_some()
+            if not self._arrived or work.runs_elsewhere:
+                self._listen_if_due()
+                self._ended += work.turn()
+                while self._ended:
+                    self._listen_if_due()
+                    self._answer_some()
+
+    def _hear(self, messages: list[Message]) -> None:
+        self._heard_at = time.perf_counter()
+        if not (self._held or self._arrived):
+            self._report.rest()
+        for message in messages:
+            if type(message) is Submit:
+                self._seen += 1
+                self._arrived[message.id] = message
+            elif type(message) is Cancel:
+                self._cancel(message.id)
+
+    def _listen_if_due(self) -> None:
+        if time.perf_counter() - self._heard_at > _LISTEN_SECONDS:
+            self._hear(self._front.receive(wait=False))
+            if self._report.is_due:
+                self._tell(asks=False)
+
+    def _cancel(self, number: int) -> None:
+        if submit := self._arrived.pop(number, None):
+            self._body_of(submit)  # a slot is released when its view goes
+        elif held := self._held.pop(number, None):
+            self._work.drop(held)
+        else:
+            return
+        self._outbox.append(Done(number, CANCELLED))
+
+    def _body_of(self, submit: Submit) -> Any:
+        return self._slots.read(submit.slot, submit.size) if self._slots and submit.slot is not None else submit.body[0]
+
+    def _prepare_some(self) -> None:
+        arrived, decoding = self._arrived, 0.0
+        now = started = time.perf_counter()
+        while arrived and now - started < _LISTEN_SECONDS:
+            submit = arrived.pop(next(iter(arrived)))
+            self._held[submit.id] = held = Held(0, submit.headers, submit.codec, id=submit.id, size=submit.size)
+            self._envelope.decode(held, self._body_of(submit))
+            decoding += time.perf_counter() - now
+            self._work.add(held) if held.reply is None else self._ended.append(held)
+            now = time.perf_counter()
+        self._report.stats.add_time("decode", decoding)
+        self._report.stats.add_time("prepare", now - started - decoding)
+
+    def _answer_some(self) -> None:
+        ended, finished = self._ended, []
+        now = started = time.perf_counter()
+        while ended and now - started < _LISTEN_SECONDS:
+            if self._held.pop((held := ended.popleft()).id, None):
+                if held.reply is None:
+                    self._work.finish(held)
+                finished.append(held)
+                now = time.perf_counter()
+        for held, reply in zip(finished, self._envelope.encode(finished), strict=True):
+            self._outbox.append(Done(held.id, reply.status, reply.json_length, (reply.body,)))
+        self._report.stats.add_time("finish", now - started)
+        self._report.stats.add_time("encode", time.perf_counter() - now)
+
+    def _tell(self, asks: bool = True) -> None:
+        outbox, self._outbox = self._outbox, []
+        if outbox or self._report.is_due:
+            outbox.append(self._report.take())
+        if self._slots and (released := self._slots.done_with()):
+            outbox.append(Released(released))
+        if asks and (not self._arrived or self._work.runs_elsewhere) and (credit := self._credit()) != self._asked:
+            self._asked = credit
+            outbox.append(credit)
+        if outbox:
+            self._front.send(outbox)
+
+    def _credit(self) -> Credit:
+        sizes = [own.size for waiting in (self._held, self._arrived) for own in waiting.values()]
+        # The largest does not count, so that small requests come in between its parts.
+        return Credit(self._seen, self._work.room - len(sizes), self._size - sum(sizes) + max(sizes, default=0))

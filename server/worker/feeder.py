@@ -1,0 +1,83 @@
+"""A feeder's `Work`: it prepares and finishes, and the runner computes."""
+
+from v2serve.batching.job import Job
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+from v2serve.envelopes.isolation import HANDLER_FAULTS
+from v2serve.handlers.stages import Stages
+
+from .channel import Channel, readable
+from .desk import Held
+from .link import Link
+from .messages import Cancel, Message, Parcel
+from .report import BEAT_SECONDS
+
+
+class RunnersSteps:
+    runs_elsewhere = True
+
+    def __init__(self, stages: Stages, runner: Link, room: int) -> None:
+        self.room = room
+        self._stages = stages
+        self._runner = runner
+        self._away: dict[int, Held] = {}
+        self._ended: list[Held] = []
+
+    def add(self, held: Held) -> None:
+        held.job = job = self._stages.prepare(held.request)
+        if job.error is None:
+            try:
+                self._runner.put_parcel(held.id, (job.request, job.inputs, job.rows, job.key, job.lengths, job.packed))
+            except HANDLER_FAULTS as error:
+                job.error = cannot_cross("prepare", error)
+            else:
+                self._away[held.id], job.inputs = held, {}
+                return
+        self._ended.append(held)
+
+    def drop(self, held: Held) -> None:
+        if self._away.pop(held.id, None):
+            self._runner.put(Cancel(held.id))
+
+    def turn(self) -> list[Held]:
+        runner = self._runner
+        runner.flush()
+        for message in runner.receive() if readable([runner.channel], 0) else ():
+            if type(message) is not Parcel:
+                continue
+            if held := self._away.pop(message.id, None):
+                self._take_outputs(held.job, message)
+                self._ended.append(held)
+            else:
+                runner.discard(message)
+        ended, self._ended = self._ended, []
+        return ended
+
+    def finish(self, held: Held) -> None:
+        held.result = self._stages.finish(held.job)
+
+    def listen(self, front: Channel) -> list[Message]:
+        self._runner.flush()
+        # While it waits for the runner, it must still show the front that it is not the one that hangs.
+        ready = readable([front, self._runner.channel], BEAT_SECONDS if self._away else None)
+        return front.receive(wait=False) if front.connection.fileno() in ready else []
+
+    def _take_outputs(self, job: Job, parcel: Parcel) -> None:
+        try:
+            job.parts, changed, failure = self._runner.open(parcel)
+        except HANDLER_FAULTS as error:
+            job.error = cannot_cross("forward", error)
+            return
+        if changed:
+            job.request.params, job.request.parameters = changed
+        if failure:
+            status, message, trace = failure
+            job.error = InvalidRequest(message) if status == 400 else V2Error(Kind.from_http(status), message)
+            job.error.add_note(trace)
+
+
+def cannot_cross(hook: str, error: BaseException) -> V2Error:
+    problem = V2Error(
+        Kind.INTERNAL, f"with feeders, all that {hook} returns must be picklable ({type(error).__name__})"
+    )
+    problem.__cause__ = error
+    return problem

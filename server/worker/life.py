@@ -1,0 +1,96 @@
+"""A worker's life: it loads an archive as TorchServe would, then serves alone or with feeders until the front goes."""
+
+import gc
+import importlib
+import os
+import socket
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from v2serve.archives.context import make_context
+from v2serve.archives.entry_module import ENTRY_MODULE
+from v2serve.common.shared_memory import Reader
+from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.handlers.stages import Stages
+
+from .channel import Channel
+from .desk import Desk, Work
+from .feeder import RunnersSteps
+from .link import Link
+from .messages import Ready
+from .orders import Shape, fork_on_demand
+from .runner import Runner
+from .work import OwnSteps, WholeWindows
+
+
+class Worker:
+    def __init__(self, shape: Shape, index: int) -> None:
+        if shape.feeders:  # the tokenizer's threads would not survive the fork
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        context = make_context(Path(shape.folder), shape.gpu_ids[index], shape.window)
+        entry = importlib.import_module(ENTRY_MODULE).handle
+        entry(None, context)
+        self._shape = shape
+        self._envelope = EnvelopeStages(entry.envelope, context)
+        self._stages: Stages | None = entry.stages
+        self._slots: Reader | None = None
+        if self._stages:
+            self._stages.steps.ready.max_requests = shape.window
+        elif shape.feeders:
+            raise ValueError(
+                "feeders run a Handler's prepare and finish, but this handler has a `handle` of its own: "
+                "remove `feeders` from its YAML, and raise minWorkers instead"
+            )
+        gc.collect()
+        gc.freeze()  # else each full collection walks all of the model's objects, in the middle of some request
+
+    def serve(self, front: Channel, orders: int, shared: int | None = None) -> None:
+        """`orders` is the socket on which the front asks for feeders, and `shared` its memory for large bodies."""
+        shape, stages, described = self._shape, self._stages, self._envelope.model.describe()
+        self._slots = None if shared is None else Reader(shared)
+        with socket.socket(fileno=orders) as control:
+            door = self._fork_feeders_parent(control, stages) if stages and shape.feeders else None
+        front.send([Ready(described)])
+        if stages is None:
+            work = WholeWindows(self._envelope, shape.window, described.get("reads_headers", False))
+            return self._take_requests(front, work, shape.window_bytes)
+        with torch.inference_mode():
+            if door:
+                return Runner(front, door, stages.steps, shape.delay_ms / 1000).serve()
+            return self._take_requests(front, OwnSteps(stages, shape.window), shape.window_bytes * stages.steps.depth)
+
+    def _take_requests(self, front: Channel, work: Work, size: int) -> None:
+        Desk(front, self._slots, self._envelope, work, size).serve()
+
+    def _fork_feeders_parent(self, control: socket.socket, stages: Stages) -> socket.socket:
+        """Forked once, now, it can replace a feeder without waiting for a forward. All share the weights."""
+        door, knocker = socket.socketpair(type=socket.SOCK_DGRAM)
+        if os.fork():
+            knocker.close()
+            return door
+        door.close()
+        return self._be_feeders_parent(control, knocker, stages)
+
+    def _be_feeders_parent(self, control: socket.socket, knocker: socket.socket, stages: Stages) -> NoReturn:
+        shape, status = self._shape, 0
+        try:
+            torch.set_num_threads(1)  # the threads of OpenMP did not come along
+            if order := fork_on_demand(control):
+                ours, theirs = socket.socketpair()
+                with knocker, theirs:
+                    socket.send_fds(knocker, [b"\0"], [theirs.fileno()])
+                # Together they hold what is launched, the next forward, and a window that is being prepared.
+                windows = stages.steps.depth + 2
+                work = RunnersSteps(stages, Link(ours), max(2, -(-windows * shape.window // shape.feeders)))
+                with torch.inference_mode():
+                    front = Channel(socket.socket(fileno=order[1][0]))
+                    self._take_requests(front, work, windows * shape.window_bytes // shape.feeders)
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+            status = 1
+        os._exit(status)  # the exit hooks, and the device, are the runner's

@@ -1,0 +1,111 @@
+"""The way between a feeder and its runner: a socket for messages, and shared memory for what is large."""
+
+import copyreg
+import io
+import os
+import pickle
+import socket
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from v2serve.batching.transfer import to_torch
+from v2serve.common.shared_memory import Reader, Slots
+from v2serve.envelopes.outputs import from_torch
+
+from .channel import Channel
+from .messages import Message, Parcel, Released
+
+_SLOT_BYTES, _SLOTS = 256 << 20, 256
+# Below this, a copy through the socket costs less than a slot's bookkeeping.
+_MIN_SHARED_BYTES = 16 << 10
+_ALIGNMENT = 64
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """torch's own pickle would hold the whole batch that a slice is a view of, and might name the device."""
+    return to_torch, (from_torch(tensor),)
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table = {**vars(copyreg)["dispatch_table"], torch.Tensor: _reduce_tensor}
+
+
+class Link:
+    """Each end writes to slots of its own, and the other reads them in place for as long as it likes."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.channel = Channel(connection)
+        self._own = Slots.if_possible(_SLOT_BYTES, _SLOTS)
+        self._theirs: Reader | None = None
+        self._lent: dict[int, memoryview] = {}
+        self._outbox: list[Message] = []
+        socket.send_fds(connection, [b"\0"], [self._own.descriptor] if self._own else [])
+        self._is_introduced = False
+
+    def put(self, message: Message) -> None:
+        self._outbox.append(message)
+
+    def put_parcel(self, number: int, content: object) -> None:
+        """Raises if the content cannot be pickled."""
+        pieces = _pickled(content, apart=True)
+        sizes = [len(piece) for piece in pieces]
+        starts = _starts(sizes)
+        is_shared = self._own and _MIN_SHARED_BYTES <= starts[-1] <= _SLOT_BYTES
+        if self._own and is_shared and (memory := self._own.take(starts[-1])):
+            for piece, start in zip(pieces, starts, strict=False):
+                memory[start : start + len(piece)] = piece
+            self._lent[slot := Slots.number_of(memory)] = memory
+            self.put(Parcel(number, slot, sizes))
+        else:
+            self.put(Parcel(number, None, [], pieces if len(pieces) == 1 else _pickled(content, apart=False)))
+
+    def flush(self) -> None:
+        if self._theirs and (released := self._theirs.done_with()):
+            self.put(Released(released))
+        outbox, self._outbox = self._outbox, []
+        self.channel.post(outbox)
+
+    def receive(self) -> list[Message]:
+        """Call it when the socket can be read."""
+        if not self._is_introduced:
+            _, descriptors, _, _ = socket.recv_fds(self.channel.connection, 1, 1)
+            self._is_introduced = True
+            for descriptor in descriptors:
+                self._theirs = Reader(descriptor, _SLOT_BYTES)
+                os.close(descriptor)
+        messages = self.channel.receive(wait=False)
+        for message in messages:
+            for slot in message.slots if type(message) is Released else ():
+                del self._lent[slot]
+        return messages
+
+    def open(self, parcel: Parcel) -> Any:
+        if parcel.slot is None or self._theirs is None:
+            return pickle.loads(parcel.body[0])
+        starts = _starts(parcel.sizes)
+        memory = self._theirs.read(parcel.slot, starts[-1])
+        pickled, *buffers = (memory[start : start + size] for start, size in zip(starts, parcel.sizes, strict=False))
+        return pickle.loads(pickled, buffers=buffers)
+
+    def discard(self, parcel: Parcel) -> None:
+        if parcel.slot is not None and self._theirs:
+            self._theirs.read(parcel.slot, 1)  # a slot is released when its view goes
+
+
+def _pickled(content: object, apart: bool) -> list[memoryview]:
+    """The pickle, and if `apart`, the memory of its large arrays, which is then not in it."""
+    file, buffers = io.BytesIO(), []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if is_apart := len(raw := buffer.raw()) >= _MIN_SHARED_BYTES:
+            buffers.append(raw)
+        return not is_apart
+
+    _Pickler(file, 5, buffer_callback=stays_inside if apart else None).dump(content)
+    return [file.getbuffer(), *buffers]
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]

@@ -1,0 +1,149 @@
+"""All that crosses between the front, a runner and its feeders, and its form on a socket. No I/O, and no torch.
+
+Each message about a request names it by an id that is never used again. One with an unknown id is dropped.
+"""
+
+import marshal
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from v2serve.envelopes.messages import Buffer
+
+CANCELLED = 499
+_LENGTHS = struct.Struct("<IQ")
+
+
+class Submit(NamedTuple):
+    """A request. Its body is in a slot of the front's shared memory, or else is `body`."""
+
+    id: int
+    codec: str
+    headers: dict[str, str]
+    slot: int | None
+    size: int
+    body: Sequence[Buffer] = ()
+
+
+class Cancel(NamedTuple):
+    """Its caller has left, or its deadline has passed. A `Submit` still gets its one `Done`."""
+
+    id: int
+
+
+class Ready(NamedTuple):
+    """A worker's first message: the fields of its `ModelInfo`."""
+
+    described: dict[str, Any]
+
+
+class NotLoaded(NamedTuple):
+    reason: str
+
+
+class Credit(NamedTuple):
+    """Asks for one delivery, of at most so much. It is void if more than `seen` requests have been sent."""
+
+    seen: int
+    requests: int
+    size: int
+
+
+class Done(NamedTuple):
+    id: int
+    status: int
+    json_length: int | None = None
+    body: Sequence[Buffer] = ()
+
+
+class Released(NamedTuple):
+    """The receiver's shared slots that the sender no longer reads."""
+
+    slots: list[int]
+
+
+class Stats(NamedTuple):
+    """The work since the last one. An empty one still shows that the process is not hung."""
+
+    seconds: dict[str, float]
+    forwards: list[tuple[int, int, int, int]]
+
+
+class Parcel(NamedTuple):
+    """A request's prepared rows on their way to the runner, or its outputs on their way back.
+
+    It is a pickle and its buffers, of these `sizes`, in a slot of the sender's shared memory; or else it is `body`.
+    """
+
+    id: int
+    slot: int | None
+    sizes: list[int]
+    body: Sequence[Buffer] = ()
+
+
+Message = Submit | Cancel | Ready | NotLoaded | Credit | Done | Released | Stats | Parcel
+_KINDS: tuple[Any, ...] = (Submit, Done, Parcel, Cancel, Ready, NotLoaded, Credit, Released, Stats)
+_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+_WITH_BODIES = 3
+
+
+def frame(messages: Sequence[Message]) -> list[Buffer]:
+    """For one write: two lengths, the marshalled messages, then their bodies end to end."""
+    heads, total = [], 0
+    bodies: list[Buffer] = []
+    message: Any
+    for message in messages:
+        if (number := _NUMBERS[type(message)]) < _WITH_BODIES:
+            bodies += message.body
+            total += (size := sum(map(len, message.body)))
+            heads.append((number, size, message[:-1]))
+        else:
+            heads.append((number, 0, tuple(message)))
+    encoded = marshal.dumps(heads)
+    return [_LENGTHS.pack(len(encoded), total) + encoded, *bodies]
+
+
+class FrameReader:
+    """Turns a socket's bytes, however they are cut, into messages. Each body is then one piece."""
+
+    def __init__(self) -> None:
+        self._start = b""
+        self._frame: memoryview | None = None
+        self.missing: memoryview | None = None
+        """The rest of a frame that has begun. It may be read in place, and then `filled` told."""
+
+    def feed(self, data: bytes) -> list[Message]:
+        messages: list[Message] = []
+        view = memoryview(self._start + data if self._start else data)
+        if self.missing:
+            count = min(len(view), len(self.missing))
+            self.missing[:count], view = view[:count], view[count:]
+            messages += self.filled(count)
+        while len(view) >= _LENGTHS.size:
+            if (end := _LENGTHS.size + sum(_LENGTHS.unpack_from(view))) > len(view):
+                # A new buffer each time: a handler may keep an array that is a view of it.
+                self._frame = whole = np.empty(end, np.uint8).data
+                whole[: len(view)], self.missing = view, whole[len(view) :]
+            else:
+                messages += _read_frame(view)
+            view = view[end:]
+        self._start = bytes(view)
+        return messages
+
+    def filled(self, count: int) -> list[Message]:
+        assert self._frame is not None and self.missing is not None
+        self.missing = self.missing[count:] or None
+        if self.missing:
+            return []
+        whole, self._frame = self._frame, None
+        return list(_read_frame(whole))
+
+
+def _read_frame(view: memoryview) -> Iterator[Message]:
+    start = _LENGTHS.size + _LENGTHS.unpack_from(view)[0]
+    for number, size, fields in marshal.loads(view[_LENGTHS.size : start]):
+        if number < _WITH_BODIES:
+            fields = (*fields, (view[start : (start := start + size)],))
+        yield tuple.__new__(_KINDS[number], fields)

@@ -1,0 +1,31 @@
+"""What a process tells the front of its work."""
+
+import time
+
+from v2serve.envelopes.stats import WindowStats, active_stats
+
+from .messages import Message, Stats
+
+# The front takes a process that holds work for hung once it has been silent for this and the model's responseTimeout.
+BEAT_SECONDS = 0.1
+
+
+class Report:
+    def __init__(self) -> None:
+        self.stats = WindowStats()
+        self._sent_at = time.monotonic()
+        active_stats.set(self.stats)
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._sent_at >= BEAT_SECONDS
+
+    def take(self) -> Message:
+        stats, self._sent_at = self.stats, time.monotonic()
+        message = Stats(stats.seconds, stats.forwards)
+        stats.seconds, stats.forwards = {}, []
+        return message
+
+    def rest(self) -> None:
+        """It has just been given work, from which the front counts anew."""
+        self._sent_at = time.monotonic()

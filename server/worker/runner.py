@@ -1,0 +1,109 @@
+"""The loop of a worker that has feeders. It holds the weights, and does nothing but run steps."""
+
+import socket
+import time
+import traceback
+from contextlib import suppress
+
+from v2serve.batching.job import Job
+from v2serve.batching.steps import StepLoop
+from v2serve.envelopes.errors import for_the_client
+from v2serve.envelopes.isolation import HANDLER_FAULTS, drop_tracebacks
+
+from .channel import Channel, let_the_device_work, readable
+from .feeder import cannot_cross
+from .link import Link
+from .messages import Cancel, Parcel
+from .report import BEAT_SECONDS, Report
+
+
+class Runner:
+    def __init__(self, front: Channel, door: socket.socket, steps: StepLoop, delay: float) -> None:
+        """Each new feeder sends its link through `door`. `delay` is the model's maxBatchDelay, in seconds."""
+        self._front = front
+        self._door = door
+        self._steps = steps
+        self._delay = delay
+        self._report = Report()
+        self._links: dict[Link, dict[int, Job]] = {}
+        self._origins: dict[Job, tuple[Link, int, float]] = {}
+        """Each job's feeder, id and time of arrival, oldest first."""
+
+    def serve(self) -> None:
+        """Until the front goes."""
+        while True:
+            self._listen()
+            if self._report.is_due:
+                self._front.send([self._report.take()])
+            self._turn()
+
+    def _patience(self) -> float:
+        """Seconds for which the model's own delay says to wait for more requests."""
+        steps = self._steps
+        if not self._delay or steps.launched or not 0 < len(steps.ready.waiting) < steps.ready.max_requests:
+            return 0
+        _, _, oldest = next(iter(self._origins.values()))
+        return max(0, oldest + self._delay - time.monotonic())
+
+    def _listen(self) -> None:
+        steps = self._steps
+        if steps.launched and not steps.has_work:
+            let_the_device_work()
+        seconds = min(self._patience(), BEAT_SECONDS) if steps.has_work or steps.launched else BEAT_SECONDS
+        ready = readable([self._front, *(link.channel for link in self._links)], seconds, self._door)
+        if self._front.connection.fileno() in ready:
+            self._front.receive(wait=False)  # it says nothing, but for its end
+        for link in [link for link in self._links if link.channel.connection.fileno() in ready]:
+            self._hear(link)
+        if self._door.fileno() in ready:
+            _, (descriptor,), _, _ = socket.recv_fds(self._door, 1, 1)
+            with suppress(ConnectionError):
+                self._links[Link(socket.socket(fileno=descriptor))] = {}
+
+    def _hear(self, link: Link) -> None:
+        jobs = self._links[link]
+        try:
+            messages = link.receive()
+        except (EOFError, ConnectionError):  # the front answers a dead feeder's requests, and replaces it
+            messages = [Cancel(number) for number in self._links.pop(link)]
+            link.channel.connection.close()
+        for message in messages:
+            if type(message) is Parcel:
+                try:
+                    job = Job(*link.open(message))
+                except HANDLER_FAULTS as error:
+                    link.put_parcel(message.id, ([], None, _as_failure(cannot_cross("prepare", error))))
+                    continue
+                jobs[message.id], self._origins[job] = job, (link, message.id, time.monotonic())
+                self._steps.add(job)
+            elif type(message) is Cancel and message.id in jobs:
+                self._steps.drop(job := jobs.pop(message.id))
+                del self._origins[job]
+
+    def _turn(self) -> None:
+        ended = [] if self._patience() else self._steps.turn()
+        if ended:
+            self._front.send([self._report.take()])
+        while ended:
+            self._send_back(ended.pop())
+        for link in self._links:
+            with suppress(ConnectionError):  # its end is read next
+                link.flush()
+
+    def _send_back(self, job: Job) -> None:
+        link, number, _ = self._origins.pop(job)
+        del self._links[link][number]
+        if job.error is None:
+            changed = (job.request.params, job.request.parameters) if job.request_was_read else None
+            try:
+                return link.put_parcel(number, (job.parts, changed, None))
+            except HANDLER_FAULTS as error:
+                job.error = cannot_cross("forward", error)
+        return link.put_parcel(number, ([], None, _as_failure(job.error)))
+
+
+def _as_failure(error: BaseException) -> tuple[int, str, str]:
+    """The error itself may not be picklable. The feeder logs the traceback, with the request's id."""
+    shown, trace = for_the_client(error), "".join(traceback.format_exception(error))
+    drop_tracebacks(error)
+    return shown.kind.http, shown.message, trace

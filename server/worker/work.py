@@ -1,0 +1,89 @@
+"""The kinds of `Work` that a worker with no feeders does itself."""
+
+import uuid
+
+from ts.context import RequestProcessor
+
+from v2serve.batching.job import Job
+from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.handlers.stages import Stages
+
+from .channel import Channel, let_the_device_work
+from .desk import Held
+from .messages import Message
+
+
+class OwnSteps:
+    """A `Handler`'s stages and its step loop, in one process."""
+
+    runs_elsewhere = False
+
+    def __init__(self, stages: Stages, window: int) -> None:
+        self._stages = stages
+        self._steps = stages.steps
+        self._capacity = window * stages.steps.depth
+        self._owners: dict[Job, Held] = {}
+
+    @property
+    def room(self) -> int:
+        return self._capacity + self._steps.ready.in_parts
+
+    def add(self, held: Held) -> None:
+        held.job = job = self._stages.prepare(held.request)
+        self._owners[job] = held
+        self._steps.add(job)
+
+    def drop(self, held: Held) -> None:
+        if self._owners.pop(held.job, None):
+            self._steps.drop(held.job)
+
+    def turn(self) -> list[Held]:
+        return [self._owners.pop(job) for job in self._steps.turn()]
+
+    def finish(self, held: Held) -> None:
+        held.result = self._stages.finish(held.job)
+
+    def listen(self, front: Channel) -> list[Message]:
+        has_work = self._steps.has_work
+        if self._steps.launched and not has_work:
+            let_the_device_work()
+        return front.receive(wait=not (has_work or self._steps.launched))
+
+
+class WholeWindows:
+    """A handler that takes its requests in one call: one made for stock TorchServe, or with a `handle` of its own."""
+
+    runs_elsewhere = False
+
+    def __init__(self, envelope: EnvelopeStages, window: int, reads_headers: bool) -> None:
+        self.room = window
+        self._envelope = envelope
+        self._reads_headers = reads_headers
+        self._waiting: dict[int, Held] = {}
+
+    def add(self, held: Held) -> None:
+        self._waiting[held.id] = held
+
+    def drop(self, held: Held) -> None:
+        self._waiting.pop(held.id, None)
+
+    def turn(self) -> list[Held]:
+        window, self._waiting = list(self._waiting.values()), {}
+        if self._reads_headers:
+            self._show_to_handler(window)
+        self._envelope.run(window)
+        return window
+
+    def finish(self, held: Held) -> None:
+        pass
+
+    def listen(self, front: Channel) -> list[Message]:
+        return front.receive(wait=not self._waiting)
+
+    def _show_to_handler(self, window: list[Held]) -> None:
+        """Fills the context as TorchServe does. The envelope then needs the names in lower case."""
+        context = self._envelope.context
+        context.request_processor = [RequestProcessor(held.headers) for held in window]
+        context.request_ids = context.metrics.request_ids = {index: str(uuid.uuid4()) for index in range(len(window))}
+        for index, held in enumerate(window):
+            held.index, held.headers = index, {name.lower(): value for name, value in held.headers.items()}
