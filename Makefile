@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-decode bench-gpu soak
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-decode bench-gpu soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -60,6 +60,10 @@ proto: install
 
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.path)
+
+bench-path: install
+	$(BIN)/python -m benchmarks.path $(ARGS)
 
 bench-decode: install
 	$(BIN)/python -m benchmarks.decode

@@ -91,9 +91,7 @@ class Batch(Mapping[str, Any]):
     def requests(self) -> list[Request]:
         """The requests that have rows here, in the order of their rows."""
         self._host_reads.add("requests")
-        for piece in self._pieces:
-            piece.job.request_was_read = True
-        return [piece.job.request for piece in self._pieces]
+        return [piece.job.whole_request() for piece in self._pieces]
 
     @property
     def row_requests(self) -> list[Request]:

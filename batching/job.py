@@ -1,6 +1,6 @@
 """One request's prepared rows, and what has come back for them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import sub
 from typing import Any
@@ -33,8 +33,13 @@ class Job:
     rows_done: int = 0
     closed: bool = False
     """It has all its parts, has failed, or was dropped."""
-    request_was_read: bool = False
-    """By `forward`, which may then have changed it."""
+    load_request: Callable[[], Request] | None = None
+    """Set while `request` holds only its params and outputs. Few forwards read more, so a runner leaves it packed."""
+
+    def whole_request(self) -> Request:
+        if self.load_request:
+            self.request, self.load_request = self.load_request(), None
+        return self.request
 
 
 Rows = range | list[int]
@@ -90,8 +95,8 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
 
 def _layout(rows: Array | Joined) -> tuple[Hashable, ...]:
     if not isinstance(rows, Joined):
-        return rows.dtype, rows.shape[1:]
-    return rows.values.dtype, rows.values.shape[1:], repr(rows.pad), rows.side, rows.packed
+        return rows.dtype.str, rows.shape[1:]
+    return rows.values.dtype.str, rows.values.shape[1:], repr(rows.pad), rows.side, rows.packed
 
 
 def _as_rows(value: Any) -> Array | Joined:

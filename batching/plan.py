@@ -72,7 +72,7 @@ def take_padded(
 def cut_ragged(lengths: Sequence[int], limits: Limits, forward_cost: int) -> list[list[int]]:
     """Forwards of row indices. A forward costs its rows times its longest row, plus `forward_cost`."""
     # Forwards are cut from the long end. Of equal rows the earlier stand there, and so are in the full ones.
-    order = sorted(range(len(lengths))[::-1], key=lengths.__getitem__)
+    order = sorted(range(len(lengths) - 1, -1, -1), key=lengths.__getitem__)
     ordered = [lengths[row] for row in order]
     forwards = []
     for start, end in _cheapest_runs(ordered, forward_cost):

@@ -91,7 +91,7 @@ class Bench:
         elif protocol == "grpc":
             run = load.by_h2load(port, message, clients, seconds, self.folder, reply_bytes)
         else:
-            run = load.by_wrk(port, message, clients, seconds, self.folder)
+            run = load.by_wrk(port, [message], clients, seconds, self.folder)
         cpu, memory = own.family.cpu_seconds() - cpu, own.family.memory()
         own.family.wait_until_idle()
         row = {
@@ -157,7 +157,8 @@ def compare(bench: Bench, everyone: list[Candidate], options: argparse.Namespace
     runs = in_rounds(cases)
     # Last, as a crowd raises the memory that the server holds.
     ours = next(own for own in everyone if own.server == OURS)
-    crowd = in_rounds([(ours, protocol, n) for protocol in options.protocols for n in (CLIENTS, 10 * CLIENTS)])
+    crowds = () if options.no_crowd else (CLIENTS, 10 * CLIENTS)
+    crowd = in_rounds([(ours, protocol, clients) for protocol in options.protocols for clients in crowds])
     return {"sweep": sweep, "runs": runs, "crowd": crowd}
 
 
@@ -168,6 +169,7 @@ def main() -> None:
     parser.add_argument(
         "--servers", nargs="*", help=f"beside v2serve; default: all, of which {', '.join(PEERS)} are peers"
     )
+    parser.add_argument("--no-crowd", action="store_true", help="leave out the runs with ten times the clients")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=WORK, help="the folder for the results, the table and the chart")

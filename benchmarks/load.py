@@ -22,8 +22,21 @@ import numpy as np
 from .workloads import GRPC_PATH, REST_PATH, Message, decode
 
 _WRK_SCRIPT = """
-wrk.method = "POST"
-wrk.body = io.open("body", "rb"):read("*a")
+local requests, turn = {}, 0
+init = function()
+  wrk.method = "POST"
+  for number, headers in ipairs(HEADERS) do
+    for name, value in pairs(headers) do wrk.headers[name] = value end
+    wrk.body = io.open("body" .. number, "rb"):read("*a")
+    requests[number] = wrk.format()
+  end
+end
+if #HEADERS > 1 then -- one that never changes is not copied for each request
+  request = function()
+    turn = turn % #requests + 1
+    return requests[turn]
+  end
+end
 done = function(summary, latency)
   local e = summary.errors
   io.write(string.format("RESULT [%d, %d, %d, %d, %d]\\n", summary.requests, summary.duration,
@@ -41,10 +54,14 @@ class Run:
     p99_ms: float
 
 
-def by_wrk(port: int, message: Message, clients: int, seconds: int, folder: Path) -> Run:
-    (folder / "body").write_bytes(message.body)
-    (folder / "post.lua").write_text(_WRK_SCRIPT)
-    command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=60s", "-spost.lua", *_flags(message.headers)]
+def by_wrk(port: int, messages: list[Message], clients: int, seconds: int, folder: Path) -> Run:
+    """Sends the messages in turn."""
+    tables = []
+    for number, message in enumerate(messages, 1):
+        (folder / f"body{number}").write_bytes(message.body)
+        tables.append("{" + ", ".join(f'["{name}"] = "{value}"' for name, value in message.headers.items()) + "}")
+    (folder / "post.lua").write_text(f"local HEADERS = {{{', '.join(tables)}}}{_WRK_SCRIPT}")
+    command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=60s", "-spost.lua"]
     printed = _output([*command, f"http://127.0.0.1:{port}{REST_PATH}"], folder)
     requests, microseconds, errors, p50, p99 = json.loads(printed.rpartition("RESULT")[2])
     return Run(max(0, requests - errors), microseconds / 1e6, errors, p50 / 1e3, p99 / 1e3)

@@ -40,6 +40,14 @@ class Family:
                 list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
             )
 
+    def wait_for_banner(self) -> None:
+        """v2serve prints it once its models are loaded."""
+        give_up = time.monotonic() + 300
+        while "Metrics  http" not in (log := self.log.read_text()):
+            assert self.process.poll() is None and time.monotonic() < give_up, log
+            time.sleep(0.1)
+        assert "did not load" not in log, log
+
     def members(self) -> list[psutil.Process]:
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]

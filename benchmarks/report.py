@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from .servers import ON_TORCHSERVE, OURS, PEERS, UNTUNED
+from .servers import ON_TORCHSERVE, OURS, PEERS, RELEASED, UNTUNED
 
 _NAMES = {"json": "JSON", "binary": "binary", "grpc": "gRPC"}
 
@@ -39,11 +39,12 @@ class Results:
 def write(raw: dict[str, Any], folder: Path) -> str:
     results = Results(raw["runs"])
     rates = ", ".join(f"{workload} {rate:.0f}" for workload, rate in raw["model_rates"].items())
-    lone = _spread(results.ratio(("mlp", "json"), OURS, "Triton", "p50_ms", clients=1))
+    lone = spread(results.ratio(("mlp", "json"), OURS, "Triton", "p50_ms", clients=1))
     paragraphs = [
         raw["machine"],
         _ratios(results, Results(raw["crowd"]), raw["sweep"]),
         *([f"One client on mlp, p50 to Triton's: {lone}."] if lone else []),
+        *([_against_released(results)] if any(key[2] == RELEASED for key in results.groups) else []),
         _details(results),
         f"Plain torch on one core, rows a second: {rates}.\n",
     ]
@@ -61,11 +62,11 @@ def _middle(ratios: list[float]) -> str:
     return f"{median(ratios):.2f}" if ratios else ""
 
 
-def _spread(ratios: list[float]) -> str:
+def spread(ratios: list[float]) -> str:
     return f"{_middle(ratios)} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
 
 
-def _table(header: list[str], rows: list[list[Any]]) -> str:
+def table(header: list[str], rows: list[list[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -79,7 +80,7 @@ def _ratios(results: Results, crowd: Results, sweep: list[dict[str, Any]]) -> st
             {
                 "Workload": f"{case[0]}, {_NAMES[case[1]]}",
                 "Fastest peer": peer,
-                "Throughput (range)": _spread(results.ratio(case, OURS, peer)),
+                "Throughput (range)": spread(results.ratio(case, OURS, peer)),
                 "With the plain model": _middle(results.ratio(case, UNTUNED, peer)),
                 "p99": _middle(results.ratio(case, OURS, peer, "p99_ms")),
                 "Memory, to Triton's": _middle(results.ratio(case, OURS, "Triton", "memory_mb")),
@@ -90,7 +91,17 @@ def _ratios(results: Results, crowd: Results, sweep: list[dict[str, Any]]) -> st
                 "On TorchServe, to stock": _middle(results.ratio(case, ON_TORCHSERVE, "TorchServe")),
             }
         )
-    return _table(list(rows[0]), [list(row.values()) for row in rows])
+    return table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _against_released(results: Results) -> str:
+    rows = []
+    for workload, protocol, server, clients in results.groups:
+        if server == RELEASED:
+            figures = ("rate", "p50_ms", "p99_ms", "memory_mb")
+            rate, *rest = (results.ratio((workload, protocol), OURS, server, figure, clients) for figure in figures)
+            rows.append([f"{workload}, {_NAMES[protocol]}", clients, spread(rate), *map(_middle, rest)])
+    return table([f"Over {RELEASED}", "Clients", "Throughput (range)", "p50", "p99", "Memory"], sorted(rows))
 
 
 def _details(results: Results) -> str:
@@ -114,10 +125,10 @@ def _details(results: Results) -> str:
         p50, p99, cpu, memory = (
             median(run[name] for run in runs) for name in ("p50_ms", "p99_ms", "cpu_ms", "memory_mb")
         )
-        spread = f"{median(rates):.0f} ({min(rates):.0f} to {max(rates):.0f})"
-        figures = [spread, _short(p50), _short(p99), sum(run["errors"] for run in runs), _short(cpu), f"{memory:.0f}"]
+        ranged = f"{median(rates):.0f} ({min(rates):.0f} to {max(rates):.0f})"
+        figures = [ranged, _short(p50), _short(p99), sum(run["errors"] for run in runs), _short(cpu), f"{memory:.0f}"]
         rows.append([f"{workload}, {_NAMES[protocol]}", server, runs[0]["settings"], clients, *figures])
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _short(value: float) -> str:

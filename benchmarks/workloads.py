@@ -42,9 +42,9 @@ class Message:
     headers: dict[str, str]
 
 
-def encode(row: np.ndarray, protocol: str) -> Message:
-    tensor = to_tensor("x", row)
-    entry = {"name": "x", "datatype": tensor.datatype, "shape": list(row.shape)}
+def encode(row: np.ndarray, protocol: str, name: str = "x") -> Message:
+    tensor = to_tensor(name, row)
+    entry = {"name": name, "datatype": tensor.datatype, "shape": list(row.shape)}
     if protocol == "json":  # as Python's clients write it
         body = json.dumps({"inputs": [{**entry, "data": row.reshape(-1).tolist()}]}).encode()
         return Message(body, {"Content-Type": "application/json"})

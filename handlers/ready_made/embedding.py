@@ -11,15 +11,16 @@ from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Requ
 from v2serve.handlers.handler import precision_of
 
 from .halving import weights_dtype
-from .packed_encoder import TokenRows, encode_packed, take_packed_rows
+from .packed_encoder import TokenRows, encode_packed, packed_attention
 from .prepack import keep_few_kernels, prepack
 from .pretrained import read_options, require, tokenize
 from .sentence_model import SentenceModel
 
 require("transformers", "transformers")
 
-# Enough for efficient matrix products, and few enough for the activations to stay in the cache.
-_CPU_TOKENS = 512
+# A forward on a CPU has enough tokens for efficient matrix products, and more only if they fit in the cache.
+_MIN_CPU_TOKENS = 512
+_CPU_ACTIVATIONS = 512 * 384
 
 
 class EmbeddingHandler(Handler):
@@ -36,9 +37,11 @@ class EmbeddingHandler(Handler):
             probe = torch.ones(1, 2, dtype=torch.int64, device=self.device)
             width = self.model(probe, probe.bool()).shape[1]
         on_gpu, longest = precision_of(self).on_gpu, self.model.max_length
-        self.unpadded = options["unpad"] and take_packed_rows(self.model.transformer, on_gpu)
+        self._attend = packed_attention(self.model.transformer, on_gpu) if options["unpad"] else None
+        self.unpadded = self._attend is not None
         if self.unpadded and not on_gpu:
-            self.batching = {"max_tokens": _CPU_TOKENS, **self.batching}
+            fitting = _CPU_ACTIVATIONS // self.model.transformer.config.hidden_size
+            self.batching = {"max_tokens": max(_MIN_CPU_TOKENS, fitting), **self.batching}
         elif on_gpu and not self.unpadded and round_length(longest) > longest:  # a graph must not pad past the model
             self.batching = {"length_buckets": [*range(16, longest, 16), longest], **self.batching}
         self._pad = self.model.tokenizer.pad_token_id or 0
@@ -60,9 +63,9 @@ class EmbeddingHandler(Handler):
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         ids = batch["ids"]
-        if self.unpadded:
+        if self._attend:
             rows = TokenRows.packed(batch.offsets("ids"), len(ids), batch.width("ids"))
-            vectors = self.model.pool(encode_packed(self.model.transformer, ids, rows), rows)
+            vectors = self.model.pool(encode_packed(self.model.transformer, self._attend, ids, rows), rows)
             return {"embedding": vectors.float(), "tokens": rows.lengths}
         mask = batch.mask("ids")
         return {"embedding": self.model(ids, mask).float(), "tokens": mask.sum(1)}

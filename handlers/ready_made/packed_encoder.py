@@ -11,8 +11,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from v2serve.batching.proof import proves_itself, require_same
 
-from .pretrained import require
-
 
 @dataclass
 class TokenRows:
@@ -54,63 +52,57 @@ Heads = torch.Tensor
 """Tokens by heads by features."""
 
 
-def _by_row(query: Heads, key: Heads, value: Heads, rows: TokenRows, scale: float | None) -> Heads:
+def _by_row(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
     """A call for each row, which is cheap only on a CPU."""
     each = zip(*(own.transpose(0, 1)[None].split(rows.host_lengths, 2) for own in (query, key, value)), strict=True)
-    return torch.cat([scaled_dot_product_attention(q, k, v, scale=scale) for q, k, v in each], 2)[0].transpose(0, 1)
+    return torch.cat([scaled_dot_product_attention(q, k, v) for q, k, v in each], 2)[0].transpose(0, 1)
 
 
-def _by_flash(query: Heads, key: Heads, value: Heads, rows: TokenRows, scale: float | None) -> Heads:
-    """One kernel, on CUDA in half precision. Not every torch lets it take a scale: the proof shows if that matters."""
+def _by_flash(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
+    """One kernel, on CUDA in half precision."""
     attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     result: Heads = attend(query, key, value, rows.offsets, rows.offsets, rows.width, rows.width)
     return result
 
 
-def _by_gathering(query: Heads, key: Heads, value: Heads, rows: TokenRows, scale: float | None) -> Heads:
+def _by_gathering(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
     """Pads for attention alone, on any device and in any precision."""
     index, is_real = rows.grid
     padded = [own[index].transpose(1, 2) for own in (query, key, value)]
-    result = scaled_dot_product_attention(padded[0], padded[1], padded[2], is_real[:, None, None], scale=scale)
+    result = scaled_dot_product_attention(padded[0], padded[1], padded[2], is_real[:, None, None])
     return result.transpose(1, 2)[rows.owners.clamp(max=len(index) - 1), rows.positions]
 
 
-def take_packed_rows(encoder: Any, on_gpu: bool) -> bool:
-    """Changes the encoder in place for `encode_packed`, if some way to attend gives the same results."""
+Attention = Callable[[Heads, Heads, Heads, TokenRows], Heads]
+
+
+def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
+    """The quickest way to attend under which `encode_packed` gives what the encoder itself does."""
     # Other architectures may count positions otherwise, or attend within windows.
     if encoder.config.model_type != "bert" or encoder.config.is_decoder:
-        return False
+        return None
     is_half = encoder.dtype != torch.float32
-    ways = {"flash attention over packed rows": _by_flash} if on_gpu and is_half else {}
+    ways: dict[str, Attention] = {"flash attention over packed rows": _by_flash} if on_gpu and is_half else {}
     ways["packed rows"] = _by_gathering if on_gpu else _by_row
-    ids, offsets = torch.arange(1, 13, device=encoder.device), [0, 3, 5, 11]  # the last token is in no row
-    with torch.inference_mode():
+    offsets = [0, 3, 5, 11]
+    ids = torch.arange(1, offsets[-1] + 1 + on_gpu, device=encoder.device)  # under a graph, some are in no row
+
+    def check(attend: Attention) -> None:
         expected = torch.cat([encoder(row[None]).last_hidden_state[0] for row in ids.tensor_split(offsets[1:])[:-1]])
-    original = encoder.config._attn_implementation
+        rows = TokenRows.packed(torch.tensor(offsets, dtype=torch.int32, device=encoder.device), len(ids), 8)
+        require_same(encode_packed(encoder, attend, ids, rows)[: offsets[-1]], expected, 4e-2 if is_half else 1e-4)
 
-    def check(way: Callable[..., Heads]) -> None:
-        name = f"v2serve{way.__name__}"
-        require("transformers", "transformers").AttentionInterface.register(name, partial(_attend, way))
-        encoder.set_attn_implementation(name)
-        given = ids if on_gpu else ids[: offsets[-1]]
-        rows = TokenRows.packed(torch.tensor(offsets, dtype=torch.int32, device=encoder.device), len(given), 8)
-        require_same(encode_packed(encoder, given, rows)[: offsets[-1]], expected, 4e-2 if is_half else 1e-4)
-
-    if any(proves_itself(name, partial(check, way)) for name, way in ways.items()):
-        return True
-    encoder.set_attn_implementation(original)
-    return False
+    return next((way for name, way in ways.items() if proves_itself(name, partial(check, way))), None)
 
 
-def encode_packed(encoder: Any, ids: torch.Tensor, rows: TokenRows) -> torch.Tensor:
-    """A vector for each token."""
-    ids = ids[None]
-    output = encoder(ids, position_ids=rows.positions[None], token_type_ids=torch.zeros_like(ids), token_rows=rows)
-    vectors: torch.Tensor = output.last_hidden_state[0]
-    return vectors
-
-
-def _attend(
-    way: Callable[..., Heads], module: Any, *tensors: Any, token_rows: TokenRows, scaling: float | None = None, **_: Any
-) -> tuple[torch.Tensor, None]:
-    return way(*(tensor[0].transpose(0, 1) for tensor in tensors[:3]), token_rows, scaling)[None], None
+def encode_packed(encoder: Any, attend: Attention, ids: torch.Tensor, rows: TokenRows) -> torch.Tensor:
+    """A vector for each token, from the encoder's own layers."""
+    first, heads = encoder.embeddings, (len(ids), encoder.config.num_attention_heads, -1)
+    tokens: torch.Tensor = first.word_embeddings(ids) + first.token_type_embeddings.weight[0]
+    tokens = first.LayerNorm(tokens.add_(first.position_embeddings(rows.positions)))
+    for layer in encoder.encoder.layer:
+        own, after, last = layer.attention.self, layer.attention.output, layer.output
+        mixed = attend(own.query(tokens).view(heads), own.key(tokens).view(heads), own.value(tokens).view(heads), rows)
+        tokens = after.LayerNorm(after.dense(mixed.flatten(1)).add_(tokens))
+        tokens = last.LayerNorm(last.dense(layer.intermediate(tokens)).add_(tokens))
+    return tokens

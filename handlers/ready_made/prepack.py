@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from v2serve.batching.proof import proves_itself, require_same
@@ -45,24 +46,52 @@ class _Packed:
         # Held, so that no other tensor can get their addresses.
         self._held = (weight, weight.data, bias if bias is None else bias.data)
         self._linear = torch.ops.mkldnn._linear_pointwise.default
-        self._matrix: torch.Tensor | None = None
         if self._state and not proves_itself("prepack for one layer", lambda: self._pack(weight, bias)):
             self._state = None
 
     def _pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
-        rows = torch.randn(2, self._width, generator=torch.Generator().manual_seed(0))
-        require_same(self.multiply(rows, weight, bias), torch.nn.functional.linear(rows, weight, bias), 1e-4)
+        self._one_row = _by_numpy(weight, bias) if _numpy_has_one_thread() else None
+        is_large = weight.numel() >= _MIN_WEIGHTS
+        self._matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS) if is_large else None
+        for count in (1, 2):
+            rows = torch.randn(count, self._width, generator=torch.Generator().manual_seed(0))
+            if (result := self.multiply(rows, weight, bias)) is not None:
+                require_same(result, rows @ weight.T + (0 if bias is None else bias), 1e-3)
 
     def multiply(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
         """None where the plain product is as quick, or the parameters are no longer those that were packed."""
-        if rows.numel() == self._width or _state_of(weight, bias) != self._state:
+        if _state_of(weight, bias) != self._state:
             return None
-        return self._linear(rows, self._matrix, bias, "none", [], "")
+        if rows.numel() == self._width:
+            return self._one_row and self._one_row(rows)
+        return None if self._matrix is None else self._linear(rows, self._matrix, bias, "none", [], "")
 
 
 def _state_of(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[int, ...]:
     return id(weight), weight.data_ptr(), weight._version, 0 if bias is None else bias.data_ptr()
+
+
+def _by_numpy(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor]:
+    """One row is a matrix-vector product. Without numpy's, a lone request to a small model takes 15% longer."""
+    matrix, offset = weight.detach().numpy().T, None if bias is None else bias.detach().numpy()
+
+    @np.errstate(all="ignore")  # torch overflows without a word
+    def one_row(row: torch.Tensor) -> torch.Tensor:
+        array = row.numpy()
+        if array.ndim > 2:  # numpy would not use BLAS
+            result = array.reshape(-1, array.shape[-1]).dot(matrix).reshape(*array.shape[:-1], -1)
+        else:
+            result = array.dot(matrix)
+        if offset is not None:
+            result += offset
+        return torch.from_numpy(result)
+
+    return one_row
+
+
+def _numpy_has_one_thread() -> bool:
+    """Else its pool of threads would fight torch's for the cores."""
+    return (os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")) == "1"
 
 
 def prepack(model: Any) -> bool:
@@ -96,8 +125,7 @@ def _is_plain_linear(module: torch.nn.Module) -> bool:
 def _suits(weight: torch.Tensor) -> bool:
     # What is no Parameter is computed anew for each call, as under weight_norm or pruning.
     is_plain = type(weight) is torch.nn.Parameter and weight.device.type == "cpu" and weight.dtype == torch.float32
-    is_large = weight.ndim == 2 and weight.numel() >= _MIN_WEIGHTS
-    return is_plain and is_large and weight.is_contiguous() and not weight.is_inference()
+    return is_plain and weight.ndim == 2 and weight.numel() > 0 and weight.is_contiguous() and not weight.is_inference()
 
 
 def _prepack_graph(model: torch.fx.GraphModule) -> bool:

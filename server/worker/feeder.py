@@ -26,7 +26,8 @@ class RunnersSteps:
         held.job = job = self._stages.prepare(held.request)
         if job.error is None:
             try:
-                self._runner.put_parcel(held.id, (job.request, job.inputs, job.rows, job.key, job.lengths, job.packed))
+                request, rows = job.request, (job.inputs, job.rows, job.key, job.lengths, job.packed)
+                self._runner.put_parcel(held.id, (request.outputs, request.params, rows), request)
             except HANDLER_FAULTS as error:
                 job.error = cannot_cross("prepare", error)
             else:
@@ -63,10 +64,11 @@ class RunnersSteps:
 
     def _take_outputs(self, job: Job, parcel: Parcel) -> None:
         try:
-            job.parts, changed, failure = self._runner.open(parcel)
+            outputs, changed, failure = self._runner.open(parcel)()
         except HANDLER_FAULTS as error:
             job.error = cannot_cross("forward", error)
             return
+        job.parts = [(range(job.rows), outputs)]
         if changed:
             job.request.params, job.request.parameters = changed
         if failure:

@@ -5,6 +5,7 @@ import importlib
 import os
 import socket
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,7 +29,8 @@ from .work import OwnSteps, WholeWindows
 
 class Worker:
     def __init__(self, shape: Shape, index: int) -> None:
-        if shape.feeders:  # the tokenizer's threads would not survive the fork
+        # The tokenizer's threads would not survive a fork, and handing a text to its only one is pure cost.
+        if shape.feeders or os.environ.get("RAYON_NUM_THREADS") == "1":
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
         context = make_context(Path(shape.folder), shape.gpu_ids[index], shape.window)
         entry = importlib.import_module(ENTRY_MODULE).handle
@@ -78,6 +80,8 @@ class Worker:
         shape, status = self._shape, 0
         try:
             torch.set_num_threads(1)  # the threads of OpenMP did not come along
+            with suppress(AttributeError, OSError):  # a feeder that the runner wakes must not take its core
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             if order := fork_on_demand(control):
                 ours, theirs = socket.socketpair()
                 with knocker, theirs:

@@ -5,13 +5,16 @@ import io
 import os
 import pickle
 import socket
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 
 from v2serve.batching.transfer import to_torch
 from v2serve.common.shared_memory import Reader, Slots
+from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.outputs import from_torch
 
 from .channel import Channel
@@ -28,8 +31,15 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     return to_torch, (from_torch(tensor),)
 
 
+def _reduce_array(array: Array) -> Any:
+    """numpy's own takes several times as long to load."""
+    if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1 and array.flags.c_contiguous and array.size:
+        return np.ndarray, (array.shape, array.dtype.char, pickle.PickleBuffer(array))
+    return array.__reduce_ex__(5)
+
+
 class _Pickler(pickle.Pickler):
-    dispatch_table = {**vars(copyreg)["dispatch_table"], torch.Tensor: _reduce_tensor}
+    dispatch_table = {**vars(copyreg)["dispatch_table"], torch.Tensor: _reduce_tensor, np.ndarray: _reduce_array}
 
 
 class Link:
@@ -47,9 +57,9 @@ class Link:
     def put(self, message: Message) -> None:
         self._outbox.append(message)
 
-    def put_parcel(self, number: int, content: object) -> None:
-        """Raises if the content cannot be pickled."""
-        pieces = _pickled(content, apart=True)
+    def put_parcel(self, number: int, *contents: object) -> None:
+        """Raises if the contents cannot be pickled."""
+        pieces = _pickled(contents, apart=True)
         sizes = [len(piece) for piece in pieces]
         starts = _starts(sizes)
         is_shared = self._own and _MIN_SHARED_BYTES <= starts[-1] <= _SLOT_BYTES
@@ -59,7 +69,7 @@ class Link:
             self._lent[slot := Slots.number_of(memory)] = memory
             self.put(Parcel(number, slot, sizes))
         else:
-            self.put(Parcel(number, None, [], pieces if len(pieces) == 1 else _pickled(content, apart=False)))
+            self.put(Parcel(number, None, [], pieces if len(pieces) == 1 else _pickled(contents, apart=False)))
 
     def flush(self) -> None:
         if self._theirs and (released := self._theirs.done_with()):
@@ -81,20 +91,21 @@ class Link:
                 del self._lent[slot]
         return messages
 
-    def open(self, parcel: Parcel) -> Any:
+    def open(self, parcel: Parcel) -> Callable[[], Any]:
+        """Each call of the result loads the next of its contents."""
         if parcel.slot is None or self._theirs is None:
-            return pickle.loads(parcel.body[0])
+            return pickle.Unpickler(io.BytesIO(parcel.body[0])).load
         starts = _starts(parcel.sizes)
         memory = self._theirs.read(parcel.slot, starts[-1])
         pickled, *buffers = (memory[start : start + size] for start, size in zip(starts, parcel.sizes, strict=False))
-        return pickle.loads(pickled, buffers=buffers)
+        return pickle.Unpickler(io.BytesIO(pickled), buffers=buffers).load
 
     def discard(self, parcel: Parcel) -> None:
         if parcel.slot is not None and self._theirs:
             self._theirs.read(parcel.slot, 1)  # a slot is released when its view goes
 
 
-def _pickled(content: object, apart: bool) -> list[memoryview]:
+def _pickled(contents: tuple[object, ...], apart: bool) -> list[memoryview]:
     """The pickle, and if `apart`, the memory of its large arrays, which is then not in it."""
     file, buffers = io.BytesIO(), []
 
@@ -103,7 +114,9 @@ def _pickled(content: object, apart: bool) -> list[memoryview]:
             buffers.append(raw)
         return not is_apart
 
-    _Pickler(file, 5, buffer_callback=stays_inside if apart else None).dump(content)
+    pickler = _Pickler(file, 5, buffer_callback=stays_inside if apart else None)
+    for content in contents:
+        pickler.dump(content)
     return [file.getbuffer(), *buffers]
 
 

@@ -6,9 +6,11 @@ import traceback
 from contextlib import suppress
 
 from v2serve.batching.job import Job
+from v2serve.batching.scatter import assemble
 from v2serve.batching.steps import StepLoop
-from v2serve.envelopes.errors import for_the_client
+from v2serve.envelopes.errors import V2Error, for_the_client
 from v2serve.envelopes.isolation import HANDLER_FAULTS, drop_tracebacks
+from v2serve.envelopes.messages import Request
 
 from .channel import Channel, let_the_device_work, readable
 from .feeder import cannot_cross
@@ -70,10 +72,12 @@ class Runner:
         for message in messages:
             if type(message) is Parcel:
                 try:
-                    job = Job(*link.open(message))
+                    outputs, params, rows = (load := link.open(message))()
                 except HANDLER_FAULTS as error:
-                    link.put_parcel(message.id, ([], None, _as_failure(cannot_cross("prepare", error))))
+                    link.put_parcel(message.id, ({}, None, _as_failure(cannot_cross("prepare", error))))
                     continue
+                job = Job(Request({}, None, {}, outputs, params), *rows)
+                job.load_request = load
                 jobs[message.id], self._origins[job] = job, (link, message.id, time.monotonic())
                 self._steps.add(job)
             elif type(message) is Cancel and message.id in jobs:
@@ -82,10 +86,11 @@ class Runner:
 
     def _turn(self) -> None:
         ended = [] if self._patience() else self._steps.turn()
-        if ended:
-            self._front.send([self._report.take()])
+        reports = [self._report.take()] if ended else []
         while ended:
             self._send_back(ended.pop())
+        if reports:
+            self._front.send(reports)
         for link in self._links:
             with suppress(ConnectionError):  # its end is read next
                 link.flush()
@@ -94,12 +99,12 @@ class Runner:
         link, number, _ = self._origins.pop(job)
         del self._links[link][number]
         if job.error is None:
-            changed = (job.request.params, job.request.parameters) if job.request_was_read else None
+            changed = None if job.load_request else (job.request.params, job.request.parameters)
             try:
-                return link.put_parcel(number, (job.parts, changed, None))
+                return link.put_parcel(number, (assemble(job), changed, None))
             except HANDLER_FAULTS as error:
-                job.error = cannot_cross("forward", error)
-        return link.put_parcel(number, ([], None, _as_failure(job.error)))
+                job.error = error if isinstance(error, V2Error) else cannot_cross("forward", error)
+        return link.put_parcel(number, ({}, None, _as_failure(job.error)))
 
 
 def _as_failure(error: BaseException) -> tuple[int, str, str]:

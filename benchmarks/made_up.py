@@ -1,0 +1,80 @@
+"""Real architectures with random weights, and photographs of nothing. None needs a download."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from v2serve.archives import writer
+
+from .workloads import WORDS
+
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+
+TINY_BERT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+TINY_RESNET = {"embedding_size": 16, "hidden_sizes": [16], "depths": [1]}
+# microsoft/resnet-50's.
+_PROCESSING = {
+    "image_processor_type": "ConvNextImageProcessor",
+    "size": {"shortest_edge": 224},
+    "crop_pct": 0.875,
+    "resample": 3,
+    "image_mean": [0.485, 0.456, 0.406],
+    "image_std": [0.229, 0.224, 0.225],
+}
+
+
+def bert(folder: Path, sizes: dict[str, int], tokenizer: Any = None) -> Path:
+    """BERT-base, but for `sizes`."""
+    torch.manual_seed(0)
+    words = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False).save_pretrained(folder)
+    (tokenizer or transformers.BertTokenizer(words, model_max_length=256)).save_pretrained(folder)
+    return folder
+
+
+def resnet(folder: Path, sizes: dict[str, Any]) -> Path:
+    """ResNet-50, but for `sizes`."""
+    torch.manual_seed(0)
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **sizes))
+    for name, weight in model.named_parameters():
+        if name.endswith("layer.2.normalization.weight"):  # else the activations grow past what FP16 holds
+            torch.nn.init.constant_(weight, 0.1)
+    model.save_pretrained(folder)
+    return _with_processor(folder)
+
+
+def patch_classifier(folder: Path) -> Path:
+    """One layer of width 16 over 16 patches: next to nothing, beside the decoding of its image."""
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(patch_size=56, num_labels=1000, **TINY_BERT)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    return _with_processor(folder)
+
+
+def _with_processor(folder: Path) -> Path:
+    (folder / "preprocessor_config.json").write_text(json.dumps(_PROCESSING))
+    return folder
+
+
+def jpeg(seed: int) -> bytes:
+    """500 by 375, and with its grain some 70 kB, like a photograph of ImageNet."""
+    random, file = np.random.default_rng(seed), io.BytesIO()
+    smooth = Image.fromarray(random.integers(256, size=(9, 12, 3), dtype=np.uint8)).resize((500, 375))
+    grainy = np.asarray(smooth) + random.normal(0, 10, (375, 500, 1))
+    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+def pack(folder: Path, handler: str, model: Path | None, settings: dict[str, Any], name: str = "model") -> Path:
+    """Returns the store."""
+    folder.mkdir(exist_ok=True)
+    (folder / "model.yaml").write_text(json.dumps(settings))
+    recipe = writer.Recipe(name=name, handler=handler, model=model and str(model), config=folder / "model.yaml")
+    return writer.pack(recipe, folder / "store", lambda _: None).parent
