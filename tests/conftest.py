@@ -50,3 +50,19 @@ def engine(request):
     if request.param == "torchserve":
         request.getfixturevalue("java")
     return request.param
+
+
+@pytest.fixture
+def stand_in():
+    from support.stand_in import StandIn  # only after the line that has its assertions rewritten
+
+    with StandIn() as cuda:
+        yield cuda
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    """GPU 0, real or played."""
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    return 0

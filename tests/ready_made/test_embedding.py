@@ -6,12 +6,14 @@ import openai
 import pytest
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from transformers import AutoTokenizer
 
 from support.bodies import body, tensor
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server
 from support.tiny_models import tiny_bert
 from v2serve.handlers.ready_made.embedding import EmbeddingHandler
+from v2serve.handlers.ready_made.pretrained import load_tokenizer, tokenize
 from v2serve.handlers.testing import Harness
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -103,9 +105,11 @@ def test_other_poolings_dense_layers_lengths_and_prompts(tmp_path, pooling):
     parts = [transformer, modules.Pooling(16, pooling), modules.Dense(16, 4)]
     model = SentenceTransformer(modules=parts, prompts={"query": "query: "}, default_prompt_name="query", device="cpu")
     model.save(str(tmp_path / "saved"), create_model_card=False)
-    texts = TEXTS * 30  # more than one unpadded call holds
+    texts = TEXTS * 30
     for unpad in (True, False):
-        harness = Harness(EmbeddingHandler, tmp_path / "saved", {"handler": {"unpad": unpad}})
+        harness = Harness(
+            EmbeddingHandler, tmp_path / "saved", {"handler": {"unpad": unpad}, "batching": {"max_tokens": 500}}
+        )
         assert harness.handler.unpadded == unpad
         np.testing.assert_allclose(harness.infer({"text": texts})["embedding"], model.encode(texts), atol=1e-5)
         assert harness.infer({"text": np.array([], object)})["embedding"].shape[0] == 0
@@ -134,3 +138,23 @@ def test_a_missing_extra_is_named_at_pack_time(tmp_path):
     )
     assert done.returncode == 1
     assert "pip install '.[transformers]'" in done.stderr
+
+
+@pytest.mark.parametrize("model", [MINILM, "distilbert/distilgpt2", "google-t5/t5-small"])
+def test_the_tokenizers_backend_gives_what_its_wrapper_does_whatever_was_asked_before(tmp_path, monkeypatch, model):
+    wrapper = AutoTokenizer.from_pretrained(model, truncation_side="left" if "gpt" in model else "right")
+    wrapper.save_pretrained(tmp_path)
+    tokenizer, texts = load_tokenizer(tmp_path), [*TEXTS, f"a{wrapper.unk_token}b \0", "\n\n"]
+    tokenizer.backend_tokenizer.enable_padding(length=500)
+    expected = [wrapper(texts, truncation=bool(limit), max_length=limit).input_ids for limit in (7, None)]
+    monkeypatch.setattr(type(tokenizer), "__call__", None)
+    assert [tokenize(tokenizer, texts, limit, truncate=True) for limit in (7, None)] == expected
+
+
+def test_a_tokenizer_that_does_more_than_its_backend_is_called_itself(tmp_path, monkeypatch, caplog):
+    kind = type(AutoTokenizer.from_pretrained(tiny_bert(tmp_path, "BertModel")))
+    plain = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda self, texts, **more: plain(self, [f"a {t}" for t in texts], **more))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenize(tokenizer, ["cat"], None, truncate=True) == plain(tokenizer, ["a cat"]).input_ids
+    assert "running without the tokenizer's backend" in caplog.text

@@ -13,6 +13,7 @@ from support.bodies import body, tensor
 from support.packing import pack_by_command
 from support.servers import Server
 from support.tiny_models import RESNET, encode, picture
+from v2serve.handlers.ready_made.pixels import Pixels
 
 
 def as_json(*files, **parameters):
@@ -87,3 +88,31 @@ def test_every_form_equals_the_model_on_the_picture_as_a_person_sees_it(server):
 def test_refusals(server, file, words):
     answer = server.infer("resnet", as_json(file))
     assert answer.status == 400 and words in answer.error
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "way"),
+    [
+        ("ConvNext", {"size": {"shortest_edge": 224}, "crop_pct": 0.875}, "_by_pillow"),
+        ("ConvNext", {"size": {"shortest_edge": 384}}, "_by_pillow"),
+        ("ViT", {"size": {"height": 48, "width": 64}, "do_normalize": False}, "_by_pillow"),
+        ("Bit", {"size": {"shortest_edge": 57}, "crop_size": {"height": 51, "width": 60}}, "_by_pillow"),
+        ("DeiT", {}, "_by_pillow"),
+        ("PoolFormer", {}, "_by_processor"),
+    ],
+)
+def test_uint8_pixels_normalised_later_equal_the_processors_own(kind, options, way):
+    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**options)
+    pixels, random = Pixels(processor, torch.device("cpu"), may_split=True), np.random.default_rng(0)
+    assert pixels.prepare.__name__ == way
+    for width, height in [(1, 1), (224, 224), *random.integers(3, 600, (12, 2))]:
+        image = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
+        result = pixels.normalize(torch.tensor(pixels.prepare(image)[None]))
+        np.testing.assert_allclose(result, processor(image, return_tensors="np").pixel_values, atol=1e-5)
+
+
+def test_a_processor_that_does_more_after_normalising_is_left_whole(caplog):
+    processor = transformers.ViTImageProcessorPil(do_pad=True, pad_size={"height": 230, "width": 230})
+    pixels, image = Pixels(processor, torch.device("cpu"), may_split=True), picture(50, 40, 0)
+    np.testing.assert_array_equal(pixels.prepare(image), processor(image).pixel_values[0])
+    assert "running without images as uint8" in caplog.text

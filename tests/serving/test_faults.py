@@ -110,6 +110,24 @@ def test_the_queue_is_bounded_in_bytes(server, folder):
     queued(server, 0)
 
 
+def test_openais_route_has_the_same_limits_and_deadline(server, folder):
+    def embed(size, **headers):
+        return server.request("POST", "/v1/embeddings", {"input": "a" * size, "model": "lab"}, headers)
+
+    with busy(server, folder) as (pool, _):
+        first = pool.submit(embed, 600_000)
+        queued(server, 1)
+        full, late = embed(600_000), embed(1, **{"X-Request-Timeout-Ms": "100"})
+        assert (full.status, full.error["type"], late.status, late.error["type"]) == (
+            503,
+            "server_error",
+            504,
+            "server_error",
+        )
+    assert "no embedding model" in first.result().error["message"]
+    queued(server, 0)
+
+
 def test_a_passed_deadline_or_a_caller_who_left_is_not_computed(server, folder):
     with busy(server, folder):
         assert send(server, id="late", headers={"X-Request-Timeout-Ms": "100"}).status == 504

@@ -1,6 +1,8 @@
 """Starting, and how workers are set up."""
 
 import itertools
+import os
+import re
 import socket
 import time
 from collections import defaultdict
@@ -8,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from support.bodies import body, tensor
 from support.packing import pack, v2serve
@@ -83,3 +86,18 @@ def test_config_properties_chooses_the_models_and_their_settings(store, tmp_path
         assert [answer.json["model_name"] for answer in answers] == ["renamed"] * 3
         assert [server.metric(f"forward_rows_{part}", model="renamed") for part in ("count", "sum")] == [1, 3]
         assert server.infer("renamed", b" " * 501).status == 413
+
+
+def test_a_gpu_that_cannot_be_used_is_named_at_the_start_and_fails_a_model_that_needs_it(store, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU 0: played")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    pack(store, "needy", "lab.py", {"deviceType": "gpu"})
+    environment = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "99"}
+    with Server(store, env=environment) as server:
+        cause = re.search(r"THE GPU IS NOT USED: (.+)", server.log)[1]
+        assert ("is a build for the CPU only" in cause) == (torch.version.cuda is None)
+        assert f"GPU CANNOT BE USED, so models run on the CPU: {cause}" in server.log
+        assert (
+            server.index()["needy"]["reason"] == f"needy.mar has deviceType: gpu, but the GPU cannot be used: {cause}"
+        )
+        assert re.search(r"Workers +Precision +Feeders.*\nlab +1.0 +ready +1 on cpu +fp32 +0 ", server.log)

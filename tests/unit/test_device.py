@@ -1,98 +1,91 @@
-"""Placement, transfers and graphs. The tests marked `gpu` need CUDA; the rest run the same code without it."""
+"""Placement, transfers and the step loop. A test that takes `gpu` runs on the stand-in, and on CUDA if it can."""
+
+import json
+import logging
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from support import stand_in as played
+from support.affine import Affine, check, window
 from support.bodies import body, tensor
 from support.window import Loaded
-from v2serve.batching.graphs import GraphedForward
-from v2serve.batching.transfer import DeviceBroken, PinnedTransfer
-from v2serve.handlers import Handler, Param, Ragged, Spec
-from v2serve.handlers import handler as handler_module
+from v2serve.batching.cuda import CudaTransfer, DeviceBroken
+from v2serve.batching.transfer import Transfer
+from v2serve.envelopes import V2Error
+from v2serve.handlers import Handler, Param, Ragged, placement
+from v2serve.handlers.handler import precision_of
 from v2serve.handlers.testing import Harness
 
-
-class Affine(Handler):
-    inputs = {"x": Spec("FP32", [-1, 4]), "w": Spec("BF16", [-1])}
-    outputs = {"y": Spec("FP32", [-1, 4]), "z": Spec("BF16", [-1]), "r": Spec("FP32", [-1, -1], optional=True)}
-    params = {"shift": Param(0.0, per_row=True), "scale": Param(1.0)}
-
-    def load(self):
-        self.weight = torch.eye(4, device=self.device) * 2
-        self.dtypes = []
-
-    def forward(self, batch):
-        product = batch["x"] @ self.weight
-        self.dtypes.append(product.dtype)
-        outputs = {"y": product * batch.params["scale"] + batch.column("shift")[:, None], "z": batch["w"] + 1}
-        return outputs | ({"r": Ragged(list(batch["x"]))} if self.config.get("ragged") else {})
+IN_FOURS = {"batching": {"max_rows": 4}}
 
 
-def window(count, start=0, **more):
-    inputs = [{"x": np.full((1, 4), n, np.float32), "w": [1.0]} for n in range(start, start + count)]
-    return [{"inputs": own, "parameters": {"shift": n + start}, **more} for n, own in enumerate(inputs)]
-
-
-def check(results, start=0):
-    assert [result.outputs["y"].tolist() for result in results] == [
-        [[3 * n] * 4] for n in range(start, start + len(results))
-    ]
-
-
-class Copies(TorchDispatchMode):
-    """Counts the asynchronous copies each way."""
-
-    def __init__(self):
-        super().__init__()
-        self.sent = self.fetched = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        name = operator.__name__.partition(".")[0]
-        asynchronous = any(value is True for value in (*args, (kwargs or {}).get("non_blocking")))
-        self.sent += asynchronous and name in ("to", "_to_copy")
-        self.fetched += asynchronous and name == "copy_"
-        return operator(*args, **(kwargs or {}))
-
-
-class PinnedOnCpu(PinnedTransfer):
-    allocations = waits = 0
-    broken = False
-
-    def _allocate(self, size):
-        self.allocations += 1
-        return torch.empty(size, dtype=torch.uint8)
-
-    def _wait(self):
-        self.waits += 1
-        if self.broken:
-            raise RuntimeError("CUDA error: device-side assert triggered")
-
-
-@pytest.fixture
-def pinned(monkeypatch):
-    transfer = PinnedOnCpu(torch.device("cpu"))
-    monkeypatch.setattr(handler_module, "transfer_for", lambda device: transfer)
-    return transfer
-
-
-def test_one_transfer_for_each_tensor_each_way_and_buffers_are_reused(pinned):
-    harness = Harness(Affine, settings={"handler": {"ragged": True}})
-    with Copies() as copies:
-        first = harness.infer_batch(window(16))
-    assert (copies.sent, copies.fetched, pinned.waits) == (3, 3, 1)
-    allocations = pinned.allocations
-    with Copies() as copies:
-        second = harness.infer_batch(window(9, start=50, outputs=["y"]))
-    assert (copies.sent, copies.fetched, pinned.allocations) == (3, 1, allocations)
+def test_one_transfer_for_each_tensor_each_way_and_both_sets_of_buffers_are_reused(stand_in):
+    harness = Harness(Affine, settings={"handler": {"ragged": True}}, gpu_id=0)
+    first = harness.infer_batch(window(16))
+    assert (stand_in.counts["sent"], stand_in.counts["fetched"]) == (3, 3)
+    harness.infer_batch(window(16))
+    stand_in.counts.clear()
+    later = harness.infer_batch(window(9, start=50, outputs=["y"]))
+    assert (stand_in.counts["sent"], stand_in.counts["fetched"], stand_in.counts["pinned"]) == (3, 1, 0)
     check(first)
-    check(second, start=50)
+    check(later, start=50)
 
 
-def test_a_broken_context_ends_the_worker_rather_than_failing_every_later_request(pinned):
-    harness = Harness(Affine)
-    pinned.broken = True
+def test_the_next_forward_is_launched_before_the_last_is_collected(stand_in):
+    check(Harness(Affine, settings=IN_FOURS, gpu_id=0).infer_batch(window(16)))
+    assert stand_in.log == ["launch", *["launch", "collect"] * 3, "collect"]
+
+
+def test_the_stand_in_shows_a_buffer_that_is_reused_too_early(stand_in, monkeypatch):
+    monkeypatch.setattr(CudaTransfer, "depth", 3)
+    with pytest.raises(AssertionError):
+        check(Harness(Affine, settings=IN_FOURS, gpu_id=0).infer_batch(window(16)))
+
+
+def test_the_stand_in_shows_a_forward_that_does_not_wait_for_its_inputs(stand_in, monkeypatch):
+    monkeypatch.setattr(played.Stream, "wait_stream", lambda self, other: None)
+    assert np.isnan(Harness(Affine, gpu_id=0).infer_batch(window(2))[1].outputs["y"]).all()
+
+
+def test_a_model_may_write_each_result_over_the_last(gpu):
+    class Reusing(Affine):
+        def forward(self, batch):
+            outputs = super().forward(batch)
+            self.kept = getattr(self, "kept", outputs["y"])
+            return {**outputs, "y": self.kept.copy_(outputs["y"])}
+
+    check(Harness(Reusing, settings=IN_FOURS, gpu_id=gpu).infer_batch(window(32)))
+
+
+def test_a_launch_that_fails_spoils_neither_the_one_in_flight_nor_the_next(gpu):
+    class Picky(Affine):
+        def forward(self, batch):
+            outputs = super().forward(batch)
+            assert 6 not in [request.params["shift"] for request in batch.requests]
+            return outputs
+
+    results = Harness(Picky, settings=IN_FOURS, gpu_id=gpu).infer_batch(window(20))
+    check(results[:6])
+    check(results[7:], start=7)
+    assert isinstance(results[6], V2Error)
+
+
+def test_large_rows_are_filled_in_their_order_by_several_threads(gpu):
+    class Ends(Handler):
+        def forward(self, batch):
+            return batch["x"][:, [0, -1]]
+
+    rows = [np.full((1 + n % 3, 100_000), n, np.float32) for n in range(11)]
+    results = Harness(Ends, gpu_id=gpu).infer_batch([{"inputs": {"x": own}} for own in rows])
+    assert [result.outputs["predictions"].tolist() for result in results] == [own[:, :2].tolist() for own in rows]
+
+
+def test_a_broken_context_ends_the_worker_rather_than_failing_every_later_request(stand_in):
+    harness = Harness(Affine, gpu_id=0)
+    stand_in.broken = True
     with pytest.raises(DeviceBroken):
         harness.infer_batch(window(2))
 
@@ -102,83 +95,70 @@ def test_everything_that_forward_sees_is_on_the_assigned_device(monkeypatch):
         params = {"p": Param(1, per_row=True)}
 
         def prepare(self, request):
-            return {"x": request["x"], "ids": Ragged([[1, 2]])}
+            return {"x": request["x"], "ids": Ragged([[1, 2]]), "packed": Ragged([[1]], packed=True)}
 
         def forward(self, batch):
-            seen = [batch["x"], batch["ids"], batch.mask("ids"), batch.column("p")]
+            seen = [*batch.values(), batch.mask("ids"), batch.offsets("packed"), batch.column("p")]
             return [[str(self.device), *(str(value.device) for value in seen)]] * batch.rows
 
-    monkeypatch.setattr(handler_module, "_assigned_device", lambda gpu_id: torch.device("meta"))
-    assert Loaded(Where)(body(tensor("x", [1])))[0]["predictions"].tolist() == [["meta"] * 5]
+    monkeypatch.setattr(placement, "transfer_for", lambda *_: Transfer(torch.device("meta")))
+    assert Loaded(Where)(body(tensor("x", [1])))[0]["predictions"].tolist() == [["meta"] * 7]
 
 
-@pytest.mark.parametrize(
-    ("available", "gpu_id", "device"), [(True, 1, "cuda:1"), (True, None, "cpu"), (False, 0, "cpu")]
-)
-def test_the_device_is_the_gpu_that_torchserve_assigns(monkeypatch, available, gpu_id, device):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+@pytest.mark.parametrize(("gpu_id", "device"), [(1, "cuda:1"), (None, "cpu")])
+def test_the_device_is_the_gpu_that_torchserve_assigns(monkeypatch, gpu_id, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
-    assert str(handler_module._assigned_device(gpu_id)) == device
+    monkeypatch.setattr(placement, "CudaTransfer", Transfer)
+    assert str(placement.transfer_for(gpu_id, None).device) == device
 
 
-def graphed(handler):
-    """A stand-in recorder that, like a CUDA graph, reads fixed input tensors and writes fixed output tensors."""
-    recordings = []
+def test_an_assigned_gpu_that_cannot_be_used_is_loud_and_with_devicetype_gpu_an_error(monkeypatch, caplog):
+    def old_driver():
+        raise RuntimeError("The NVIDIA driver on your system is too old\n(found version 11040).")
 
-    def record(run):
-        outputs = run()
-        recordings.append(outputs)
-        return lambda: [outputs[name].copy_(value) for name, value in run().items()], outputs
-
-    handler.forward = GraphedForward(handler.forward, record)
-    return Harness(handler, settings={"batching": {"buckets": [2, 8]}}), recordings
-
-
-def test_a_graph_is_recorded_once_for_each_bucket_and_parameter_and_replays_new_values():
-    harness, recordings = graphed(Affine())
-    for count, start in [(5, 0), (7, 10), (2, 20), (1, 30), (8, 40)]:
-        check(harness.infer_batch(window(count, start)), start)
-    assert len(recordings) == 2
-    assert harness.infer({"x": [[1] * 4], "w": [1]}, {"scale": 5})["y"].tolist() == [[10] * 4]
-    assert len(recordings) == 3
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", old_driver)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with caplog.at_level(logging.WARNING):
+        check(Harness(Affine, gpu_id=0).infer_batch(window(2)))
+    assert "RUNNING ON THE CPU" in caplog.text and "too old (found version 11040)" in caplog.text
+    with pytest.raises(RuntimeError, match=r"deviceType: gpu, but .* too old"):
+        Harness(Affine, settings={"deviceType": "gpu"}, gpu_id=0)
 
 
-def test_a_forward_that_reads_its_requests_is_never_recorded():
-    class Reading(Affine):
-        def forward(self, batch):
-            assert batch.requests
-            return super().forward(batch)
-
-    harness, recordings = graphed(Reading())
-    check(harness.infer_batch(window(2)))
-    assert not recordings
-
-
-@pytest.mark.gpu
-def test_gpu_transfers():
-    harness = Harness(Affine, settings={"handler": {"ragged": True}}, gpu_id=0)
-    with Copies() as copies:
-        check(harness.infer_batch(window(16)))
-    assert (copies.sent, copies.fetched) == (3, 3)
-    check(harness.infer_batch(window(9, start=50)), start=50)
-    assert torch.from_numpy(PinnedTransfer(torch.device("cuda", 0)).buffer("x", (4,), np.dtype("f4"))).is_pinned()
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
-def test_gpu_half_precision(precision, dtype):
-    harness = Harness(Affine, settings={"precision": precision}, gpu_id=0)
+def test_a_users_handler_runs_under_autocast(gpu, precision, dtype):
+    harness = Harness(Affine, settings={"precision": precision}, gpu_id=gpu)
     results = harness.infer_batch(window(8))
     check(results)
     assert (harness.handler.dtypes, results[0].outputs["y"].dtype) == ([dtype], np.float32)
 
 
+@pytest.mark.parametrize(
+    ("config", "saved", "expected"),
+    [
+        ({"dtype": "bfloat16"}, None, "bf16"),
+        ({"torch_dtype": "float16"}, None, "fp16"),
+        ({"dtype": "float32"}, torch.float16, "fp32"),
+        ({}, torch.bfloat16, "bf16"),
+        ({}, None, "fp32"),
+    ],
+)
+def test_auto_follows_the_checkpoint_on_a_gpu_only(stand_in, tmp_path, config, saved, expected):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if saved:
+        safetensors.torch.save_file({"a": torch.ones(2), "b": torch.ones(99, dtype=saved)}, tmp_path / "m.safetensors")
+    chosen = [
+        precision_of(Harness(Affine, tmp_path, {"precision": "auto"}, gpu_id).handler).name for gpu_id in (0, None)
+    ]
+    assert chosen == [expected, "fp32"]
+    assert precision_of(Harness(Affine, tmp_path, gpu_id=0).handler).name == "fp32"
+
+
 @pytest.mark.gpu
-def test_gpu_graphs():
-    harness = Harness(Affine, settings={"batching": {"buckets": [8], "cuda_graphs": True}}, gpu_id=0)
-    for start in (0, 10, 20):
-        check(harness.infer_batch(window(5, start)), start)
-    assert len(harness.handler.dtypes) == 2  # the warm-up and the recording
+def test_gpu_buffers_are_pinned():
+    assert torch.from_numpy(CudaTransfer(torch.device("cuda", 0)).buffer("x", (4,), np.dtype("f4"))).is_pinned()
 
 
 @pytest.mark.gpu
@@ -189,3 +169,4 @@ def test_gpu_out_of_memory_halves():
             return super().forward(batch)
 
     check(Harness(Hungry, gpu_id=0).infer_batch(window(16)))
+    torch.cuda.empty_cache()

@@ -28,7 +28,9 @@ class Mixer(Handler):
         if request.params["fault"] == "prepare":
             raise RuntimeError("in prepare")
         ids = Ragged([list(text.encode()) for text in request["text"]], pad=-7, side=request.params["side"])
-        return {"ids": ids, "text": request["text"], **({"dense": request["dense"]} if "dense" in request else {})}
+        again = Ragged(ids.rows, packed=True)
+        dense = {"dense": request["dense"]} if "dense" in request else {}
+        return {"ids": ids, "packed": again, "text": request["text"], **dense}
 
     def forward(self, batch):
         faults = set(batch.column("fault"))
@@ -45,6 +47,8 @@ class Mixer(Handler):
         return {
             "total": total[:0] if "rows" in faults else total,
             "each": batch.unpad("ids", ids + batch.column("shift")[:, None]),
+            "packed": batch.unpad("packed", batch["packed"] + 1),
+            "counts": batch.offsets("packed").diff() + batch.mask("packed").sum(1),
             "upper": [text.upper() for text in batch["text"]],
             "mixed": [len(text) / 2 if len(text) % 2 else len(text) for text in batch["text"]],
             **({"dense": batch["dense"].cumsum(1)} if "dense" in batch else {}),
@@ -106,4 +110,5 @@ def test_the_answer_alone_is_the_right_one():
     assert answer["total"].tolist() == [391, 195]
     assert answer["each"].tolist() == [[195, 197], [195, 0]]
     assert answer["each_lengths"].tolist() == [2, 1]
+    assert (answer["packed"].tolist(), answer["counts"].tolist()) == ([[98, 99], [98, 0]], [4, 2])
     assert answer["upper"].tolist() == ["AB", "A"]

@@ -122,6 +122,37 @@ def test_workers_and_threads(tmp_path, monkeypatch, machine, settings, gpu_ids, 
     assert (planned.gpu_ids, planned.threads) == (gpu_ids, threads)
 
 
+@pytest.mark.parametrize(
+    ("handler", "machine", "settings", "feeders", "window"),
+    [
+        ("image", (16, 64 * GB, 1), None, 14, 128),
+        ("image", (16, 64 * GB, 4), {"batchSize": 8}, 2, 8),
+        ("image", (64, 64 * GB, 1), None, 16, 128),
+        ("image", (2, 64 * GB, 1), None, 0, 32),
+        ("image", (16, 64 * GB, 1), {"feeders": 0}, 0, 32),
+        ("image", (16, 64 * GB, 0), None, 0, 32),
+        ("words.py", (16, 64 * GB, 1), None, 0, 32),
+        ("words.py", (2, 64 * GB, 0), {"feeders": 3}, 3, 32),
+    ],
+)
+def test_only_ready_made_handlers_on_a_gpu_get_feeders_unasked(tmp_path, handler, machine, settings, feeders, window):
+    (tmp_path / "model").mkdir()
+    archive = pack(tmp_path / "store", "m", handler, settings, model=str(tmp_path / "model"))
+    source = Source("m", "1.0", archive)
+    planned = plan_model(unpack(archive, tmp_path / "out"), source, ServerConfig(), Machine(*machine), None)
+    assert (planned.feeders, planned.window) == (feeders, window)
+
+
+@pytest.mark.parametrize(
+    ("handler", "settings", "precision"),
+    [("generation", None, "auto"), ("generation", {"precision": "fp32"}, "fp32"), ("embedding", None, None)],
+)
+def test_pack_writes_auto_precision_for_generation(tmp_path, handler, settings, precision):
+    (tmp_path / "model").mkdir()
+    archive = pack(tmp_path / "store", "m", handler, settings, model=str(tmp_path / "model"))
+    assert unpack(archive, tmp_path / "out").settings.get("precision") == precision
+
+
 def test_a_gpus_window_has_room_for_many_large_requests(tmp_path):
     images_as_json = 3_100_000
     assert plan(tmp_path).window_bytes // images_as_json == 2

@@ -1,0 +1,174 @@
+"""The queue, credit and the messages, with no process and no event loop."""
+
+import random
+import time
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from v2serve.envelopes import V2Error
+from v2serve.server.engines.dispatch import Dispatcher, Taker
+from v2serve.server.engines.engine import ModelPlan, Payload, worker_lost
+from v2serve.server.worker.messages import CANCELLED, Cancel, Credit, Done, FrameReader, Released, Stats, Submit, frame
+
+LOST = partial(worker_lost, "m")
+
+
+class Played(Taker):
+    """A worker that answers each body with itself. Messages wait on the wire until they are let pass."""
+
+    def __init__(self, dispatcher):
+        super().__init__(lambda messages: self.down.extend(FrameReader().feed(b"".join(frame(messages)))))
+        self.dispatcher, self.down, self.up, self.open, self.seen = dispatcher, deque(), deque(), {}, 0
+        dispatcher.takers.add(self)
+
+    def read(self):
+        message = self.down.popleft()
+        if isinstance(message, Submit):
+            self.open[message.id], self.seen = message.body, self.seen + 1
+        elif self.open.pop(message.id, None):
+            self.up.append(Done(message.id, CANCELLED))
+
+    def answer(self, number):
+        self.up.append(Done(number, 200, None, self.open.pop(number)))
+
+    def ask(self, room, size=100):
+        self.up.append(Credit(self.seen, room - len(self.open), size))
+
+    def be_heard(self):
+        self.dispatcher.hear(self, self.up.popleft())
+
+    def settle(self, room=None, size=100):
+        """Returns the bodies that it then holds."""
+        for _ in range(2):
+            while self.down:
+                self.read()
+            if room:
+                self.ask(room, size)
+            while self.up:
+                self.be_heard()
+            self.dispatcher.deliver()
+            room = None
+        return [bytes(body[0]) for body in self.open.values()]
+
+
+@pytest.fixture
+def dispatcher():
+    return Dispatcher(ModelPlan([None], 0, 1, 4, 100, 0, 5, 120, 600, None), lambda seconds: None)
+
+
+def submit(dispatcher, *bodies, deadline=None):
+    return [dispatcher.submit(Payload([body], len(body), "rest", {}, deadline), Future()) for body in bodies]
+
+
+def test_nothing_is_sent_until_it_is_asked_for_and_credit_is_for_one_delivery(dispatcher):
+    worker = Played(dispatcher)
+    submit(dispatcher, b"a")
+    assert worker.settle() == []
+    assert worker.settle(room=3) == [b"a"]
+    submit(dispatcher, b"b", b"c", b"d")
+    assert worker.settle() == [b"a"]
+    assert (worker.settle(room=3), len(dispatcher.queue)) == ([b"a", b"b", b"c"], 1)
+
+
+def test_credit_that_crossed_a_delivery_is_void(dispatcher):
+    worker = Played(dispatcher)
+    worker.settle(room=1)
+    worker.ask(2)
+    submit(dispatcher, b"a", b"b", b"c")
+    dispatcher.deliver()
+    assert worker.settle() == [b"a"]
+
+
+def test_workers_share_what_waits_and_a_full_queue_leaves_out_what_they_ask_for(dispatcher):
+    workers = [Played(dispatcher) for _ in range(2)]
+    for worker in workers:
+        worker.settle(room=4)
+    submit(dispatcher, *[b"a"] * 6)
+    assert not dispatcher.is_full
+    dispatcher.deliver()
+    assert [len(worker.settle()) for worker in workers] == [3, 3]
+    submit(dispatcher, *[b"a"] * 5)
+    assert dispatcher.is_full
+
+
+def test_small_requests_pass_a_large_one_only_until_it_is_the_oldest(dispatcher):
+    worker, large = Played(dispatcher), b"L" * 500
+    first, *_ = submit(dispatcher, b"F" * 500, large, b"a")
+    assert worker.settle(room=4) == [b"F" * 500]
+    assert worker.settle(room=4)[1:] == [b"a"]
+    worker.answer(first.id)
+    submit(dispatcher, b"b")
+    assert worker.settle(room=4) == [b"a"]
+    worker.answer(*worker.open)
+    assert worker.settle(room=4) == [large]
+
+
+def test_the_expired_and_the_cancelled_never_leave_the_queue(dispatcher):
+    worker = Played(dispatcher)
+    late = submit(dispatcher, b"a", b"b", b"c", deadline=time.monotonic())
+    left, _ = submit(dispatcher, b"d", b"e")
+    dispatcher.cancel(left)
+    assert worker.settle(room=1) == [b"e"]
+    assert [ticket.caller.exception().kind.http for ticket in late] == [504] * 3
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_under_any_order_of_events_each_caller_gets_one_answer_and_its_own(dispatcher, seed):
+    chance = random.Random(seed)
+    workers, dead, tickets, left, lost = [Played(dispatcher) for _ in range(3)], [], [], set(), set()
+    for step in range(400):
+        worker, event = chance.choice(workers + dead[-1:]), chance.random()
+        if event < 0.2:
+            tickets += submit(dispatcher, b"%d" % step + b"." * chance.choice([0, 0, 0, 60, 200]))
+        elif event < 0.25 and tickets:
+            if (ticket := chance.choice(tickets[-10:])).caller.cancel():
+                left.add(ticket)
+            dispatcher.cancel(ticket)
+        elif event < 0.26 and worker in workers:
+            lost |= set(worker.held.values())
+            dispatcher.lose(worker, LOST)
+            dead.append(worker)
+            workers[workers.index(worker)] = Played(dispatcher)
+        elif event < 0.31:  # for a request that is answered, queued, another's or yet to come
+            number = chance.choice([n for n in range(len(tickets) + 5) if n not in worker.held])
+            for stray in (Done(number, 200, None, [b"stray"]), Released([7]), Cancel(number), Stats({}, [])):
+                dispatcher.hear(worker, stray)
+        elif event < 0.45:
+            worker.ask(chance.randint(1, 4))
+        elif event < 0.55 and worker.open:
+            worker.answer(chance.choice(list(worker.open)))
+        elif event < 0.7 and worker.down:
+            worker.read()
+        elif event < 0.9 and worker.up:
+            worker.be_heard()
+        else:
+            dispatcher.deliver()
+        assert all(len(own.held) <= 4 for own in workers)
+    for _ in range(len(tickets) + 2):
+        for worker in workers:
+            worker.settle(room=4)
+            for number in list(worker.open):
+                worker.answer(number)
+    assert not dispatcher.queue and not dispatcher.held
+    for ticket in set(tickets) - left:  # a future raises if it is answered twice
+        if ticket in lost:
+            assert isinstance(ticket.caller.exception(0), V2Error)
+        else:
+            assert ticket.caller.result(0).body == ticket.payload.chunks[0]
+
+
+@given(st.lists(st.lists(st.binary(max_size=40), max_size=3), max_size=5), st.integers(1, 200))
+def test_messages_come_out_whole_however_the_bytes_are_cut(frames, step):
+    sent = [[Cancel(1), *(Done(n, 200, None, (body[:3], body[3:])) for n, body in enumerate(own))] for own in frames]
+    wire, reader = b"".join(piece for own in sent for piece in frame(own)), FrameReader()
+    read = [message for start in range(0, len(wire), step) for message in reader.feed(wire[start : start + step])]
+
+    def plain(message):
+        return message._replace(body=b"".join(message.body)) if isinstance(message, Done) else message
+
+    assert [(type(own), plain(own)) for own in read] == [(type(own), plain(own)) for each in sent for own in each]
