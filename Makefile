@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-decode bench-gpu soak
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-decode gpu-check gpu-kit soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -68,8 +68,16 @@ bench-path: install
 bench-decode: install
 	$(BIN)/python -m benchmarks.decode
 
-bench-gpu: install
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# A machine that has torch and transformers may have no network: its own Python is used, and nothing is installed.
+OWN_PYTHON = $(if $(wildcard $(VENV)/.developing),,$(shell $(PYTHON) -c 'import sys, importlib.util as u; \
+	print(sys.executable if u.find_spec("torch") and u.find_spec("transformers") else "")'))
+
+gpu-check:
+	$(if $(OWN_PYTHON),,$(MAKE) install)
+	$(or $(OWN_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+
+gpu-kit:
+	$(PYTHON) -m benchmarks.gpu.kit $(ARGS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)

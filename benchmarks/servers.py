@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from v2serve.archives import writer
@@ -20,7 +21,7 @@ from . import released
 from .installs import ROOT, install, triton_home
 from .peers import models
 from .processes import Family, free_ports
-from .workloads import PROTOCOLS, SHAPES
+from .workloads import PROTOCOLS, SHAPES, rows
 
 PEERS = ("Triton", "MLServer", "KServe", "TorchServe")
 OURS, UNTUNED, ON_TORCHSERVE = "v2serve", "v2serve, plain model", "v2serve archive on TorchServe"
@@ -103,25 +104,52 @@ def start_v2serve(store: Path, ports: list[int], folder: Path, as_released: bool
 
 
 def _triton(own: Candidate) -> Family:
-    environment = install("triton")
-    home = triton_home(environment)
-    (own.folder / "repository/model/1").mkdir(parents=True)
-    shutil.copy(_CODE / "on_triton.py", own.folder / "repository/model/1/model.py")
-    shutil.copy(_CODE / "models.py", own.folder / "repository/model/1")  # Triton replaces PYTHONPATH
-    kind, dims = ("STRING", [1]) if own.workload == "embed" else ("FP32", list(SHAPES[own.workload][1:]))
-    (own.folder / "repository/model/config.pbtxt").write_text(
-        f'backend: "python" max_batch_size: {_WINDOW}\n'
-        f'input [{{name: "x" data_type: TYPE_{kind} dims: {dims}}}]\n'
+    add_triton_model(own.folder, "model", rows(own.workload)[0], own.instances, True, _WINDOW, own.batching)
+    return start_triton(install("triton"), own.folder, own.ports, own.env)
+
+
+def add_triton_model(
+    folder: Path,
+    name: str,
+    row: np.ndarray,
+    instances: int,
+    on_cpu: bool,
+    most_rows: int,
+    batching: bool = True,
+    plain: str = "",
+) -> None:
+    """`plain` is the arguments of a `Plain` model, as JSON. Without it, the model is the workload's."""
+    (code := folder / "repository" / name / "1").mkdir(parents=True)
+    shutil.copy(_CODE / "on_triton.py", code / "model.py")
+    shutil.copy(_CODE / ("plain_models.py" if plain else "models.py"), code)  # Triton replaces PYTHONPATH
+    kind = "STRING" if row.dtype == object else "FP32"
+    (code.parent / "config.pbtxt").write_text(
+        f'backend: "python" max_batch_size: {most_rows}\n'
+        f'input [{{name: "x" data_type: TYPE_{kind} dims: {[*row.shape[1:]]}}}]\n'
         'output [{name: "y" data_type: TYPE_FP32 dims: [-1]}]\n'
-        f"instance_group [{{count: {own.instances} kind: KIND_CPU}}]\n" + "dynamic_batching {}" * own.batching
+        f'parameters {{key: "plain" value: {{string_value: {json.dumps(plain)}}}}}\n'
+        f"instance_group [{{count: {instances} kind: {'KIND_CPU' if on_cpu else 'KIND_MODEL'}}}]\n"
+        + "dynamic_batching {}"
+        * batching
     )
+
+
+def start_triton(environment: Path, folder: Path, ports: list[int], variables: dict[str, str]) -> Family:
+    home = triton_home(environment)
     command = [home / "bin/tritonserver", "--model-repository=repository", f"--backend-directory={home / 'backends'}"]
     command.append("--disable-auto-complete-config")
-    for role, port in zip(("http", "grpc", "metrics"), own.ports, strict=False):
+    for role, port in zip(("http", "grpc", "metrics"), ports, strict=False):
         command += [f"--{role}-address=127.0.0.1", f"--{role}-port={port}"]
-    libraries = f"{sysconfig.get_config_var('LIBDIR')}:{home.parents[1] / 'nvidia_pytriton.libs'}"
-    paths = {"LD_LIBRARY_PATH": libraries, "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
-    return Family(command, own.folder, own.env | paths)
+    libraries = [
+        sysconfig.get_config_var("LIBDIR"),
+        home.parents[1] / "nvidia_pytriton.libs",
+        os.getenv("LD_LIBRARY_PATH"),
+    ]
+    paths = {
+        "LD_LIBRARY_PATH": ":".join(map(str, filter(None, libraries))),
+        "PATH": f"{environment / 'bin'}:{os.environ['PATH']}",
+    }
+    return Family(command, folder, variables | paths)
 
 
 def _mlserver(own: Candidate) -> Family:

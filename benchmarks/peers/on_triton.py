@@ -1,11 +1,16 @@
-import models
+import importlib
+import json
+
 import numpy as np
 import triton_python_backend_utils as utils
 
 
 class TritonPythonModel:
     def initialize(self, arguments):
-        self.run = models.load()
+        if plain := json.loads(arguments["model_config"])["parameters"]["plain"]["string_value"]:
+            self.run = importlib.import_module("plain_models").Plain(*json.loads(plain))
+        else:
+            self.run = importlib.import_module("models").load()
 
     def execute(self, requests):
         inputs = [utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]

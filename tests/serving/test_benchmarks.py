@@ -1,8 +1,9 @@
 """The scripts that CI does not time still work, and check their own answers."""
 
+import os
+import re
 import socket
 import subprocess
-import sys
 
 import pytest
 
@@ -13,12 +14,6 @@ from support.packing import pack
 from support.servers import Server
 
 
-def run(*arguments):
-    done = subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def test_a_port_given_out_is_not_given_again_or_to_a_connection():
     given = [port for _ in range(100) for port in free_ports(5)]
     assert len(set(given)) == 500
@@ -27,9 +22,15 @@ def test_a_port_given_out_is_not_given_again_or_to_a_connection():
             assert chosen_by_the_kernel.getsockname()[1] not in given
 
 
-def test_the_gpu_benchmark_on_a_cpu():
-    printed = run("benchmarks.gpu", "--device=cpu", "--window=4", "--layers=1", "--seconds=0")
-    assert "| module, fp32 |" in printed and "| embedding, fp32 |" in printed
+def test_the_gpu_check_in_its_small_mode():
+    environment = {**os.environ, "MAKEFLAGS": ""}
+    done = subprocess.run(
+        ["make", "gpu-check", "ARGS=--small"], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(re.findall(r"^\| (ResNet-50|BERT-base), \w+ \| [1-9]", done.stdout, re.MULTILINE)) == 3
+    assert done.stdout.count("of the answer in a batch") == 3
+    assert "An index out of range: a 500" in done.stdout and "Out of memory: " in done.stdout
 
 
 def test_the_checking_client_sends_all_and_goes_on_for_its_time(tmp_path):

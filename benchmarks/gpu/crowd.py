@@ -1,0 +1,94 @@
+"""A closed-loop load generator for a machine with no wrk: several processes that write ready-made bytes."""
+
+import asyncio
+import itertools
+import pickle
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import uvloop
+
+_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_START_SECONDS = 0.7
+
+
+@dataclass
+class Load:
+    rate: float
+    p50_ms: float
+    errors: int
+    generator_busy: float
+    """The share of the time for which its busiest process ran. Near 1, it is what limits the rate."""
+
+
+def drive(
+    port: int, requests: list[bytes], clients: int, processes: int, warm_up: float, seconds: float, folder: Path
+) -> Load:
+    """Measures the `seconds` after `warm_up`. Each request is whole HTTP."""
+    (folder / "requests").write_bytes(pickle.dumps(requests))
+    start = time.monotonic() + _START_SECONDS + warm_up
+    shares = [len(range(index, clients, processes)) for index in range(min(processes, clients))]
+    command = [sys.executable, "-m", __name__, folder / "requests", port, start, start + seconds]
+    running = [subprocess.Popen([*map(str, command), str(share)], stdout=subprocess.PIPE) for share in shares]
+    results = [pickle.loads(own.communicate()[0]) for own in running]
+    spans = [span for own, _, _ in results for span in own]
+    # Answers come a batch at a time. So each counts by the part of its wait that fell within the period.
+    overlaps = [(min(answered, start + seconds) - max(asked, start), answered - asked) for asked, answered in spans]
+    latencies = [latency for overlap, latency in overlaps if overlap > 0]
+    count = sum(overlap / latency for overlap, latency in overlaps if overlap > 0)
+    errors, busy = sum(errors for _, errors, _ in results), max(cpu for _, _, cpu in results) / seconds
+    return Load(count / seconds, 1e3 * median(latencies or [0]), errors, busy)
+
+
+class _Client(asyncio.Protocol):
+    def __init__(self, requests: Iterator[bytes], answers: list[tuple[float, float, bool]], end: float) -> None:
+        self._requests, self._answers, self._end = requests, answers, end
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._ask()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if (now := time.monotonic()) < self._end:
+            self._answers.append((now, now, False))
+        self.finished.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        head, found, body = self._received.partition(b"\r\n\r\n")
+        if found and len(body) >= int(_LENGTH.findall(head)[0]):
+            now = time.monotonic()
+            self._answers.append((self._asked_at, now, head[9:12] == b"200"))
+            self._ask() if now < self._end else self._transport.close()
+
+    def _ask(self) -> None:
+        self._received, self._asked_at = b"", time.monotonic()
+        self._transport.write(next(self._requests))
+
+
+async def _run(file: str, port: int, start: float, end: float, clients: int) -> tuple[list[Any], int, float]:
+    requests, loop = itertools.cycle(pickle.loads(Path(file).read_bytes())), asyncio.get_running_loop()
+    answers: list[tuple[float, float, bool]] = []
+    opened = [
+        await loop.create_connection(lambda: _Client(requests, answers, end), "127.0.0.1", port) for _ in range(clients)
+    ]
+    await asyncio.sleep(start - time.monotonic())
+    cpu = time.process_time()
+    await asyncio.sleep(end - time.monotonic())
+    cpu = time.process_time() - cpu
+    _, unanswered = await asyncio.wait([client.finished for _, client in opened], timeout=30)
+    spans = [(asked, answered) for asked, answered, is_ok in answers if is_ok]
+    return spans, len(unanswered) + sum(not is_ok for _, _, is_ok in answers), cpu
+
+
+if __name__ == "__main__":
+    _, file, port, start, end, clients = sys.argv
+    sys.stdout.buffer.write(pickle.dumps(uvloop.run(_run(file, int(port), float(start), float(end), int(clients)))))
