@@ -13,7 +13,7 @@ from v2serve.envelopes.messages import Request
 from v2serve.envelopes.params import Param
 
 from .job import Piece
-from .plan import bucket_for, round_length
+from .plan import bucket_for, round_length, round_width
 from .ragged import Cut, Joined, Ragged, as_filling, fill_padded
 from .transfer import Transfer
 
@@ -31,8 +31,19 @@ class _Form:
     packed: bool
 
 
+class NotInBatch(KeyError):
+    def __init__(self, name: object, present: list[str]) -> None:
+        super().__init__(name, present)
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.name!r} is not in the batch, which holds what prepare returned: {self.args[1]}"
+
+
 class Batch(Mapping[str, Any]):
     """Maps each input's name to a tensor on the device, or for BYTES to a numpy object array."""
+
+    _was_read = False
 
     def __init__(
         self,
@@ -79,7 +90,12 @@ class Batch(Mapping[str, Any]):
             self._values[name] = self._place(buffer)
 
     def __getitem__(self, name: str) -> Any:
-        return self._values[name]
+        try:
+            value = self._values[name]
+        except KeyError:
+            raise NotInBatch(name, list(self)) from None
+        self._was_read = True
+        return value
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces[0].job.inputs)
@@ -173,7 +189,7 @@ class Batch(Mapping[str, Any]):
         if length_buckets:
             width = bucket_for(width, length_buckets)
         elif self._graphed:  # packed, the width costs little, and coarse steps make for fewer graphs
-            width = 1 << max(width - 1, 15).bit_length() if example.packed else round_length(width)
+            width = 1 << max(width - 1, 15).bit_length() if example.packed else round_width(width)
         if example.packed:
             cells = round_length(total) if self._graphed else total
             buffer = self._buffer(name, (cells, *like.shape[1:]), like.dtype)
@@ -225,6 +241,11 @@ def shape_key(batch: Batch) -> Hashable:
     shapes = frozenset((name, value.dtype, value.shape) for name, value in batch._values.items())
     forms = frozenset((name, form.width, form.on_left) for name, form in batch._ragged.items())
     return shapes, forms, repr(batch.params)
+
+
+def was_read(batch: Batch) -> bool:
+    """Whether `forward` may have depended on the requests at all."""
+    return batch._was_read or bool(batch._host_reads or batch._declared or batch._ragged)
 
 
 def was_read_on_host(batch: Batch) -> bool:

@@ -85,12 +85,17 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
         sent = {tensor.shape[:1] for tensor in request.inputs.values()}
         raise InvalidRequest(problem) if len(sent) > 1 or () in sent else V2Error(Kind.INTERNAL, f"prepare: {problem}")
     # Alone, a request with no rows may fail where in company it would not. So it is always alone.
-    key = (frozenset(layout), *map(request.params.__getitem__, splitting)) if count else object()
+    key = (frozenset(layout), *[_exactly(request.params[name]) for name in splitting]) if count else object()
     if not ragged:
         return Job(request, inputs, count, key)
     each = [list(map(sub, own.offsets[1:], own.offsets)) for own in ragged]
     lengths = each[0] if len(each) == 1 else list(map(max, *each))
     return Job(request, inputs, count, key, lengths, all(own.packed for own in ragged))
+
+
+def _exactly(value: Any) -> Hashable:
+    """To Python, the dicts {"a": 1} and {"a": true} are equal."""
+    return repr(value) if type(value) is dict else value
 
 
 def _layout(rows: Array | Joined) -> tuple[Hashable, ...]:

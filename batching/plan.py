@@ -3,6 +3,7 @@
 The requests are given in the order of their turns. The first one's first row is always chosen, so none starves.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,11 +12,16 @@ from v2serve.common.settings import Limits
 
 
 def bucket_for(size: int, buckets: Sequence[int]) -> int:
-    return next((bucket for bucket in buckets if bucket >= size), size) if size and buckets else size
+    return buckets[bisect_left(buckets, size)] if buckets and 0 < size <= buckets[-1] else size
+
+
+def round_width(length: int) -> int:
+    """For padded rows under a graph. A coarser step could pass the last position that a model has."""
+    return -(-length // 16) * 16
 
 
 def round_length(length: int) -> int:
-    """To a multiple of 16, and from 128 on to one of four sizes in each doubling: a few graphs cover every length."""
+    """For the sum of packed rows: a multiple of 16, and from 128 on one of four sizes in each doubling."""
     step = 1 << max(4, length.bit_length() - 3)
     return -(-length // step) * step
 
@@ -23,7 +29,9 @@ def round_length(length: int) -> int:
 def row_limit(limits: Limits, width: int = 0) -> int:
     """The most rows of this width in one forward, such that rounding up to a bucket stays within the limits too."""
     most = max(1, min(limits.max_rows, limits.max_tokens // width)) if width else limits.max_rows
-    return max((size for size in limits.buckets if size <= most), default=most) if limits.buckets else most
+    return (
+        limits.buckets[bisect_right(limits.buckets, most) - 1] if limits.buckets and limits.buckets[0] <= most else most
+    )
 
 
 def take_even(requests: Iterable[tuple[int, int]], limit: int, max_requests: int) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ import sys
 from v2serve.common.settings import Limits
 
 from .job import Job, Piece, Rows
-from .plan import bucket_for, round_length, row_limit, take_even, take_packed, take_padded
+from .plan import bucket_for, round_width, row_limit, take_even, take_packed, take_padded
 
 # Planning looks this many full forwards ahead, so that its cost does not grow with what waits.
 _FORWARDS_AHEAD = 4
@@ -21,7 +21,7 @@ class ReadyRows:
         """Whether the job that had the last turn needs another."""
         self._limits = limits
         self._row_limit = row_limit(limits)
-        self._forward_cost = limits.forward_cost or forward_cost
+        self.forward_cost = limits.forward_cost or forward_cost
 
     def add(self, job: Job) -> None:
         rows = range(job.rows)
@@ -65,12 +65,12 @@ class ReadyRows:
             if limits.length_buckets:
                 lengths = [bucket_for(length, limits.length_buckets) for length in lengths]
             elif rounded:
-                lengths = list(map(round_length, lengths))
+                lengths = list(map(round_width, lengths))
             offered.append(lengths)
             if not (room := room - len(lengths)):
                 break
         pieces = []
-        for index, places in take_padded(offered, limits, self.max_requests, self._forward_cost):
+        for index, places in take_padded(offered, limits, self.max_requests, self.forward_cost):
             rows = self.waiting[job := jobs[index]]
             assert isinstance(rows, list)
             pieces.append(Piece(job, sorted(rows[place] for place in places)))

@@ -1,6 +1,6 @@
 """Brings a forward's outputs to the CPU, and gives each request its own rows."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -96,24 +96,31 @@ def _is_uncut(value: object) -> bool:
     return isinstance(value, Ragged) and isinstance(value.rows, Cut)
 
 
-def scatter(outputs: dict[str, Any], pieces: list[Piece]) -> None:
+def only_wanted(outputs: Mapping[str, Any], wanted: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in outputs.items() if name in wanted or f"{name}{LENGTHS_SUFFIX}" in wanted}
+
+
+def scatter(outputs: dict[str, Any], pieces: list[Piece], has_finish: bool) -> None:
+    """Without a `finish`, a request gets no output that only its neighbours asked for: that one could fail it."""
     start = 0
     for piece in pieces:
         own = slice(start, start := start + len(piece.rows))
         part = {n: replace(v, rows=v.rows[own]) if isinstance(v, Ragged) else v[own] for n, v in outputs.items()}
-        piece.job.parts.append((piece.rows, part))
+        wanted = None if has_finish else piece.job.request.outputs
+        piece.job.parts.append((piece.rows, only_wanted(part, wanted) if wanted else part))
 
 
 def assemble(job: Job) -> dict[str, Any]:
     """The job's outputs, with its rows in the order in which they came."""
     if len(job.parts) == 1:
         return job.parts[0][1]
-    order = np.argsort([row for rows, _ in job.parts for row in rows])
+    parts = sorted(job.parts, key=lambda part: part[0][0])
+    in_order = all(isinstance(rows, range) for rows, _ in parts)
+    order = None if in_order else np.argsort([row for rows, _ in parts for row in rows])
     outputs = {}
     for name in job.parts[0][1]:
-        # Where only some parts have it, another request in those forwards asked for it.
-        if all(name in part for _, part in job.parts):
-            outputs[name] = _join(name, [part[name] for _, part in job.parts], order)
+        if all(name in part for _, part in parts):
+            outputs[name] = _join(name, [part[name] for _, part in parts], order)
     return outputs
 
 
@@ -142,12 +149,13 @@ def _pad(rows: list[Array], width: int, ragged: Ragged) -> Any:
     return buffer
 
 
-def _join(name: str, parts: list[Any], order: Array) -> Any:
+def _join(name: str, parts: list[Any], order: Array | None) -> Any:
     first = parts[0]
     if isinstance(first, np.ndarray | torch.Tensor):
         if len({tuple(part.shape[1:]) for part in parts}) > 1:
             raise BadOutput(name, "its shape changes from one forward to the next: return Ragged(rows)")
-        return (np.concatenate(parts) if isinstance(first, np.ndarray) else torch.cat(parts))[order]
+        joined = np.concatenate(parts) if isinstance(first, np.ndarray) else torch.cat(parts)
+        return joined if order is None else joined[order]
     rows = [row for part in parts for row in part]
-    rows = [rows[position] for position in order]
+    rows = rows if order is None else [rows[position] for position in order]
     return replace(first, rows=rows) if isinstance(first, Ragged) else rows

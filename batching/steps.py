@@ -8,7 +8,7 @@ import torch
 
 from v2serve.common.settings import Limits
 from v2serve.envelopes.isolation import HANDLER_FAULTS, Search, shared_fault
-from v2serve.envelopes.signature import LENGTHS_SUFFIX, Signature
+from v2serve.envelopes.signature import Signature
 from v2serve.envelopes.stats import current_stats
 
 from .batch import Batch, cells
@@ -16,7 +16,7 @@ from .graphs import Forward, Graphs
 from .job import Job, Piece
 from .plan import bucket_for
 from .ready import ReadyRows
-from .scatter import Landing, check_rows, scatter
+from .scatter import Landing, check_rows, only_wanted, scatter
 from .transfer import Transfer
 
 
@@ -123,8 +123,7 @@ class StepLoop:
             if signature.batched:
                 check_rows(outputs, size)
             if not self._has_finish and pieces[0].job.request.outputs and all(p.job.request.outputs for p in pieces):
-                wanted = {name for piece in pieces for name in piece.job.request.outputs}
-                outputs = {n: v for n, v in outputs.items() if n in wanted or f"{n}{LENGTHS_SUFFIX}" in wanted}
+                outputs = only_wanted(outputs, {name for piece in pieces for name in piece.job.request.outputs})
             step.landing = Landing(outputs, self._transfer)
         finally:
             stats.add_time("forward", time.perf_counter() - filled)
@@ -140,7 +139,7 @@ class StepLoop:
         finally:
             current_stats().add_time("forward", time.perf_counter() - started)
         if self._signature.batched:
-            scatter(outputs, step.pieces)
+            scatter(outputs, step.pieces, self._has_finish)
         else:
             step.pieces[0].job.parts.append((range(1), outputs))
         for piece in step.pieces:

@@ -1,18 +1,25 @@
 """`pack`'s check of a staged archive, in a process of its own that sees nothing of where the files came from."""
 
+import signal
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from v2serve.archives.context import make_context
-from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
+from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
 from v2serve.common.settings import closest
 from v2serve.envelopes.signature import Signature
 from v2serve.handlers import Handler
+from v2serve.handlers.blame import failed_hook
 from v2serve.handlers.entry import CODE_FAULTS, Entry, explain, find_handler, is_native
+from v2serve.handlers.in_process import check_batching
 
+from .pack import LOADED_SUFFIX
+
+_MOST_SECONDS = 120
 _HOOKS_AND_SETTINGS = [
     name for name in vars(Handler) if not name.startswith("_") and name not in ("handle", "initialize")
 ]
@@ -40,15 +47,37 @@ def main(folder: str, depth: str, report: str) -> None:
         if is_native(handler):
             _check_class(handler)
         if loading := depth == "load":
-            Entry()(None, make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None))
+            entry, context = Entry(), make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None)
+            entry.is_on_trial = True
+            entry(None, context)
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == model_dir]
         message = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}: " if frames else ""
         message += explain(error).replace(f"{folder}/", "")
-        if loading and frames and not isinstance(error, CODE_FAULTS):
+        if failed_hook(error) and frames and not isinstance(error, CODE_FAULTS):
+            message += "\nTraceback (most recent call last):\n" + "".join(_from_the_hook_on(error, frames[0]))
+            message = message.replace(f"{folder}/", "").rstrip()
+        elif loading and frames and not isinstance(error, CODE_FAULTS):
             message += "\n(If it can load only where it is served, add --no-load.)"
         Path(report).write_text(message, encoding="utf-8", errors="backslashreplace")
         sys.exit(1)
+    # The other ready-made kinds check their models as they load.
+    if loading and entry.handler and (info.handler == "module" or info.handler not in READY_MADE):
+        _warn_of_broken_promises(entry.handler, context, Path(report).with_suffix(LOADED_SUFFIX))
+
+
+def _from_the_hook_on(error: BaseException, first: traceback.FrameSummary) -> list[str]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [*traceback.format_list(frames[frames.index(first) :]), *traceback.format_exception_only(error)]
+
+
+def _warn_of_broken_promises(handler: Handler, context: Any, marker: Path) -> None:
+    """Made-up requests may hang or kill a sound handler, so from the marker on, nothing refuses the archive."""
+    marker.touch()
+    signal.alarm(_MOST_SECONDS)
+    if handler.inputs or handler.example:
+        for finding in check_batching(handler, context):
+            print(f"warning: {finding}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from typer import Argument, BadParameter, Option
 from v2serve.archives import upload, writer
 from v2serve.archives.errors import ArchiveError
 
+LOADED_SUFFIX = ".loaded"
+
 
 def pack(
     name: Annotated[str, Argument(help="The model's name.")],
@@ -63,5 +65,8 @@ def _check(folder: Path, load: bool) -> None:
     status = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, check=False).returncode
     if report.exists():
         raise ArchiveError(report.read_text(encoding="utf-8"))
-    if status:
+    if status and report.with_suffix(LOADED_SUFFIX).exists():
+        problem = "a made-up request hung or ended the handler's process. Bound its inputs' values in their Specs"
+        print(f"warning: answers alone and in a batch were not compared, as {problem}.", file=sys.stderr)
+    elif status:
         raise ArchiveError(f"the handler's process ended with status {status} while it was being checked")

@@ -34,6 +34,12 @@ def start(
         int | None, Option(min=1, help="For each model.  [default: 1 GiB, or a quarter of the memory if less]")
     ] = None,
     drain_delay: Annotated[float, Option(min=0, max=20, help="Seconds to keep accepting after SIGTERM.")] = 1.0,
+    max_request_strings: Annotated[int | None, Option(min=1, help="In one request.  [default: 131072]")] = None,
+    max_request_tensors: Annotated[int | None, Option(min=1, help="In one request.  [default: 1024]")] = None,
+    max_connections: Annotated[
+        int | None,
+        Option(min=1, help="On all ports; past it, idle ones are closed.  [default: what the file limit allows]"),
+    ] = None,
 ) -> None:
     """Serve the store's models over REST and gRPC."""
     from v2serve.server.app import serve  # the other commands should not wait for its imports
@@ -51,6 +57,9 @@ def start(
             workers=workers,
             max_request_bytes=max_request_bytes,
             max_queue_bytes=max_queue_bytes,
+            max_request_strings=max_request_strings,
+            max_request_tensors=max_request_tensors,
+            max_connections=max_connections,
             drain_delay=drain_delay,
             wait_for_store=os.environ.get("MODEL_INIT_MODE") == "async",
         )

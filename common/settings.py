@@ -1,8 +1,8 @@
 """The batching settings of a model's YAML. They live here because both `pack` and the worker check them."""
 
 import difflib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 PRECISIONS = ("fp32", "fp16", "bf16", "auto")
@@ -44,6 +44,14 @@ class Limits:
         elif values.get("cuda_graphs"):
             raise ValueError("batching.cuda_graphs: needs buckets, like [1, 8, 32], as there is a graph for each")
         return cls(**values)
+
+    def within(self, accepted: Sequence[int]) -> "Limits":
+        """For a model that takes only these row counts, which ascend."""
+        usable = [size for size in accepted if size <= self.max_rows] or [accepted[0]]
+        if self.buckets:
+            usable = sorted({next((size for size in usable if size >= own), usable[-1]) for own in self.buckets})
+        takes_any = not self.buckets and len(usable) == usable[-1]
+        return replace(self, max_rows=usable[-1], buckets=() if takes_any else tuple(usable))
 
 
 def refuse_unknown_keys(section: str, given: Iterable[object], known: Iterable[str]) -> None:

@@ -23,6 +23,7 @@ SLOTS = 512
 # Of each size, this much keeps its pages while it is free: faulting them in again costs more than a copy.
 _WARM_BYTES = 32 << 20
 _MAX_WARM_SLOTS = 64
+_MAP_NORESERVE = 0x4000  # Python 3.11 has no name for it
 
 
 class _Taken(np.ndarray[Any, np.dtype[np.uint8]]):
@@ -108,17 +109,24 @@ def slot_of(pieces: Sequence[object]) -> int | None:
 class Reader:
     """The other side."""
 
-    def __init__(self, descriptor: int, slot_bytes: int = SLOT_BYTES) -> None:
+    def __init__(self, descriptor: int, slot_bytes: int = SLOT_BYTES, private: bool = False) -> None:
+        """With `private`, what is written here stays here, so that a request can be run again as it came."""
         self._slot_bytes = slot_bytes
+        self._private = private
         # Writable: torch ignores an array's read-only flag, and a handler's write to its input must not be a crash.
-        self._memory = mmap.mmap(descriptor, 0)
+        self._memory = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED)
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._done: list[int] = []
 
     def read(self, slot: int, size: int) -> memoryview:
         array = np.frombuffer(self._memory, np.uint8, size, slot * self._slot_bytes)  # every view keeps it alive
-        self._lent[slot] = weakref.ref(array, lambda _: self._done.append(slot))
+        self._lent[slot] = weakref.ref(array, lambda _: self._let_go(slot, size))
         return array.data
+
+    def _let_go(self, slot: int, size: int) -> None:
+        if self._private:  # a page that was written to would hide the slot's next body
+            self._memory.madvise(mmap.MADV_DONTNEED, slot * self._slot_bytes, size)
+        self._done.append(slot)
 
     def done_with(self) -> list[int]:
         """The slots whose last view has gone since the last call."""

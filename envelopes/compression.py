@@ -10,6 +10,9 @@ DEFAULT_MAX_REQUEST_BYTES = 64 << 20
 _PIECE_BYTES = 256 << 10
 # zlib copies what it has not consumed at each step, so it is fed little at a time.
 _FEED_BYTES = 16 << 10
+# No compressor writes much more than it was given, or a gzip member for every few bytes. Either costs time for nothing.
+_SLACK_BYTES = 256 << 10
+_MIN_MEMBERS, _BYTES_FOR_EACH_MEMBER = 1024, 16 << 10
 
 
 def too_large(limit: int) -> V2Error:
@@ -31,13 +34,17 @@ def inflate(body: Buffer, limit: int) -> Iterator[bytes]:
     )
     window = 32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS
     inflater = zlib.decompressobj(window)
-    total = 0
+    total, members, most_members = 0, 1, max(_MIN_MEMBERS, limit // _BYTES_FOR_EACH_MEMBER)
     try:
         for start in range(0, len(view), _FEED_BYTES):
+            if start > 2 * total + _SLACK_BYTES:
+                raise InvalidRequest("the compressed body is mostly empty blocks")
             pending: Buffer = view[start : start + _FEED_BYTES]
             more_output = False
             while pending or more_output:
                 if inflater.eof:
+                    if (members := members + 1) > most_members:
+                        raise V2Error(Kind.TOO_LARGE, f"the compressed body has more than {most_members} members")
                     inflater = zlib.decompressobj(window)
                 piece = inflater.decompress(pending, _PIECE_BYTES)
                 total += len(piece)

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from v2serve.common.logs import keep_lines_honest
+
 from . import torchserve
 from .codecs import Served, codec_named
 from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
 from .errors import Kind, V2Error, for_the_client, show
-from .isolation import HANDLER_FAULTS, drop_tracebacks, run_isolating
+from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
+from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
 from .messages import Answer, Buffer, Exchange, Reply
 from .outputs import as_response, reply_parameters, wanted_tensors
 from .stats import WindowStats, active_stats
 
 logger = logging.getLogger("v2serve")
+logger.addFilter(keep_lines_honest)  # here, as under TorchServe the log's handlers are not ours
 
 TORCHSERVE_MAX_RESPONSE_BYTES = 6_553_500
 
@@ -36,11 +40,13 @@ class KServeV2Envelope:
         retry: bool = True,
         max_request_bytes: int = DEFAULT_MAX_REQUEST_BYTES,
         max_response_bytes: int = TORCHSERVE_MAX_RESPONSE_BYTES,
+        max_request_strings: int = DEFAULT_MAX_STRINGS,
+        max_request_tensors: int = DEFAULT_MAX_TENSORS,
     ) -> None:
         self._handle_fn = handle_fn
         self._describe = describe
         self._retry = retry
-        self._max_request_bytes = max_request_bytes
+        self._limits = RequestLimits(max_request_bytes, max_request_strings, max_request_tensors)
         self._max_response_bytes = max_response_bytes
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
@@ -55,7 +61,18 @@ class KServeV2Envelope:
         self, bodies: Sequence[Any], headers: Sequence[dict[str, str]], context: Any
     ) -> tuple[list[Reply], WindowStats]:
         """`handle` without TorchServe's rows and response headers. Header names are in lower case."""
-        stats, model = WindowStats(), self._served(context)
+        stats = WindowStats()
+        counting, limiting = active_stats.set(stats), active_limits.set(self._limits)
+        try:
+            return self._answer(bodies, headers, context, stats), stats
+        finally:
+            active_stats.reset(counting)
+            active_limits.reset(limiting)
+
+    def _answer(
+        self, bodies: Sequence[Any], headers: Sequence[dict[str, str]], context: Any, stats: WindowStats
+    ) -> list[Reply]:
+        model = self._served(context)
         started = time.perf_counter()
         exchanges = [torchserve.begin(*each, model) for each in zip(range(len(bodies)), bodies, headers, strict=True)]
         for exchange, body in zip(exchanges, bodies, strict=True):
@@ -63,17 +80,13 @@ class KServeV2Envelope:
                 self._read(exchange, body, model, context)
         stats.add_time("decode", time.perf_counter() - started)
 
-        token = active_stats.set(stats)
-        try:
-            self._run([exchange for exchange in exchanges if exchange.reply is None], context)
-        finally:
-            active_stats.reset(token)
+        self._run([exchange for exchange in exchanges if exchange.reply is None], context)
 
         started = time.perf_counter()
         replies = [exchange.reply or self._write(exchange, model, context) for exchange in exchanges]
         _let_go(exchanges)
         stats.add_time("encode", time.perf_counter() - started)
-        return replies, stats
+        return replies
 
     def _served(self, context: Any) -> Served:
         model = (getattr(context, "manifest", None) or {}).get("model", {})
@@ -101,9 +114,9 @@ class KServeV2Envelope:
     def _attempt(self, exchanges: list[Exchange], context: Any) -> None:
         if getattr(context, "request_processor", None):
             with _narrowed(context, [exchange.index for exchange in exchanges]) as processors:
-                results = self._call(exchanges, context)
+                results = in_this_process(self._call, exchanges, context)
         else:
-            processors, results = [], self._call(exchanges, context)
+            processors, results = [], in_this_process(self._call, exchanges, context)
         if not is_sequence(results) or len(results) != len(exchanges):
             got = f"{len(results)} results" if is_sequence(results) else type(results).__name__
             raise V2Error(Kind.INTERNAL, f"expected a list of one result for each request, the handler returned {got}")
@@ -122,7 +135,7 @@ class KServeV2Envelope:
     def _decode(self, exchange: Exchange, body: Any, model: Served) -> None:
         headers = exchange.headers
         if "content-encoding" in headers and is_compressed(headers["content-encoding"]) and isinstance(body, Buffer):
-            body = b"".join(inflate(body, self._max_request_bytes))
+            body = b"".join(inflate(body, self._limits.request_bytes))
         exchange.request, exchange.encode = codec_named(exchange.codec).decode(body, headers, model)
 
     def _write(self, exchange: Exchange, model: Served, context: Any) -> Reply:
@@ -149,6 +162,7 @@ class EnvelopeStages:
     def __init__(self, envelope: KServeV2Envelope, context: Any) -> None:
         self.model = envelope._served(context)
         self.context = context
+        self.limits = envelope._limits
         self._envelope = envelope
 
     def decode(self, exchange: Exchange, body: Buffer) -> None:

@@ -1,13 +1,41 @@
 """Finds the requests that make a shared call fail, so that the others still get their answers."""
 
+import os
+import sys
+import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # What user code may raise without ending the worker. A stray sys.exit() is among them.
 HANDLER_FAULTS = (Exception, SystemExit)
 MAX_BISECTIONS = 8
+
+
+def in_this_process(hook: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls a user's code. A child that it has forked ends on leaving it, or would go on to answer requests too."""
+    pid = os.getpid()
+    try:
+        result = hook(*arguments)
+    except BaseException as error:
+        if os.getpid() != pid:
+            _end_child(error)
+        raise
+    if os.getpid() != pid:
+        _end_child(SystemExit())
+    return result
+
+
+def _end_child(error: BaseException) -> NoReturn:
+    status = error.code if isinstance(error, SystemExit) else 1
+    with suppress(Exception):
+        if not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        sys.stdout.flush()
+    os._exit(status & 255 if isinstance(status, int) else int(status is not None))
 
 
 class Search:

@@ -114,6 +114,8 @@ class ModelInfo:
     example: str | None = None
     """A request that is known to work."""
     reads_headers: bool = False
+    retry: bool = True
+    """Whether a request may be run twice."""
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "ModelInfo":

@@ -54,22 +54,44 @@ def to_tensor(name: object, value: Any, datatype: str | None = None) -> Tensor:
             raise BadOutput(name, "expected a string as its name")
         name = str(name)
     if isinstance(value, Tensor):
-        if value.name == name and datatype is None and value.datatype != "BYTES":
-            return value
-        value = value.data
+        array = value.data
+        fits = type(array) is np.ndarray and DATATYPES.get(array.dtype, "BYTES") == value.datatype != "BYTES"
+        if fits and value.name == name and datatype is None:
+            return _without_transport(value) if value.parameters else value
+        value, datatype = array, datatype or (value.datatype if value.datatype in DTYPES else None)
     try:
         array = to_array(value)
         found = DATATYPES[array.dtype]
         if datatype is None or datatype == found:
             return Tensor(name, found, array)
         untyped = isinstance(value, list | tuple | int)  # Python's 1 is as good a float as 1.0
-        if untyped and not array.size:
+        if not array.size:  # it has no value to be of the wrong type
             return Tensor(name, datatype, np.empty(array.shape, DTYPES[datatype]))
         if _family(found) != _family(datatype) and not (untyped and "INT" in found and datatype in FLOATS):
             raise Mismatch(f"expected datatype {datatype}, the handler returned {found}")
         return Tensor(name, datatype, cast(array, datatype))
     except Mismatch as error:
         raise BadOutput(name, str(error)) from None
+
+
+def _without_transport(tensor: Tensor) -> Tensor:
+    """An input that is returned still says how it came, which is not how it leaves."""
+    try:
+        parameters = to_plain({key: own for key, own in tensor.parameters.items() if key != "binary_data_size"})
+    except Mismatch as error:
+        raise BadOutput(tensor.name, f"its parameters: {error}") from None
+    return Tensor(tensor.name, tensor.datatype, tensor.data, parameters)
+
+
+def to_input(name: str, value: Any) -> Tensor:
+    """Likewise, for a request that is made in this process."""
+    try:
+        return to_tensor(name, value)
+    except BadOutput as error:
+        problem = (
+            error.message.partition(": ")[2].replace("the handler returned", "got").replace(": return Ragged(rows)", "")
+        )
+        raise InvalidRequest(f"input {show(name)}: {problem}") from None
 
 
 def to_array(value: Any) -> Array:

@@ -3,8 +3,9 @@
 import builtins
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 from .errors import InvalidRequest, show
@@ -53,22 +54,46 @@ def _parse_strings(value: object) -> tuple[str, ...]:
     return tuple(map(_parse_str, value))
 
 
-_TYPES: dict[type, tuple[str, Any]] = {
+def _parse_numbers(parse: Callable[[Any], Any], value: object) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        value = json.loads(value)
+    return tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
+
+
+def _parse_dict(value: object) -> dict[str, Any]:
+    """Through its JSON text: that checks it, and each request gets a copy of its own."""
+    parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+    if not isinstance(parsed, dict):
+        raise ValueError
+    return parsed
+
+
+_TYPES: dict[object, tuple[str, Any]] = {
     bool: ("true or false", parse_bool),
     int: ("a whole number", _parse_int),
     float: ("a finite number", _parse_float),
     str: ("a string", _parse_str),
-    list: ("a string or a list of strings", _parse_strings),
-    tuple: ("a string or a list of strings", _parse_strings),
+    **dict.fromkeys((list, tuple, list[str]), ("a string or a list of strings", _parse_strings)),
+    list[int]: ("a list of whole numbers", partial(_parse_numbers, _parse_int)),
+    list[float]: ("a list of finite numbers", partial(_parse_numbers, _parse_float)),
+    dict: ("an object", _parse_dict),
 }
+_NUMERIC = (int, float, list[int], list[float])
+
+
+def _type_of(default: object, declared: Any) -> Any:
+    kind = declared or type(default)
+    kinds = set(map(type, default)) if kind in (list, tuple) and isinstance(default, list | tuple) else set()
+    return list[int] if kinds == {int} else list[float] if kinds and kinds <= {int, float} else kind
 
 
 @dataclass(frozen=True)
 class Param:
-    """A request parameter: a bool, int, float, str, or list of strings (which arrives as a tuple).
+    """A request parameter: a bool, int, float, str, dict, or list of strings or numbers (which arrives as a tuple).
 
     Requests that differ in it are run apart, unless it is `per_row`. With `input`, that input's parameters are
-    read first, then the request's. A default of None needs a `type`.
+    read first, then the request's. A default of None needs a `type`, as does an empty list of
+    numbers: `list[float]`.
     """
 
     default: Any
@@ -81,12 +106,12 @@ class Param:
     type: builtins.type | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "type", self.type or type(self.default))
+        object.__setattr__(self, "type", _type_of(self.default, self.type))
         if self.type not in _TYPES:
             raise TypeError(
-                f"Param({self.default!r}): expected a bool, int, float, str or list of strings, or None with type=..."
+                f"Param({self.default!r}): expected a bool, int, float, str, dict or list, or None with type=..."
             )
-        if self.type not in (int, float) and (self.minimum, self.maximum) != (None, None):
+        if self.type not in _NUMERIC and (self.minimum, self.maximum) != (None, None):
             raise TypeError(f"Param({self.default!r}): only numbers can have a minimum or a maximum")
         if self.default is not None:
             try:
@@ -98,7 +123,9 @@ class Param:
         value = request.inputs[self.input].parameters.get(name) if self.input in request.inputs else None
         if value is None:
             value = request.parameters.get(name)
-        return self.default if value is None else self._check(name, value)
+        if value is None:
+            return _parse_dict(self.default) if type(self.default) is dict else self.default
+        return self._check(name, value)
 
     def _check(self, name: str, given: object) -> Any:
         assert self.type is not None
@@ -108,11 +135,12 @@ class Param:
         except (ValueError, TypeError, OverflowError, RecursionError):
             pass
         else:
+            numbers = value if type(value) is tuple else (value,)
             if self.choices is not None and value not in self.choices:
                 expected = f"one of {show(list(self.choices))}"
-            elif self.minimum is not None and value < self.minimum:
+            elif self.minimum is not None and min(numbers, default=self.minimum) < self.minimum:
                 expected = f"at least {self.minimum}"
-            elif self.maximum is not None and value > self.maximum:
+            elif self.maximum is not None and max(numbers, default=self.maximum) > self.maximum:
                 expected = f"at most {self.maximum}"
             else:
                 return value

@@ -25,9 +25,11 @@ from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHa
 from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.codecs.rest import encode_tensor
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
-from v2serve.envelopes.outputs import to_tensor
+from v2serve.envelopes.isolation import in_this_process
+from v2serve.envelopes.outputs import to_input
 
 from . import stock_server
+from .blame import fails_every_request, is_no_fault_of_the_input
 from .handler import Handler, overrides, precision_of, stages_of
 from .stages import Stages
 
@@ -42,8 +44,12 @@ class Entry:
     """An archive's `handle` function. It is called first with no data, to load."""
 
     envelope: KServeV2Envelope
+    handler: Handler | None
     stages: Stages | None
     """None where the handler takes whole windows: it was made for stock TorchServe, or has its own `handle`."""
+
+    is_on_trial = False
+    """`pack` sets it, to refuse what a server gives the benefit of the doubt."""
 
     def __init__(self) -> None:
         stock_server.stand_aside()
@@ -71,7 +77,7 @@ class Entry:
         model_dir = Path(context.system_properties["model_dir"])
         info = ArchiveInfo.parse((model_dir / INFO_FILE).read_text(encoding="utf-8"))
         try:
-            self.envelope, self.stages = _load(info, model_dir, context)
+            self.envelope, self.handler = in_this_process(_load, info, model_dir, context, self.is_on_trial)
         except (Exception, SystemExit) as error:
             if report := info.serving.get("error_file"):  # TorchServe itself would only say that a worker died
                 reason = explain(error).encode(errors="backslashreplace")
@@ -80,6 +86,7 @@ class Entry:
                 draft.replace(report)
                 raise _NotLoaded(reason.decode()) from error
             raise
+        self.stages = stages_of(self.handler) if self.handler and not overrides(self.handler, "handle") else None
         return None
 
 
@@ -122,12 +129,13 @@ def _reseed() -> None:
     np.random.seed()
 
 
-def _load(info: ArchiveInfo, model_dir: Path, context: Any) -> tuple[KServeV2Envelope, Stages | None]:
+def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tuple[KServeV2Envelope, Handler | None]:
     context.model_name = info.serving.get("name", context.model_name)
     limits: dict[str, Any] = {
         "max_request_bytes": info.serving.get("max_request_bytes", DEFAULT_MAX_REQUEST_BYTES),
         "max_response_bytes": info.serving.get("max_response_bytes") or stock_server.max_response_bytes(),
     }
+    limits |= {key: info.serving[key] for key in ("max_request_strings", "max_request_tensors") if key in info.serving}
     if packages := info.serving.get("packages"):
         sys.path.insert(1, packages)
     if threads := info.serving.get("threads"):
@@ -135,24 +143,25 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any) -> tuple[KServeV2Env
     found = find_handler(info.handler, model_dir)
     if not is_native(found):
         gpu_id = context.system_properties.get("gpu_id")
-        metadata = {"device": "cpu" if gpu_id is None else f"cuda:{gpu_id}", "reads_headers": True}
         batching = (context.model_yaml_config or {}).get("batching")
+        retry = not isinstance(batching, dict) or batching.get("retry") is not False
+        metadata = {"device": "cpu" if gpu_id is None else f"cuda:{gpu_id}", "reads_headers": True, "retry": retry}
         stock = StockHandlerEnvelope(
             _load_stock(found, context),
             batch_multi_input=info.batch_multi_input,
             describe=lambda: metadata,
-            retry=not isinstance(batching, dict) or batching.get("retry") is not False,
+            retry=retry,
             **limits,
         )
         return stock, None
     handler = found()
     handler.initialize(context)
-    example = _warm_up(handler, context)
+    example = _warm_up(handler, context, strict)
     stages = stages_of(handler)
-    metadata = stages.signature.describe()
+    metadata = {**stages.signature.describe(), "retry": handler.retry}
     metadata |= {"device": str(handler.device), "precision": precision_of(handler).name, "example": _as_json(example)}
     envelope = KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
-    return envelope, None if overrides(handler, "handle") else stages
+    return envelope, handler
 
 
 def _load_stock(found: Any, context: Any) -> Callable[[Any, Any], Any]:
@@ -164,10 +173,10 @@ def _load_stock(found: Any, context: Any) -> Callable[[Any, Any], Any]:
     return instance.handle  # type: ignore[no-any-return]
 
 
-def _warm_up(handler: Handler, context: Any) -> Request | None:
+def _warm_up(handler: Handler, context: Any, strict: bool) -> Request | None:
     """Returns the request, if it was answered."""
     if handler.example is not None:
-        inputs = {name: to_tensor(name, value) for name, value in handler.example.items()}
+        inputs = {name: to_input(name, value) for name, value in handler.example.items()}
     elif handler.inputs and handler.retry:  # a handler with side effects is not run on made-up data
         inputs = stages_of(handler).signature.made_up_inputs()
     else:
@@ -175,7 +184,8 @@ def _warm_up(handler: Handler, context: Any) -> Request | None:
     request = Request(inputs, "warm-up", dict(handler.example_parameters))
     (result,) = handler.handle([request], context)
     if isinstance(result, BaseException):
-        if handler.example is not None or isinstance(result, CODE_FAULTS):
+        is_certain = is_no_fault_of_the_input if strict else fails_every_request
+        if handler.example is not None or isinstance(result, CODE_FAULTS) or is_certain(handler, result):
             raise result
         logger.warning(
             "model %s was not warmed up, as a made-up request failed with %s. Give the handler an `example`.",

@@ -62,6 +62,8 @@ class Handler:
         self.load()
 
         limits = _limits(self.batching, settings.get("batching") or {})
+        if accepted := vars(self).get("_Handler__accepted_rows"):
+            limits = limits.within(accepted)
         self.retry = self.retry and limits.retry
         self.__stages = Stages(self, limits, transfer, self.__precision, overrides(self, "finish"))
 
@@ -78,10 +80,15 @@ def overrides(handler: Handler, method: str, base: type = Handler) -> bool:
     return getattr(getattr(handler, method), "__func__", None) is not getattr(base, method)
 
 
-# These two are functions so that a subclass has every name to itself.
+# These are functions so that a subclass has every name to itself.
 def stages_of(handler: Handler) -> Stages:
     stages: Stages = vars(handler)["_Handler__stages"]
     return stages
+
+
+def accept_only(handler: Handler, row_counts: Sequence[int]) -> None:
+    """For `load`, whatever the YAML's limits say: other counts are filled up to one of these."""
+    vars(handler)["_Handler__accepted_rows"] = row_counts
 
 
 def precision_of(handler: Handler) -> Precision:

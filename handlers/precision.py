@@ -19,7 +19,7 @@ class Precision:
     on_gpu: bool = False
     follows_checkpoint: bool = False
     converted: bool = False
-    """The weights are in it, so `forward` needs no autocast."""
+    """The whole model is in it, so `forward` needs no autocast."""
 
     @classmethod
     def choose(cls, setting: object, on_gpu: bool, model_dir: Path) -> "Precision":

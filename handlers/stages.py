@@ -14,7 +14,8 @@ from v2serve.batching.steps import StepLoop
 from v2serve.batching.transfer import Transfer
 from v2serve.common.settings import Limits
 from v2serve.envelopes import InvalidRequest, Request, Response
-from v2serve.envelopes.isolation import HANDLER_FAULTS
+from v2serve.envelopes.errors import BadOutput, Kind, V2Error
+from v2serve.envelopes.isolation import HANDLER_FAULTS, in_this_process
 from v2serve.envelopes.outputs import DEFAULT_OUTPUT, as_response, is_mapping
 from v2serve.envelopes.signature import Signature, empty_output
 from v2serve.envelopes.stats import current_stats
@@ -57,7 +58,9 @@ class Stages:
     def prepare(self, request: Request) -> Job:
         try:
             request = self.signature.bind(request)
-            return make_job(request, self._handler.prepare(request), self._splitting, self.signature.batched)
+            return make_job(
+                request, in_this_process(self._handler.prepare, request), self._splitting, self.signature.batched
+            )
         except HANDLER_FAULTS as error:
             return Job(request, {}, 0, None, error=error)
 
@@ -65,7 +68,9 @@ class Stages:
         signature, error = self.signature, job.error
         if error is None:
             try:
-                response = as_response(self._handler.finish(job.request, assemble(job)), self._sole_output)
+                response = as_response(
+                    in_this_process(self._handler.finish, job.request, assemble(job)), self._sole_output
+                )
                 return Response(signature.check_outputs(pad_ragged(response.outputs), job.request), response.parameters)
             except HANDLER_FAULTS as raised:
                 error = raised
@@ -73,14 +78,25 @@ class Stages:
         if no_rows and signature.outputs and not isinstance(error, InvalidRequest):
             # Few models or tokenizers run on nothing, but the answer is known.
             return Response({name: empty_output(name, spec) for name, spec in signature.outputs.items()})
-        return error
+        return _with_likely_cause(error, job) if isinstance(error, BadOutput) and signature.batched else error
 
     def _forward(self, batch: Batch) -> Mapping[str, Any]:
         handler = self._handler
         if self._autocast is None:
-            result = handler.forward(batch)
+            result = in_this_process(handler.forward, batch)
         else:
             # The cache of cast weights would be freed under a recorded graph.
             with torch.autocast(handler.device.type, self._autocast, cache_enabled=False):
-                result = handler.forward(batch)
+                result = in_this_process(handler.forward, batch)
         return result if is_mapping(result) else {self._sole_output: result}
+
+
+def _with_likely_cause(error: BadOutput, job: Job) -> BaseException:
+    """Rows that are missing or too many in an output were often so from `prepare` on."""
+    sent = {tensor.shape[0] for tensor in job.request.inputs.values() if tensor.shape}
+    if len(sent) != 1 or job.rows in sent or not job.rows:
+        return error
+    cause = f"prepare returned {job.rows} rows for a request of {sent.pop()}: the first axis of each value must be rows"
+    blamed = V2Error(Kind.INTERNAL, f"{cause}. It showed in {error.message}")
+    blamed.__cause__ = error
+    return blamed

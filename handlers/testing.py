@@ -1,6 +1,5 @@
 """Runs a handler in this process, through the real envelope and batching, with no server."""
 
-import json
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from types import SimpleNamespace
@@ -8,14 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from v2serve.envelopes import KServeV2Envelope, Response, V2Error
-from v2serve.envelopes.client import encode_request, readable
-from v2serve.envelopes.codecs.rest import decode_reply
-from v2serve.envelopes.errors import Kind
-from v2serve.envelopes.messages import Reply
-from v2serve.envelopes.outputs import to_tensor
+from v2serve.envelopes import Response, V2Error
 
 from .handler import Handler
+from .in_process import answer_together, check_batching
 
 __all__ = ["Harness"]
 
@@ -39,12 +34,11 @@ class Harness:
             model_yaml_config=settings,
         )
         self.handler.initialize(self._context)
-        self._envelope = KServeV2Envelope(self.handler.handle, max_response_bytes=1 << 62)
 
     def infer(
         self, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = ()
     ) -> dict[str, np.ndarray[Any, Any]]:
-        """One request's outputs. Raises the V2Error that a client would get."""
+        """One request's outputs. Raises the V2Error that a client would get, from the hook's own exception."""
         (result,) = self.infer_batch([{"inputs": inputs, "parameters": parameters, "outputs": outputs}])
         if isinstance(result, V2Error):
             raise result
@@ -52,21 +46,13 @@ class Harness:
 
     def infer_batch(self, requests: Sequence[Mapping[str, Any]]) -> list[Response | V2Error]:
         """Several requests in one window, each a dict of `infer`'s arguments. Errors are returned in their place."""
-        encoded = [
-            encode_request(
-                [to_tensor(name, value) for name, value in request["inputs"].items()],
-                request.get("parameters"),
-                request.get("outputs", ()),
-            )
-            for request in requests
-        ]
-        replies, stats = self._envelope.answer([body for body, _ in encoded], [h for _, h in encoded], self._context)
+        results, stats = answer_together(self.handler, self._context, requests)
         self.forwards = [rows for _, rows, _, _ in stats.forwards]
-        return [_read(reply) for reply in replies]
+        return results
 
+    def check_batching(self, requests: Sequence[Mapping[str, Any]] | None = None) -> list[str]:
+        """Runs requests alone and then together, and returns a warning for each output that differs.
 
-def _read(reply: Reply) -> Response | V2Error:
-    if reply.status != 200:
-        return V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
-    tensors, parameters = decode_reply(reply.body, reply.json_length)
-    return Response({name: readable(tensor) for name, tensor in tensors.items()}, parameters)
+        They are as for `infer_batch`, and by default made up. A handler with `retry = False` is not run.
+        """
+        return check_batching(self.handler, self._context, requests)

@@ -14,6 +14,7 @@ import uvloop
 from v2serve.archives.server_config import ServerConfig, read_server_config
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
+from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
 from .api.grpc_api import GrpcApi
 from .api.prometheus import scrape
@@ -28,7 +29,7 @@ from .models.metrics import Metrics
 from .models.repository import Repository
 from .models.store import Store
 from .options import Options, StartError
-from .process import configure_logging, suit_any_user
+from .process import allow_connections, configure_logging, suit_any_user
 from .transport.grpc_calls import GrpcPort
 from .transport.http1 import HttpPort
 from .transport.limits import SizeLimits
@@ -88,6 +89,7 @@ class _Server:
             HttpPort(RestApi(repository)),
             GrpcPort(GrpcApi(repository).methods(), lambda: repository.limits),
             HttpPort(partial(scrape, self._metrics)),
+            allow_connections(self._options.max_connections),
         )
         engine = self._engine()
         await listeners.start()
@@ -127,8 +129,9 @@ class _Server:
             sources = self._store.scan() if config.named is None else self._store.named(config.named)
         except OSError as error:
             raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
-        request_bytes = self._repository.limits.request_bytes
-        loader = Loader(engine, self._children, self._options, config, self._machine, request_bytes)
+        loader = Loader(
+            engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
+        )
         await self._repository.open(loader, sources)
         print_banner(self._repository.models, addresses, self._options.engine, self._machine.gpu_problem)
         gc.collect()
@@ -154,6 +157,8 @@ class _Server:
         return SizeLimits(
             options.max_request_bytes or self._config.counts.get("max_request_size") or DEFAULT_MAX_REQUEST_BYTES,
             options.max_queue_bytes or min(MAX_DEFAULT_QUEUE_BYTES, self._machine.memory // 4),
+            options.max_request_strings or DEFAULT_MAX_STRINGS,
+            options.max_request_tensors or DEFAULT_MAX_TENSORS,
         )
 
     def _addresses(self) -> Addresses:

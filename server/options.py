@@ -23,5 +23,8 @@ class Options:
     workers: int | None = None
     max_request_bytes: int | None = None
     max_queue_bytes: int | None = None
+    max_request_strings: int | None = None
+    max_request_tensors: int | None = None
+    max_connections: int | None = None
     drain_delay: float = 1.0
     wait_for_store: bool = False

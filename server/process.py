@@ -3,11 +3,20 @@
 import logging
 import os
 import pwd
+import resource
+from contextlib import suppress
 from pathlib import Path
+
+from v2serve.common.logs import keep_lines_honest
+
+_WANTED_FILES = 65536
+_MAX_RESERVED_FILES = 4096
 
 
 def configure_logging() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(keep_lines_honest)
     logging.getLogger("v2serve").setLevel(logging.INFO)
 
 
@@ -19,3 +28,16 @@ def suit_any_user(scratch: Path) -> None:
         os.environ.setdefault("USER", "v2serve")
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
         os.environ["HOME"] = str(scratch)
+
+
+def allow_connections(wanted: int | None) -> int:
+    """Raises the limit on open files. Returns how many may be connections: the rest start workers and load models."""
+    soft, hard = (own if own >= 0 else 1 << 20 for own in resource.getrlimit(resource.RLIMIT_NOFILE))
+    raised = min(hard, max(soft, _WANTED_FILES, (wanted or 0) + _MAX_RESERVED_FILES))
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        soft = raised
+    allowed = soft - min(soft // 4, _MAX_RESERVED_FILES)
+    if wanted and wanted > allowed:
+        logging.getLogger("v2serve").warning("the limit of %d open files leaves room for %d connections", soft, allowed)
+    return min(wanted or min(allowed, _WANTED_FILES), allowed)

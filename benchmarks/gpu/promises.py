@@ -42,7 +42,7 @@ def same_alone_and_in_a_batch(port: int, case: Case, plain: Plain, tolerance: fl
 
 def recovers_from_an_assert(port: int) -> str:
     status = ask(port, "faulty", "x", np.array([100]), "y")
-    assert status in (500, 503), f"an index out of range gave {status}"
+    assert status == 500, f"an index out of range gave {status}"
     started = time.monotonic()
     answer = ask(port, "faulty", "x", np.array([7]), "y")  # it waits in the queue for the new worker
     assert np.array_equal(answer, [21]), f"after the assert: {answer}"

@@ -18,8 +18,11 @@ import numpy as np
 
 from v2serve.envelopes.datatypes import FLOATS, INTEGER_RANGES, Array, cast, misfit, objects
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Buffer
 from v2serve.envelopes.shapes import MAX_RANK, resolve_shape
+
+from .json_census import check_counts
 
 try:
     import orjson
@@ -84,6 +87,10 @@ class JsonBody:
 
     def parse(self) -> Any:
         """The body as plain values, but for tensor data that was read straight into arrays."""
+        limits = active_limits.get()
+        check_counts(self.outline, limits, limits.lists)
+        if len(self._text) > limits.lists and sum(self._text.count(b"[", *span) for span in self.spans) > limits.lists:
+            raise limits.too_many_lists(limits.lists)
         if FAST and len(self.outline) <= _MAX_OUTLINE_BYTES:
             try:
                 return self._parse_fast()
@@ -93,6 +100,8 @@ class JsonBody:
 
     def numbers(self, index: int, datatype: str) -> _Numbers | list[Any] | None:
         """One of the lists, for `decode_data`. None where only `parse` can tell."""
+        if len(self._text) > active_limits.get().lists:
+            return None
         try:
             return _read_numbers(self._text, *self.spans[index], datatype)
         except _NOT_VOUCHED_FOR:
@@ -156,6 +165,7 @@ def _flatten(values: list[Any]) -> tuple[list[Any], list[int] | None]:
 
 
 def _texts(values: list[Any]) -> Array:
+    active_limits.get().check_strings(len(values))
     elements = []
     for value in values:
         if not isinstance(value, str):
@@ -202,8 +212,11 @@ def _cut_out_numbers(text: bytes) -> tuple[bytes, list[tuple[int, int]]]:
     """Puts a marker in the place of each list of numbers under a "data" key."""
     spans: list[tuple[int, int]] = []
     rest = []
-    position = kept_from = 0
+    position = kept_from = seen = 0
+    limits = active_limits.get()
     while found := _DATA_LIST.search(text, position):
+        if (seen := seen + 1) > limits.fields:
+            raise limits.too_many_strings()
         position = found.end()
         start = position - 1
         # A list of numbers ends before the next quote or brace. A list of texts has no end there, and stays.

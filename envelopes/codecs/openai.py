@@ -12,9 +12,11 @@ import numpy as np
 
 from v2serve.envelopes.datatypes import cast, objects
 from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
 
 from . import Codec, Served
+from .json_census import check_counts
 from .json_writer import dumps, encode_data
 
 MAX_INPUTS = 2048
@@ -60,7 +62,9 @@ def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Reques
         if not isinstance(value, int) or abs(value) >= 1 << 63:
             expected = "a count" if key == "dimensions" else "a boolean"
             raise _BadField(key, f'expected "{key}" as {expected}, got {show(value)}')
-    request = Request({"text": _texts(fields.get("input"))}, None, options, {"embedding": {}})
+    texts = _texts(fields.get("input"))
+    active_limits.get().check_strings(texts.data.size)
+    request = Request({"text": texts}, None, options, {"embedding": {}})
     return request, partial(_encode, encoding)
 
 
@@ -75,8 +79,10 @@ def refuse(error: V2Error) -> Reply:
 
 
 def _parse(body: Buffer) -> dict[str, Any]:
+    limits = active_limits.get()
+    check_counts(body := bytes(body), limits, most_lists=limits.strings)
     try:
-        fields = json.loads(bytes(body))
+        fields = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise _BadField(None, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):

@@ -1,8 +1,7 @@
 """The gRPC codec: serialized ModelInferRequest in, serialized ModelInferResponse out."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,20 +10,22 @@ from google.protobuf.message import DecodeError
 
 from v2serve.envelopes.datatypes import Array, cast, objects, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.limits import RequestLimits, active_limits
 from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, Tensor
 from v2serve.envelopes.shapes import parse_shape, resolve_shape
 
 from . import Codec
 from .descriptors import message_class
+from .protobuf_fields import MODEL_NAME, MODEL_VERSION, RAW_INPUT_CONTENTS, check_nested, top_fields
 from .raw import decode_raw, encode_raw
 
 _InferRequest = message_class("ModelInferRequest")
 _InferResponse = message_class("ModelInferResponse")
-_MODEL_NAME, _MODEL_VERSION, _RAW_INPUT_CONTENTS = 1, 2, 7
 _NOT_A_REQUEST = "the body is not a ModelInferRequest"
 # Below this, letting protobuf copy the tensors is quicker than stepping around them in Python.
 _MIN_BYTES_TO_SCAN = 32 << 10
-_MAX_FIELDS_TO_SCAN = 4096
+
+_DEFAULT_LIMITS = RequestLimits()
 
 _TYPED_FIELDS: dict[str, tuple[str, Any]] = {
     "BOOL": ("bool_contents", np.bool_),
@@ -38,10 +39,10 @@ _TYPED_FIELDS: dict[str, tuple[str, Any]] = {
 }
 
 
-def read_route(pieces: list[Buffer]) -> tuple[str, str]:
+def read_route(pieces: list[Buffer], limits: RequestLimits = _DEFAULT_LIMITS) -> tuple[str, str]:
     """The model's name and version, without copying a large request's tensors."""
-    body = pieces[0] if len(pieces) == 1 else _before_last_tensor(pieces) or b"".join(pieces)
-    message, _ = _parse(body, keep=(_MODEL_NAME, _MODEL_VERSION))
+    body = pieces[0] if len(pieces) == 1 else b"".join(pieces)
+    message, _ = _parse(body, limits, only_route=True)
     return message.model_name, message.model_version
 
 
@@ -49,7 +50,9 @@ def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
     """The request, and the encoder that answers in the form it was asked in."""
     if not isinstance(body, Buffer):
         raise InvalidRequest(_NOT_A_REQUEST)
-    message, raw = _parse(body)
+    limits, strings = active_limits.get(), 0
+    message, raw = _parse(body, limits)
+    limits.check_tensors(max(len(message.inputs), len(message.outputs)))
     entries = message.inputs[:]  # a list, which is quicker to walk than protobuf's own container
     if not entries:
         raise InvalidRequest("expected at least one tensor in inputs")
@@ -65,6 +68,8 @@ def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
             data = _decode_contents(entry, datatype, raw[index] if raw else None)
         except Mismatch as error:
             raise InvalidRequest(f"input {show(name)}: {error}") from None
+        if datatype == "BYTES":
+            limits.check_strings(strings := strings + data.size)
         inputs[name] = Tensor(name, datatype, data, _read_parameters(entry.parameters))
     outputs: dict[str, Parameters] = {}
     for entry in message.outputs[:]:
@@ -130,60 +135,22 @@ def _write_parameter(parameter: Any, value: Any) -> None:
         parameter.string_param = value if isinstance(value, str) else json.dumps(value)
 
 
-def _parse(body: Buffer, keep: tuple[int, ...] | None = None) -> tuple[Any, list[Buffer]]:
+def _parse(body: Buffer, limits: RequestLimits, only_route: bool = False) -> tuple[Any, list[Buffer]]:
     """The message, and its raw contents: views of the body, where that is large."""
     try:
-        if len(body) >= _MIN_BYTES_TO_SCAN:
-            view = memoryview(body).toreadonly()
-            fields = list(_scan(view))
-            if fields and fields[-1][3] == len(view):
-                raw: list[Buffer] = [
-                    view[value:end] for number, _, value, end in fields if number == _RAW_INPUT_CONTENTS
-                ]
-                rest = (
-                    view[start:end]
-                    for number, start, _, end in fields
-                    if number in (keep or range(_RAW_INPUT_CONTENTS))
-                )
-                return _InferRequest.FromString(b"".join(rest)), raw
-        message = _InferRequest.FromString(body if isinstance(body, bytes) else bytes(body))
+        if len(body) < _MIN_BYTES_TO_SCAN:
+            message = _InferRequest.FromString(body if isinstance(body, bytes) else bytes(body))
+            return message, [] if only_route else message.raw_input_contents[:]
+        fields = top_fields(view := memoryview(body).toreadonly(), limits)
+        if fields[-1][3] != len(view):
+            raise DecodeError
+        if not only_route:
+            check_nested(view, fields, limits)
+        kept = {MODEL_NAME, MODEL_VERSION} if only_route else {field[0] for field in fields} - {RAW_INPUT_CONTENTS}
+        message = _InferRequest.FromString(b"".join(view[start:end] for n, start, _, end in fields if n in kept))
+        return message, [view[value:end] for number, _, value, end in fields if number == RAW_INPUT_CONTENTS]
     except (DecodeError, IndexError, UnicodeDecodeError):
         raise InvalidRequest(_NOT_A_REQUEST) from None
-    return message, [] if keep else message.raw_input_contents[:]
-
-
-def _before_last_tensor(pieces: list[Buffer]) -> Buffer | None:
-    """All the other fields, in the usual case that raw contents run from the first piece to the end."""
-    first = memoryview(pieces[0] if pieces else b"")
-    with suppress(DecodeError, IndexError):
-        number, start, _, end = list(_scan(first))[-1]
-        if number == _RAW_INPUT_CONTENTS and end == sum(map(len, pieces)):
-            return first[:start]
-    return None
-
-
-def _scan(view: memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """Each top-level field's number, start, value's start and end. Stops early at anything unusual."""
-    position = 0
-    for _ in range(_MAX_FIELDS_TO_SCAN):
-        if position >= len(view):
-            return
-        tag, after_tag = _varint(view, position)
-        if tag & 7 != 2:  # every field that the request defines is length-delimited
-            return
-        length, value = _varint(view, after_tag)
-        yield tag >> 3, position, value, value + length
-        position = value + length
-
-
-def _varint(view: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        byte = view[position + index]
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, position + index + 1
-    raise DecodeError
 
 
 CODEC = Codec(lambda body, headers, model: decode_request(body))

@@ -6,6 +6,7 @@ import numpy as np
 
 from v2serve.envelopes.datatypes import DTYPES, Array, objects
 from v2serve.envelopes.errors import Mismatch
+from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Buffer
 from v2serve.envelopes.shapes import resolve_shape
 
@@ -35,8 +36,10 @@ def encode_raw(array: Array) -> bytes:
 def _split_elements(buffer: Buffer) -> list[bytes]:
     view = memoryview(buffer)
     elements: list[bytes] = []
-    position = 0
+    position, limits = 0, active_limits.get()
     while position < len(view):
+        if len(elements) == limits.strings:
+            raise limits.too_many_strings()
         start = position + _LENGTH.size
         if start > len(view) or (position := start + _LENGTH.unpack_from(view, position)[0]) > len(view):
             raise Mismatch(

@@ -5,6 +5,7 @@ from typing import Any
 
 from v2serve.envelopes.datatypes import Array, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Answer, Buffer, Parameters, Reply, Request, Tensor
 from v2serve.envelopes.params import parse_bool
 from v2serve.envelopes.shapes import parse_shape
@@ -121,7 +122,7 @@ def _split(body: Buffer, json_length: str | None) -> tuple[JsonBody, memoryview]
 
 
 def _decode_tensors(entries: object, role: str, tail: _Tail) -> dict[str, Tensor]:
-    tensors = {}
+    tensors, strings = {}, 0
     for name, entry in _named_entries(entries, role):
         parameters = _parameters(entry, role, name)
         try:
@@ -130,6 +131,8 @@ def _decode_tensors(entries: object, role: str, tail: _Tail) -> dict[str, Tensor
             data = _decode_tensor_data(entry, datatype, tail if binary else None)
         except Mismatch as error:
             raise InvalidRequest(f"{role} {show(name)}: {error}") from None
+        if datatype == "BYTES":
+            active_limits.get().check_strings(strings := strings + data.size)
         tensors[name] = Tensor(name, datatype, data, parameters, not binary)
     if tail.left:
         raise InvalidRequest(
@@ -159,6 +162,7 @@ def _named_entries(entries: object, role: str) -> Iterable[tuple[str, dict[str, 
         return ()
     if not isinstance(entries, list):
         raise InvalidRequest(f'expected "{role}s" as a list, got {show(entries)}')
+    active_limits.get().check_tensors(len(entries))
     named: dict[str, dict[str, Any]] = {}
     for index, entry in enumerate(entries):
         if not isinstance(entry, dict):

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from v2serve.batching.plan import round_length
+from v2serve.batching.plan import round_width
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Response, Spec
-from v2serve.handlers.handler import precision_of
+from v2serve.handlers.handler import overrides, precision_of
 
 from .halving import weights_dtype
 from .packed_encoder import TokenRows, encode_packed, packed_attention
 from .prepack import keep_few_kernels, prepack
-from .pretrained import read_options, require, tokenize
+from .pretrained import ignores_padding, read_options, require
 from .sentence_model import SentenceModel
+from .tokens import tokenize
 
 require("transformers", "transformers")
 
@@ -37,14 +38,17 @@ class EmbeddingHandler(Handler):
             probe = torch.ones(1, 2, dtype=torch.int64, device=self.device)
             width = self.model(probe, probe.bool()).shape[1]
         on_gpu, longest = precision_of(self).on_gpu, self.model.max_length
-        self._attend = packed_attention(self.model.transformer, on_gpu) if options["unpad"] else None
+        # A subclass's own hooks expect padded rows.
+        as_made = not any(overrides(self, hook, EmbeddingHandler) for hook in ("prepare", "forward"))
+        self._attend = packed_attention(self.model.transformer, on_gpu) if options["unpad"] and as_made else None
         self.unpadded = self._attend is not None
         if self.unpadded and not on_gpu:
             fitting = _CPU_ACTIVATIONS // self.model.transformer.config.hidden_size
             self.batching = {"max_tokens": max(_MIN_CPU_TOKENS, fitting), **self.batching}
-        elif on_gpu and not self.unpadded and round_length(longest) > longest:  # a graph must not pad past the model
+        elif on_gpu and not self.unpadded and round_width(longest) > longest:  # a graph must not pad past the model
             self.batching = {"length_buckets": [*range(16, longest, 16), longest], **self.batching}
         self._pad = self.model.tokenizer.pad_token_id or 0
+        self._can_pad = self.unpadded or ignores_padding(self.model.transformer, self._pad)
         self.outputs = {"embedding": Spec("FP32", [-1, -1])}  # `dimensions` sets the second axis
         self.params = {
             "normalize": Param(self.model.normalizes, per_row=True),
@@ -68,7 +72,12 @@ class EmbeddingHandler(Handler):
             vectors = self.model.pool(encode_packed(self.model.transformer, self._attend, ids, rows), rows)
             return {"embedding": vectors.float(), "tokens": rows.lengths}
         mask = batch.mask("ids")
-        return {"embedding": self.model(ids, mask).float(), "tokens": mask.sum(1)}
+        lengths = mask.sum(1)
+        if self._can_pad:
+            return {"embedding": self.model(ids, mask).float(), "tokens": lengths}
+        alike = {length: (lengths == length).nonzero()[:, 0] for length in set(lengths.tolist())}
+        vectors = torch.cat([self.model(ids[own, :length], mask[own, :length]) for length, own in alike.items()])
+        return {"embedding": vectors[torch.cat(list(alike.values())).argsort()].float(), "tokens": lengths}
 
     def finish(self, request: Request, outputs: dict[str, Any]) -> Response:
         # In numpy, whose calls cost a fraction of torch's.

@@ -62,6 +62,12 @@ class Exported:
         return len(firsts) == 1 and None not in firsts
 
     @property
+    def min_rows(self) -> int:
+        """An export says 2 where it means any."""
+        least = self._bounds(next(iter(self._inputs.values())).shape[0])[0]
+        return least if least > 2 else 1
+
+    @property
     def max_rows(self) -> int | None:
         return self._bounds(next(iter(self._inputs.values())).shape[0])[1]
 

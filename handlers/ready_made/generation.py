@@ -8,8 +8,9 @@ import torch
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 
 from .halving import weights_dtype
-from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require, tokenize
+from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require
 from .sampling import Row, Sampler
+from .tokens import tokenize
 
 transformers = require("transformers", "transformers")
 

@@ -18,28 +18,28 @@ def weights_dtype(handler: Handler) -> torch.dtype:
     return precision.half if precision.converted and precision.half else torch.float32
 
 
-def convert_weights(handler: Handler, model: torch.nn.Module, run: Callable[[torch.dtype | None], Any]) -> Any:
-    """For any model, whose code may not suit half weights. Returns the dtype that its inputs now need, if any.
+def convert_weights(handler: Handler, model: torch.nn.Module, run: Callable[[], Any]) -> None:
+    """For any model. Autocast stays on, as its code may do FP32 arithmetic on inputs that a half float cannot hold.
 
-    `run` calls it with inputs cast to a dtype. Unless that gives what autocast does, the weights stay as they were.
+    Unless `run` then gives what it gave before, the weights stay as they were.
     """
     half, precision = weights_dtype(handler), precision_of(handler)
+    precision.converted = False
     if half is torch.float32:
-        return None
+        return
     # Buffers such as rotary frequencies need their precision, unless they stand beside weights, as in a batch norm.
     weighted = [part for part in model.modules() if next(part.parameters(recurse=False), None) is not None]
     tensors = [*model.parameters(), *(buffer for part in weighted for buffer in part.buffers(recurse=False))]
     kept = [(tensor, tensor.data.cpu()) for tensor in tensors if tensor.dtype == torch.float32]
 
     def check() -> None:
-        with torch.autocast(handler.device.type, half, cache_enabled=False):
-            expected = run(None)
+        expected = run()
         with torch.inference_mode(False):
             for tensor, _ in kept:
                 tensor.data = tensor.data.to(half)
-        require_same(run(half), expected, _TOLERANCES[half])
+        require_same(run(), expected, _TOLERANCES[half])
 
-    precision.converted = proves_itself(f"weights in {precision.name}, so under autocast", check)
-    for tensor, original in () if precision.converted else kept:
+    with torch.autocast(handler.device.type, half, cache_enabled=False):
+        is_proven = proves_itself(f"weights in {precision.name}", check)
+    for tensor, original in () if is_proven else kept:
         tensor.data = original.to(tensor.device)
-    return half if precision.converted else None

@@ -24,7 +24,7 @@ class ImageHandler(Handler):
         self.model = load_model(
             "AutoModelForImageClassification", self.model_dir, "image classification", dtype=weights_dtype(self)
         ).to(self.device)
-        if precision_of(self).on_gpu:
+        if precision_of(self).on_gpu and self.batching is ImageHandler.batching:
             self.batching = {"max_rows": 256}
         self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir)
         # A subclass's own hooks expect what the processor makes.

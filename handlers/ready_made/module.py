@@ -6,7 +6,7 @@ import json
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,17 @@ import torch
 
 from v2serve.batching.transfer import to_torch
 from v2serve.handlers import Batch, Handler, Request, Spec
-from v2serve.handlers.handler import precision_of
+from v2serve.handlers.handler import accept_only, precision_of
 from v2serve.handlers.precision import Precision, saved_precision
 
 from .exported import Exported, name_outputs, spec_of
 from .halving import convert_weights
 from .prepack import prepack
 from .pretrained import read_options
+from .row_counts import accepted_rows
 
 _WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
+_MOST_ROWS = 1 << 16
 _HOW_TO_DECLARE = "give --config a YAML like  handler: {inputs: {x: {datatype: FP32, shape: [-1, 4]}}}"
 
 
@@ -35,7 +37,6 @@ class ModuleHandler(Handler):
         declared = _specs("inputs", options["inputs"])
         outputs = options["outputs"] or {}
         self.output_names = list(outputs)
-        self._half: torch.dtype | None = None
         precision = precision_of(self)
         self.exported = Exported(weights, self.device) if weights.suffix == ".pt2" else None
         if self.exported:
@@ -50,6 +51,7 @@ class ModuleHandler(Handler):
             self._check_names()
         if isinstance(outputs, Mapping) and outputs:
             self.outputs = _specs("outputs", outputs)
+        self._rows = self._accepted_rows() if self.batched else range(1, 4)
         if precision.follows_checkpoint and (self.exported or not model_file):
             precision.name = "fp32"  # a program runs in the dtypes that it was saved with
         if precision.half:
@@ -72,20 +74,26 @@ class ModuleHandler(Handler):
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         return self._run(batch)
 
+    def _accepted_rows(self) -> Sequence[int]:
+        least, most = (self.exported.min_rows, self.exported.max_rows) if self.exported else (1, None)
+        accepted = accepted_rows(lambda rows: self._run(self._trial(rows)), least, min(most or _MOST_ROWS, _MOST_ROWS))
+        accept_only(self, accepted)
+        return accepted
+
     def _halve(self) -> None:
         if not self.outputs:  # first, so that clients get the datatypes that the model was made with
             self.outputs = self._probe_outputs()
-        inputs = {n: value.to(self.device) for n, value in self.example.items()} if self.example else None
+        convert_weights(self, self.model, lambda: self._run(self._trial(self._rows[:2][-1])))
 
-        def run(half: torch.dtype | None) -> dict[str, Any]:
-            self._half = half
-            return self._run({name: value.clone() for name, value in (inputs or self._made_up(2, 32)).items()})
-
-        self._half = convert_weights(self, self.model, run)
+    def _trial(self, rows: int) -> dict[str, torch.Tensor]:
+        if not (self.exported and self.example):
+            return self._made_up(rows, 32)
+        example = {name: value.to(self.device, copy=True) for name, value in self.example.items()}
+        return (
+            {name: value[:1].repeat_interleave(rows, 0) for name, value in example.items()} if self.batched else example
+        )
 
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if self._half:
-            inputs = {n: own.to(self._half) if own.dtype == torch.float32 else own for n, own in inputs.items()}
         if self.exported:
             positional, keywords = self.exported.arrange(inputs)
         else:
@@ -127,11 +135,14 @@ class ModuleHandler(Handler):
         """Runs made-up inputs of two sizes: an axis that differs between the two is free."""
         try:
             with torch.inference_mode():
-                small, large = (self._run(self._made_up(rows, length)) for rows, length in ((2, 32), (3, 64)))
-            return {
-                name: spec_of(value, [a if a == b else -1 for a, b in zip(value.shape, large[name].shape, strict=True)])
-                for name, value in small.items()
-            }
+                counts = self._rows[:3]
+                sizes = (counts[-2:][0], 32), (counts[-1], 64)
+                small, large = (self._run(self._made_up(*size)) for size in sizes)
+            specs = {}
+            for name, value in small.items():
+                shape = [a if a == b else -1 for a, b in zip(value.shape, large[name].shape, strict=True)]
+                specs[name] = spec_of(value, [-1, *shape[1:]] if self.batched and len(counts) == 1 else shape)
+            return specs
         except Exception as error:
             raise ValueError(
                 f"the model failed on made-up inputs ({type(error).__name__}: {error}): "

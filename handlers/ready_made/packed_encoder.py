@@ -95,10 +95,10 @@ def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
     return next((way for name, way in ways.items() if proves_itself(name, partial(check, way))), None)
 
 
-def encode_packed(encoder: Any, attend: Attention, ids: torch.Tensor, rows: TokenRows) -> torch.Tensor:
+def encode_packed(encoder: Any, attend: Attention, ids: torch.Tensor, rows: TokenRows) -> Any:
     """A vector for each token, from the encoder's own layers."""
     first, heads = encoder.embeddings, (len(ids), encoder.config.num_attention_heads, -1)
-    tokens: torch.Tensor = first.word_embeddings(ids) + first.token_type_embeddings.weight[0]
+    tokens = first.word_embeddings(ids) + first.token_type_embeddings.weight[0]
     tokens = first.LayerNorm(tokens.add_(first.position_embeddings(rows.positions)))
     for layer in encoder.encoder.layer:
         own, after, last = layer.attention.self, layer.attention.output, layer.output

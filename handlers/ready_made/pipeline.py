@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 
 from .halving import weights_dtype
 from .pipeline_tasks import TASKS, check_labels, guess_task, labels_of
-from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require, tokenize
+from .pretrained import context_length, ignores_padding, load_model, load_tokenizer, read_config, read_options, require
+from .tokens import shorten, tokenize
 
 transformers = require("transformers", "transformers")
 
@@ -47,6 +49,9 @@ class PipelineHandler(Handler):
             self.inputs = {"text": Spec("BYTES", [-1], encoding="utf-8")}
             self.example = {"text": [f"What a lovely {tokenizer.mask_token if self.name == 'fill-mask' else 'day'}."]}
         self.pipeline = transformers.pipeline(self.name, model=model, device=self.device, **parts)
+        # Generation pads on the left. An encoder-decoder classifier reads its end token, which the probe lacks.
+        is_probed = not (task.takes_images or config.is_encoder_decoder or self.name == "text-generation")
+        self._can_pad = not is_probed or ignores_padding(model, self.tokenizer.pad_token_id or 0)
         if self.name == "zero-shot-classification":
             if self.pipeline.entailment_id == -1:
                 raise ValueError("zero-shot classification needs a model trained for entailment, like one on MNLI")
@@ -58,7 +63,7 @@ class PipelineHandler(Handler):
     def prepare(self, request: Request) -> Mapping[str, Any]:
         if self.task.takes_images:
             return self._prepare_images(request)
-        texts = request["text"].tolist()
+        texts = shorten(self.tokenizer, request["text"].tolist(), self.context)
         room = request.params["max_new_tokens"] if self.name == "text-generation" else 0
         cuts = self.name not in ("fill-mask", "text-generation")  # as the pipeline itself does
         ids = tokenize(self.tokenizer, texts, self.context and self.context - room, truncate=cuts)
@@ -74,7 +79,7 @@ class PipelineHandler(Handler):
             if (targets := request.params["targets"]) is not None and not any(map(str.strip, targets)):
                 raise InvalidRequest("parameter 'targets': expected at least one word")
         # The pipeline tokenizes again. These ids let the rows be sorted and cut by length.
-        return {"items": request["text"], "ids": Ragged(ids)}
+        return {"items": objects(texts), "ids": Ragged(ids)}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         items = batch["items"].tolist()
@@ -83,9 +88,10 @@ class PipelineHandler(Handler):
         if "candidate_labels" in options:
             options["candidate_labels"] = labels_of(options)
         sequences = len(items) * len(options.get("candidate_labels", [None]))
+        at_once = min(sequences, _MAX_SEQUENCES) if self._can_pad else 1
         results: list[Any] = [None] * len(items)
         for indices in self._calls(items):
-            own = self.pipeline([items[i] for i in indices], batch_size=min(sequences, _MAX_SEQUENCES), **options)
+            own = self.pipeline([items[i] for i in indices], batch_size=at_once, **options)
             unwrapped = self.name == "fill-mask" and len(indices) == 1  # it unwraps a list of one
             for index, result in zip(indices, [own] if unwrapped else own, strict=True):
                 results[index] = result

@@ -4,18 +4,17 @@ import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
 from v2serve.batching.proof import proves_itself, require_same
 from v2serve.common.settings import refuse_unknown_keys
-from v2serve.handlers import InvalidRequest
+
+from .tokens import tokenize as tokenize
+from .tokens import try_backend
 
 # Tokenizers say this, or more, where they have no limit.
 _NO_LIMIT = 1_000_000
-_PROBE_TEXTS = ("What a lovely day.", "", "  Été, 猫 and\tA_B\n🙂 ", "Once upon a time, " * 8)
-_with_proven_backend: WeakSet[Any] = WeakSet()
 
 
 def require(module: str, extra: str) -> Any:
@@ -76,8 +75,7 @@ def load_tokenizer(folder: Path) -> Any:
     tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(folder)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds from no files at all
         raise ValueError("the model has no tokenizer files: save the tokenizer into the same folder")
-    if hasattr(tokenizer, "backend_tokenizer") and proves_itself("the tokenizer's backend", lambda: _check(tokenizer)):
-        _with_proven_backend.add(tokenizer)
+    try_backend(tokenizer)
     return tokenizer
 
 
@@ -86,36 +84,13 @@ def context_length(config: Any, tokenizer: Any) -> int | None:
     return min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
 
 
-def tokenize(tokenizer: Any, texts: list[str], limit: int | None, truncate: bool) -> list[list[int]]:
-    """Token ids, at most `limit` a text: cut to that if `truncate`, else refused."""
-    if not texts:
-        return []
-    encode = _by_backend if tokenizer in _with_proven_backend else _by_wrapper
-    ids = encode(tokenizer, texts, limit + (not truncate) if limit else None)
-    for index, row in enumerate(ids):
-        if limit and len(row) > limit:
-            raise InvalidRequest(f"input 'text': text {index} is longer than the model's {limit} tokens")
-    return ids
+def ignores_padding(model: Any, pad: int) -> bool:
+    """Some models take a mask and still let the padding count, as FNet does. Their rows must run by length."""
 
+    def check() -> None:
+        ids = torch.tensor([[5, 6, 7, 8, 9, *[pad] * 6]], device=model.device)
+        mask = (torch.arange(11, device=model.device) < 5).long()[None]
+        padded, alone = (model(input_ids=ids[:, :n], attention_mask=mask[:, :n])[0] for n in (11, 5))
+        require_same(padded[:, :5] if padded.ndim == 3 else padded, alone, max(1e-3, 8 * torch.finfo(model.dtype).eps))
 
-def _by_wrapper(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
-    options = {"truncation": True, "max_length": limit} if limit else {}
-    encoded = tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)
-    return list(encoded["input_ids"])
-
-
-def _by_backend(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
-    """For a short text, the wrapper costs several times what the tokenising does."""
-    backend = tokenizer.backend_tokenizer
-    # The wrapper sets these for each of its own calls, so they may have changed.
-    backend.enable_truncation(limit, direction=tokenizer.truncation_side) if limit else backend.no_truncation()
-    backend.no_padding()
-    backend.encode_special_tokens = tokenizer.split_special_tokens
-    return [encoded.ids for encoded in backend.encode_batch_fast(texts)]
-
-
-def _check(tokenizer: Any) -> None:
-    """A tokenizer's class may do more to a text than its backend does."""
-    texts = [*_PROBE_TEXTS, *(f"a {special} b" for special in tokenizer.all_special_tokens[:16])]
-    for limit in (None, 12):
-        require_same(_by_backend(tokenizer, texts, limit), _by_wrapper(tokenizer, texts, limit))
+    return proves_itself("padded batches", check)

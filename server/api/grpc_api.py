@@ -17,10 +17,13 @@ from v2serve.envelopes.messages import Buffer
 from v2serve.server.models.admission import Arrived, admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.grpc_calls import Call, Method
+from v2serve.server.transport.inflating import joined
 
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 _REFLECTION_SERVICE = "grpc.reflection.v1alpha.ServerReflection"
 _Health = health_pb2.HealthCheckResponse
+# For every call but inference. The front parses these itself.
+_MAX_SMALL_BYTES = 256 << 10
 
 
 class GrpcApi:
@@ -51,20 +54,24 @@ class GrpcApi:
     async def _infer(self, call: Call) -> bytes:
         repository = self._repository
         pieces = await call.receive_only()
-        model = repository.find(*read_route(pieces))
-        reply = await admit(model, repository.limits, "grpc", Arrived(pieces, call.arrived_at, call.timeout), {})
+        if len(pieces) > 1:
+            pieces = [await joined(pieces)]
+        model = repository.find(*read_route(pieces, repository.limits.of_a_request))
+        reply = await admit(
+            model, repository.limits, "grpc", Arrived(pieces, call.arrived_at, call.timeout, call.connection), {}
+        )
         if reply.status != 200:
             raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
         return reply.body
 
     async def _check_health(self, call: Call) -> bytes:
-        status = self._health(_parse(health_pb2.HealthCheckRequest, await call.receive_only()).service)
+        status = self._health(_parse(health_pb2.HealthCheckRequest, await call.receive_only(_MAX_SMALL_BYTES)).service)
         if status == _Health.SERVICE_UNKNOWN:
             raise V2Error(Kind.NOT_FOUND, "no such service or model")
         return bytes(_Health(status=status).SerializeToString())
 
     async def _watch_health(self, call: Call) -> None:
-        service = _parse(health_pb2.HealthCheckRequest, await call.receive_only()).service
+        service = _parse(health_pb2.HealthCheckRequest, await call.receive_only(_MAX_SMALL_BYTES)).service
         last = None
         while True:
             if (status := self._health(service)) != last:
@@ -86,20 +93,21 @@ class GrpcApi:
 
 
 async def _answer_small(name: str, answer: Callable[[Any], Any], call: Call) -> bytes:
-    fields = answer(_parse(message_class(f"{name}Request"), await call.receive_only()))
+    fields = answer(_parse(message_class(f"{name}Request"), await call.receive_only(_MAX_SMALL_BYTES)))
     if isinstance(fields, Awaitable):
         fields = await fields or {}
     return bytes(message_class(f"{name}Response")(**fields).SerializeToString())
 
 
 async def _reflect(call: Call) -> None:
-    while (message := await call.receive()) is not None:
-        if sum(map(len, call.unsent)) > 1 << 20:
+    while (message := await call.receive(_MAX_SMALL_BYTES)) is not None:
+        if call.connection.unsent > 1 << 20:
             raise V2Error(Kind.TOO_LARGE, "the client asks on, but does not read the answers")
         for reply in _reflection().ServerReflectionInfo(
             [_parse(reflection_pb2.ServerReflectionRequest, message)], None
         ):
             call.send(reply.SerializeToString())
+        await asyncio.sleep(0)  # many may have come in one read
 
 
 @cache

@@ -1,25 +1,24 @@
 """OpenAI's `POST /v1/embeddings`."""
 
-import asyncio
 from dataclasses import replace
 
 from v2serve.envelopes.codecs.openai import read_model_name, refuse
-from v2serve.envelopes.compression import inflate, is_compressed
+from v2serve.envelopes.compression import is_compressed
 from v2serve.envelopes.errors import V2Error
 from v2serve.server.models.admission import Arrived, admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response
-from v2serve.server.transport.limits import Allowance, Claim, too_much_arriving
+from v2serve.server.transport.inflating import inflated, joined
+from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
 # The front scans this body for the model's name, and every other request waits meanwhile.
 MAX_BODY_BYTES = 16 << 20
 
 
 class OpenAiApi:
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, arriving: Allowance) -> None:
         self._repository = repository
-        self._arriving = Allowance()
-        """Until a body is whole, its model is not known."""
+        self._arriving = arriving
 
     async def embeddings(self, request: HttpRequest) -> HttpResponse:
         repository = self._repository
@@ -35,13 +34,13 @@ class OpenAiApi:
         """In one piece."""
         limits, timeout = self._repository.limits, request.timeout
         limit = min(MAX_BODY_BYTES, limits.request_bytes)
-        claim = Claim(self._arriving, replace(limits, request_bytes=limit), too_much_arriving)
+        claim = Claim(self._arriving, replace(limits, request_bytes=limit), refuse_arrival)
         try:
             pieces, _ = await request.read(limit, claim.hold)
-            body = pieces[0] if len(pieces) == 1 else b"".join(pieces)
+            body = await joined(pieces)
             pieces.clear()
             if is_compressed(request.header(b"content-encoding")):
-                body = await asyncio.to_thread(b"".join, inflate(body, limit))
+                body = await inflated(body, limit)
         finally:
             claim.release()
-        return Arrived([body], request.arrived_at, timeout)
+        return Arrived([body], request.arrived_at, timeout, request.connection)

@@ -8,10 +8,12 @@ from functools import lru_cache
 from urllib.parse import unquote
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Buffer
 from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
+from v2serve.server.transport.bodies import Body
 from v2serve.server.transport.http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response, json_response
+from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
 from .openai import OpenAiApi
 
@@ -31,9 +33,11 @@ Route = Callable[..., Awaitable[HttpResponse]]
 class RestApi:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
+        self._arriving = Allowance()
+        """For the bodies whose model is not known until they are whole, or that have none."""
         routes: list[tuple[str, str, Route]] = [
             ("POST", f"{_MODEL}/infer", self._infer),
-            ("POST", "/v1/embeddings", OpenAiApi(repository).embeddings),
+            ("POST", "/v1/embeddings", OpenAiApi(repository, self._arriving).embeddings),
             ("GET", "/v2/health/live", self._live),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "(?:/v2)?", self._server_metadata),
@@ -98,7 +102,7 @@ class RestApi:
         return json_response(self._repository.model_metadata(name, version))
 
     async def _index(self, request: HttpRequest) -> HttpResponse:
-        chunks, _ = await request.read(1 << 16)
+        chunks = await self._read_whole(request, 1 << 16)
         try:
             only_ready = json.loads(b"".join(chunks).strip() or b"{}").get("ready") is True
         except (ValueError, AttributeError, RecursionError):
@@ -106,8 +110,17 @@ class RestApi:
         return json_response(await self._repository.index(only_ready))
 
     async def _control(self, request: HttpRequest, name: str, action: str) -> HttpResponse:
+        await self._read_whole(request, self._repository.limits.request_bytes)  # a load may take minutes
+        request.body = Body()
         await (self._repository.load(name) if action == "load" else self._repository.unload(name))
         return json_response({"name": name, action: True})
+
+    async def _read_whole(self, request: HttpRequest, limit: int) -> list[Buffer]:
+        claim = Claim(self._arriving, self._repository.limits, refuse_arrival)
+        try:
+            return (await request.read(limit, claim.hold))[0]
+        finally:
+            claim.release()
 
 
 def _wrong_method(method: str, allowed: list[str]) -> HttpResponse:

@@ -2,47 +2,35 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 from v2serve.common import shared_memory
 from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import Buffer, Reply
-from v2serve.server.worker.messages import Cancel, Credit, Done, Message, Released, Submit
+from v2serve.server.worker.culprits import Culprits, known_culprit, proven_culprit
+from v2serve.server.worker.messages import Cancel, Credit, Digests, Done, Message, Refuse, Released, Submit
 
-from .engine import ModelPlan, Payload, deadline_passed
+from .engine import ModelPlan, Payload, deadline_passed, queue_full, worker_lost
+from .fair_queue import Caller, FairQueue, Ticket
 
 # How far past a request that does not fit it looks for one that does.
 _MAX_PASSED = 64
-
-
-class Caller(Protocol):
-    """A future."""
-
-    def done(self) -> bool: ...
-
-    def set_result(self, result: Reply, /) -> None: ...
-
-    def set_exception(self, error: BaseException, /) -> None: ...
-
-
-@dataclass(slots=True, eq=False)
-class Ticket:
-    id: int
-    payload: Payload
-    caller: Caller
-    queued_at: float
-    taker: "Taker | None" = None
+# A repeat of a larger culprit is left for a worker to know, as hashing it would stall the front.
+_MAX_BYTES_HASHED = 1 << 20
+# Of takers that were lost before they had begun on it alone.
+_MAX_LOSSES = 3
 
 
 class Taker:
     """A process that asks for requests and answers them: a feeder, or a worker that has none."""
 
-    def __init__(self, send: Callable[[Sequence[Message]], None]) -> None:
+    def __init__(self, send: Callable[[Sequence[Message]], None], worker: int) -> None:
         self.send = send
-        self.held: dict[int, Ticket | None] = {}
-        """What it has not answered, oldest first. None was cancelled."""
+        self.worker = worker
+        """The number of the worker that it is, or feeds."""
+        self.held: dict[int, Ticket] = {}
+        """What it has not answered, oldest first."""
         self.lent: dict[int, Buffer] = {}
         """The shared slots that it may still read, kept from being used again."""
         self.sent = 0
@@ -50,37 +38,62 @@ class Taker:
 
 
 class Dispatcher:
-    def __init__(self, plan: ModelPlan, observe_wait: Callable[[float], None]) -> None:
-        self.queue: dict[int, Ticket] = {}
+    def __init__(self, name: str, plan: ModelPlan, observe_wait: Callable[[float], None]) -> None:
+        self.queue = FairQueue()
         self.takers: set[Taker] = set()
         self.asking: dict[Taker, Credit] = {}
+        self.suspects: dict[int, deque[Ticket]] = {}
+        """By worker: what it held when it was lost. Its replacement runs these first, each with nothing else."""
+        self.retries = True
         self.last_delivery = 0
+        self._name = name
         self._plan = plan
         self._observe_wait = observe_wait
         self._ids = itertools.count()
-
-    @property
-    def is_full(self) -> bool:
-        """What a taker is about to be given does not count as waiting."""
-        over = len(self.queue) - self._plan.queue_size
-        return over >= 0 and over >= sum(credit.requests for credit in self.asking.values())
+        self._trials: dict[int, Ticket] = {}
+        self._culprits = Culprits()
 
     @property
     def held(self) -> int:
         return sum([len(taker.held) for taker in self.takers])
 
+    def enrol(self, taker: Taker) -> None:
+        self.takers.add(taker)
+        if self._culprits.exact:
+            self._name_culprits(taker)
+
     def submit(self, payload: Payload, caller: Caller) -> Ticket:
-        ticket = Ticket(next(self._ids), payload, caller, time.monotonic())
-        self.queue[ticket.id] = ticket
+        """Raises if it is refused."""
+        culprits = self._culprits
+        is_checked_here = culprits.sizes and payload.size <= _MAX_BYTES_HASHED
+        if is_checked_here and culprits.has_body(payload.codec, payload.headers, payload.chunks, payload.size):
+            raise known_culprit()
+        # What a taker is about to be given does not count as waiting.
+        over = len(self.queue) - self._plan.queue_size
+        if (
+            over >= 0
+            and over >= sum(own.requests for own in self.asking.values())
+            and not self.displace(payload.client)
+        ):
+            raise queue_full(self._name)
+        self.queue.add(ticket := Ticket(next(self._ids), payload, caller, time.monotonic()))
         return ticket
 
+    def displace(self, client: int, size: int | None = None) -> bool:
+        """Makes room for one request, or for so many bytes, at the cost of a connection that has over its share."""
+        wanted = 1 if size is None else size
+        while wanted > 0 and (ticket := self.queue.beyond_its_share(client, size)):
+            self.queue.remove(ticket)
+            _fail(ticket, queue_full(self._name))
+            wanted -= 1 if size is None else ticket.payload.size
+        return wanted <= 0
+
     def cancel(self, ticket: Ticket) -> None:
-        """Nothing happens to one that has been answered."""
-        if taker := ticket.taker:
-            taker.held[ticket.id] = ticket.taker = None
-            taker.send([Cancel(ticket.id)])
-        else:
-            self.queue.pop(ticket.id, None)
+        """A suspect is tried all the same: one that hangs a worker often outlasts its caller's patience."""
+        if ticket.taker is None:
+            self.queue.remove(ticket)
+        elif not ticket.losses:
+            ticket.taker.send([Cancel(ticket.id)])
 
     def hear(self, taker: Taker, message: Message) -> None:
         if taker not in self.takers:
@@ -88,6 +101,8 @@ class Dispatcher:
         if type(message) is Done:
             if ticket := taker.held.pop(message.id, None):
                 ticket.taker = None
+                if ticket.losses:
+                    del self._trials[taker.worker]
                 if not ticket.caller.done():
                     ticket.caller.set_result(Reply(message.status, b"".join(message.body), message.json_length))
         elif type(message) is Credit:
@@ -97,22 +112,43 @@ class Dispatcher:
         elif type(message) is Released:
             for slot in message.slots:
                 taker.lent.pop(slot, None)
+        elif type(message) is Digests and (ticket := taker.held.get(message.id)) and ticket.losses:
+            ticket.digests = (message.exact, message.without_id)
 
-    def lose(self, taker: Taker, error: Callable[[], V2Error]) -> None:
+    def lose(self, taker: Taker, hung: bool = False) -> None:
         """Its process is ending. What it has not asked for is still in the queue."""
         self.takers.discard(taker)
         self.asking.pop(taker, None)
         held, taker.held = taker.held, {}
-        for ticket in filter(None, held.values()):
-            _fail(ticket, error())
+        for ticket in held.values():
+            if ticket.losses:
+                del self._trials[taker.worker]
+            ticket.taker, ticket.losses = None, ticket.losses + 1
+            if ticket.digests:
+                self._convict(ticket, *ticket.digests, hung)
+            elif self.retries and ticket.losses <= _MAX_LOSSES:
+                self.suspects.setdefault(taker.worker, deque()).append(ticket)
+            else:
+                _fail(ticket, worker_lost(self._name))
+
+    def reassign_suspects(self, worker: int) -> None:
+        """For a worker whose replacement does not load."""
+        if worker in self.suspects and (other := next((own for own in self.takers if own.worker != worker), None)):
+            self.suspects.setdefault(other.worker, deque()).extend(self.suspects.pop(worker))
 
     def refuse_waiting(self, error: Callable[[], V2Error]) -> None:
-        while self.queue:
-            _fail(self.queue.popitem()[1], error())
+        for ticket in [*self.queue, *itertools.chain(*self.suspects.values())]:
+            self.queue.remove(ticket)
+            _fail(ticket, error())
+        self.suspects.clear()
 
     def deliver(self, may_go_on: Callable[[], bool] = lambda: True) -> None:
         """To those that ask, the least busy first; of equals the last to ask, whose caches are warm."""
         asking = list(reversed(self.asking))
+        if self.suspects or self._trials:
+            for taker in asking:
+                self._begin_trial(taker)
+            asking = [own for own in asking if own.worker not in self.suspects and own.worker not in self._trials]
         if len(asking) > 1:
             asking.sort(key=lambda taker: len(taker.held))
         for taker in asking:
@@ -124,6 +160,23 @@ class Dispatcher:
                 if tickets := self._take(taker, min(credit.requests, self._fair_share(taker)), credit.size):
                     self._send(taker, tickets)
 
+    def _begin_trial(self, taker: Taker) -> None:
+        worker = taker.worker
+        if worker in self.suspects and not any(own.held for own in self.takers if own.worker == worker):
+            self._trials[worker] = ticket = self.suspects[worker].popleft()
+            if not self.suspects[worker]:
+                del self.suspects[worker]
+            self._send(taker, [ticket])
+
+    def _convict(self, ticket: Ticket, exact: bytes, without_id: bytes | None, hung: bool) -> None:
+        self._culprits.add(exact, ticket.payload.size, without_id)
+        for taker in self.takers:
+            self._name_culprits(taker)
+        _fail(ticket, proven_culprit("hung" if hung else "killed"))
+
+    def _name_culprits(self, taker: Taker) -> None:
+        taker.send([Refuse(self._culprits.exact, self._culprits.sizes, self._culprits.any_id)])
+
     def _fair_share(self, taker: Taker) -> int:
         """A taker that took every open request would leave its fellows, and then the front, idle in turn."""
         if len(self.queue) == 1 or self._plan.front_delay_ms:  # there is no choice, or the model asks for full windows
@@ -133,14 +186,14 @@ class Dispatcher:
     def _take(self, taker: Taker, most: int, room: int) -> list[Ticket]:
         taken: list[Ticket] = []
         now = time.monotonic()
-        for ticket in list(itertools.islice(self.queue.values(), most + (_MAX_PASSED if taker.held else 0))):
+        for ticket in self.queue.next_in_turn(most + (_MAX_PASSED if taker.held else 0)):
             payload = ticket.payload
             if payload.size > room and (taken or taker.held):
                 # Smaller ones may pass while the taker is busy with an older one. After that it must make room.
                 if taker.held and min(taker.held) < ticket.id:
                     continue
                 break
-            del self.queue[ticket.id]
+            self.queue.remove(ticket, was_its_turn=True)
             if payload.deadline is not None and payload.deadline <= now:
                 _fail(ticket, deadline_passed())
             elif not ticket.caller.done():
@@ -160,11 +213,12 @@ class Dispatcher:
         messages = []
         for ticket in tickets:
             ticket.taker, taker.held[ticket.id], payload = taker, ticket, ticket.payload
-            if (slot := shared_memory.slot_of(payload.chunks)) is None:
-                messages.append(Submit(ticket.id, payload.codec, payload.headers, None, payload.size, payload.chunks))
-            else:
-                taker.lent[slot] = body = payload.chunks[0]
-                messages.append(Submit(ticket.id, payload.codec, payload.headers, slot, len(body)))
+            if (slot := shared_memory.slot_of(payload.chunks)) is not None:
+                taker.lent[slot] = payload.chunks[0]
+            body = payload.chunks if slot is None else ()
+            messages.append(
+                Submit(ticket.id, payload.codec, payload.headers, slot, payload.size, ticket.losses > 0, body)
+            )
         taker.send(messages)
 
 

@@ -9,7 +9,7 @@ from v2serve.envelopes.messages import ModelInfo, Reply
 
 from .children import Children, back_off
 from .dispatch import Dispatcher
-from .engine import Deployment, LoadError, Payload, Runner, queue_full
+from .engine import Deployment, LoadError, Payload, Runner
 from .forker_handle import Forker
 from .worker_handle import Worker
 
@@ -21,6 +21,8 @@ _QUIET_TURNS = 4
 _MAX_GATHERING_SECONDS = 0.002
 # A worker that has lived this long was not dying in a loop.
 _STABLE_SECONDS = 10
+# A request that kills the last worker does not make the model unready, if a new one loads within this time.
+_EXCUSED_SECONDS = 10
 
 
 class EmbeddedEngine:
@@ -53,9 +55,10 @@ class Pool:
         self._plan = deployment.plan
         self._loop = asyncio.get_running_loop()
         self.first_load: asyncio.Future[None] = self._loop.create_future()
-        self._dispatcher = Dispatcher(self._plan, deployment.metrics.queue_wait.observe)
+        self._dispatcher = Dispatcher(deployment.name, self._plan, deployment.metrics.queue_wait.observe)
         self._queue = self._dispatcher.queue
         self._loaded: set[Worker] = set()
+        self._excused_until = 0.0
         self._gathering = False
         self._timer: asyncio.TimerHandle | None = None
         self._failed_slots: set[int] = set()
@@ -64,7 +67,7 @@ class Pool:
 
     @property
     def ready(self) -> bool:
-        return bool(self._loaded)
+        return bool(self._loaded) or (time.monotonic() < self._excused_until and not self._refusal)
 
     @property
     def queued(self) -> int:
@@ -74,8 +77,6 @@ class Pool:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)
         dispatcher = self._dispatcher
-        if dispatcher.is_full:
-            raise queue_full(self._deployment.name)
         future: asyncio.Future[Reply] = self._loop.create_future()
         ticket = dispatcher.submit(payload, future)
         if dispatcher.asking:
@@ -86,7 +87,11 @@ class Pool:
             dispatcher.cancel(ticket)
             del future, ticket  # its error's traceback holds this frame, and the cycle would keep the body
 
+    def displace(self, client: int, size: int) -> bool:
+        return self._dispatcher.displace(client, size)
+
     async def close(self) -> None:
+        self._dispatcher.retries = False
         self._refuse(f"model {self._deployment.name!r} is being stopped")
         for supervisor in self._supervisors:
             supervisor.cancel()
@@ -96,7 +101,7 @@ class Pool:
             self._forker.close()
 
     def _take_more(self) -> None:
-        if len(self._queue) >= self._plan.window:
+        if len(self._queue) >= self._plan.window or self._dispatcher.suspects:
             self._dispatch()
         elif self._queue:
             self._begin_gathering()
@@ -126,7 +131,7 @@ class Pool:
         """False while the model's own maxBatchDelay says to wait for more requests."""
         if not (delay_ms := self._plan.front_delay_ms) or len(self._queue) >= self._plan.window:
             return True
-        wait = next(iter(self._queue.values())).queued_at + delay_ms / 1000 - time.monotonic()
+        wait = next(iter(self._queue)).queued_at + delay_ms / 1000 - time.monotonic()
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_later(max(wait, 0.001), self._dispatch) if wait > 0 else None
@@ -140,9 +145,9 @@ class Pool:
         name = self._deployment.name
         failures = 0
         while True:
-            worker = Worker(self._deployment, self._dispatcher, self._take_more)
+            worker = Worker(self._deployment, slot, self._dispatcher, self._take_more)
             try:
-                self.info = await worker.start(self._forker, slot)
+                self.info = await worker.start(self._forker)
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
                 self._failed_slots.discard(slot)
@@ -150,12 +155,17 @@ class Pool:
                 if not self.first_load.done():
                     self.first_load.set_result(None)
                 await worker.wait_until_lost()
-                failures = 0 if time.monotonic() - loaded_at > _STABLE_SECONDS else failures + 1
+                # One that dies by itself, soon after it has loaded, has as good as failed to load.
+                failures = 0 if worker.has_served or time.monotonic() - loaded_at > _STABLE_SECONDS else failures + 1
+                if worker.was_busy:
+                    self._excused_until = time.monotonic() + _EXCUSED_SECONDS
                 problem = None
             except (LoadError, OSError) as error:
                 failures += 1
                 problem = f"did not load: {error}"
                 self._failed_slots.add(slot)
+                self._dispatcher.reassign_suspects(slot)
+                self._take_more()
                 if len(self._failed_slots) == len(self._plan.gpu_ids):
                     self._refuse(f"model {name!r} has no worker, as the last one {problem}")
                     if not self.first_load.done():
@@ -168,8 +178,7 @@ class Pool:
                 await asyncio.wait([self.first_load])
                 if self.first_load.cancelled() or self.first_load.exception():
                     return
-            logger.warning(
-                "model %s: a worker %s; restarting it in %.1f s", name, problem or ending, back_off(failures)
-            )
+            pause = back_off(failures) if failures else 0
+            logger.warning("model %s: a worker %s; restarting it in %.1f s", name, problem or ending, pause)
             self._deployment.metrics.restarts += 1
-            await asyncio.sleep(back_off(failures))
+            await asyncio.sleep(pause)

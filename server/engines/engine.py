@@ -26,6 +26,8 @@ class Payload:
     headers: dict[str, str]
     deadline: float | None = None
     """On the `time.monotonic` clock."""
+    client: int = 0
+    """The same for the requests of one connection."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,9 @@ class Runner(Protocol):
 
     async def call(self, payload: Payload) -> Reply:
         """Raises V2Error where no worker answered. Cancel it when the caller leaves."""
+
+    def displace(self, client: int, size: int) -> bool:
+        """Frees so many bytes for a connection, if another has more than its share of the queue."""
 
     async def close(self) -> None:
         """Ends the workers. Calls still open get a 503."""

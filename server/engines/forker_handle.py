@@ -32,7 +32,7 @@ class Forker:
 
     def close(self) -> None:
         if self._running:
-            self._running[0].process.kill()
+            self._running[0].kill()  # it has ended what each worker left, before it reported that one's end
             self._running[1].close()
             self._running = None
 
@@ -43,7 +43,8 @@ class Forker:
             shape = Shape(str(folder), plan.gpu_ids, plan.window, plan.window_bytes, plan.delay_ms, plan.feeders)
             arguments = [str(theirs.fileno()), json.dumps(asdict(shape))]
             command = [sys.executable, "-u", "-P", "-m", "v2serve.server.worker.forker", *arguments]
-            return self._children.spawn(command, pass_fds=[theirs.fileno()], cwd=folder, env=self._environment()), ours
+            options = {"pass_fds": [theirs.fileno()], "cwd": folder, "env": self._environment()}
+            return self._children.spawn(command, True, **options), ours
 
     def _environment(self) -> dict[str, str]:
         environment = dict(os.environ)
@@ -93,6 +94,8 @@ class Forked:
             if self._process:  # the forker has died, and nobody would report this one's end
                 with suppress(psutil.NoSuchProcess):
                     self._process.kill()
+                with suppress(OSError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
             return -signal.SIGKILL
         finally:
             writer.close()

@@ -61,8 +61,11 @@ class Peer(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard_at = time.monotonic()
-        if messages := self._reader.feed(data):
-            self._on_messages(messages)
+        try:
+            messages = self._reader.feed(data)
+        except (ValueError, TypeError, EOFError, LookupError, MemoryError):  # something else wrote to its socket
+            return self.connection_lost()
+        return self._on_messages(messages) if messages and not self.lost.done() else None
 
     async def _watch_exit(self, process: Forked) -> None:
         await process.wait()  # the socket stays open if native code has forked

@@ -127,6 +127,9 @@ class Registered:
             raise V2Error(Kind.UNAVAILABLE, self._refusal) if self._refusal else worker_lost(self._deployment.name)
         return task.result()
 
+    def displace(self, client: int, size: int) -> bool:
+        return False  # the queue is TorchServe's
+
     async def close(self) -> None:
         self.ready = False
         self._refuse(f"model {self._deployment.name!r} is being stopped")

@@ -4,17 +4,16 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from v2serve.common import shared_memory
 from v2serve.envelopes.messages import ModelInfo
-from v2serve.server.worker.messages import Credit, Message, NotLoaded, Ready, Stats
+from v2serve.server.worker.messages import Credit, Done, Message, NotLoaded, Ready, Stats
 from v2serve.server.worker.orders import order_fork
 
 from .children import back_off, describe_exit
 from .dispatch import Dispatcher, Taker
-from .engine import Deployment, LoadError, worker_lost
+from .engine import Deployment, LoadError
 from .forker_handle import Forked, Forker
 from .peer import Peer
 
@@ -22,22 +21,29 @@ logger = logging.getLogger("v2serve")
 
 
 class Worker:
-    def __init__(self, deployment: Deployment, dispatcher: Dispatcher, on_credit: Callable[[], None]) -> None:
+    def __init__(
+        self, deployment: Deployment, index: int, dispatcher: Dispatcher, on_credit: Callable[[], None]
+    ) -> None:
+        self.has_served = self.was_busy = False
+        """Known once it is lost."""
+        self._index = index
         self._deployment = deployment
         self._dispatcher = dispatcher
         self._on_credit = on_credit
         self._loop = asyncio.get_running_loop()
         self._loaded: asyncio.Future[Ready | NotLoaded] = self._loop.create_future()
+        self._takers: dict[Taker, Peer] = {}
         self._peer, self._taker = self._connect()
+        self._peer.lost.add_done_callback(self._lose_all)
         self._orders: socket.socket | None = None
         self._feeders: list[asyncio.Task[None]] = []
 
-    async def start(self, forker: Forker, index: int) -> ModelInfo:
+    async def start(self, forker: Forker) -> ModelInfo:
         plan, peer, shared = self._deployment.plan, self._peer, shared_memory.slots()
         self._orders, theirs = socket.socketpair()
         with theirs:
             others = [theirs.fileno(), *([shared.descriptor] if shared else [])]
-            process = await peer.start(lambda front: forker.fork(index, [front, *others]))
+            process = await peer.start(lambda front: forker.fork(self._index, [front, *others]))
         either: list[asyncio.Future[Any]] = [self._loaded, peer.lost]
         await asyncio.wait(either, timeout=plan.startup_timeout, return_when=asyncio.FIRST_COMPLETED)
         if not self._loaded.done():
@@ -75,13 +81,15 @@ class Worker:
             peer, taker = self._connect()
             try:
                 await peer.start(lambda front: Forked(worker, order_fork(orders, 0, [front])))
-                self._dispatcher.takers.add(taker)
+                if not self._peer.lost.done():
+                    self._dispatcher.enrol(taker)
                 self._watch(peer, taker)
                 await asyncio.wait([peer.lost])
             except OSError:
                 return
             finally:
                 ending = await self._retire(peer, taker, patience=0.2)
+            self._on_credit()  # its fellows may be free for what it held
             failures = 0 if taker.sent else failures + 1
             logger.warning("model %s: a feeder %s; replacing it", self._deployment.name, ending)
             self._deployment.metrics.feeder_restarts += 1
@@ -89,14 +97,26 @@ class Worker:
 
     def _connect(self) -> tuple[Peer, Taker]:
         peer = Peer(lambda messages: self._hear(taker, messages))
-        taker: Taker = Taker(peer.send)
+        taker: Taker = Taker(peer.send, self._index)
+        self._takers[taker] = peer
         return peer, taker
 
     def _watch(self, peer: Peer, taker: Taker) -> None:
         peer.watch_silence(self._deployment.plan.response_timeout, lambda: taker.busy_since if taker.held else None)
 
+    def _lose(self, peer: Peer, taker: Taker) -> None:
+        self.has_served |= taker.sent > 0
+        self.was_busy |= bool(taker.held)
+        self._dispatcher.lose(taker, hung=bool(peer.hung_for or self._peer.hung_for))
+
+    def _lose_all(self, _: object) -> None:
+        """At once: a feeder that outlives its runner for a moment must not be given a suspect."""
+        for taker, peer in self._takers.items():
+            self._lose(peer, taker)
+
     async def _retire(self, peer: Peer, taker: Taker, patience: float) -> str:
-        self._dispatcher.lose(taker, partial(worker_lost, self._deployment.name))
+        self._lose(peer, taker)
+        self._takers.pop(taker, None)
         ending = await peer.end(patience)
         taker.lent.clear()  # only now can it read them no more
         return ending
@@ -108,11 +128,13 @@ class Worker:
                 # Two turns on: by then the replies have been written.
                 self._loop.call_soon(self._loop.call_soon, self._deployment.metrics.count_window, *message)
             elif self._loaded.done():
-                asks |= type(message) is Credit
+                asks |= type(message) in (Credit, Done)  # an answer may make room under the same credit
                 self._dispatcher.hear(taker, message)
             elif isinstance(message, Ready | NotLoaded):
                 self._loaded.set_result(message)
-                if type(message) is Ready and not self._deployment.plan.feeders:
-                    self._dispatcher.takers.add(taker)
+                if type(message) is Ready:
+                    self._dispatcher.retries = ModelInfo.of(message.described).retry
+                    if not self._deployment.plan.feeders:
+                        self._dispatcher.enrol(taker)
         if asks:  # the replies are written only after this, so the worker computes meanwhile
             self._on_credit()

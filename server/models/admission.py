@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from v2serve.envelopes.errors import V2Error
+from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer, Reply
 from v2serve.server.engines.engine import Payload, Runner, deadline_passed, queue_full
+from v2serve.server.transport.connections import Connection
 from v2serve.server.transport.limits import Claim, SizeLimits
 from v2serve.server.worker.messages import CANCELLED
 
@@ -20,6 +21,9 @@ class Incoming(Protocol):
 
     @property
     def arrived_at(self) -> float: ...
+
+    @property
+    def connection(self) -> Connection: ...
 
     @property
     def timeout(self) -> float | None:
@@ -36,6 +40,7 @@ class Arrived:
     pieces: list[Buffer]
     arrived_at: float
     timeout: float | None
+    connection: Connection
 
     async def read(self, limit: int, hold: Callable[[int], None]) -> tuple[list[Buffer], int]:
         hold(size := sum(map(len, self.pieces)))
@@ -45,16 +50,25 @@ class Arrived:
 async def admit(model: Model, limits: SizeLimits, codec: str, request: Incoming, headers: dict[str, str]) -> Reply:
     """`codec` names the worker's way to read the body. Raises V2Error where no worker answered."""
     metrics, status = model.metrics, 500
-    claim = Claim(model.allowance, limits, lambda: queue_full(model.name))
+    connection = request.connection
+
+    def when_full(lacking: int) -> None:
+        if not model.loaded().runner.displace(id(connection), lacking):
+            raise queue_full(model.name)
+
+    claim = Claim(model.allowance, limits, when_full)
     metrics.in_flight += 1
     try:
         model.loaded()  # one that cannot answer refuses before the upload
+        if connection.port.crowd.is_over_limit:  # the last few are for probes
+            raise V2Error(Kind.UNAVAILABLE, "the server has too many connections (--max-connections): try again later")
         timeout = request.timeout
         pieces, size = await request.read(limits.request_bytes, claim.hold)
         instance = model.loaded()
         if instance.plan.deadline is not None:
             timeout = instance.plan.deadline if timeout is None else min(timeout, instance.plan.deadline)
-        payload = Payload(pieces, size, codec, headers, None if timeout is None else request.arrived_at + timeout)
+        deadline = None if timeout is None else request.arrived_at + timeout
+        payload = Payload(pieces, size, codec, headers, deadline, id(connection))
         instance.calls += 1
         try:
             reply = await (
@@ -62,6 +76,7 @@ async def admit(model: Model, limits: SizeLimits, codec: str, request: Incoming,
             )
         finally:
             instance.calls -= 1
+        connection.port.crowd.make_room(connection, len(reply.body), limits.queue_bytes)
         status = reply.status
         return reply
     except V2Error as error:

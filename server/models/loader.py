@@ -4,11 +4,15 @@ import asyncio
 import itertools
 import logging
 import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import TORCHSERVE_ONLY
 from v2serve.archives.reader import check_name, unpack
 from v2serve.archives.server_config import ServerConfig
+from v2serve.envelopes.limits import RequestLimits
 from v2serve.server.engines.children import Children
 from v2serve.server.engines.engine import Deployment, Engine, LoadError
 from v2serve.server.engines.meters import ModelMetrics
@@ -23,6 +27,7 @@ from .store import Source
 logger = logging.getLogger("v2serve")
 
 DEFAULT_MAX_RESPONSE_BYTES = 256 << 20
+_TURN_SECONDS = 8
 
 
 class Loader:
@@ -33,17 +38,29 @@ class Loader:
         options: Options,
         config: ServerConfig,
         machine: Machine,
-        request_bytes: int,
+        limits: RequestLimits,
     ) -> None:
         self._engine = engine
         self._children = children
         self._options = options
         self._config = config
         self._machine = machine
-        self._request_bytes = request_bytes
+        self._limits = limits
         self._numbers = itertools.count()
         # Loading more at once than there are cores only risks the startup timeouts.
         self._turns = asyncio.Semaphore(max(2, machine.cores))
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A load that takes long, or hangs, goes on without its turn."""
+        await self._turns.acquire()
+        release = cache(self._turns.release)
+        timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()
 
     async def load(self, source: Source, metrics: ModelMetrics) -> Instance:
         number = next(self._numbers)
@@ -70,12 +87,14 @@ class Loader:
                     "threads": plan.threads,
                     "error_file": str(deployment.error_file),
                     "packages": packages and str(packages),
-                    "max_request_bytes": self._request_bytes,
+                    "max_request_bytes": self._limits.request_bytes,
+                    "max_request_strings": self._limits.strings,
+                    "max_request_tensors": self._limits.tensors,
                     "max_response_bytes": self._config.counts.get("max_response_size") or DEFAULT_MAX_RESPONSE_BYTES,
                 }
             )
             try:
-                async with self._turns:
+                async with self._turn():
                     return Instance(await self._engine.load(deployment), plan, scratch)
             except LoadError as error:
                 if model.requirements and not packages and "ModuleNotFoundError" in str(error):

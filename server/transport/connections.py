@@ -3,9 +3,12 @@
 import asyncio
 import socket
 import time
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from .accept_queue import run_dry
+from .crowd import Crowd
+from .outflow import Outflow
 
 BACKLOG = 4096
 # A client that stops for this long in the middle of a request has gone, and must not keep its share of the queue.
@@ -15,6 +18,8 @@ IDLE_SECONDS = 3700
 # A draining port waits this long for a new connection's first request.
 _FIRST_REQUEST_SECONDS = 5
 _SWEEP_SECONDS = 5
+# The longest that one connection's bytes are worked on while others wait.
+SLICE_SECONDS = 0.005
 
 # Each read is used up before the next begins, so all connections can share it.
 READ_BYTES = bytearray(1 << 20)
@@ -27,21 +32,62 @@ class Connection(asyncio.BufferedProtocol):
         self.last_read = time.monotonic()
         self.expected_until = self.last_read + _FIRST_REQUEST_SECONDS
         """Zero once a request has come."""
-        self._unsent = (0, self.last_read)
+        self.outflow = Outflow()
+        self._pauses: set[str] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.port.connections.add(self)
         # Finds a peer that vanished during a long call.
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.port.crowd.join(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.port.connections.discard(self)
+        self.port.crowd.leave(self)
 
     @property
     def busy(self) -> bool:
         """Whether a request is open."""
         raise NotImplementedError
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether a whole request waits for its answer."""
+        raise NotImplementedError
+
+    @property
+    def unsent(self) -> int:
+        """The bytes of replies that it keeps in memory."""
+        return self.outflow.held(self.transport)
+
+    def write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        if not self.transport.is_closing():
+            self.transport.writelines(pieces)
+            if self.outflow.wrote(self.transport, sum(map(len, pieces))):
+                self.port.crowd.backlogged.add(self)
+
+    def set_paused(self, reason: str, paused: bool) -> None:
+        """It reads while there is no reason not to."""
+        was_paused = bool(self._pauses)
+        self._pauses.add(reason) if paused else self._pauses.discard(reason)
+        if was_paused != bool(self._pauses) and not self.transport.is_closing():
+            self.last_read = time.monotonic()
+            self.transport.resume_reading() if was_paused else self.transport.pause_reading()
+
+    def give_way(self, then: Callable[[], None] = lambda: None) -> None:
+        """For one that has used up its slice of time: the others have their turn before it reads on."""
+
+        def go_on() -> None:
+            self.set_paused("turn", False)
+            then()
+
+        self.set_paused("turn", True)
+        asyncio.get_running_loop().call_later(0.001, go_on)
+
+    def drop_unread(self) -> None:
+        """Gives up on the replies that its peer does not take."""
+        self.transport.abort()
 
     def end_stalled(self, before: float) -> None:
         """Gives up on requests that have not grown since that time."""
@@ -49,10 +95,8 @@ class Connection(asyncio.BufferedProtocol):
 
     def is_abandoned(self, now: float) -> bool:
         """Whether it has long been idle, or its peer has stopped reading."""
-        size = self.transport.get_write_buffer_size()
-        if not size or size != self._unsent[0]:
-            self._unsent = (size, now)
-        return self._unsent[1] < now - STALL_SECONDS or (self.last_read < now - IDLE_SECONDS and not self.busy)
+        is_stuck = self.transport.get_write_buffer_size() and self.outflow.silence(self.transport) > STALL_SECONDS
+        return bool(is_stuck) or (self.last_read < now - IDLE_SECONDS and not self.busy and not self.unsent)
 
     def announce_end(self) -> None:
         """The port is draining."""
@@ -69,6 +113,8 @@ class Port:
     """A listening socket. One timer serves all its connections: one for each request would cost too much."""
 
     def __init__(self) -> None:
+        self.crowd = Crowd()
+        """A server gives all its ports the same one."""
         self.connections: set[Connection] = set()
         self.closing = False
         """Clients are told to take their next request elsewhere. It may be set ahead of `stop_accepting`."""

@@ -11,14 +11,15 @@ from urllib.parse import quote
 
 import numpy as np
 
-from v2serve.envelopes.compression import inflate, too_large
+from v2serve.envelopes.compression import too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
 
 from .bodies import Body
 from .connections import STALL_SECONDS, Connection, Port
 from .http2 import Headers, Http2Connection, Run, Stream, encode_headers
-from .limits import SizeLimits, too_much_arriving
+from .inflating import inflated, inflated_size, joined
+from .limits import ALWAYS_ADMITTED, SizeLimits, too_much_arriving
 
 logger = logging.getLogger("v2serve")
 
@@ -28,8 +29,6 @@ _ENCODINGS = (b"identity", b"gzip", b"deflate")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _MAX_UNREAD_MESSAGES = 256
-# Bytes of each call, so that no upload shuts out health checks and small requests.
-_ALWAYS_ADMITTED = 16 << 10
 _PLAIN_IN_MESSAGES = "".join(map(chr, range(32, 127))).replace("%", "")
 _OPENING = encode_headers(
     [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
@@ -47,7 +46,6 @@ class GrpcPort(Port):
         self.limits = limits
         self.held_bytes = 0
         """Of messages that no method has taken yet. Until one is whole, its model is not known."""
-        self.inflating = asyncio.Semaphore(2)
 
     def connect(self) -> Connection:
         return _GrpcConnection(self)
@@ -82,7 +80,7 @@ class Call(Stream):
         found = _TIMEOUT.fullmatch(self._headers[b"grpc-timeout"]) if b"grpc-timeout" in self._headers else None
         return min(int(found[1]) * _SECONDS[found[2]], 1e6) if found else None
 
-    async def receive(self) -> list[Buffer] | None:
+    async def receive(self, limit: int | None = None) -> list[Buffer] | None:
         """The next message, in pieces, or None after the last."""
         while not self._messages:
             if not self.receiving:
@@ -91,18 +89,19 @@ class Call(Stream):
                 return None
             await self._more()
         compressed, size, pieces = self._messages.popleft()
+        if size > (limit := limit or self._limits.request_bytes):
+            raise too_large(limit)
         if compressed:
-            async with self._port.inflating:
-                pieces = await asyncio.to_thread(self._inflate, b"".join(pieces))
+            pieces = await self._inflate(pieces, limit)
         self._release(_PREFIX.size + size)
         return pieces
 
-    async def receive_only(self) -> list[Buffer]:
+    async def receive_only(self, limit: int | None = None) -> list[Buffer]:
         while self.receiving and len(self._messages) < 2:  # until it is taken, its bytes count against the port
             await self._more()
         if len(self._messages) > 1 or (self._messages and (self._part.size or self._expected)):
             raise InvalidRequest("expected one message in the call, got more")
-        if (message := await self.receive()) is None:
+        if (message := await self.receive(limit)) is None:
             raise InvalidRequest("expected one message in the call, got none")
         return message
 
@@ -162,7 +161,7 @@ class Call(Stream):
         port = self._port
         self._held += size
         port.held_bytes += size
-        if port.held_bytes > self._limits.queue_bytes and _ALWAYS_ADMITTED < self._held < port.held_bytes:
+        if port.held_bytes > self._limits.queue_bytes and ALWAYS_ADMITTED < self._held < port.held_bytes:
             self._fail(too_much_arriving())
             return False
         return True
@@ -186,9 +185,14 @@ class Call(Stream):
         self._held -= size
         self._port.held_bytes -= size
 
-    def _inflate(self, message: bytes) -> list[Buffer]:
-        deque(inflate(message, self._limits.request_bytes), 0)  # measured first, so that a bomb is never held
-        return list(inflate(message, self._limits.request_bytes))
+    async def _inflate(self, pieces: list[Buffer], limit: int) -> list[Buffer]:
+        body = await joined(pieces)
+        size = await inflated_size(body, limit)
+        if not self._admit(size):  # that has ended the call
+            raise asyncio.CancelledError
+        message = await inflated(body, limit)
+        self._release(size)
+        return [message]
 
     def _more(self) -> asyncio.Future[None]:
         self._arrival = asyncio.get_running_loop().create_future()

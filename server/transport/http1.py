@@ -11,7 +11,7 @@ import httptools
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 
-from .connections import READ_BUFFER, STALL_SECONDS, Connection, Port
+from .connections import READ_BUFFER, SLICE_SECONDS, STALL_SECONDS, Connection, Port
 from .http_messages import HttpRequest, HttpResponse, error_response
 
 MAX_HEAD_BYTES = 64 << 10
@@ -22,6 +22,8 @@ _LINGER_SECONDS = 10
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 # Short, so that most of a large body is left to be read in place.
 _FIRST_READ = READ_BUFFER[: 32 << 10]
+# It may hold the start of the next request, which nothing counts until its turn.
+_LATER_READ = READ_BUFFER[: 128 << 10]
 
 Answer = Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]
 
@@ -48,7 +50,8 @@ class HttpConnection(Connection):
         self._parser: Any = httptools.HttpRequestParser(self)
         self._target = b""
         self._fields: list[tuple[bytes, bytes]] = []
-        self._head_bytes = 0
+        self._head_bytes = self._field_bytes = 0
+        self._spent = 0.0
         self._arriving: HttpRequest | None = None
         self._room: memoryview | None = None
         self._open: deque[HttpRequest] = deque()
@@ -62,13 +65,17 @@ class HttpConnection(Connection):
     def busy(self) -> bool:
         return bool(self._open or self._target) and not self._ending
 
+    @property
+    def is_owed(self) -> bool:
+        return bool(self._open) and self._open[0].complete
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._task = self._loop.create_task(self._serve_all())
 
     def get_buffer(self, sizehint: int) -> memoryview:
         self._room = self._arriving.body.room() if self._arriving else None
-        return self._room or (READ_BUFFER if self._arriving else _FIRST_READ)
+        return self._room or (_LATER_READ if self._arriving else _FIRST_READ)
 
     def buffer_updated(self, nbytes: int) -> None:
         self.last_read = time.monotonic()
@@ -81,23 +88,37 @@ class HttpConnection(Connection):
         try:
             self._feed(READ_BUFFER[:nbytes])
         except httptools.HttpParserError as error:
-            self._break_off(InvalidRequest(f"the request is not valid HTTP/1.1: {error}"))
+            is_too_long = self._field_bytes > MAX_HEAD_BYTES
+            self._break_off(
+                _too_many_headers() if is_too_long else InvalidRequest(f"the request is not valid HTTP/1.1: {error}")
+            )
         if self._head_bytes > MAX_HEAD_BYTES:
-            self._break_off(V2Error(Kind.TOO_LARGE, f"the request's headers are over {MAX_HEAD_BYTES} bytes"))
+            self._break_off(_too_many_headers())
         self._advance()
+        self._spent += time.monotonic() - self.last_read
+        if self._spent > SLICE_SECONDS and nbytes >= len(_FIRST_READ):  # more is waiting, such as tiny chunks
+            self._spent = 0.0
+            self.give_way()
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
+        self._field_bytes += len(piece)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._arriving is None:  # else it is a trailer
             self._fields.append((name, value))
+            self._field_bytes += len(name) + len(value) + len(b": \r\n")
 
     def on_headers_complete(self) -> None:
         parser = self._parser
+        if self._field_bytes > MAX_HEAD_BYTES:  # a read that ends them is not counted in `_head_bytes`
+            raise _too_many_headers()
+        self._field_bytes = 0
         if not parser.should_upgrade():
             keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-            self._arriving = HttpRequest(parser.get_method(), self._target, self._fields, keep_alive, self._invite)
+            self._arriving = HttpRequest(
+                parser.get_method(), self._target, self._fields, keep_alive, self._invite, self
+            )
             self._open.append(self._arriving)
             self.expected_until = 0
             self._target, self._fields, self._head_bytes = b"", [], 0
@@ -161,14 +182,14 @@ class HttpConnection(Connection):
     def _break_off(self, error: V2Error) -> None:
         """Nothing more can be read. The requests before this one still get their answers."""
         if self._arriving is None:
-            self._open.append(HttpRequest(b"", b"", [], False, self._invite))
+            self._open.append(HttpRequest(b"", b"", [], False, self._invite, self))
         self._open[-1].fail(error)
         self._parser, self._arriving, self._target, self._head_bytes = None, None, b"", 0
 
     def _invite(self, expects_continue: bool) -> None:
         """The body is wanted."""
         if expects_continue:
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.write([b"HTTP/1.1 100 Continue\r\n\r\n"])
         self._advance()
 
     def _advance(self) -> None:
@@ -182,9 +203,9 @@ class HttpConnection(Connection):
         self._pause(len(self._open) > 1 or (arriving is not None and arriving.unread > _MAX_UNREAD_BYTES))
 
     def _pause(self, paused: bool) -> None:
-        if paused != self._paused and not self.transport.is_closing():
-            self._paused, self.last_read = paused, time.monotonic()
-            self.transport.pause_reading() if paused else self.transport.resume_reading()
+        if paused != self._paused:
+            self._paused = paused
+            self.set_paused("requests", paused)
 
     async def _serve_all(self) -> None:
         """One task for the connection: making one for each request costs as much as parsing it."""
@@ -197,7 +218,7 @@ class HttpConnection(Connection):
 
     async def _serve(self, request: HttpRequest) -> None:
         response = error_response(request.failure) if request.failure else await self.port.answer(request)
-        last = not (request.keep_alive and request.complete) or self.port.closing
+        last = not (request.keep_alive and request.complete) or self.port.closing or self.port.crowd.is_over_limit
         head = b"%sContent-Length: %d\r\n%s%s\r\n" % (
             _STATUS_LINES[response.status],
             len(response.body),
@@ -207,7 +228,7 @@ class HttpConnection(Connection):
         self._open.popleft()
         if self.transport.is_closing():
             return
-        self.transport.writelines((head,) if request.method == "HEAD" else (head, response.body))
+        self.write((head,) if request.method == "HEAD" else (head, response.body))
         if last:
             self._end(linger=not request.complete or bool(self._open))
         elif self._open:
@@ -222,3 +243,7 @@ class HttpConnection(Connection):
             self.transport.write_eof()
         else:
             self.transport.close()
+
+
+def _too_many_headers() -> V2Error:
+    return V2Error(Kind.TOO_LARGE, f"the request's headers are over {MAX_HEAD_BYTES} bytes")

@@ -13,7 +13,7 @@ import hpack
 import numpy as np
 from numpy.typing import NDArray
 
-from .connections import READ_BUFFER, READ_BYTES, Connection, Port
+from .connections import READ_BUFFER, READ_BYTES, SLICE_SECONDS, Connection, Port
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 4096
@@ -60,6 +60,8 @@ class Stream:
         self.receiving = True
         self.last_read = connection.last_read
         self.unsent: deque[memoryview] = deque()
+        self.held = 0
+        """The whole size of the messages in `unsent`."""
         self.trailers: bytes | None = None
 
     def on_data(self, data: memoryview) -> None:
@@ -84,7 +86,7 @@ class Http2Connection(Connection):
         super().__init__(port)
         self.initial_window = _DEFAULT_WINDOW
         self._window = _DEFAULT_WINDOW
-        self._received = 0
+        self._received = self._unsent_bytes = 0
         self._streams: dict[int, Stream] = {}
         self._blocked: dict[Stream, float] = {}
         """Streams that wait for room in a window, and since when."""
@@ -105,11 +107,21 @@ class Http2Connection(Connection):
     def busy(self) -> bool:
         return bool(self._streams)
 
+    @property
+    def is_owed(self) -> bool:
+        return any(not stream.receiving for stream in self._streams.values())
+
+    @property
+    def unsent(self) -> int:
+        return super().unsent + self._unsent_bytes
+
     def send(self, stream: Stream, headers: bytes | None, data: bytes, trailers: bytes | None) -> None:
         """Trailers end the stream. What the peer's windows have no room for waits."""
         if stream.number in self._streams and stream.trailers is None:
             if data:
                 stream.unsent.append(memoryview(data))
+                stream.held += len(data)
+                self._unsent_bytes += len(data)
             stream.trailers = trailers
             self._flush(stream, [self._headers_frame(stream, headers, 0)] if headers else [])
 
@@ -119,16 +131,28 @@ class Http2Connection(Connection):
             self._forget(stream)
 
     def pause_writing(self) -> None:
-        self.transport.pause_reading()  # a peer that does not read must not make us write more
+        self.set_paused("writing", True)  # a peer that does not read must not make us write more
 
     def resume_writing(self) -> None:
-        if not self.transport.is_closing():
-            self.transport.resume_reading()
+        self.set_paused("writing", False)
+        for stream in self._blocked:  # it has been reading, though it could not be heard to say so
+            self._blocked[stream] = time.monotonic()
 
     def end_stalled(self, before: float) -> None:
         for stream in [own for own in self._streams.values() if own.receiving and own.last_read < before]:
             stream.on_stall()
-        for stream in [own for own, since in self._blocked.items() if since < before]:
+        if "writing" in self._pauses:  # its window updates are not being read: the socket tells whether it has stopped
+            return
+        is_reading = max(self._blocked.values(), default=0) >= before  # then one with room only waits for its turn
+        stuck = [own for own, since in self._blocked.items() if since < before and not (is_reading and own.window > 0)]
+        self._reset(stuck)
+
+    def drop_unread(self) -> None:
+        """Its other calls go on, if they can."""
+        super().drop_unread() if self.transport.get_write_buffer_size() else self._reset(list(self._blocked))
+
+    def _reset(self, streams: list[Stream]) -> None:
+        for stream in streams:
             self._write(_RESET, 0, stream.number, _CANCEL.to_bytes(4))
             self._forget(stream)
 
@@ -161,6 +185,9 @@ class Http2Connection(Connection):
         position = 0 if self._greeted else self._greet(end)
         try:
             while self._greeted and end - position >= _HEAD.size:
+                if time.monotonic() - self.last_read > SLICE_SECONDS:  # one read may hold a hundred thousand frames
+                    self.give_way(self._read_leftover)
+                    break
                 word, flags, number = _HEAD.unpack_from(READ_BUFFER, position)
                 if word >> 8 > _MAX_FRAME_BYTES:
                     raise _Violation(_SIZE_ERROR)
@@ -178,10 +205,15 @@ class Http2Connection(Connection):
             position = end
         self._leftover = bytes(READ_BUFFER[position:end])
 
+    def _read_leftover(self) -> None:
+        if not self.transport.is_closing():
+            self.get_buffer(0)
+            self.buffer_updated(0)
+
     def _greet(self, end: int) -> int:
         """Returns how many bytes it used."""
         if not PREFACE.startswith(READ_BUFFER[: min(end, len(PREFACE))]):
-            self.transport.write(_NOT_HTTP2)
+            self.write([_NOT_HTTP2])
             self.transport.close()
             return end
         if end < len(PREFACE):
@@ -305,7 +337,7 @@ class Http2Connection(Connection):
         return self._streams.get(number)
 
     def _flush_blocked(self) -> None:
-        for stream in list(self._blocked):
+        for stream in list(self._blocked) if self._window > 0 else ():
             if self._window > 0 and stream.window > 0:
                 self._flush(stream, [])
 
@@ -318,16 +350,21 @@ class Http2Connection(Connection):
             frames += (_HEAD.pack(size << 8 | _DATA, 0, stream.number), data[:size])
             self._window -= size
             stream.window -= size
-        self._blocked.pop(stream, None)  # to the back of the line, so that streams take turns
+        was_blocked = self._blocked.pop(stream, None)  # to the back of the line, so that streams take turns
         if unsent:
+            if not (was_blocked or self._blocked or self.transport.get_write_buffer_size()):
+                self.outflow.begin_backlog(self.transport)
             self._blocked[stream] = time.monotonic()
-        elif stream.trailers is not None:
+            self.port.crowd.backlogged.add(self)
+        else:
+            self._unsent_bytes, stream.held = self._unsent_bytes - stream.held, 0
+        if not unsent and stream.trailers is not None:
             frames.append(self._headers_frame(stream, stream.trailers, _END_STREAM))
             if stream.receiving:  # tells the client to stop sending
                 frames.append(_frame(_RESET, 0, stream.number, _NO_ERROR.to_bytes(4)))
             self._forget(stream)
-        if frames and not self.transport.is_closing():
-            self.transport.write(b"".join(frames))
+        if frames:
+            self.write([b"".join(frames)])
 
     def _headers_frame(self, stream: Stream, block: bytes, flags: int) -> bytes:
         block, self._table_update = self._table_update + block, b""
@@ -336,6 +373,8 @@ class Http2Connection(Connection):
     def _forget(self, stream: Stream) -> None:
         del self._streams[stream.number]
         self._blocked.pop(stream, None)
+        self._unsent_bytes, stream.held = self._unsent_bytes - stream.held, 0
+        stream.unsent.clear()
         stream.on_close()
 
     def _go_away(self, last_number: int, code: int) -> None:
@@ -343,8 +382,7 @@ class Http2Connection(Connection):
             self._write(_GOAWAY, 0, 0, last_number.to_bytes(4) + code.to_bytes(4))
 
     def _write(self, kind: int, flags: int, number: int, payload: bytes) -> None:
-        if not self.transport.is_closing():
-            self.transport.write(_frame(kind, flags, number, payload))
+        self.write([_frame(kind, flags, number, payload)])
 
 
 def _frame(kind: int, flags: int, number: int, payload: bytes) -> bytes:

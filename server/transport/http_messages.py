@@ -8,11 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from v2serve.envelopes.compression import inflate, is_compressed, too_large
+from v2serve.envelopes.compression import is_compressed, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
 
 from .bodies import Body
+from .connections import Connection
+from .inflating import inflated_size, joined
 
 JSON_TYPE = b"Content-Type: application/json\r\n"
 TIMEOUT_HEADER = "X-Request-Timeout-Ms"
@@ -21,7 +23,7 @@ _TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
 
 class HttpRequest:
     __slots__ = (
-        *("method", "target", "fields", "headers", "keep_alive", "complete", "failure", "arrived_at"),
+        *("method", "target", "fields", "headers", "keep_alive", "complete", "failure", "arrived_at", "connection"),
         *("body", "_invite", "_declared", "_admit", "_waiter"),
     )
 
@@ -32,6 +34,7 @@ class HttpRequest:
         fields: list[tuple[bytes, bytes]],
         keep_alive: bool,
         invite: Callable[[bool], None],
+        connection: Connection,
     ) -> None:
         self.method = method.decode()
         self.target = target.decode("latin-1")
@@ -40,6 +43,7 @@ class HttpRequest:
         self.headers = {name.lower(): value for name, value in fields}
         self.keep_alive = keep_alive
         self.arrived_at = time.monotonic()
+        self.connection = connection
         self.complete = False
         self.failure: V2Error | None = None
         self._invite = invite
@@ -76,8 +80,9 @@ class HttpRequest:
         if not compressed:
             return self.body.pieces, self.body.size
         # Measured and dropped: the worker inflates it again, and the front never holds a bomb.
-        body, self.body = b"".join(self.body.pieces), Body()
-        size = max(len(body), await asyncio.to_thread(lambda: sum(map(len, inflate(body, limit)))))
+        body, self.body = await joined(self.body.pieces), Body()
+        body = bytes(body) if isinstance(body, memoryview) else body  # a slot's size is taken to be the request's
+        size = max(len(body), await inflated_size(body, limit))
         hold(size)
         return [body], size
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from v2serve.server.options import StartError
 
 from .connections import BACKLOG, Port
+from .crowd import Crowd
 
 # These follow the drain, and all must fit in the 30 s that a pod has after SIGTERM.
 _WRITE_SECONDS = 1
@@ -28,12 +29,13 @@ class Addresses:
 
 
 class Listeners:
-    def __init__(self, wanted: Addresses, http: Port, grpc: Port, metrics: Port) -> None:
+    def __init__(self, wanted: Addresses, http: Port, grpc: Port, metrics: Port, max_connections: int) -> None:
         """Takes the ports first, so that a taken one is reported before any model is loaded."""
         self._sockets = {role: _bind(wanted, role) for role in ("http", "grpc", "metrics")}
         self.addresses = Addresses(wanted.host, *(sock.getsockname()[1] for sock in self._sockets.values()))
         self._inference = {"http": http, "grpc": grpc}
         self._ports = {**self._inference, "metrics": metrics}
+        http.crowd = grpc.crowd = metrics.crowd = Crowd(max_connections)
 
     async def start(self) -> None:
         for role, port in self._ports.items():

@@ -31,6 +31,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
+        connection.set_inheritable(False)
         _open.add(connection)
         self.connection = connection
         self.unsent: deque[memoryview] = deque()

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from v2serve.common.shared_memory import Reader
+from v2serve.envelopes.codecs import codec_named
 from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Exchange
 
 from .channel import Channel
-from .messages import CANCELLED, Cancel, Credit, Done, Message, Released, Submit
+from .culprits import Culprits, digest_without_id, exact_digest, known_culprit
+from .messages import CANCELLED, Cancel, Credit, Digests, Done, Message, Refuse, Released, Submit
 from .report import Report
 
 # Between two stages it looks for cancellations, if this long has passed since it last did.
 _LISTEN_SECONDS = 0.002
+_MAX_GATHERED_BYTES = 256 << 10
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +68,8 @@ class Desk:
         self._seen = 0
         self._asked: Credit | None = None
         self._heard_at = 0.0
+        self._culprits = Culprits()
+        active_limits.set(envelope.limits)
 
     def serve(self) -> None:
         """Until the front goes. Each stage is a call of its own, so that no view of a body outlives its request."""
@@ -90,6 +96,8 @@ class Desk:
                 self._arrived[message.id] = message
             elif type(message) is Cancel:
                 self._cancel(message.id)
+            elif type(message) is Refuse:
+                self._culprits = Culprits(*message)
 
     def _listen_if_due(self) -> None:
         if time.perf_counter() - self._heard_at > _LISTEN_SECONDS:
@@ -115,12 +123,24 @@ class Desk:
         while arrived and now - started < _LISTEN_SECONDS:
             submit = arrived.pop(next(iter(arrived)))
             self._held[submit.id] = held = Held(0, submit.headers, submit.codec, id=submit.id, size=submit.size)
-            self._envelope.decode(held, self._body_of(submit))
+            self._decode(held, submit)
             decoding += time.perf_counter() - now
             self._work.add(held) if held.reply is None else self._ended.append(held)
             now = time.perf_counter()
         self._report.stats.add_time("decode", decoding)
         self._report.stats.add_time("prepare", now - started - decoding)
+
+    def _decode(self, held: Held, submit: Submit) -> None:
+        body, culprits = self._body_of(submit), self._culprits
+        if submit.on_trial:
+            self._front.send([Digests(held.id, exact := exact_digest(held.codec, held.headers, [body]), None)])
+        if not (is_known := culprits.sizes and culprits.has_body(held.codec, held.headers, [body], submit.size)):
+            self._envelope.decode(held, body)
+            is_known = culprits.any_id and held.reply is None and culprits.has_request(held.request, held.headers)
+        if is_known:
+            held.reply = codec_named(held.codec).refuse(known_culprit())
+        elif submit.on_trial and held.reply is None:
+            self._front.send([Digests(held.id, exact, digest_without_id(held.request, held.headers))])
 
     def _answer_some(self) -> None:
         ended, finished = self._ended, []
@@ -132,13 +152,15 @@ class Desk:
                 finished.append(held)
                 now = time.perf_counter()
         for held, reply in zip(finished, self._envelope.encode(finished), strict=True):
-            self._outbox.append(Done(held.id, reply.status, reply.json_length, (reply.body,)))
+            done = Done(held.id, reply.status, reply.json_length, (reply.body,))
+            # Each large one is a frame of its own, so that the front never has to hold a window's worth.
+            self._front.send([done]) if len(reply.body) > _MAX_GATHERED_BYTES else self._outbox.append(done)
         self._report.stats.add_time("finish", now - started)
         self._report.stats.add_time("encode", time.perf_counter() - now)
 
     def _tell(self, asks: bool = True) -> None:
         outbox, self._outbox = self._outbox, []
-        if outbox or self._report.is_due:
+        if outbox or self._report.is_due or (self._report.stats.forwards and not self._held):
             outbox.append(self._report.take())
         if self._slots and (released := self._slots.done_with()):
             outbox.append(Released(released))

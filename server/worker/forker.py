@@ -6,6 +6,8 @@ It runs none of the user's code and loads no weights, so it holds no thread, con
 import gc
 import importlib
 import json
+import logging
+import os
 import socket
 import sys
 import traceback
@@ -40,8 +42,12 @@ def main(control_descriptor: str, described: str) -> None:
             traceback.print_exc()  # first, as the front ends a worker that has failed
             channel.send([NotLoaded(str(error))])
             raise SystemExit(1) from None
-        with suppress(EOFError, ConnectionError):
-            worker.serve(channel, *others)
+        try:
+            with suppress(EOFError, ConnectionError):
+                worker.serve(channel, *others)
+        except BaseException:
+            logging.getLogger("v2serve").exception("a worker failed")  # Python's own report would not escape its text
+            os._exit(1)  # nor may a handler's thread keep it alive
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 import gc
 import importlib
+import logging
 import os
 import socket
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -26,6 +26,8 @@ from .orders import Shape, fork_on_demand
 from .runner import Runner
 from .work import OwnSteps, WholeWindows
 
+logger = logging.getLogger("v2serve")
+
 
 class Worker:
     def __init__(self, shape: Shape, index: int) -> None:
@@ -39,6 +41,8 @@ class Worker:
         self._envelope = EnvelopeStages(entry.envelope, context)
         self._stages: Stages | None = entry.stages
         self._slots: Reader | None = None
+        # Only a user's Handler is given the arrays themselves, and might write to them.
+        self._may_write = bool(entry.handler) and not type(entry.handler).__module__.startswith("v2serve.")
         if self._stages:
             self._stages.steps.ready.max_requests = shape.window
         elif shape.feeders:
@@ -52,7 +56,7 @@ class Worker:
     def serve(self, front: Channel, orders: int, shared: int | None = None) -> None:
         """`orders` is the socket on which the front asks for feeders, and `shared` its memory for large bodies."""
         shape, stages, described = self._shape, self._stages, self._envelope.model.describe()
-        self._slots = None if shared is None else Reader(shared)
+        self._slots = None if shared is None else Reader(shared, private=self._may_write)
         with socket.socket(fileno=orders) as control:
             door = self._fork_feeders_parent(control, stages) if stages and shape.feeders else None
         front.send([Ready(described)])
@@ -95,6 +99,6 @@ class Worker:
         except (EOFError, ConnectionError):
             pass
         except BaseException:
-            traceback.print_exc()
+            logger.exception("a feeder failed")
             status = 1
         os._exit(status)  # the exit hooks, and the device, are the runner's

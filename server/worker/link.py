@@ -34,7 +34,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _reduce_array(array: Array) -> Any:
     """numpy's own takes several times as long to load."""
     if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1 and array.flags.c_contiguous and array.size:
-        return np.ndarray, (array.shape, array.dtype.char, pickle.PickleBuffer(array))
+        return np.ndarray, (array.shape, array.dtype.char, pickle.PickleBuffer(array.data))
     return array.__reduce_ex__(5)
 
 

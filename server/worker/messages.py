@@ -24,7 +24,25 @@ class Submit(NamedTuple):
     headers: dict[str, str]
     slot: int | None
     size: int
+    on_trial: bool = False
+    """A worker was lost while it held this, so it now runs alone."""
     body: Sequence[Buffer] = ()
+
+
+class Digests(NamedTuple):
+    """Of a request on trial: sent before it is decoded, and with the second again before it is run."""
+
+    id: int
+    exact: bytes
+    without_id: bytes | None
+
+
+class Refuse(NamedTuple):
+    """The front's `Culprits`."""
+
+    exact: dict[Any, float]
+    sizes: dict[Any, float]
+    any_id: dict[Any, float]
 
 
 class Cancel(NamedTuple):
@@ -83,8 +101,8 @@ class Parcel(NamedTuple):
     body: Sequence[Buffer] = ()
 
 
-Message = Submit | Cancel | Ready | NotLoaded | Credit | Done | Released | Stats | Parcel
-_KINDS: tuple[Any, ...] = (Submit, Done, Parcel, Cancel, Ready, NotLoaded, Credit, Released, Stats)
+Message = Submit | Cancel | Ready | NotLoaded | Credit | Done | Released | Stats | Parcel | Digests | Refuse
+_KINDS: tuple[Any, ...] = (Submit, Done, Parcel, Cancel, Ready, NotLoaded, Credit, Released, Stats, Digests, Refuse)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 _WITH_BODIES = 3
 

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from . import offspring
+from .channel import readable
+
 # An order is padded to this size, so that two cannot be read as one.
 _ORDER_BYTES = 8
 _MAX_DESCRIPTORS = 4
@@ -35,24 +38,29 @@ def order_fork(control: socket.socket, index: int, descriptors: Sequence[int]) -
 def fork_on_demand(control: socket.socket) -> tuple[int, list[int]] | None:
     """Returns in each new process, with its number and descriptors; and here, with None, once the front has gone."""
     reports: dict[int, int] = {}
-
-    def report_exits(*_: object) -> None:
-        for pid in list(reports):
-            with suppress(OSError):
-                ended, status = os.waitpid(pid, os.WNOHANG)
-                if ended:
-                    with open(reports.pop(pid), "w") as report:
-                        print(os.waitstatus_to_exitcode(status), file=report)
-
-    signal.signal(signal.SIGCHLD, report_exits)
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    offspring.adopt_orphans()
     while True:
+        ready = readable([], None, control, woken)
+        if woken.fileno() in ready:
+            woken.recv(4096)
+            _report_exits(reports)
+        if control.fileno() not in ready:
+            continue
         order, descriptors, _, _ = socket.recv_fds(control, _ORDER_BYTES, _MAX_DESCRIPTORS)
         if not order:
+            offspring.end_all_but(())
             return None
         report, *passed = descriptors
         if (pid := os.fork()) == 0:
+            signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            control.close()
+            offspring.found_family()
+            for own in (control, woken, waker):
+                own.close()
             for descriptor in (report, *reports.values()):
                 os.close(descriptor)
             for descriptor in passed:
@@ -63,4 +71,16 @@ def fork_on_demand(control: socket.socket) -> tuple[int, list[int]] | None:
         with suppress(OSError):
             os.write(report, b"%d\n" % pid)
         reports[pid] = report
-        report_exits()  # it may have ended before it was listed
+
+
+def _report_exits(reports: dict[int, int]) -> None:
+    ended = {}
+    with suppress(ChildProcessError):
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            if reaped[0] in reports:
+                ended[reports.pop(reaped[0])] = os.waitstatus_to_exitcode(reaped[1])
+    if ended:
+        offspring.end_all_but(reports)
+    for descriptor, status in ended.items():
+        with suppress(OSError), open(descriptor, "w") as report:
+            print(status, file=report)

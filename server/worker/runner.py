@@ -2,12 +2,12 @@
 
 import socket
 import time
-import traceback
 from contextlib import suppress
 
 from v2serve.batching.job import Job
 from v2serve.batching.scatter import assemble
 from v2serve.batching.steps import StepLoop
+from v2serve.common.logs import format_error
 from v2serve.envelopes.errors import V2Error, for_the_client
 from v2serve.envelopes.isolation import HANDLER_FAULTS, drop_tracebacks
 from v2serve.envelopes.messages import Request
@@ -109,6 +109,6 @@ class Runner:
 
 def _as_failure(error: BaseException) -> tuple[int, str, str]:
     """The error itself may not be picklable. The feeder logs the traceback, with the request's id."""
-    shown, trace = for_the_client(error), "".join(traceback.format_exception(error))
+    shown, trace = for_the_client(error), format_error(error)
     drop_tracebacks(error)
     return shown.kind.http, shown.message, trace

@@ -2,10 +2,13 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from v2serve.handlers import Handler, Param, Response, Spec
 
@@ -28,6 +31,11 @@ class Lab(Handler):
             raise RuntimeError("the weights are scrambled")
         (self.model_dir / "scratch.txt").write_text("a handler may write to its own folder")
 
+    def prepare(self, request):
+        if request.params["act"] == "scribble":  # it ignores that the array is read-only
+            torch.from_numpy(request["x"]).add_(1)
+        return super().prepare(request)
+
     def note(self, lines):
         if trace := self.config.get("trace"):
             with open(trace, "a") as file:
@@ -42,6 +50,18 @@ class Lab(Handler):
             raise ValueError("a secret in /srv/keys")
         if "exit" in batch.column("act"):
             raise SystemExit(3)
+        if "quote" in batch.column("act"):
+            raise ValueError(batch.requests[0].parameters["text"])
+        for how in {"fork", "fork and return", "fork and raise"} & set(batch.column("act")):
+            if child := os.fork():
+                os.waitpid(child, 0)
+            elif how != "fork and return":
+                sys.exit(0) if how == "fork" else 1 / 0
+        if "spawn" in batch.column("act"):
+            plain, apart = (subprocess.Popen(["sleep", "300"], start_new_session=own).pid for own in (False, True))
+            daemon = subprocess.check_output("sleep 300 >/dev/null & echo $!", shell=True, start_new_session=True)
+            self.note([f"spawned:{plain},{apart},{int(daemon)}"])
+        time.sleep(100 * ("hang" in batch.column("act")))
         if "die" in batch.column("act"):
             os._exit(3)
         return {"y": batch["x"] * self.config.get("factor", 2), "pid": [os.getpid()] * batch.rows}

@@ -6,14 +6,16 @@ import openai
 import pytest
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, FNetConfig, FNetModel
 
 from support.bodies import body, tensor
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server
 from support.tiny_models import tiny_bert
+from v2serve.envelopes import V2Error
 from v2serve.handlers.ready_made.embedding import EmbeddingHandler
-from v2serve.handlers.ready_made.pretrained import load_tokenizer, tokenize
+from v2serve.handlers.ready_made.pretrained import load_tokenizer
+from v2serve.handlers.ready_made.tokens import shorten, tokenize
 from v2serve.handlers.testing import Harness
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -158,3 +160,29 @@ def test_a_tokenizer_that_does_more_than_its_backend_is_called_itself(tmp_path, 
     tokenizer = load_tokenizer(tmp_path)
     assert tokenize(tokenizer, ["cat"], None, truncate=True) == plain(tokenizer, ["a cat"]).input_ids
     assert "running without the tokenizer's backend" in caplog.text
+
+
+def test_a_model_that_padding_changes_is_not_padded(tmp_path):
+    tiny_bert(tmp_path, "BertModel")
+    FNetModel(FNetConfig(hidden_size=16, num_hidden_layers=1, intermediate_size=16, vocab_size=30522)).save_pretrained(
+        tmp_path
+    )
+    harness = Harness(EmbeddingHandler, tmp_path)
+    assert harness.check_batching() == []
+    alone = [harness.infer({"text": [text]})["embedding"][0] for text in TEXTS]
+    np.testing.assert_allclose(harness.infer({"text": TEXTS})["embedding"], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("model", [MINILM, "distilbert/distilgpt2"])
+def test_only_as_much_of_a_long_text_is_tokenised_as_can_matter(model, side):
+    tokenizer = AutoTokenizer.from_pretrained(model, truncation_side=side)
+    texts = ["short", "a long unbelievable story, " * 3000, " " * 9000 + "late " * 900 + " " * 9000, "猫" * 9000]
+    assert tokenize(tokenizer, texts, 20, truncate=True) == tokenizer(texts, truncation=True, max_length=20).input_ids
+    assert max(map(len, shorten(tokenizer, [texts[1] * 700], 20))) < 2000
+
+
+@pytest.mark.parametrize("texts", [[" " * 2_000_000], ["word " * 200] * 9000])
+def test_more_text_than_a_worker_should_tokenise_at_once_is_refused(tmp_path, texts):
+    with pytest.raises(V2Error, match="would have to be tokenised"):
+        Harness(EmbeddingHandler, tiny_bert(tmp_path, "BertModel")).infer({"text": texts})

@@ -193,3 +193,32 @@ def test_prepacking_keeps_the_results(net, exported):
     assert prepack(model) == torch.backends.mkldnn.is_available()
     with torch.inference_mode():
         torch.testing.assert_close(model(given["x"].T.contiguous().T, given["shift"])[0], expected)
+
+
+class Squeezing(torch.nn.Module):
+    def forward(self, x):
+        return (x.sum(1, keepdim=True) * 2).squeeze()
+
+
+class InPairs(torch.nn.Module):
+    def forward(self, x):
+        return (x.sum(1) * 2).reshape(-1, 2).flatten()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("batching", [{}, {"buckets": [1, 3, 64]}, {"max_rows": 5}], ids=str)
+@pytest.mark.parametrize("form", ["from 4 to 8", "even", "squeezing"])
+def test_a_model_that_takes_only_some_batch_sizes_answers_alone_and_in_any_company(tmp_path, form, batching):
+    settings = {"batching": batching, "handler": {"inputs": {"x": {"datatype": "FP32", "shape": [-1, 2]}}}}
+    if form == "squeezing":
+        torch.jit.script(Squeezing()).save(tmp_path / "model.pt")
+    else:
+        rows = torch.export.Dim("rows", min=4, max=8) if form != "even" else 2 * torch.export.Dim("pairs", min=2, max=6)
+        module = InPairs() if form == "even" else Squeezing()
+        torch.export.save(
+            torch.export.export(module, (torch.ones(6, 2),), dynamic_shapes=[{0: rows}]), tmp_path / "m.pt2"
+        )
+    harness = Harness(ModuleHandler, tmp_path, settings)
+    for counts in ([1], [1, 1, 1], [7], [13, 2], [3, 20, 1]):
+        results = harness.infer_batch([{"inputs": {"x": np.full((n, 2), n, np.float32)}} for n in counts])
+        assert [result.outputs["predictions"].tolist() for result in results] == [[4 * n] * n for n in counts]

@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from benchmarks import made_up, workloads
-from v2serve.handlers.handler import precision_of
 from v2serve.handlers.ready_made.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.generation import GenerationHandler
 from v2serve.handlers.ready_made.image import ImageHandler
@@ -26,7 +25,8 @@ class Net(torch.nn.Sequential):
         super().__init__(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2))
         self.stubborn = stubborn
     def forward(self, x):
-        return super().forward(x.float() if self.stubborn else x)
+        assert not self.stubborn or self[0].weight.dtype == torch.float32
+        return super().forward(x.log1p())
 """
 
 
@@ -98,7 +98,7 @@ def test_a_modules_weights_are_converted_unless_its_code_cannot_take_that(
     gpu, tmp_path, caplog, form, precision, weights
 ):
     exec(MODEL_FILE, names := {})
-    model, rows = names["Net"]().eval(), torch.rand(5, 4)
+    model, rows = names["Net"]().eval(), torch.rand(5, 4) * 1e6  # more than FP16 holds
     expected = model(rows).detach()
     handler = {"inputs": {"x": {"datatype": "FP32", "shape": [-1, 4]}}, "init": {"stubborn": form == "stubborn"}}
     if form == "exported":
@@ -112,6 +112,24 @@ def test_a_modules_weights_are_converted_unless_its_code_cannot_take_that(
         torch.save((model.half() if form == "saved in half" else model).state_dict(), tmp_path / "net.pt")
     harness = Harness(ModuleHandler, tmp_path, {"precision": precision, "handler": handler}, gpu)
     result = harness.infer({"x": rows})["predictions"]
-    np.testing.assert_allclose(result, expected, atol=2e-2)
+    np.testing.assert_allclose(result, expected, atol=1e-1)
     assert (dtypes_of(harness.handler.model), result.dtype) == ({weights}, np.float32)
-    assert precision_of(harness.handler).converted == (form != "stubborn") == ("under autocast" not in caplog.text)
+    assert (form == "stubborn") == ("running without weights in" in caplog.text)
+
+
+def test_a_subclass_keeps_the_batches_and_the_limits_that_it_was_written_for(gpu, tmp_path):
+    class Padded(EmbeddingHandler):
+        def forward(self, batch):
+            return {"embedding": self.model(batch["ids"], batch.mask("ids")), "tokens": batch.mask("ids").sum(1)}
+
+    class Few(ImageHandler):
+        batching = {"max_rows": 1}
+
+    folder = made_up.bert(tmp_path / "bert", SIZES)
+    own, plain = (
+        Harness(kind, folder, None, gpu).infer({"text": TEXTS})["embedding"] for kind in (Padded, EmbeddingHandler)
+    )
+    np.testing.assert_allclose(own, plain, atol=1e-4)
+    few = Harness(Few, made_up.patch_classifier(tmp_path / "image"), None, gpu)
+    few.infer({"image": [made_up.jpeg(0)] * 2})
+    assert few.forwards == [1, 1]

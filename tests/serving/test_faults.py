@@ -20,6 +20,8 @@ from support.packing import pack
 from support.servers import Server, is_running, wait_until
 
 QUEUE_SIZE = 6
+# Then both engines meet a death alike. test_crashes has what the embedded one does otherwise.
+NO_RETRY = {"batching": {"retry": False}}
 
 
 def send(server, model="lab", value=1, headers=None, **parameters):
@@ -44,7 +46,7 @@ def server(engine, folder):
         "wait_for": str(folder / "may-load"),
     }
     (folder / "may-load").touch()
-    pack(store, "lab", "lab.py", {"jobQueueSize": QUEUE_SIZE, "handler": handler})
+    pack(store, "lab", "lab.py", {"jobQueueSize": QUEUE_SIZE, "handler": handler, **NO_RETRY})
     with Server(store, "--model-control", "--max-queue-bytes", 1_000_000, engine=engine) as running:
         yield running
 
@@ -179,7 +181,7 @@ def test_when_a_worker_cannot_come_back_nothing_hangs_and_it_recovers(server, fo
 def test_of_two_workers_one_that_cannot_load_takes_no_request_and_both_give_the_real_error(engine, tmp_path):
     trace, broken = tmp_path / "trace", tmp_path / "broken"
     trace.touch()
-    pack(tmp_path / "store", "lab", "lab.py", {"handler": {"trace": str(trace), "broken_if": str(broken)}})
+    pack(tmp_path / "store", "lab", "lab.py", {"handler": {"trace": str(trace), "broken_if": str(broken)}, **NO_RETRY})
     pack(tmp_path / "store", "scrambled", "lab.py", {"handler": {"broken_if": "/"}})
     with Server(tmp_path / "store", engine=engine, workers=2) as server:
         assert server.index()["scrambled"]["reason"] == "RuntimeError: the weights are scrambled"
@@ -198,7 +200,7 @@ def test_of_two_workers_one_that_cannot_load_takes_no_request_and_both_give_the_
 
 
 def test_a_hung_worker_is_replaced(server, folder):
-    pack(folder / "store", "hangs", "lab.py", {"responseTimeout": 1})
+    pack(folder / "store", "hangs", "lab.py", {"responseTimeout": 1, **NO_RETRY})
     assert server.control("hangs", "load").status == 200
     worker = psutil.Process(send(server, "hangs")["pid"][0])
     assert send(server, "hangs", sleep=100).status == 503

@@ -162,18 +162,18 @@ def test_feeders_share_the_weights_and_one_that_dies_or_hangs_is_replaced_withou
     assert feeder.memory_full_info().uss < WEIGHTS_BYTES / 4 < feeder.memory_info().rss
     for act in ("die", "hold"):
         sent = request(act=act, stage="prepare")
-        assert server.infer("heavy", sent).status == 503
+        assert server.infer("heavy", sent).status == 500
         wait_until(lambda sent=sent: not psutil.pid_exists(reached(folder, sent["id"])[-1][1]))
     wait_until(lambda: len(family()[1].parent().children()) == 2)
     assert (family()[0], len(reached(folder, "None"))) == (runner, loads)
-    assert server.metric("feeder_restarts_total", model="heavy") == 2
+    assert server.metric("feeder_restarts_total", model="heavy") == 4  # each was tried again, alone
 
 
 @pytest.mark.parametrize("act", ["die", "hold"])
 def test_a_runner_that_dies_or_hangs_is_replaced_with_all_its_feeders(server, act):
     runner = psutil.Process(server.infer("heavy", request()).json["parameters"]["computed_by"])
     old = [runner, *runner.children(recursive=True)]
-    assert server.infer("heavy", request(act=act, stage="forward")).status == 503
+    assert server.infer("heavy", request(act=act, stage="forward")).status == 500
     wait_until(lambda: not any(map(is_running, old)))
     assert server.infer("heavy", request([[4, 5]]))["y"].tolist() == [[9, 11]]
 

@@ -199,6 +199,48 @@ def test_a_client_that_stops_reading_is_dropped(echo, monkeypatch):
         connection.sendall(post(bytes(LIMIT)) * 20)
 
 
+def test_a_client_that_reads_slowly_but_steadily_gets_all(echo, monkeypatch):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 1)
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16 << 10)
+        connection.connect(("127.0.0.1", echo.http))
+        sender = threading.Thread(target=connection.sendall, args=[post(bytes(LIMIT)) * 3])
+        sender.start()
+        received = 0
+        for _ in range(60):  # far too little for the server's kernel to take more from it
+            received += len(connection.recv(4096))
+            time.sleep(0.05)
+        while received < 3 * LIMIT:
+            piece = connection.recv(1 << 20)
+            assert piece
+            received += len(piece)
+        sender.join()
+
+
+@pytest.mark.parametrize(("size", "status"), [(60 << 10, 200), (65 << 10, 413), (90 << 10, 413)])
+@pytest.mark.parametrize("count", [1, 1000])
+def test_the_limit_on_headers_holds_however_they_fall_in_the_reads(echo, size, status, count):
+    with connect(echo.http) as (connection, replies):
+        connection.sendall(post(bytes(100_000)) + post(bytes(50_000), *[b"X: ".ljust(size // count - 2, b"a")] * count))
+        assert [read_reply(replies)[0] for _ in range(2)] == [200, status]
+
+
+def test_a_flood_of_tiny_frames_or_chunks_is_read_in_slices_and_whole(echo, monkeypatch):
+    turns, give_way = [], connections.Connection.give_way
+    monkeypatch.setattr(connections.Connection, "give_way", lambda *given: turns.append(give_way(*given)))
+    with connect(echo.http) as (connection, replies):
+        connection.sendall(
+            b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + b"1\r\na\r\n" * 200_000 + b"0\r\n\r\n"
+        )
+        assert (read_reply(replies), len(turns) > 1) == ((200, b"a" * 200_000), True)
+    turns.clear()
+    with connect(echo.grpc) as (connection, _):
+        peer = Peer(connection)
+        peer.result(peer.call(message(b"before")))
+        connection.sendall(frames.PriorityFrame(1).serialize() * 200_000)
+        assert (peer.result(peer.call(message(b"after"))), len(turns) > 1) == ((0, message(b"after")), True)
+
+
 def test_an_http_caller_who_leaves_is_cancelled(echo):
     with connect(echo.http) as (connection, _):
         connection.sendall(post(b"hang"))

@@ -2,9 +2,9 @@
 
 import random
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
-from functools import partial
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -12,25 +12,38 @@ from hypothesis import strategies as st
 
 from v2serve.envelopes import V2Error
 from v2serve.server.engines.dispatch import Dispatcher, Taker
-from v2serve.server.engines.engine import ModelPlan, Payload, worker_lost
-from v2serve.server.worker.messages import CANCELLED, Cancel, Credit, Done, FrameReader, Released, Stats, Submit, frame
-
-LOST = partial(worker_lost, "m")
+from v2serve.server.engines.engine import ModelPlan, Payload
+from v2serve.server.worker import culprits
+from v2serve.server.worker.culprits import exact_digest
+from v2serve.server.worker.messages import (
+    CANCELLED,
+    Cancel,
+    Credit,
+    Digests,
+    Done,
+    FrameReader,
+    Released,
+    Stats,
+    Submit,
+    frame,
+)
 
 
 class Played(Taker):
     """A worker that answers each body with itself. Messages wait on the wire until they are let pass."""
 
-    def __init__(self, dispatcher):
-        super().__init__(lambda messages: self.down.extend(FrameReader().feed(b"".join(frame(messages)))))
+    def __init__(self, dispatcher, worker=0):
+        super().__init__(lambda messages: self.down.extend(FrameReader().feed(b"".join(frame(messages)))), worker)
         self.dispatcher, self.down, self.up, self.open, self.seen = dispatcher, deque(), deque(), {}, 0
-        dispatcher.takers.add(self)
+        dispatcher.enrol(self)
 
     def read(self):
         message = self.down.popleft()
         if isinstance(message, Submit):
             self.open[message.id], self.seen = message.body, self.seen + 1
-        elif self.open.pop(message.id, None):
+            if message.on_trial:
+                self.up.append(Digests(message.id, exact_digest("rest", {}, message.body), None))
+        elif isinstance(message, Cancel) and self.open.pop(message.id, None):
             self.up.append(Done(message.id, CANCELLED))
 
     def answer(self, number):
@@ -58,11 +71,11 @@ class Played(Taker):
 
 @pytest.fixture
 def dispatcher():
-    return Dispatcher(ModelPlan([None], 0, 1, 4, 100, 0, 5, 120, 600, None), lambda seconds: None)
+    return Dispatcher("m", ModelPlan([None], 0, 1, 4, 100, 0, 5, 120, 600, None), lambda seconds: None)
 
 
-def submit(dispatcher, *bodies, deadline=None):
-    return [dispatcher.submit(Payload([body], len(body), "rest", {}, deadline), Future()) for body in bodies]
+def submit(dispatcher, *bodies, deadline=None, client=0):
+    return [dispatcher.submit(Payload([body], len(body), "rest", {}, deadline, client), Future()) for body in bodies]
 
 
 def test_nothing_is_sent_until_it_is_asked_for_and_credit_is_for_one_delivery(dispatcher):
@@ -89,11 +102,11 @@ def test_workers_share_what_waits_and_a_full_queue_leaves_out_what_they_ask_for(
     for worker in workers:
         worker.settle(room=4)
     submit(dispatcher, *[b"a"] * 6)
-    assert not dispatcher.is_full
     dispatcher.deliver()
     assert [len(worker.settle()) for worker in workers] == [3, 3]
     submit(dispatcher, *[b"a"] * 5)
-    assert dispatcher.is_full
+    with pytest.raises(V2Error, match="is full"):
+        submit(dispatcher, b"a")
 
 
 def test_small_requests_pass_a_large_one_only_until_it_is_the_oldest(dispatcher):
@@ -117,25 +130,72 @@ def test_the_expired_and_the_cancelled_never_leave_the_queue(dispatcher):
     assert [ticket.caller.exception().kind.http for ticket in late] == [504] * 3
 
 
+def test_connections_take_turns_and_a_full_queue_costs_the_one_that_floods_it(dispatcher):
+    flood = submit(dispatcher, *(b"f%d" % n for n in range(5)), client=1)
+    submit(dispatcher, b"a", b"b", client=2)
+    with pytest.raises(V2Error, match="is full"):
+        submit(dispatcher, b"c", client=2)
+    assert [ticket.caller.done() for ticket in flood] == [False] * 3 + [True] * 2
+    assert Played(dispatcher).settle(room=4) == [b"f0", b"a", b"f1", b"b"]
+
+
+def test_bytes_are_shared_likewise(dispatcher):
+    flood = submit(dispatcher, *[b"f" * 10] * 5, client=1)
+    assert (dispatcher.displace(1, 10), dispatcher.displace(2, 15), dispatcher.displace(2, 25)) == (False, True, False)
+    assert [ticket.caller.done() for ticket in flood] == [False] * 3 + [True] * 2
+
+
+def test_what_a_lost_worker_held_runs_alone_on_its_replacement_and_the_culprit_is_remembered(dispatcher, monkeypatch):
+    worker = Played(dispatcher)
+    first, bad, last = submit(dispatcher, b"a", b"bad", b"c")
+    worker.settle(room=4)
+    dispatcher.lose(worker)
+    worker, other = Played(dispatcher), Played(dispatcher, 1)
+    submit(dispatcher, b"d")
+    assert (worker.settle(room=4), worker.settle(room=4), other.settle(room=4)) == ([b"a"], [b"a"], [b"d"])
+    worker.answer(first.id)
+    assert worker.settle(room=4) == [b"bad"]
+    dispatcher.lose(worker)
+    assert "killed the model's worker" in bad.caller.exception(0).message
+    assert Played(dispatcher).settle(room=4) == [b"c"] and not last.caller.done()
+    with pytest.raises(V2Error, match="was not run"):
+        submit(dispatcher, b"bad")
+    submit(dispatcher, b"bed")
+    later = time.monotonic() + culprits.REMEMBERED_SECONDS
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    submit(dispatcher, b"bad")
+
+
+def test_only_so_many_culprits_are_remembered():
+    known = culprits.Culprits()
+    for size in range(2 * culprits.MAX_CULPRITS):
+        known.add(exact_digest("rest", {}, [bytes(size)]), size, b"%d" % size)
+    assert len(known.exact) == len(known.sizes) == culprits.MAX_CULPRITS
+    assert [known.has_body("rest", {"X-Request-Id": "1"}, [bytes(n)], n) for n in (5, size)] == [False, True]
+
+
 @pytest.mark.parametrize("seed", range(200))
 def test_under_any_order_of_events_each_caller_gets_one_answer_and_its_own(dispatcher, seed):
     chance = random.Random(seed)
-    workers, dead, tickets, left, lost = [Played(dispatcher) for _ in range(3)], [], [], set(), set()
+    workers, dead, tickets, left, lost = [Played(dispatcher, n // 2) for n in range(3)], [], [], set(), Counter()
+    dispatcher.retries = seed % 4 > 0
     for step in range(400):
         worker, event = chance.choice(workers + dead[-1:]), chance.random()
         if event < 0.2:
-            tickets += submit(dispatcher, b"%d" % step + b"." * chance.choice([0, 0, 0, 60, 200]))
+            with suppress(V2Error):
+                sent = b"%d" % step + b"." * chance.choice([0, 0, 0, 60, 200])
+                tickets += submit(dispatcher, sent, client=chance.randrange(3))
         elif event < 0.25 and tickets:
             if (ticket := chance.choice(tickets[-10:])).caller.cancel():
                 left.add(ticket)
             dispatcher.cancel(ticket)
         elif event < 0.26 and worker in workers:
-            lost |= set(worker.held.values())
-            dispatcher.lose(worker, LOST)
+            lost.update(worker.held.values())
+            dispatcher.lose(worker)
             dead.append(worker)
-            workers[workers.index(worker)] = Played(dispatcher)
+            workers[workers.index(worker)] = Played(dispatcher, worker.worker)
         elif event < 0.31:  # for a request that is answered, queued, another's or yet to come
-            number = chance.choice([n for n in range(len(tickets) + 5) if n not in worker.held])
+            number = chance.choice([n for n in range(step + 5) if n not in worker.held])
             for stray in (Done(number, 200, None, [b"stray"]), Released([7]), Cancel(number), Stats({}, [])):
                 dispatcher.hear(worker, stray)
         elif event < 0.45:
@@ -156,8 +216,8 @@ def test_under_any_order_of_events_each_caller_gets_one_answer_and_its_own(dispa
                 worker.answer(number)
     assert not dispatcher.queue and not dispatcher.held
     for ticket in set(tickets) - left:  # a future raises if it is answered twice
-        if ticket in lost:
-            assert isinstance(ticket.caller.exception(0), V2Error)
+        if error := ticket.caller.exception(0):  # with retries, no single loss fails a request
+            assert "is full" in error.message or lost[ticket] > dispatcher.retries
         else:
             assert ticket.caller.result(0).body == ticket.payload.chunks[0]
 

@@ -1,0 +1,33 @@
+"""Keeps a client's text, which an exception may quote, from passing for lines of the log."""
+
+import logging
+import re
+import traceback
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+_FRAMES_AND_LINKS = ("  ", "Traceback (", "\nThe above exception", "\nDuring handling")
+
+
+def format_error(error: BaseException) -> str:
+    """Its traceback, with each exception's own text on one line."""
+    chunks = [chunk.removesuffix("\n") for chunk in traceback.format_exception(error)]
+    return "\n".join(chunk if chunk.startswith(_FRAMES_AND_LINKS) else _escaped(chunk) for chunk in chunks)
+
+
+def keep_lines_honest(record: logging.LogRecord) -> bool:
+    """A filter. Only a record's first line starts at the margin, and none holds a control character."""
+    try:
+        record.msg, record.args = _indented(record.getMessage()), None
+    except Exception:  # logging itself reports a call that does not format
+        return True
+    if record.exc_info and record.exc_info[1]:
+        record.exc_text = f"    {_indented(format_error(record.exc_info[1]))}"
+    return True
+
+
+def _indented(text: str) -> str:
+    return "\n    ".join(map(_escaped, text.split("\n")))
+
+
+def _escaped(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)

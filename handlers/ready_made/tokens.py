@@ -1,0 +1,90 @@
+"""Tokenising for the ready-made handlers: through the backend, and no more of a text than can matter."""
+
+from typing import Any
+from weakref import WeakSet
+
+from v2serve.batching.proof import proves_itself, require_same
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+from v2serve.envelopes.limits import active_limits
+
+_PROBE_TEXTS = ("What a lovely day.", "", "  Été, 猫 and\tA_B\n🙂 ", "Once upon a time, " * 8)
+# A cut in a text changes only the tokens of the word that it splits, which has fewer than this.
+_MARGIN_TOKENS = 128
+_CHARACTERS_FOR_EACH_TOKEN = 8
+# A tokenizer takes about a second, and 150 MB, for each million characters.
+_BYTES_FOR_EACH_CHARACTER, _BYTES_FOR_EACH_OF_ONE_TEXT = 8, 64
+_TEXTS_A_CALL = 128
+_with_proven_backend: WeakSet[Any] = WeakSet()
+
+
+def try_backend(tokenizer: Any) -> None:
+    if hasattr(tokenizer, "backend_tokenizer") and proves_itself("the tokenizer's backend", lambda: _check(tokenizer)):
+        _with_proven_backend.add(tokenizer)
+
+
+def tokenize(tokenizer: Any, texts: list[str], limit: int | None, truncate: bool) -> list[list[int]]:
+    """Token ids, at most `limit` a text: cut to that if `truncate`, else refused."""
+    texts = shorten(tokenizer, texts, limit)
+    ids: list[list[int]] = []
+    for start in range(0, len(texts), _TEXTS_A_CALL):
+        ids += _encode(tokenizer, texts[start : start + _TEXTS_A_CALL], limit + (not truncate) if limit else None)
+    for index, row in enumerate(ids):
+        if limit and len(row) > limit:
+            raise InvalidRequest(f"input 'text': text {index} is longer than the model's {limit} tokens")
+    return ids
+
+
+def shorten(tokenizer: Any, texts: list[str], limit: int | None) -> list[str]:
+    """The texts, less what lies well past `limit` tokens: a tokenizer reads all before it truncates."""
+    allowed = active_limits.get().request_bytes
+    most, most_of_one = allowed // _BYTES_FOR_EACH_CHARACTER, allowed // _BYTES_FOR_EACH_OF_ONE_TEXT
+    most, most_of_one = max(most, 1 << 20), max(most_of_one, 1 << 20)
+    enough = (limit or most) + _MARGIN_TOKENS
+    first_size = enough * _CHARACTERS_FOR_EACH_TOKEN
+    if sum(map(len, texts)) <= min(first_size, most_of_one):
+        return texts
+    total, kept = sum(min(len(text), first_size) for text in texts), []
+    for text in texts:
+        size = first_size
+        while total <= most and size < len(text) and size <= most_of_one:
+            part = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
+            if len(_encode(tokenizer, [part], enough)[0]) == enough:
+                text = part
+                break
+            total += min(size * 4, len(text)) - size
+            size *= 4
+        if total > most or len(text) > most_of_one:
+            raise V2Error(
+                Kind.TOO_LARGE,
+                f"input 'text': more than the limit of {most} characters would have to be tokenised, "
+                f"or {most_of_one} of one text (both grow with --max-request-bytes)",
+            )
+        kept.append(text)
+    return kept
+
+
+def _encode(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
+    return (_by_backend if tokenizer in _with_proven_backend else _by_wrapper)(tokenizer, texts, limit)
+
+
+def _by_wrapper(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
+    options = {"truncation": True, "max_length": limit} if limit else {}
+    encoded = tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)
+    return list(encoded["input_ids"])
+
+
+def _by_backend(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
+    """For a short text, the wrapper costs several times what the tokenising does."""
+    backend = tokenizer.backend_tokenizer
+    # The wrapper sets these for each of its own calls, so they may have changed.
+    backend.enable_truncation(limit, direction=tokenizer.truncation_side) if limit else backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = tokenizer.split_special_tokens
+    return [encoded.ids for encoded in backend.encode_batch_fast(texts)]
+
+
+def _check(tokenizer: Any) -> None:
+    """A tokenizer's class may do more to a text than its backend does."""
+    texts = [*_PROBE_TEXTS, *(f"a {special} b" for special in tokenizer.all_special_tokens[:16])]
+    for limit in (None, 12):
+        require_same(_by_backend(tokenizer, texts, limit), _by_wrapper(tokenizer, texts, limit))
