@@ -8,7 +8,6 @@ from .installs import ROOT
 
 COMMIT = "7926569"
 COMMAND = [sys.executable, "-P", "-m", "v2serve.cli"]
-_FOLDERS = ("envelopes", "batching", "handlers", "archives", "server", "cli")
 
 
 def is_in_history() -> bool:
@@ -18,7 +17,7 @@ def is_in_history() -> bool:
 def check_out(folder: Path) -> dict[str, str]:
     """Returns the variables under which `import v2serve` means that commit."""
     folder.mkdir(parents=True)
-    archive = subprocess.check_output(["git", "archive", "--prefix=v2serve/", COMMIT, *_FOLDERS], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", "--prefix=v2serve/", COMMIT], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     (folder / "v2serve/__init__.py").touch()  # a namespace package would take in today's folders too
     return {"PYTHONPATH": str(folder)}

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -44,3 +45,10 @@ def test_the_checking_client_sends_all_and_goes_on_for_its_time(tmp_path):
             load.by_asyncio(server.http, "json", [good], [row + 1], 2)
     assert (counted.answered, counted.errors) == (2, 1)
     assert (timed.answered > 1, timed.seconds > 0.99, timed.errors) == (True, True, 0)
+
+
+def test_a_short_soak():
+    command = [sys.executable, "-m", "benchmarks.soak", "--requests=8000", "--feeders=2"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "wrong or unanswered: 0" in done.stdout and "'die'" in done.stdout
