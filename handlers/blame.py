@@ -42,6 +42,9 @@ def is_no_fault_of_the_input(handler: Handler, error: BaseException) -> bool:
         -1 in own.shape[1:] for own in handler.inputs.values()
     )
     is_fixed = has_one_form and has_one_shape and all(own.default is not None for own in handler.params.values())
+    # A text's content, or a lookup that gives None, can decide what fails and how.
+    if not is_fixed or "NoneType" in str(error) or any(own.datatype == "BYTES" for own in handler.inputs.values()):
+        return False
     if isinstance(error, BadOutput):
-        return is_fixed
-    return is_fixed and bool(batches) and (isinstance(error, TypeError) or bool(_MISFIT.search(str(error))))
+        return not overrides(handler, "finish") and "shape" not in error.message
+    return bool(batches) and (isinstance(error, TypeError) or bool(_MISFIT.search(str(error))))

@@ -55,7 +55,8 @@ def _from_example(example: Inputs, lengths: tuple[int, ...], random: np.random.G
         rows = array[np.arange(len(lengths)) % len(array)]
         if rows.dtype.kind == "O":
             for index, length in enumerate(lengths):
-                rows[index] = np.frompyfunc(lambda own, length=length: _longer(own, length, random), 1, 1)(rows[index])
+                row = rows[index : index + 1]
+                row[...] = objects([_longer(own, length, random) for own in row.flat]).reshape(row.shape)
         elif widen(rows).dtype.kind == "f":
             rows = (widen(rows) * random.uniform(0.5, 1, rows.shape)).astype(widen(rows).dtype)
         inputs[name] = rows

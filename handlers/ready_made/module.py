@@ -29,6 +29,13 @@ _HOW_TO_DECLARE = "give --config a YAML like  handler: {inputs: {x: {datatype: F
 
 
 class ModuleHandler(Handler):
+    _may_try = True
+
+    def initialize(self, context: Any) -> None:
+        batching = (getattr(context, "model_yaml_config", None) or {}).get("batching")
+        self._may_try = not isinstance(batching, Mapping) or batching.get("retry") is not False
+        super().initialize(context)
+
     def load(self) -> None:
         options = read_options(
             self.config, inputs={}, outputs=None, batched=True, init={}, model_class="", compile=None, prepack=True
@@ -76,7 +83,10 @@ class ModuleHandler(Handler):
 
     def _accepted_rows(self) -> Sequence[int]:
         least, most = (self.exported.min_rows, self.exported.max_rows) if self.exported else (1, None)
-        accepted = accepted_rows(lambda rows: self._run(self._trial(rows)), least, min(most or _MOST_ROWS, _MOST_ROWS))
+        most = min(most or _MOST_ROWS, _MOST_ROWS)
+        accepted: Sequence[int] = range(least, most + 1)
+        if self._may_try:  # a model with side effects is not run on made-up data
+            accepted = accepted_rows(lambda rows: self._run(self._trial(rows)), least, most)
         accept_only(self, accepted)
         return accepted
 

@@ -36,7 +36,7 @@ class OpenAiApi:
         limit = min(MAX_BODY_BYTES, limits.request_bytes)
         claim = Claim(self._arriving, replace(limits, request_bytes=limit), refuse_arrival)
         try:
-            pieces, _ = await request.read(limit, claim.hold)
+            pieces, _ = await request.read(limit, claim.hold)  # it holds the size once inflated
             body = await joined(pieces)
             pieces.clear()
             if is_compressed(request.header(b"content-encoding")):

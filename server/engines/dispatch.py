@@ -79,14 +79,13 @@ class Dispatcher:
         self.queue.add(ticket := Ticket(next(self._ids), payload, caller, time.monotonic()))
         return ticket
 
-    def displace(self, client: int, size: int | None = None) -> bool:
-        """Makes room for one request, or for so many bytes, at the cost of a connection that has over its share."""
-        wanted = 1 if size is None else size
-        while wanted > 0 and (ticket := self.queue.beyond_its_share(client, size)):
+    def displace(self, client: int, size: int | None = None, lacking: int = 1) -> bool:
+        """Frees a place, or bytes for a request of a `size`, at the cost of a connection that has over its share."""
+        while lacking > 0 and (ticket := self.queue.beyond_its_share(client, size)):
             self.queue.remove(ticket)
             _fail(ticket, queue_full(self._name))
-            wanted -= 1 if size is None else ticket.payload.size
-        return wanted <= 0
+            lacking -= 1 if size is None else ticket.payload.size
+        return lacking <= 0
 
     def cancel(self, ticket: Ticket) -> None:
         """A suspect is tried all the same: one that hangs a worker often outlasts its caller's patience."""
@@ -124,7 +123,7 @@ class Dispatcher:
             if ticket.losses:
                 del self._trials[taker.worker]
             ticket.taker, ticket.losses = None, ticket.losses + 1
-            if ticket.digests:
+            if ticket.digests and self.retries:  # they are off once the model is being stopped
                 self._convict(ticket, *ticket.digests, hung)
             elif self.retries and ticket.losses <= _MAX_LOSSES:
                 self.suspects.setdefault(taker.worker, deque()).append(ticket)

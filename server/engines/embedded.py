@@ -87,8 +87,8 @@ class Pool:
             dispatcher.cancel(ticket)
             del future, ticket  # its error's traceback holds this frame, and the cycle would keep the body
 
-    def displace(self, client: int, size: int) -> bool:
-        return self._dispatcher.displace(client, size)
+    def displace(self, client: int, size: int, lacking: int) -> bool:
+        return self._dispatcher.displace(client, size, lacking)
 
     async def close(self) -> None:
         self._dispatcher.retries = False

@@ -79,8 +79,8 @@ class Runner(Protocol):
     async def call(self, payload: Payload) -> Reply:
         """Raises V2Error where no worker answered. Cancel it when the caller leaves."""
 
-    def displace(self, client: int, size: int) -> bool:
-        """Frees so many bytes for a connection, if another has more than its share of the queue."""
+    def displace(self, client: int, size: int, lacking: int) -> bool:
+        """Frees the bytes that a request of this size lacks, if another connection has over its share."""
 
     async def close(self) -> None:
         """Ends the workers. Calls still open get a 503."""

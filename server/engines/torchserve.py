@@ -127,7 +127,7 @@ class Registered:
             raise V2Error(Kind.UNAVAILABLE, self._refusal) if self._refusal else worker_lost(self._deployment.name)
         return task.result()
 
-    def displace(self, client: int, size: int) -> bool:
+    def displace(self, client: int, size: int, lacking: int) -> bool:
         return False  # the queue is TorchServe's
 
     async def close(self) -> None:

@@ -52,8 +52,8 @@ async def admit(model: Model, limits: SizeLimits, codec: str, request: Incoming,
     metrics, status = model.metrics, 500
     connection = request.connection
 
-    def when_full(lacking: int) -> None:
-        if not model.loaded().runner.displace(id(connection), lacking):
+    def when_full(size: int, lacking: int) -> None:
+        if not model.loaded().runner.displace(id(connection), size, lacking):
             raise queue_full(model.name)
 
     claim = Claim(model.allowance, limits, when_full)

@@ -60,6 +60,8 @@ class Stream:
         self.receiving = True
         self.last_read = connection.last_read
         self.unsent: deque[memoryview] = deque()
+        self.has_answered = False
+        """A stream that only watches for changes is then as good as idle."""
         self.held = 0
         """The whole size of the messages in `unsent`."""
         self.trailers: bytes | None = None
@@ -109,7 +111,7 @@ class Http2Connection(Connection):
 
     @property
     def is_owed(self) -> bool:
-        return any(not stream.receiving for stream in self._streams.values())
+        return any(not (stream.receiving or stream.has_answered) for stream in self._streams.values())
 
     @property
     def unsent(self) -> int:
@@ -120,6 +122,7 @@ class Http2Connection(Connection):
         if stream.number in self._streams and stream.trailers is None:
             if data:
                 stream.unsent.append(memoryview(data))
+                stream.has_answered = True
                 stream.held += len(data)
                 self._unsent_bytes += len(data)
             stream.trailers = trailers
@@ -137,12 +140,14 @@ class Http2Connection(Connection):
         self.set_paused("writing", False)
         for stream in self._blocked:  # it has been reading, though it could not be heard to say so
             self._blocked[stream] = time.monotonic()
+        for stream in self._streams.values():
+            stream.last_read = time.monotonic()
 
     def end_stalled(self, before: float) -> None:
+        if "writing" in self._pauses:  # nothing of its own is being read: the socket tells whether it has stopped
+            return
         for stream in [own for own in self._streams.values() if own.receiving and own.last_read < before]:
             stream.on_stall()
-        if "writing" in self._pauses:  # its window updates are not being read: the socket tells whether it has stopped
-            return
         is_reading = max(self._blocked.values(), default=0) >= before  # then one with room only waits for its turn
         stuck = [own for own, since in self._blocked.items() if since < before and not (is_reading and own.window > 0)]
         self._reset(stuck)

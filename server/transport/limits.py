@@ -36,8 +36,8 @@ class Claim:
 
     __slots__ = ("_allowance", "_held", "_limits", "_when_full")
 
-    def __init__(self, allowance: Allowance, limits: SizeLimits, when_full: Callable[[int], None]) -> None:
-        """`when_full` is told how many bytes are lacking. It frees them, or raises."""
+    def __init__(self, allowance: Allowance, limits: SizeLimits, when_full: Callable[[int, int], None]) -> None:
+        """`when_full` is told the request's size, and how many bytes are lacking. It frees them, or raises."""
         self._allowance = allowance
         self._limits = limits
         self._when_full = when_full
@@ -49,7 +49,7 @@ class Claim:
             raise too_large(self._limits.request_bytes)
         others = self._allowance.held - self._held
         if others and total > ALWAYS_ADMITTED and others + total > self._limits.queue_bytes:
-            self._when_full(min(total - self._held, others + total - self._limits.queue_bytes))
+            self._when_full(total, min(total - self._held, others + total - self._limits.queue_bytes))
         self._held, self._allowance.held = total, others + total
 
     def release(self) -> None:
@@ -57,7 +57,7 @@ class Claim:
         self._held = 0
 
 
-def refuse_arrival(lacking: int) -> None:
+def refuse_arrival(size: int, lacking: int) -> None:
     raise too_much_arriving()
 
 

@@ -40,7 +40,8 @@ class Work(Protocol):
 
     def add(self, held: Held) -> None: ...
 
-    def drop(self, held: Held) -> None: ...
+    def drop(self, held: Held) -> bool:
+        """False if it is not rid of it yet. A later turn then returns it, with its reply."""
 
     def turn(self) -> list[Held]:
         """Goes one step on, and returns those that `finish` can take."""
@@ -108,8 +109,8 @@ class Desk:
     def _cancel(self, number: int) -> None:
         if submit := self._arrived.pop(number, None):
             self._body_of(submit)  # a slot is released when its view goes
-        elif held := self._held.pop(number, None):
-            self._work.drop(held)
+        elif (held := self._held.get(number)) and self._work.drop(held):
+            del self._held[number]
         else:
             return
         self._outbox.append(Done(number, CANCELLED))

@@ -3,12 +3,13 @@
 from v2serve.batching.job import Job
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS
+from v2serve.envelopes.messages import Reply
 from v2serve.handlers.stages import Stages
 
 from .channel import Channel, readable
 from .desk import Held
 from .link import Link
-from .messages import Cancel, Message, Parcel
+from .messages import CANCELLED, Cancel, Message, Parcel
 from .report import BEAT_SECONDS
 
 
@@ -35,21 +36,21 @@ class RunnersSteps:
                 return
         self._ended.append(held)
 
-    def drop(self, held: Held) -> None:
-        if self._away.pop(held.id, None):
+    def drop(self, held: Held) -> bool:
+        """It stays held until the runner has let go: it may be what hangs the runner, and must then be a suspect."""
+        if held.id in self._away:
+            held.reply = Reply(CANCELLED, b"")
             self._runner.put(Cancel(held.id))
+        return held.id not in self._away
 
     def turn(self) -> list[Held]:
         runner = self._runner
         runner.flush()
         for message in runner.receive() if readable([runner.channel], 0) else ():
-            if type(message) is not Parcel:
-                continue
-            if held := self._away.pop(message.id, None):
-                self._take_outputs(held.job, message)
-                self._ended.append(held)
-            else:
-                runner.discard(message)
+            if isinstance(message, Parcel | Cancel):
+                self._ended.append(held := self._away.pop(message.id))
+                if isinstance(message, Parcel):
+                    self._take_outputs(held.job, message) if held.reply is None else runner.discard(message)
         ended, self._ended = self._ended, []
         return ended
 

@@ -46,7 +46,7 @@ class Refuse(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    """Its caller has left, or its deadline has passed. A `Submit` still gets its one `Done`."""
+    """Its caller has left, or its deadline has passed. A `Submit` still gets its one `Done`; a runner echoes it."""
 
     id: int
 

@@ -83,6 +83,7 @@ class Runner:
             elif type(message) is Cancel and message.id in jobs:
                 self._steps.drop(job := jobs.pop(message.id))
                 del self._origins[job]
+                link.put(message)
 
     def _turn(self) -> None:
         ended = [] if self._patience() else self._steps.turn()

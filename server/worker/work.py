@@ -33,9 +33,10 @@ class OwnSteps:
         self._owners[job] = held
         self._steps.add(job)
 
-    def drop(self, held: Held) -> None:
+    def drop(self, held: Held) -> bool:
         if self._owners.pop(held.job, None):
             self._steps.drop(held.job)
+        return True
 
     def turn(self) -> list[Held]:
         return [self._owners.pop(job) for job in self._steps.turn()]
@@ -64,8 +65,9 @@ class WholeWindows:
     def add(self, held: Held) -> None:
         self._waiting[held.id] = held
 
-    def drop(self, held: Held) -> None:
+    def drop(self, held: Held) -> bool:
         self._waiting.pop(held.id, None)
+        return True
 
     def turn(self) -> list[Held]:
         window, self._waiting = list(self._waiting.values()), {}

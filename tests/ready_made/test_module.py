@@ -13,6 +13,7 @@ from support.servers import Server
 from v2serve.envelopes import V2Error
 from v2serve.handlers.ready_made.module import ModuleHandler
 from v2serve.handlers.ready_made.prepack import prepack
+from v2serve.handlers.ready_made.row_counts import accepted_rows
 from v2serve.handlers.testing import Harness
 
 SOURCE = """
@@ -222,3 +223,9 @@ def test_a_model_that_takes_only_some_batch_sizes_answers_alone_and_in_any_compa
     for counts in ([1], [1, 1, 1], [7], [13, 2], [3, 20, 1]):
         results = harness.infer_batch([{"inputs": {"x": np.full((n, 2), n, np.float32)}} for n in counts])
         assert [result.outputs["predictions"].tolist() for result in results] == [[4 * n] * n for n in counts]
+
+
+def test_a_model_that_takes_one_row_only_is_not_tried_at_every_size():
+    tried = []
+    assert accepted_rows(lambda rows: tried.append(rows) or {"y": [0]}, 1, 512) == [1]
+    assert tried == [1, 2, 3, 4, 5]

@@ -138,6 +138,13 @@ def test_nested_lists_on_openais_route_likewise(server, model, status):
         assert server.request("POST", "/v1/embeddings", sent, {"Content-Encoding": "gzip"}).status == status
 
 
+def test_small_bodies_that_inflate_are_counted_at_their_full_size(server):
+    sent = gzip.compress(b'{"model": "absent", "input": "%s"}' % (b" " * 15_000_000))
+    with modestly(server, seconds=6, megabytes=150):
+        answers = together([partial(server.request, "POST", "/v1/embeddings", sent, {"Content-Encoding": "gzip"})] * 30)
+    assert 404 in {answer.status for answer in answers} <= {404, 503}
+
+
 def test_what_is_just_within_the_limits_is_answered_and_the_flag_raises_them(server):
     texts = ['{["a\\'] * 131_072
     with modestly(server, seconds=5):

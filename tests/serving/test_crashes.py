@@ -101,11 +101,13 @@ def test_a_repeat_is_known_under_new_ids_over_grpc_and_when_it_is_large(server):
     assert restarts(server, "alone") == before + 4
 
 
-def test_a_hang_is_remembered_though_its_caller_had_given_up(server):
-    value, before = next(fresh), restarts(server, "alone")
-    assert send(server, "alone", value, {"X-Request-Timeout-Ms": "300"}, act="hang").status == 504
-    wait_until(lambda: restarts(server, "alone") == before + 2)
-    assert "was not run" in send(server, "alone", value, act="hang").error
+@both
+def test_a_hang_is_remembered_though_its_caller_had_given_up(server, model):
+    assert send(server, model).status == 200
+    value, before = next(fresh), restarts(server, model)
+    assert send(server, model, value, {"X-Request-Timeout-Ms": "700"}, act="hang").status == 504
+    wait_until(lambda: restarts(server, model) == before + 2)
+    assert "was not run" in send(server, model, value, act="hang").error
 
 
 def test_a_stock_handlers_crash_may_lie_in_a_header_and_then_spares_the_same_values(server):

@@ -80,7 +80,7 @@ def test_the_handler_page():
     (code,) = blocks("docs/handlers.md", "python")
     names = {"__name__": "page"}
     exec(code, names)  # it holds its own assertions
-    assert names["harness"].forwards == [3]
+    assert names["first"].parameters == {"words": 3}
 
 
 @pytest.mark.parametrize("page", ["docs/packing.md", "docs/ready-made.md"])

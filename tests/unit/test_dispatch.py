@@ -141,7 +141,7 @@ def test_connections_take_turns_and_a_full_queue_costs_the_one_that_floods_it(di
 
 def test_bytes_are_shared_likewise(dispatcher):
     flood = submit(dispatcher, *[b"f" * 10] * 5, client=1)
-    assert (dispatcher.displace(1, 10), dispatcher.displace(2, 15), dispatcher.displace(2, 25)) == (False, True, False)
+    assert [dispatcher.displace(*own) for own in ((1, 10, 10), (2, 45, 1), (2, 15, 15))] == [False, False, True]
     assert [ticket.caller.done() for ticket in flood] == [False] * 3 + [True] * 2
 
 

@@ -1,5 +1,6 @@
 """The handler's half of the promise: the check of it, and how a handler's mistakes are reported."""
 
+import io
 import json
 import re
 import traceback
@@ -14,6 +15,7 @@ from support.window import Loaded
 from v2serve.envelopes import Tensor, V2Error
 from v2serve.envelopes.client import encode_request
 from v2serve.handlers import Handler, Param, Ragged, Spec
+from v2serve.handlers.blame import is_no_fault_of_the_input
 from v2serve.handlers.testing import Harness
 
 
@@ -23,6 +25,11 @@ def handler(forward, inputs=None, **more):
 
     attributes = {"inputs": inputs} if inputs else {"inputs": {"text": Spec("BYTES", [-1])}, "prepare": prepare}
     return type("Mine", (Handler,), {"forward": lambda self, batch: {"y": forward(batch)}, **attributes, **more})
+
+
+def npy():
+    np.save(file := io.BytesIO(), np.zeros(2))
+    return file.getvalue()
 
 
 DENSE = {"x": Spec("FP32", [-1, 4])}
@@ -35,6 +42,9 @@ SOUND = {
         lambda b: torch.arange(3)[b["x"]].sum(1), {"x": Spec("INT64", [-1, -1], minimum=1, maximum=2)}
     ),
     "negative": handler(lambda b: (-b["x"]).log(), {"x": Spec("FP32", [-1], maximum=-1)}),
+    "a file": handler(
+        lambda b: [np.load(io.BytesIO(own)).sum() for own in b["x"]], {"x": Spec("BYTES", [-1])}, example={"x": [npy()]}
+    ),
     "one at a time": handler(lambda b: b["x"].mean(0), DENSE, batched=False),
     "side effects": handler(lambda b: 1 / 0, DENSE, retry=False),
 }
@@ -155,6 +165,12 @@ def test_dicts_that_python_calls_equal_stay_each_requests_own(per_row):
     for _ in range(2):
         answers = model(*(body(tensor("x", [[1] * 4]), p=own) for own in given))
         assert [answer["y"].item() for answer in answers] == [json.dumps(own or {}) for own in given]
+
+
+def test_a_failure_that_a_texts_content_may_explain_is_not_held_against_the_handler():
+    harness = Harness(handler(lambda b: [int(re.match(rb"\d+", own)[0]) for own in b["x"]], {"x": Spec("BYTES", [-1])}))
+    (error,) = harness.infer_batch([{"inputs": {"x": ["no year"]}}])
+    assert not is_no_fault_of_the_input(harness.handler, error.__cause__)
 
 
 SOURCE = """import os, torch
