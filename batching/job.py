@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import sub
 from typing import Any
 
@@ -85,7 +86,8 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
         sent = {tensor.shape[:1] for tensor in request.inputs.values()}
         raise InvalidRequest(problem) if len(sent) > 1 or () in sent else V2Error(Kind.INTERNAL, f"prepare: {problem}")
     # Alone, a request with no rows may fail where in company it would not. So it is always alone.
-    key = (frozenset(layout), *[_exactly(request.params[name]) for name in splitting]) if count else object()
+    shared = [_exactly(request.params[name]) for name in splitting] if splitting else ()
+    key = (frozenset(layout), *shared) if count else object()
     if not ragged:
         return Job(request, inputs, count, key)
     each = [list(map(sub, own.offsets[1:], own.offsets)) for own in ragged]
@@ -98,10 +100,16 @@ def _exactly(value: Any) -> Hashable:
     return repr(value) if type(value) is dict else value
 
 
+@lru_cache(64)
+def _code(dtype: np.dtype[Any]) -> str:
+    """A dtype itself is slow to unpickle, and its name slow to make."""
+    return dtype.str
+
+
 def _layout(rows: Array | Joined) -> tuple[Hashable, ...]:
     if not isinstance(rows, Joined):
-        return rows.dtype.str, rows.shape[1:]
-    return rows.values.dtype.str, rows.values.shape[1:], repr(rows.pad), rows.side, rows.packed
+        return _code(rows.dtype), rows.shape[1:]
+    return _code(rows.values.dtype), rows.values.shape[1:], repr(rows.pad), rows.side, rows.packed
 
 
 def _as_rows(value: Any) -> Array | Joined:

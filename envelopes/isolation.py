@@ -13,18 +13,22 @@ Result = TypeVar("Result")
 # What user code may raise without ending the worker. A stray sys.exit() is among them.
 HANDLER_FAULTS = (Exception, SystemExit)
 MAX_BISECTIONS = 8
+# An entry for each fork that this process has come through. Asking for its id at each hook would cost a system call.
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 def in_this_process(hook: Callable[..., Result], *arguments: Any) -> Result:
     """Calls a user's code. A child that it has forked ends on leaving it, or would go on to answer requests too."""
-    pid = os.getpid()
+    forks = len(_forks)
     try:
         result = hook(*arguments)
     except BaseException as error:
-        if os.getpid() != pid:
+        if len(_forks) != forks:
             _end_child(error)
         raise
-    if os.getpid() != pid:
+    if len(_forks) != forks:
         _end_child(SystemExit())
     return result
 

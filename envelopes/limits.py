@@ -3,6 +3,7 @@
 import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 
 from .compression import DEFAULT_MAX_REQUEST_BYTES
 from .errors import Kind, V2Error
@@ -21,12 +22,12 @@ class RequestLimits:
     strings: int = DEFAULT_MAX_STRINGS
     tensors: int = DEFAULT_MAX_TENSORS
 
-    @property
+    @cached_property
     def fields(self) -> int:
         """Strings and objects of any kind: the data, and what describes it."""
         return self.strings + _FIELDS_FOR_EACH_TENSOR * self.tensors
 
-    @property
+    @cached_property
     def lists(self) -> int:
         return _LISTS_FOR_EACH_STRING * self.strings
 

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from .json_writer import dumps, encode_data
 MAX_INPUTS = 2048
 _MODEL_FIELD = re.compile(rb'"model"[ \t\r\n]{0,256}+:[ \t\r\n]{0,256}+"([ !#-\[\]-~]{0,256}+)"')
 _MAX_MODEL_FIELDS = 64
+_STRETCH_BYTES = 256 << 10
 # Whatever such a body holds, parsing it takes a few milliseconds.
 _MAX_BYTES_PARSED_TO_ROUTE = 64 << 10
 
@@ -34,7 +35,11 @@ class _BadField(V2Error):
 
 def read_model_name(body: Buffer) -> str:
     """For the front: one scan, which makes no objects of the texts. `decode` checks that it found the right field."""
-    names = {found[1].decode() for found in islice(_MODEL_FIELD.finditer(body), _MAX_MODEL_FIELDS)}
+    # In stretches that overlap by more than a match, as other threads wait while a pattern is searched for.
+    stretches = (
+        _MODEL_FIELD.finditer(body, at, at + _STRETCH_BYTES + 1024) for at in range(0, len(body), _STRETCH_BYTES)
+    )
+    names = {found[1].decode() for found in islice(chain.from_iterable(stretches), _MAX_MODEL_FIELDS)}
     if len(names) == 1:
         return names.pop()
     if len(body) <= _MAX_BYTES_PARSED_TO_ROUTE:

@@ -84,7 +84,8 @@ class Pool:
         try:
             return await future
         finally:
-            dispatcher.cancel(ticket)
+            if future.cancelled():
+                dispatcher.cancel(ticket)
             del future, ticket  # its error's traceback holds this frame, and the cycle would keep the body
 
     def displace(self, client: int, size: int, lacking: int) -> bool:

@@ -46,7 +46,7 @@ class FairQueue:
         return self._count
 
     def __iter__(self) -> Iterator[Ticket]:
-        return chain.from_iterable(line.values() for line in self._lines.values())
+        return chain.from_iterable(map(dict.values, self._lines.values()))
 
     def add(self, ticket: Ticket) -> None:
         client = ticket.payload.client
@@ -67,6 +67,8 @@ class FairQueue:
             self._lines[client] = self._lines.pop(client)
 
     def next_in_turn(self, most: int) -> list[Ticket]:
+        if len(self._lines) == self._count:  # one each, as over HTTP/1.1
+            return list(islice(self, most))
         rounds = zip_longest(*[line.values() for line in islice(self._lines.values(), most)])
         return list(islice(filter(None, chain.from_iterable(rounds)), most))
 

@@ -50,7 +50,8 @@ class HttpConnection(Connection):
         self._parser: Any = httptools.HttpRequestParser(self)
         self._target = b""
         self._fields: list[tuple[bytes, bytes]] = []
-        self._head_bytes = self._field_bytes = 0
+        self._head_bytes = 0
+        self._may_be_long = False
         self._spent = 0.0
         self._arriving: HttpRequest | None = None
         self._room: memoryview | None = None
@@ -85,35 +86,34 @@ class HttpConnection(Connection):
             self._on_read_in_place(self._arriving, nbytes, whole=nbytes == len(self._room))
             return
         self._head_bytes += nbytes
+        self._may_be_long = bool(self._target) or nbytes > MAX_HEAD_BYTES
         try:
             self._feed(READ_BUFFER[:nbytes])
         except httptools.HttpParserError as error:
-            is_too_long = self._field_bytes > MAX_HEAD_BYTES
+            is_too_long = self._has_too_many_headers()
             self._break_off(
                 _too_many_headers() if is_too_long else InvalidRequest(f"the request is not valid HTTP/1.1: {error}")
             )
         if self._head_bytes > MAX_HEAD_BYTES:
             self._break_off(_too_many_headers())
         self._advance()
-        self._spent += time.monotonic() - self.last_read
-        if self._spent > SLICE_SECONDS and nbytes >= len(_FIRST_READ):  # more is waiting, such as tiny chunks
-            self._spent = 0.0
-            self.give_way()
+        if nbytes >= len(_FIRST_READ):  # more is waiting, such as tiny chunks
+            self._spent += time.monotonic() - self.last_read
+            if self._spent > SLICE_SECONDS:
+                self._spent = 0.0
+                self.give_way()
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
-        self._field_bytes += len(piece)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._arriving is None:  # else it is a trailer
             self._fields.append((name, value))
-            self._field_bytes += len(name) + len(value) + len(b": \r\n")
 
     def on_headers_complete(self) -> None:
         parser = self._parser
-        if self._field_bytes > MAX_HEAD_BYTES:  # a read that ends them is not counted in `_head_bytes`
+        if self._may_be_long and self._has_too_many_headers():
             raise _too_many_headers()
-        self._field_bytes = 0
         if not parser.should_upgrade():
             keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
             self._arriving = HttpRequest(
@@ -152,6 +152,10 @@ class HttpConnection(Connection):
         if self.last_read < before and (self._arriving or self._target) and not self._paused:
             self._break_off(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
             self._advance()
+
+    def _has_too_many_headers(self) -> bool:
+        """`_head_bytes` cannot tell, as the reads that begin and end them may hold other things too."""
+        return len(self._target) + sum(len(name) + len(value) + 4 for name, value in self._fields) > MAX_HEAD_BYTES
 
     def _on_read_in_place(self, request: HttpRequest, size: int, whole: bool) -> None:
         """A large body goes straight to shared memory. The parser has not seen it, so a new one takes over after it."""

@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from v2serve.envelopes.compression import inflate
 from v2serve.envelopes.messages import Buffer
+
+Result = TypeVar("Result")
 
 _SLICE_SECONDS = 0.004
 _THREADS = 2
@@ -20,8 +23,12 @@ async def joined(pieces: list[Buffer]) -> Buffer:
         return pieces[0]
     if sum(map(len, pieces)) <= _MAX_JOINED_AT_ONCE:
         return b"".join(pieces)
+    return await off_the_loop(lambda: b"".join(pieces))
+
+
+async def off_the_loop(work: Callable[[], Result]) -> Result:
     async with _turn():
-        return await asyncio.to_thread(b"".join, pieces)
+        return await asyncio.to_thread(work)
 
 
 async def inflated_size(body: Buffer, limit: int) -> int:
@@ -53,7 +60,6 @@ async def _in_slices(source: Iterator[bytes], kept: list[Buffer] | None) -> int:
                 return True
         return False
 
-    while True:
-        async with _turn():
-            if not await asyncio.to_thread(goes_on):
-                return total
+    while await off_the_loop(goes_on):
+        pass
+    return total

@@ -36,8 +36,10 @@ class Channel:
         self.connection = connection
         self.unsent: deque[memoryview] = deque()
         self._reader = FrameReader()
+        self._pid = os.getpid()
 
     def receive(self, wait: bool) -> list[Message]:
+        self._end_if_forked()
         reader, flags = self._reader, 0 if wait else socket.MSG_DONTWAIT
         messages: list[Message] = []
         with suppress(BlockingIOError):
@@ -56,10 +58,12 @@ class Channel:
 
     def send(self, messages: Sequence[Message]) -> None:
         """Blocks, so it is only for the front, which always reads."""
+        self._end_if_forked()
         self.connection.sendall(b"".join(frame(messages)))
 
     def post(self, messages: Sequence[Message] = ()) -> None:
         """Sends what the socket takes, and keeps the rest: two that blocked on each other would never go on."""
+        self._end_if_forked()
         unsent = self.unsent
         if messages:
             unsent.append(memoryview(b"".join(frame(messages))))
@@ -68,6 +72,11 @@ class Channel:
                 unsent[0] = unsent[0][self.connection.send(unsent[0], socket.MSG_DONTWAIT) :]
                 if not unsent[0]:
                     unsent.popleft()
+
+    def _end_if_forked(self) -> None:
+        """A fork in native code tells Python nothing."""
+        if os.getpid() != self._pid:
+            os._exit(0)
 
 
 def readable(channels: Sequence[Channel], seconds: float | None, *sockets: socket.socket) -> set[int]:

@@ -64,6 +64,7 @@ class Desk:
         self._report = Report()
         self._arrived: dict[int, Submit] = {}
         self._held: dict[int, Held] = {}
+        self._decoded: deque[Held] = deque()
         self._ended: deque[Held] = deque()
         self._outbox: list[Message] = []
         self._seen = 0
@@ -77,15 +78,22 @@ class Desk:
         work = self._work
         while True:
             self._tell()
-            self._hear(self._front.receive(wait=False) if self._arrived else work.listen(self._front))
-            if self._arrived:
+            self._hear(self._front.receive(wait=False) if self._is_taking_in else work.listen(self._front))
+            # A stage at a time: taking each request through both in turn costs a third more, in cache misses.
+            if self._arrived and not self._decoded:
+                self._decode_some()
+            if self._decoded:
                 self._prepare_some()
-            if not self._arrived or work.runs_elsewhere:
+            if not self._is_taking_in or work.runs_elsewhere:
                 self._listen_if_due()
                 self._ended += work.turn()
                 while self._ended:
                     self._listen_if_due()
                     self._answer_some()
+
+    @property
+    def _is_taking_in(self) -> bool:
+        return bool(self._arrived or self._decoded)
 
     def _hear(self, messages: list[Message]) -> None:
         self._heard_at = time.perf_counter()
@@ -118,18 +126,26 @@ class Desk:
     def _body_of(self, submit: Submit) -> Any:
         return self._slots.read(submit.slot, submit.size) if self._slots and submit.slot is not None else submit.body[0]
 
-    def _prepare_some(self) -> None:
-        arrived, decoding = self._arrived, 0.0
+    def _decode_some(self) -> None:
+        arrived = self._arrived
         now = started = time.perf_counter()
         while arrived and now - started < _LISTEN_SECONDS:
             submit = arrived.pop(next(iter(arrived)))
-            self._held[submit.id] = held = Held(0, submit.headers, submit.codec, id=submit.id, size=submit.size)
+            self._held[submit.id] = held = Held(0, submit.headers, submit.codec)
+            held.id, held.size = submit.id, submit.size
             self._decode(held, submit)
-            decoding += time.perf_counter() - now
-            self._work.add(held) if held.reply is None else self._ended.append(held)
+            (self._decoded if held.reply is None else self._ended).append(held)
             now = time.perf_counter()
-        self._report.stats.add_time("decode", decoding)
-        self._report.stats.add_time("prepare", now - started - decoding)
+        self._report.stats.add_time("decode", now - started)
+
+    def _prepare_some(self) -> None:
+        self._listen_if_due()
+        now = started = time.perf_counter()
+        while self._decoded and now - started < _LISTEN_SECONDS:
+            if (held := self._decoded.popleft()).id in self._held:
+                self._work.add(held)
+                now = time.perf_counter()
+        self._report.stats.add_time("prepare", now - started)
 
     def _decode(self, held: Held, submit: Submit) -> None:
         body, culprits = self._body_of(submit), self._culprits
@@ -165,7 +181,7 @@ class Desk:
             outbox.append(self._report.take())
         if self._slots and (released := self._slots.done_with()):
             outbox.append(Released(released))
-        if asks and (not self._arrived or self._work.runs_elsewhere) and (credit := self._credit()) != self._asked:
+        if asks and (not self._is_taking_in or self._work.runs_elsewhere) and (credit := self._credit()) != self._asked:
             self._asked = credit
             outbox.append(credit)
         if outbox:

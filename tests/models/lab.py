@@ -1,5 +1,6 @@
 """Doubles its input, and misbehaves on request. With `trace` in its config, it logs the id of each request it runs."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -57,6 +58,8 @@ class Lab(Handler):
                 os.waitpid(child, 0)
             elif how != "fork and return":
                 sys.exit(0) if how == "fork" else 1 / 0
+        if "native fork" in batch.column("act") and (child := ctypes.PyDLL(None).fork()):
+            os.waitpid(child, 0)
         if "spawn" in batch.column("act"):
             plain, apart = (subprocess.Popen(["sleep", "300"], start_new_session=own).pid for own in (False, True))
             daemon = subprocess.check_output("sleep 300 >/dev/null & echo $!", shell=True, start_new_session=True)

@@ -56,7 +56,7 @@ def spawned(folder):
 
 
 @both
-@pytest.mark.parametrize("act", ["fork", "fork and return", "fork and raise"])
+@pytest.mark.parametrize("act", ["fork", "fork and return", "fork and raise", "native fork"])
 def test_a_forked_child_never_answers(server, folder, model, act):
     worker = send(server, model, 5, act=act, id=(name := f"forks-{next(fresh)}"))["pid"].item()
     answers = [send(server, model, n) for n in range(20)]
