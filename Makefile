@@ -30,8 +30,16 @@ $(STORE)/sentiment.mar: examples/sentiment/handler.py | $(VENV)/.serving
 $(STORE)/embed.mar: | $(VENV)/.serving
 	$(PACK) embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
 
+# The unit tests use the second core while the others begin, with an install that needs only one.
 test: install
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	mkdir -p build
+	$(BIN)/pytest -p no:cacheprovider tests/unit >build/unit-tests.log 2>&1 & unit=$$!; \
+		$(BIN)/pytest --ignore tests/unit; others=$$?; \
+		wait $$unit; status=$$?; cat build/unit-tests.log; exit $$((status | others))
+endif
 
 quick: install
 	$(BIN)/pytest -m "not slow" $(ARGS)

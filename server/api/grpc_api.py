@@ -22,8 +22,6 @@ from v2serve.server.transport.inflating import joined
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 _REFLECTION_SERVICE = "grpc.reflection.v1alpha.ServerReflection"
 _Health = health_pb2.HealthCheckResponse
-# For every call but inference. The front parses these itself.
-_MAX_SMALL_BYTES = 256 << 10
 
 
 class GrpcApi:
@@ -65,13 +63,17 @@ class GrpcApi:
         return reply.body
 
     async def _check_health(self, call: Call) -> bytes:
-        status = self._health(_parse(health_pb2.HealthCheckRequest, await call.receive_only(_MAX_SMALL_BYTES)).service)
+        status = self._health(
+            _parse(health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)).service
+        )
         if status == _Health.SERVICE_UNKNOWN:
             raise V2Error(Kind.NOT_FOUND, "no such service or model")
         return bytes(_Health(status=status).SerializeToString())
 
     async def _watch_health(self, call: Call) -> None:
-        service = _parse(health_pb2.HealthCheckRequest, await call.receive_only(_MAX_SMALL_BYTES)).service
+        service = _parse(
+            health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)
+        ).service
         last = None
         while True:
             if (status := self._health(service)) != last:
@@ -93,14 +95,14 @@ class GrpcApi:
 
 
 async def _answer_small(name: str, answer: Callable[[Any], Any], call: Call) -> bytes:
-    fields = answer(_parse(message_class(f"{name}Request"), await call.receive_only(_MAX_SMALL_BYTES)))
+    fields = answer(_parse(message_class(f"{name}Request"), await call.receive_only(call.limits.small_message_bytes)))
     if isinstance(fields, Awaitable):
         fields = await fields or {}
     return bytes(message_class(f"{name}Response")(**fields).SerializeToString())
 
 
 async def _reflect(call: Call) -> None:
-    while (message := await call.receive(_MAX_SMALL_BYTES)) is not None:
+    while (message := await call.receive(call.limits.small_message_bytes)) is not None:
         if call.connection.unsent > 1 << 20:
             raise V2Error(Kind.TOO_LARGE, "the client asks on, but does not read the answers")
         for reply in _reflection().ServerReflectionInfo(

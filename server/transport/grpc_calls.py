@@ -65,7 +65,7 @@ class Call(Stream):
         self._headers = headers
         self.arrived_at = connection.last_read
         self._part = Body()
-        self._limits = connection.port.limits()
+        self.limits = connection.port.limits()
         self._held = 0
         self._missing = _PREFIX.size
         self._expected: tuple[int, int] | None = None
@@ -89,7 +89,7 @@ class Call(Stream):
                 return None
             await self._more()
         compressed, size, pieces = self._messages.popleft()
-        if size > (limit := limit or self._limits.request_bytes):
+        if size > (limit := limit or self.limits.request_bytes):
             raise too_large(limit)
         if compressed:
             pieces = await self._inflate(pieces, limit)
@@ -161,7 +161,7 @@ class Call(Stream):
         port = self._port
         self._held += size
         port.held_bytes += size
-        if port.held_bytes > self._limits.queue_bytes and ALWAYS_ADMITTED < self._held < port.held_bytes:
+        if port.held_bytes > self.limits.queue_bytes and ALWAYS_ADMITTED < self._held < port.held_bytes:
             self._fail(too_much_arriving())
             return False
         return True
@@ -171,8 +171,8 @@ class Call(Stream):
         pieces = self._part.pieces
         if self._expected is None:
             self._expected = _, self._missing = _PREFIX.unpack(b"".join(pieces))
-            if self._missing > self._limits.request_bytes:
-                raise too_large(self._limits.request_bytes)
+            if self._missing > self.limits.request_bytes:
+                raise too_large(self.limits.request_bytes)
             self._part = Body(self._missing)
         elif len(self._messages) == _MAX_UNREAD_MESSAGES:
             raise V2Error(Kind.TOO_LARGE, f"the call is over {_MAX_UNREAD_MESSAGES} messages ahead of their answers")

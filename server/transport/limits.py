@@ -19,6 +19,11 @@ class SizeLimits:
     strings: int = DEFAULT_MAX_STRINGS
     tensors: int = DEFAULT_MAX_TENSORS
 
+    @property
+    def small_message_bytes(self) -> int:
+        """For the gRPC calls other than inference, which the front parses itself."""
+        return min(self.request_bytes, max(256 << 10, self.request_bytes >> 8))
+
     @cached_property
     def of_a_request(self) -> RequestLimits:
         return RequestLimits(self.request_bytes, self.strings, self.tensors)
