@@ -31,6 +31,18 @@ class _Form:
     packed: bool
 
 
+def as_list(values: Any) -> list[Any]:
+    return list(values.tolist() if isinstance(values, torch.Tensor | np.ndarray) else values)
+
+
+class _Flags(np.ndarray[Any, np.dtype[np.bool_]]):
+    """`|=` takes a tensor on any device too."""
+
+    def __ior__(self, flags: Any) -> "_Flags":  # type: ignore[override, misc]
+        np.logical_or(self, flags.tolist() if isinstance(flags, torch.Tensor) else flags, out=self)
+        return self
+
+
 class NotInBatch(KeyError):
     def __init__(self, name: object, present: list[str]) -> None:
         super().__init__(name, present)
@@ -43,7 +55,10 @@ class NotInBatch(KeyError):
 class Batch(Mapping[str, Any]):
     """Maps each input's name to a tensor on the device, or for BYTES to a numpy object array."""
 
+    row_ids: list[int]
+    """For `join`: the number by which `step` and `leave` know each row."""
     _was_read = False
+    _done: "_Flags | None" = None
 
     def __init__(
         self,
@@ -102,6 +117,17 @@ class Batch(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._pieces[0].job.inputs)
+
+    @property
+    def done(self) -> "_Flags":
+        """For a `forward` that yields, a bool array: the rows that have ended, or whose caller has left."""
+        if self._done is None:
+            self._done = np.zeros(self.rows, np.bool_).view(_Flags)
+        return self._done
+
+    @done.setter
+    def done(self, flags: Any) -> None:
+        self.done.__ior__(flags)  # a row that has ended cannot come back
 
     @property
     def requests(self) -> list[Request]:

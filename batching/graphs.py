@@ -11,7 +11,7 @@ from .proof import give_up, proves_itself, require_same
 from .ragged import Cut, Ragged
 from .transfer import Transfer
 
-Forward = Callable[[Batch], Mapping[str, Any]]
+Forward = Callable[[Batch], Any]
 
 MAX_GRAPHS = 128
 _NAME = "CUDA graphs"
@@ -48,7 +48,7 @@ class Graphs:
         if not may_run_twice:
             give_up(_NAME, "recording runs a forward twice, and this handler has retry off")
 
-    def run(self, batch: Batch) -> Mapping[str, Any]:
+    def run(self, batch: Batch) -> Any:
         values = device_values(batch)
         if not all(isinstance(value, torch.Tensor) for value in values.values()):
             self._give_up("an input is not a tensor")
@@ -62,6 +62,9 @@ class Graphs:
             return self._forward(batch)
         statics = {} if graph else {name: value.clone() for name, value in values.items()}
         outputs = self._forward(batch)  # also the warm-up that recording needs
+        if not isinstance(outputs, Mapping):
+            self._give_up("forward yields")
+            return outputs
         if was_read_on_host(batch) or not all(map(_is_on_device, outputs.values())):
             self._give_up("forward reads requests or lengths, or returns something other than tensors")
             return outputs

@@ -34,6 +34,12 @@ class Job:
     rows_done: int = 0
     closed: bool = False
     """It has all its parts, has failed, or was dropped."""
+    paused: bool = False
+    """Its caller is behind with reading its chunks."""
+    chunks: Any = None
+    """What has become of them, where it has had any."""
+    streams: bool = False
+    """Whether its caller takes them as they come."""
     load_request: Callable[[], Request] | None = None
     """Set while `request` holds only its params and outputs. Few forwards read more, so a runner leaves it packed."""
 
@@ -86,7 +92,7 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
         sent = {tensor.shape[:1] for tensor in request.inputs.values()}
         raise InvalidRequest(problem) if len(sent) > 1 or () in sent else V2Error(Kind.INTERNAL, f"prepare: {problem}")
     # Alone, a request with no rows may fail where in company it would not. So it is always alone.
-    shared = [_exactly(request.params[name]) for name in splitting] if splitting else ()
+    shared = [exactly(request.params[name]) for name in splitting] if splitting else ()
     key = (frozenset(layout), *shared) if count else object()
     if not ragged:
         return Job(request, inputs, count, key)
@@ -95,7 +101,7 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
     return Job(request, inputs, count, key, lengths, all(own.packed for own in ragged))
 
 
-def _exactly(value: Any) -> Hashable:
+def exactly(value: Any) -> Hashable:
     """To Python, the dicts {"a": 1} and {"a": true} are equal."""
     return repr(value) if type(value) is dict else value
 

@@ -1,6 +1,7 @@
 """The prepared rows that wait for a forward."""
 
 import sys
+from dataclasses import replace
 
 from v2serve.common.settings import Limits
 
@@ -27,19 +28,20 @@ class ReadyRows:
         rows = range(job.rows)
         self.waiting[job] = sorted(rows, key=job.lengths.__getitem__) if job.lengths and not job.packed else rows
 
-    def take(self, rounded: bool) -> list[Piece]:
-        """The next forward. `rounded` says that lengths will be rounded up, for a graph."""
+    def take(self, rounded: bool, room: int | None = None) -> list[Piece]:
+        """The next forward, of at most `room` rows. `rounded` says that lengths will be rounded up, for a graph."""
         waiting = self.waiting
+        limits = self._limits if room is None else replace(self._limits, max_rows=room, buckets=())
         first = next(iter(waiting))
         jobs = [job for job in waiting if job is first or job.key == first.key]
         if not first.lengths:
             sizes = ((len(waiting[job]), job.rows) for job in jobs)
-            pieces = self._from_the_front(jobs, take_even(sizes, self._row_limit, self.max_requests))
+            pieces = self._from_the_front(jobs, take_even(sizes, room or self._row_limit, self.max_requests))
         elif first.packed:
             lengths = (map(job.lengths.__getitem__, waiting[job]) for job in jobs)
-            pieces = self._from_the_front(jobs, take_packed(lengths, self._limits, self.max_requests))
+            pieces = self._from_the_front(jobs, take_packed(lengths, limits, self.max_requests))
         else:
-            pieces = self._of_like_length(jobs, rounded)
+            pieces = self._of_like_length(jobs, rounded, limits)
         self.in_parts = first in waiting
         if self.in_parts:
             waiting[first] = waiting.pop(first)
@@ -57,8 +59,8 @@ class ReadyRows:
             pieces.append(Piece(job, rows))
         return pieces
 
-    def _of_like_length(self, jobs: list[Job], rounded: bool) -> list[Piece]:
-        limits, room = self._limits, _FORWARDS_AHEAD * self._row_limit
+    def _of_like_length(self, jobs: list[Job], rounded: bool, limits: Limits) -> list[Piece]:
+        room = _FORWARDS_AHEAD * self._row_limit
         offered: list[list[int]] = []
         for job in jobs:
             lengths = [job.lengths[row] for row in self.waiting[job][: min(room, self._row_limit)]]

@@ -35,7 +35,8 @@ class Landing:
 
     __slots__ = ("_arrays", "_event", "_outputs", "_places")
 
-    def __init__(self, outputs: Mapping[str, Any], transfer: Transfer) -> None:
+    def __init__(self, outputs: Mapping[str, Any], transfer: Transfer, ends_launch: bool = True) -> None:
+        """Unless it `ends_launch`, outputs that hold no tensor do not wait for the device."""
         self._outputs: dict[str, Any] = {}
         self._places: list[tuple[str, list[tuple[int, torch.Size]] | None]] = []
         """For each tensor that is fetched: its output, and if it joins rows of that, their numbers and shapes."""
@@ -48,7 +49,7 @@ class Landing:
             elif not isinstance(value, np.ndarray) and isinstance(value, list | tuple | Ragged):
                 tensors += self._join_rows(name, value)
         try:
-            self._arrays, self._event = transfer.fetch(tensors)
+            self._arrays, self._event = transfer.fetch(tensors) if tensors or ends_launch else ([], None)
         except Mismatch as error:
             raise BadOutput(", ".join(dict(self._places)), str(error)) from None
 
@@ -108,6 +109,18 @@ def scatter(outputs: dict[str, Any], pieces: list[Piece], has_finish: bool) -> N
         part = {n: replace(v, rows=v.rows[own]) if isinstance(v, Ragged) else v[own] for n, v in outputs.items()}
         wanted = None if has_finish else piece.job.request.outputs
         piece.job.parts.append((piece.rows, only_wanted(part, wanted) if wanted else part))
+
+
+def pick(outputs: Mapping[str, Any], places: list[int]) -> dict[str, Any]:
+    """These rows of each output."""
+    picked: dict[str, Any] = {}
+    for name, value in outputs.items():
+        if isinstance(value, _ARRAYS):
+            picked[name] = value[places]
+        else:
+            rows = [value[place] for place in places]
+            picked[name] = replace(value, rows=rows) if isinstance(value, Ragged) else rows
+    return picked
 
 
 def assemble(job: Job) -> dict[str, Any]:

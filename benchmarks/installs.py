@@ -14,6 +14,7 @@ _PIP_CALLS = {
     "triton": [["numpy<2"], ["--no-deps", "nvidia-pytriton==0.7.0"]],
     "mlserver": [["mlserver==1.7.1", "uvloop==0.21.0", "httptools"]],
     "kserve": [["kserve==0.21.0"]],
+    "gguf": [["gguf"]],
     "torchserve": [["torchserve==0.12.0", "torch-model-archiver==0.12.0", "PyYAML", "numpy"]],
 }
 
@@ -34,6 +35,16 @@ def install(peer: str) -> Path:
             shutil.copy(server / stub, server / "backends/python")
         (folder / "installed").touch()
     return folder
+
+
+def install_llama_cpp() -> Path:
+    """Returns its server: conda-forge's build for CPUs."""
+    if not (server := WORK / "llama.cpp/bin/llama-server").exists():
+        if not shutil.which("micromamba"):
+            sys.exit("llama.cpp is installed from conda-forge, which needs micromamba")
+        command = ["micromamba", "create", "-y", "-q", "-p", server.parents[1], "-c", "conda-forge", "llama.cpp=*=cpu*"]
+        subprocess.run(command, check=True)
+    return server
 
 
 def triton_home(folder: Path) -> Path:

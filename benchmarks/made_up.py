@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -37,6 +38,13 @@ def bert(folder: Path, sizes: dict[str, int], tokenizer: Any = None) -> Path:
     transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False).save_pretrained(folder)
     (tokenizer or transformers.BertTokenizer(words, model_max_length=256)).save_pretrained(folder)
     return folder
+
+
+def word_tokenizer(size: int) -> Any:
+    words = list(dict.fromkeys([*WORDS, *(f"w{number}" for number in range(size))]))[:size]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, words[-1]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
 def resnet(folder: Path, sizes: dict[str, Any]) -> Path:

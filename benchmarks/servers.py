@@ -27,7 +27,7 @@ PEERS = ("Triton", "MLServer", "KServe", "TorchServe")
 OURS, UNTUNED, ON_TORCHSERVE = "v2serve", "v2serve, plain model", "v2serve archive on TorchServe"
 RELEASED = f"v2serve {released.COMMIT}"
 _CODE = ROOT / "benchmarks/peers"
-_CORES = len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0))
 _WINDOW = 32
 
 
@@ -50,7 +50,7 @@ class Candidate:
     @property
     def env(self) -> dict[str, str]:
         """The cores are shared out among the instances, as v2serve does by itself."""
-        threads = str(max(1, _CORES // self.instances))
+        threads = str(max(1, CORES // self.instances))
         return {
             "WORKLOAD": self.workload,
             "PYTHONPATH": str(_CODE),

@@ -3,6 +3,8 @@
 import http.client
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote, urlsplit
@@ -13,11 +15,14 @@ from typer import Argument, BadParameter, Option
 from v2serve.envelopes import InvalidRequest, Tensor, V2Error
 from v2serve.envelopes.client import encode_request, readable
 from v2serve.envelopes.codecs.json_writer import dumps
+from v2serve.envelopes.codecs.plain import text_role
 from v2serve.envelopes.codecs.rest import decode_reply, encode_tensor
 from v2serve.envelopes.datatypes import objects, widen
 from v2serve.envelopes.errors import Kind, Mismatch
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER, ROWS_PARAMETER
 from v2serve.envelopes.outputs import to_array, to_tensor
+
+_EVENTS = "text/event-stream"
 
 
 def infer(
@@ -35,22 +40,59 @@ def infer(
     version: Annotated[str | None, Option(help="The model's version.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the outputs as JSON, in full.")] = False,
 ) -> None:
-    """Send one request, and print its outputs."""
+    """Send one request, and print its outputs. A stream is printed as it comes, unless with --json."""
     path = f"/v2/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
     if len(inputs) == 1 and ("=" not in inputs[0] or _is_file(inputs[0])):
         if param or output:
             raise BadParameter("a request from a file has its own parameters and outputs")
         body, headers = _read(inputs[0]), {"Content-Type": "application/json"}
     else:
-        declared = {spec["name"]: spec for spec in json.loads(_send(url, path)[0])["inputs"]}
+        with _reply(url, path) as reply:
+            declared = {spec["name"]: spec for spec in json.load(reply)["inputs"]}
         tensors = [_tensor(name, values, declared) for name, values in _pairs(inputs).items()]
         parameters = {name: _parameter(values) for name, values in _pairs(param or []).items()}
         body, headers = encode_request(tensors, parameters, output or ())
-    outputs, reply_parameters = decode_reply(*_send(url, f"{path}/infer", body, headers))
-    if as_json:
-        document = {"outputs": [encode_tensor(tensor, None) for tensor in outputs.values()]}
-        print(dumps({**document, "parameters": reply_parameters} if reply_parameters else document).decode())
-        return
+    with _reply(url, f"{path}/infer", body, headers | ({} if as_json else {"Accept": _EVENTS})) as reply:
+        if reply.getheader("Content-Type", "").startswith(_EVENTS):
+            return _print_stream(reply)
+        outputs, reply_parameters = decode_reply(reply.read(), reply.getheader(JSON_LENGTH_HEADER))
+    if not as_json:
+        return _print(outputs, reply_parameters)
+    document = {"outputs": [encode_tensor(tensor, None) for tensor in outputs.values()]}
+    return print(dumps({**document, "parameters": reply_parameters} if reply_parameters else document).decode())
+
+
+def _print_stream(reply: http.client.HTTPResponse) -> None:
+    """One row's text runs on, and the last chunk's other outputs follow it. Any other chunk is printed whole."""
+    rest = None
+    try:
+        for event in _events(reply):
+            outputs, parameters = decode_reply(event, None)
+            name = text_role([{"name": own.name, "datatype": own.datatype} for own in outputs.values()], "text")
+            if name and outputs[name].data.size == 1 and ROWS_PARAMETER not in parameters:
+                print(outputs.pop(name).data.item().decode(), end="", flush=True)
+                rest = outputs, parameters
+            else:
+                _print(outputs, parameters)
+                sys.stdout.flush()
+    finally:
+        if rest:
+            print()
+    if rest:
+        _print(*rest)
+
+
+def _events(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+    unread = b""
+    while piece := reply.read1():  # reading by lines would take a broken connection for the end
+        *events, unread = (unread + piece).split(b"\n\n")
+        for event in events:
+            if event.startswith(b'data: {"error"'):
+                raise V2Error(Kind.INTERNAL, f"the stream failed: {json.loads(event[6:])['error']}")
+            yield event.removeprefix(b"data: ")
+
+
+def _print(outputs: dict[str, Tensor], reply_parameters: dict[str, Any]) -> None:
     for tensor in outputs.values():
         # numpy's own format would write every number with an exponent, once one of them is small.
         with np.printoptions(formatter={"float_kind": "{:.6g}".format}, linewidth=100, threshold=200):
@@ -60,25 +102,31 @@ def infer(
         print(f"{name} = {json.dumps(value)}")
 
 
-def _send(
+@contextmanager
+def _reply(
     url: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
-) -> tuple[bytes, str | None]:
+) -> Iterator[http.client.HTTPResponse]:
     try:
         address = urlsplit(url if "://" in url else f"http://{url}")
         kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
         connection = kind(address.netloc, timeout=600)
         connection.request("GET" if body is None else "POST", address.path.rstrip("/") + path, body, headers or {})
         with connection.getresponse() as response:
-            reply = response.read()
+            if response.status != 200:
+                raise _refusal(response.status, response.read())
+            yield response
+    except BrokenPipeError:  # of standard output, as under `head`
+        raise
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise V2Error(Kind.UNAVAILABLE, f"no answer from {url} ({error}): is `v2serve start` running?") from None
-    if response.status != 200:
-        try:
-            message = json.loads(reply)["error"]
-        except (ValueError, KeyError, TypeError):
-            message = reply[:200].decode(errors="replace")
-        raise V2Error(Kind.from_http(response.status), f"{message} (HTTP {response.status})")
-    return reply, response.getheader(JSON_LENGTH_HEADER)
+
+
+def _refusal(status: int, reply: bytes) -> V2Error:
+    try:
+        message = json.loads(reply)["error"]
+    except (ValueError, KeyError, TypeError):
+        message = reply[:200].decode(errors="replace")
+    return V2Error(Kind.from_http(status), f"{message} (HTTP {status})")
 
 
 def _pairs(arguments: list[str]) -> dict[str, list[str]]:

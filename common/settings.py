@@ -20,6 +20,8 @@ class Limits:
     cuda_graphs: bool = False
     retry: bool = True
     length_buckets: tuple[int, ...] = ()
+    interleave: bool = True
+    """Whether several forwards that yield may be open at once."""
 
     @classmethod
     def parse(cls, section: object) -> "Limits":
@@ -32,7 +34,7 @@ class Limits:
                 if not isinstance(value, list | tuple) or any(type(size) is not int or size < 1 for size in value):
                     raise ValueError(f"batching.{key}: expected a list of {_BUCKETS[key]}, got {value!r}")
                 values[key] = tuple(sorted(set(value)))
-            elif key in ("cuda_graphs", "retry"):
+            elif key in ("cuda_graphs", "retry", "interleave"):
                 if not isinstance(value, bool):
                     raise ValueError(f"batching.{key}: expected true or false, got {value!r}")
             elif type(value) is not int or value < 1:

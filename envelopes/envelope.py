@@ -14,7 +14,7 @@ from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
 from .errors import Kind, V2Error, for_the_client, show
 from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
 from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
-from .messages import Answer, Buffer, Exchange, Reply
+from .messages import STREAM_END, Answer, Buffer, Exchange, Reply, Request, StreamEncoder
 from .outputs import as_response, reply_parameters, wanted_tensors
 from .stats import WindowStats, active_stats
 
@@ -46,8 +46,7 @@ class KServeV2Envelope:
         self._handle_fn = handle_fn
         self._describe = describe
         self._retry = retry
-        self._limits = RequestLimits(max_request_bytes, max_request_strings, max_request_tensors)
-        self._max_response_bytes = max_response_bytes
+        self._limits = RequestLimits(max_request_bytes, max_request_strings, max_request_tensors, max_response_bytes)
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
         if data is None:  # TorchServe's call at load
@@ -142,18 +141,21 @@ class KServeV2Envelope:
         if isinstance(exchange.result, BaseException):
             return _refusal(exchange.result, exchange, model, context)
         try:
-            request, response = exchange.request, as_response(exchange.result)
-            tensors = wanted_tensors(response, request)
-            reply = exchange.encode(Answer(model.name, model.version, request, tensors, reply_parameters(response)))
-            if len(reply.body) > self._max_response_bytes:
-                raise V2Error(
-                    Kind.TOO_LARGE,
-                    f"the reply is {len(reply.body)} bytes, over the limit of {self._max_response_bytes} "
-                    "(max_response_size): send fewer rows, or ask for fewer outputs or for binary ones",
-                )
+            if exchange.result is STREAM_END and isinstance(exchange.encode, StreamEncoder):
+                return Reply(200, exchange.encode.end())
+            reply = exchange.encode(_answer_of(exchange.request, exchange.result, model))
+            self._check_size(len(reply.body))
         except HANDLER_FAULTS as error:
             return _refusal(error, exchange, model, context)
         return reply
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limits.reply_bytes:
+            raise V2Error(
+                Kind.TOO_LARGE,
+                f"the reply is {size} bytes, over the limit of {self._limits.reply_bytes} "
+                "(max_response_size): send fewer rows, or ask for fewer outputs or for binary ones",
+            )
 
 
 class EnvelopeStages:
@@ -171,6 +173,13 @@ class EnvelopeStages:
     def run(self, exchanges: Sequence[Exchange]) -> None:
         self._envelope._run(list(exchanges), self.context)
 
+    def encode_chunk(self, exchange: Exchange, result: object) -> bytes:
+        """Raises if it cannot be sent."""
+        assert isinstance(exchange.encode, StreamEncoder)
+        body = exchange.encode.chunk(_answer_of(exchange.request, result, self.model))
+        self._envelope._check_size(len(body))
+        return body
+
     def encode(self, exchanges: Sequence[Exchange]) -> list[Reply]:
         replies = [own.reply or self._envelope._write(own, self.model, self.context) for own in exchanges]
         _let_go(exchanges)
@@ -179,6 +188,11 @@ class EnvelopeStages:
 
 def is_sequence(results: object) -> bool:
     return type(results) is list or (hasattr(results, "__len__") and not isinstance(results, dict | str | bytes))
+
+
+def _answer_of(request: Request, result: object, model: Served) -> Answer:
+    response = as_response(result)
+    return Answer(model.name, model.version, request, wanted_tensors(response, request), reply_parameters(response))
 
 
 def _fail(exchange: Exchange, error: BaseException) -> None:

@@ -21,6 +21,7 @@ class RequestLimits:
     request_bytes: int = DEFAULT_MAX_REQUEST_BYTES
     strings: int = DEFAULT_MAX_STRINGS
     tensors: int = DEFAULT_MAX_TENSORS
+    reply_bytes: int = sys.maxsize
 
     @cached_property
     def fields(self) -> int:

@@ -14,6 +14,8 @@ Buffer = bytes | bytearray | memoryview
 Parameters = dict[str, Any]
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
+ROWS_PARAMETER = "rows"
+"""Of a chunk that holds only some of its request's rows: their numbers, as in "0,2"."""
 
 
 @dataclass(slots=True)
@@ -85,6 +87,24 @@ class Reply:
     @property
     def content_type(self) -> str:
         return "application/json" if self.json_length is None else "application/octet-stream"
+
+
+class StreamEncoder:
+    """The encoder of a request that takes its answer in chunks. Called, it writes an answer that came whole."""
+
+    def chunk(self, answer: Answer) -> bytes:
+        """Empty if there is nothing to tell."""
+        raise NotImplementedError
+
+    def end(self) -> bytes:
+        return b""
+
+    def __call__(self, answer: Answer) -> Reply:
+        return Reply(200, self.chunk(answer) + self.end())
+
+
+STREAM_END = Response({})
+"""The result of a request whose chunks have all been sent."""
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from .outputs import to_tensor
 from .params import Param
 
 LENGTHS_SUFFIX = "_lengths"
+_OF_THE_PROTOCOL = {"binary_data_output", "binary_data_size", "triton_enable_empty_final_response"}
 _DATA_URL = re.compile(rb"data:[^,]{0,200};base64,")
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
@@ -26,7 +27,7 @@ class Spec:
     """An input or output. The first axis is rows, and -1 is any length.
 
     For BYTES, `encoding="utf-8"` gives `str`, `"base64"` decodes what came as JSON text, and None gives `bytes`.
-    `minimum` and `maximum` bound an input's values.
+    `minimum` and `maximum` bound an input's values. Where chunks are joined, `join="last"` keeps only an output's last.
     """
 
     datatype: str
@@ -36,6 +37,7 @@ class Spec:
     _: KW_ONLY
     minimum: float | None = None
     maximum: float | None = None
+    join: Literal["all", "last"] = "all"
 
     def __post_init__(self) -> None:
         try:
@@ -47,6 +49,8 @@ class Spec:
         object.__setattr__(self, "shape", list(self.shape))
         if self.encoding not in (None, "utf-8", "base64") or (self.encoding and self.datatype != "BYTES"):
             raise ValueError(f"Spec: only BYTES have an encoding, 'utf-8' or 'base64'; got {self.encoding!r}")
+        if self.join not in ("all", "last"):
+            raise ValueError(f"Spec: expected join 'all' or 'last', got {self.join!r}")
         if self.datatype == "BYTES" and (self.minimum, self.maximum) != (None, None):
             raise ValueError("Spec: BYTES cannot have a minimum or a maximum")
 
@@ -102,6 +106,13 @@ class Signature:
             role: [{"name": name, "datatype": spec.datatype, "shape": spec.shape} for name, spec in specs.items()]
             for role, specs in (("inputs", self.inputs), ("outputs", self.outputs))
         }
+
+    def unused_parameters(self, request: Request) -> list[str]:
+        """Those that the request has, and that neither the handler nor the protocol reads."""
+        names = [name for name in request.parameters if name not in self.params]
+        for input, tensor in request.inputs.items():
+            names += [own for own in tensor.parameters if own not in self.params or self.params[own].input != input]
+        return sorted(set(names) - _OF_THE_PROTOCOL) if names else names
 
     def bind(self, request: Request) -> Request:
         """The request as the handler declared it, or an InvalidRequest."""

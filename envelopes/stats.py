@@ -10,6 +10,10 @@ class WindowStats:
     """Time by stage."""
     forwards: list[tuple[int, int, int, int]] = field(default_factory=list)
     """Each forward's requests, rows, real cells, and cells with padding and filler."""
+    first_chunks: list[float] = field(default_factory=list)
+    """Seconds from a request's arrival."""
+    later_chunks: list[float] = field(default_factory=list)
+    """Seconds from the chunk before."""
 
     def add_time(self, stage: str, seconds: float) -> None:
         self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds

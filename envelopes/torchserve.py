@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
-from .codecs import CODEC_MODULES, Served
+from .codecs import CODECS, Served
 from .errors import InvalidRequest
 from .messages import Exchange, Reply
 from .stats import WindowStats
@@ -32,7 +32,7 @@ def read_rows(data: Sequence[Any], context: Any) -> tuple[list[Any], list[dict[s
 def begin(index: int, body: Any, headers: dict[str, str], model: Served) -> Exchange:
     """It has its reply already if there is nothing to decode."""
     codec = headers.get(CODEC_HEADER, "")
-    exchange = Exchange(index, headers, codec if codec in CODEC_MODULES else "rest")
+    exchange = Exchange(index, headers, codec if codec in CODECS else "rest")
     if not body and headers.get(DESCRIBE_HEADER, "").lower() == "true":
         exchange.reply = Reply(200, json.dumps({"inputs": [], "outputs": [], **model.describe()}).encode())
     elif body is None:

@@ -7,9 +7,18 @@ from v2serve.batching.batch import NotInBatch, was_read
 from v2serve.envelopes.errors import BadOutput
 
 from .handler import Handler, overrides
+from .hooks import DeviceHooks
 from .stages import Stages
 
-_HOOKS = {Stages.prepare.__code__: "prepare", Stages._forward.__code__: "forward", Stages.finish.__code__: "finish"}
+_HOOKS = {
+    Stages.prepare.__code__: "prepare",
+    DeviceHooks.forward.__code__: "forward",
+    DeviceHooks._yielded.__code__: "forward",
+    DeviceHooks.join.__code__: "join",
+    DeviceHooks.step.__code__: "step",
+    Stages.take.__code__: "finish",
+    Stages.finish.__code__: "finish",
+}
 # What torch says of shapes and dtypes, which no value can change.
 _MISFIT = re.compile(
     "cannot be multiplied|size of tensor|same dtype|scalar type|invalid for input of size|Dimension out of range"

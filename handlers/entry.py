@@ -159,6 +159,7 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
     example = _warm_up(handler, context, strict)
     stages = stages_of(handler)
     metadata = {**stages.signature.describe(), "retry": handler.retry}
+    metadata["parameters"] = {name: param.maximum for name, param in handler.params.items()}
     metadata |= {"device": str(handler.device), "precision": precision_of(handler).name, "example": _as_json(example)}
     envelope = KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
     return envelope, handler
@@ -182,7 +183,8 @@ def _warm_up(handler: Handler, context: Any, strict: bool) -> Request | None:
     else:
         return None
     request = Request(inputs, "warm-up", dict(handler.example_parameters))
-    (result,) = handler.handle([request], context)
+    with stages_of(handler).cutting_streams_short():
+        (result,) = handler.handle([request], context)
     if isinstance(result, BaseException):
         is_certain = is_no_fault_of_the_input if strict else fails_every_request
         if handler.example is not None or isinstance(result, CODE_FAULTS) or is_certain(handler, result):

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from v2serve.batching.batch import Batch
+from v2serve.batching.continuous import Stepper
+from v2serve.batching.transfer import Transfer
 from v2serve.common.settings import Limits
 from v2serve.envelopes import KServeV2Envelope, Param, Request, Spec
 
@@ -14,9 +16,14 @@ from . import placement
 from .precision import Precision
 from .stages import Stages
 
+_CONTINUOUS_HOOKS = ("join", "step", "leave")
+
 
 class Handler:
-    """Subclass it and write `forward`. The attributes below may also be set in `load`."""
+    """Subclass it and write `forward`, or for continuous batching `join`, `step` and `leave`.
+
+    The attributes below may also be set in `load`.
+    """
 
     inputs: Mapping[str, Spec] = {}
     outputs: Mapping[str, Spec] = {}
@@ -43,7 +50,10 @@ class Handler:
         return {name: tensor.data for name, tensor in request.inputs.items()}
 
     def forward(self, batch: Batch) -> Any:
-        """Many requests, on the device. Returns a dict of tensors, arrays, lists or `Ragged`, one entry a row."""
+        """Many requests, on the device. Returns a dict of tensors, arrays, lists or `Ragged`, one entry a row.
+
+        To stream, yield such dicts, and set `batch.done` for the rows that have ended.
+        """
         raise NotImplementedError
 
     def finish(self, request: Request, outputs: dict[str, Any]) -> Any:
@@ -52,20 +62,26 @@ class Handler:
 
     def initialize(self, context: Any) -> None:
         if not overrides(self, "forward"):
-            raise TypeError(f"{type(self).__name__} must define forward(self, batch)")
+            if missing := [name for name in _CONTINUOUS_HOOKS if not callable(getattr(self, name, None))]:
+                other = "join, step and leave" + (f" ({missing[0]} is missing)" if len(missing) < 3 else "")
+                raise TypeError(f"{type(self).__name__} must define forward(self, batch), or else {other}")
+            step_with(self, cast(Stepper, self))
         settings = getattr(context, "model_yaml_config", None) or {}
         transfer = placement.transfer_for(context.system_properties.get("gpu_id"), settings.get("deviceType"))
         self.model_dir = Path(context.system_properties.get("model_dir") or ".")
         self.device = transfer.device
         self.config = dict(settings.get("handler") or {})
         self.__precision = Precision.choose(settings.get("precision"), transfer.is_gpu, self.model_dir)
+        self.__transfer = transfer
         self.load()
 
         limits = _limits(self.batching, settings.get("batching") or {})
         if accepted := vars(self).get("_Handler__accepted_rows"):
             limits = limits.within(accepted)
         self.retry = self.retry and limits.retry
-        self.__stages = Stages(self, limits, transfer, self.__precision, overrides(self, "finish"))
+        self.__stages = Stages(
+            self, limits, transfer, self.__precision, overrides(self, "finish"), vars(self).get("_Handler__stepper")
+        )
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
         """Takes `Request`s from an envelope, or TorchServe's own rows, to which it applies the envelope itself."""
@@ -89,6 +105,17 @@ def stages_of(handler: Handler) -> Stages:
 def accept_only(handler: Handler, row_counts: Sequence[int]) -> None:
     """For `load`, whatever the YAML's limits say: other counts are filled up to one of these."""
     vars(handler)["_Handler__accepted_rows"] = row_counts
+
+
+def transfer_of(handler: Handler) -> Transfer:
+    """Known from the start of `load`."""
+    transfer: Transfer = vars(handler).get("_Handler__transfer") or Transfer(handler.device)
+    return transfer
+
+
+def step_with(handler: Handler, stepper: Stepper) -> None:
+    """For `load`: it takes the place of `forward`."""
+    vars(handler)["_Handler__stepper"] = stepper
 
 
 def precision_of(handler: Handler) -> Precision:

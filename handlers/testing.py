@@ -10,7 +10,7 @@ import numpy as np
 from v2serve.envelopes import Response, V2Error
 
 from .handler import Handler
-from .in_process import answer_together, check_batching
+from .in_process import OpenStream, answer_together, check_batching
 
 __all__ = ["Harness"]
 
@@ -49,6 +49,15 @@ class Harness:
         results, stats = answer_together(self.handler, self._context, requests)
         self.forwards = [rows for _, rows, _, _ in stats.forwards]
         return results
+
+    def stream(
+        self, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = ()
+    ) -> OpenStream:
+        """Sends a request, and returns an iterator of its chunks, each a `Response`. Its `close()` leaves early.
+
+        Streams that are open at the same time share their steps, so one can be begun in the middle of another.
+        """
+        return OpenStream(self.handler, {"inputs": inputs, "parameters": parameters, "outputs": outputs})
 
     def check_batching(self, requests: Sequence[Mapping[str, Any]] | None = None) -> list[str]:
         """Runs requests alone and then together, and returns a warning for each output that differs.

@@ -16,7 +16,7 @@ from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
-from .api.grpc_api import GrpcApi
+from .api.grpc_api import STREAM_INFER, GrpcApi
 from .api.prometheus import scrape
 from .api.rest import RestApi
 from .banner import print_banner
@@ -87,7 +87,7 @@ class _Server:
         listeners = Listeners(
             self._addresses(),
             HttpPort(RestApi(repository)),
-            GrpcPort(GrpcApi(repository).methods(), lambda: repository.limits),
+            GrpcPort(GrpcApi(repository).methods(), lambda: repository.limits, [STREAM_INFER]),
             HttpPort(partial(scrape, self._metrics)),
             allow_connections(self._options.max_connections),
         )

@@ -13,6 +13,8 @@ from benchmarks.peers.plain_models import Plain
 from v2serve.handlers.ready_made.pictures import DEFAULT_MAX_PIXELS, decode_image
 from v2serve.handlers.ready_made.pixels import Pixels
 
+from .crowd import whole_request
+
 
 @dataclass
 class Case:
@@ -28,9 +30,7 @@ class Case:
 
     def request(self, model: str, name: str, row: np.ndarray) -> bytes:
         message = workloads.encode(row, "binary", name)
-        fields = {**message.headers, "Host": "127.0.0.1", "Content-Length": len(message.body)}
-        lines = [f"POST /v2/models/{model}/infer HTTP/1.1", *(f"{key}: {value}" for key, value in fields.items())]
-        return "\r\n".join([*lines, "", ""]).encode() + message.body
+        return whole_request(f"/v2/models/{model}/infer", message.headers, message.body)
 
 
 def make_cases(folder: Path, small: bool) -> list[Case]:

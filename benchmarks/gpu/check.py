@@ -19,13 +19,16 @@ from benchmarks.processes import Family, free_ports
 from benchmarks.report import table
 from benchmarks.servers import add_triton_model, start_triton, start_v2serve
 
-from . import promises
+from . import generation, promises
 from .cases import Case, bare_rate, decoding_rate, make_cases
 from .crowd import Load, drive
 
 CLIENTS = 256
 MOST_SECONDS = 8 * 60
-_TESTS = ("tests/unit/test_device.py", "tests/unit/test_graphs.py", "tests/ready_made/test_on_a_gpu.py")
+_TESTS = (
+    *(f"tests/unit/test_{name}.py" for name in ("device", "graphs", "streaming")),
+    "tests/ready_made/test_on_a_gpu.py",
+)
 _CORES = len(os.sched_getaffinity(0))
 
 Figures = tuple[Load, Load]
@@ -164,6 +167,8 @@ def main() -> None:
         ceilings = {case.name: check.ceiling(case) for case in check.cases}
         torch.cuda.empty_cache()
         ours = check.on_v2serve()
+        check.notes.append(generation.measure(Path(scratch), options.small))
+        torch.cuda.empty_cache()
         peers = check.on_triton(options.triton) if options.triton else {}
     notes = check.notes + ["Triton was not run: `make gpu-kit` gathers it"] * (not options.triton)
     print(f"Requests a second\n\n{report(check, ceilings, ours, peers)}\n", *(f"- {note}." for note in notes), sep="\n")

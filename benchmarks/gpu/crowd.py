@@ -28,6 +28,12 @@ class Load:
     """The share of the time for which its busiest process ran. Near 1, it is what limits the rate."""
 
 
+def whole_request(path: str, headers: dict[str, Any], body: bytes) -> bytes:
+    fields = {**headers, "Host": "127.0.0.1", "Content-Length": len(body)}
+    lines = [f"POST {path} HTTP/1.1", *(f"{key}: {value}" for key, value in fields.items())]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
 def drive(
     port: int, requests: list[bytes], clients: int, processes: int, warm_up: float, seconds: float, folder: Path
 ) -> Load:
@@ -63,14 +69,17 @@ class _Client(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._received += data
-        head, found, body = self._received.partition(b"\r\n\r\n")
-        if found and len(body) >= int(_LENGTH.findall(head)[0]):
+        head, _, _ = self._received[:1024].partition(b"\r\n\r\n")
+        length = _LENGTH.search(head)
+        if len(self._received) >= len(head) + 4 + int(length[1]) if length else self._received.endswith(b"\n0\r\n\r\n"):
             now = time.monotonic()
-            self._answers.append((self._asked_at, now, head[9:12] == b"200"))
+            self._answers.append(
+                (self._asked_at, now, head[9:12] == b"200" and b'{"error"' not in self._received[-2100:])
+            )
             self._ask() if now < self._end else self._transport.close()
 
     def _ask(self) -> None:
-        self._received, self._asked_at = b"", time.monotonic()
+        self._received, self._asked_at = bytearray(), time.monotonic()
         self._transport.write(next(self._requests))
 
 

@@ -10,7 +10,17 @@ from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import Answer, Reply, Request
 
 # Each is imported at its first use: REST needs no protobuf package.
-CODEC_MODULES = {"rest": "rest", "grpc": "protobuf", "embeddings": "openai"}
+CODECS = {
+    "rest": ("rest", "CODEC"),
+    "rest_stream": ("rest", "STREAM_CODEC"),
+    "grpc": ("protobuf", "CODEC"),
+    "grpc_stream": ("protobuf", "STREAM_CODEC"),
+    "generate": ("generate", "CODEC"),
+    "generate_stream": ("generate", "STREAM_CODEC"),
+    "embeddings": ("openai_embeddings", "CODEC"),
+    "completions": ("openai_text", "COMPLETIONS_CODEC"),
+    "chat": ("openai_text", "CHAT_CODEC"),
+}
 
 
 @dataclass(slots=True)
@@ -31,5 +41,6 @@ class Codec:
 
 @cache
 def codec_named(name: str) -> Codec:
-    codec: Codec = importlib.import_module(f"{__name__}.{CODEC_MODULES[name]}").CODEC
+    module, attribute = CODECS[name]
+    codec: Codec = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
     return codec

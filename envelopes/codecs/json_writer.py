@@ -46,3 +46,8 @@ def _to_list(flat: Array) -> list[Any]:
         # By way of the shortest decimal, so that 0.1 is not written as 0.10000000149011612.
         return [float(text) for text in flat.astype(str).tolist()]
     return list(flat.tolist())
+
+
+def as_event(text: bytes) -> bytes:
+    """A server-sent event, of JSON that is on one line."""
+    return b"data: %s\n\n" % text

@@ -11,16 +11,17 @@ from google.protobuf.message import DecodeError
 from v2serve.envelopes.datatypes import Array, cast, objects, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
 from v2serve.envelopes.limits import RequestLimits, active_limits
-from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, Tensor
+from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, StreamEncoder, Tensor
 from v2serve.envelopes.shapes import parse_shape, resolve_shape
 
-from . import Codec
+from . import Codec, Served
 from .descriptors import message_class
-from .protobuf_fields import MODEL_NAME, MODEL_VERSION, RAW_INPUT_CONTENTS, check_nested, top_fields
+from .protobuf_fields import ID, MODEL_NAME, MODEL_VERSION, RAW_INPUT_CONTENTS, check_nested, top_fields
 from .raw import decode_raw, encode_raw
 
 _InferRequest = message_class("ModelInferRequest")
 _InferResponse = message_class("ModelInferResponse")
+_StreamResponse = message_class("ModelStreamInferResponse")
 _NOT_A_REQUEST = "the body is not a ModelInferRequest"
 # Below this, letting protobuf copy the tensors is quicker than stepping around them in Python.
 _MIN_BYTES_TO_SCAN = 32 << 10
@@ -41,9 +42,13 @@ _TYPED_FIELDS: dict[str, tuple[str, Any]] = {
 
 def read_route(pieces: list[Buffer], limits: RequestLimits = _DEFAULT_LIMITS) -> tuple[str, str]:
     """The model's name and version, without copying a large request's tensors."""
-    body = pieces[0] if len(pieces) == 1 else b"".join(pieces)
-    message, _ = _parse(body, limits, only_route=True)
+    message = read_head(pieces, limits)
     return message.model_name, message.model_version
+
+
+def read_head(pieces: list[Buffer], limits: RequestLimits) -> Any:
+    """A request of which the model's name and version, and the id, can be read."""
+    return _parse(pieces[0] if len(pieces) == 1 else b"".join(pieces), limits, only_route=True)[0]
 
 
 def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
@@ -82,6 +87,53 @@ def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
 
 def _encode_reply(answer: Answer, raw: bool = False) -> Reply:
     message = _InferResponse(model_name=answer.model_name, model_version=answer.model_version, id=answer.request.id)
+    _fill(message, answer, raw)
+    return Reply(200, message.SerializeToString())
+
+
+class _StreamedReplies(StreamEncoder):
+    """Each is one ModelStreamInferResponse."""
+
+    def __init__(self, request: Request, model: Served, raw: bool) -> None:
+        self._nothing = Answer(model.name, model.version, request, [], {})
+        self._raw = raw
+
+    def chunk(self, answer: Answer) -> bytes:
+        return self._encode(answer, is_final=False)
+
+    def end(self) -> bytes:
+        is_wanted = self._nothing.request.parameters.get("triton_enable_empty_final_response") is True
+        return self._encode(self._nothing, is_final=True) if is_wanted else b""
+
+    def __call__(self, answer: Answer) -> Reply:
+        return Reply(200, self._encode(answer, is_final=True))
+
+    def _encode(self, answer: Answer, is_final: bool) -> bytes:
+        message = _stream_response(answer.model_name, answer.model_version, answer.request.id, is_final)
+        _fill(message.infer_response, answer, self._raw)
+        return bytes(message.SerializeToString())
+
+
+def _decode_streamed(body: Any, headers: dict[str, str], model: Served) -> tuple[Request, StreamEncoder]:
+    request, encode = decode_request(body)
+    return request, _StreamedReplies(request, model, raw=encode is _encode_raw_reply)
+
+
+def encode_stream_error(head: Any, problem: str) -> bytes:
+    """`head` is the request's, if it could be read."""
+    head = head or _InferRequest()
+    message = _stream_response(head.model_name, head.model_version, head.id, is_final=True)
+    message.error_message = problem or "the request failed"
+    return bytes(message.SerializeToString())
+
+
+def _stream_response(name: str, version: str | None, request_id: str | None, is_final: bool) -> Any:
+    message = _StreamResponse(infer_response={"model_name": name, "model_version": version, "id": request_id})
+    message.infer_response.parameters["triton_final_response"].bool_param = is_final
+    return message
+
+
+def _fill(message: Any, answer: Answer, raw: bool) -> None:
     for name, value in answer.parameters.items():
         _write_parameter(message.parameters[name], value)
     # The specification allows raw contents for all outputs or for none.
@@ -92,7 +144,6 @@ def _encode_reply(answer: Answer, raw: bool = False) -> Reply:
             message.raw_output_contents.append(encode_raw(tensor.data))
         else:
             getattr(entry.contents, _TYPED_FIELDS[tensor.datatype][0]).extend(tensor.data.reshape(-1).tolist())
-    return Reply(200, message.SerializeToString())
 
 
 _encode_raw_reply = partial(_encode_reply, raw=True)
@@ -146,7 +197,7 @@ def _parse(body: Buffer, limits: RequestLimits, only_route: bool = False) -> tup
             raise DecodeError
         if not only_route:
             check_nested(view, fields, limits)
-        kept = {MODEL_NAME, MODEL_VERSION} if only_route else {field[0] for field in fields} - {RAW_INPUT_CONTENTS}
+        kept = {MODEL_NAME, MODEL_VERSION, ID} if only_route else {field[0] for field in fields} - {RAW_INPUT_CONTENTS}
         message = _InferRequest.FromString(b"".join(view[start:end] for n, start, _, end in fields if n in kept))
         return message, [view[value:end] for number, _, value, end in fields if number == RAW_INPUT_CONTENTS]
     except (DecodeError, IndexError, UnicodeDecodeError):
@@ -154,3 +205,4 @@ def _parse(body: Buffer, limits: RequestLimits, only_route: bool = False) -> tup
 
 
 CODEC = Codec(lambda body, headers, model: decode_request(body))
+STREAM_CODEC = Codec(_decode_streamed)

@@ -1,18 +1,28 @@
 """The REST codec: JSON, with or without the binary tensor extension."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from v2serve.envelopes.datatypes import Array, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
 from v2serve.envelopes.limits import active_limits
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Answer, Buffer, Parameters, Reply, Request, Tensor
+from v2serve.envelopes.messages import (
+    JSON_LENGTH_HEADER,
+    Answer,
+    Buffer,
+    Parameters,
+    Reply,
+    Request,
+    StreamEncoder,
+    Tensor,
+)
 from v2serve.envelopes.params import parse_bool
 from v2serve.envelopes.shapes import parse_shape
 
 from . import Codec, layouts
 from .json_reader import JsonBody, decode_data
-from .json_writer import dumps, encode_data
+from .json_writer import as_event, dumps, encode_data
 from .raw import decode_raw, encode_raw
 
 _NOTHING = memoryview(b"")
@@ -79,6 +89,16 @@ def encode_reply(answer: Answer) -> Reply:
         entries.append(encode_tensor(tensor, tail if _wants_binary(request, tensor.name) else None))
     header = dumps(document)
     return Reply(200, b"".join([header, *tail]), len(header)) if tail else Reply(200, header)
+
+
+class _Events(StreamEncoder):
+    """Each chunk is a server-sent event that holds a JSON reply. An answer that comes whole is a plain reply."""
+
+    def chunk(self, answer: Answer) -> bytes:
+        return as_event(encode_reply(replace(answer, request=Request({}, answer.request.id))).body)
+
+    def __call__(self, answer: Answer) -> Reply:
+        return encode_reply(answer)
 
 
 def encode_tensor(tensor: Tensor, tail: list[bytes] | None) -> dict[str, Any]:
@@ -213,3 +233,4 @@ def _wants_binary(request: Request, output: str | None) -> bool:
 
 
 CODEC = Codec(lambda body, headers, _: (decode_request(body, headers.get(JSON_LENGTH_HEADER)), encode_reply))
+STREAM_CODEC = Codec(lambda body, headers, _: (decode_request(body, headers.get(JSON_LENGTH_HEADER)), _Events()))

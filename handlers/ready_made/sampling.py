@@ -1,66 +1,74 @@
-"""Lets each row of one `generate` call have its own length, stop strings, temperature and random stream."""
+"""Chooses each row's next token, by its own settings and from its own random stream. Nothing here waits for a GPU."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-
-@dataclass
-class Row:
-    budget: int
-    temperature: float
-    top_p: float
-    stop: tuple[str, ...]
-    generator: torch.Generator
-    tokens: list[int] = field(default_factory=list)
-    finish_reason: str = ""
+MAX_ALTERNATIVES = 20
 
 
 class Sampler:
-    """`choose` is the call's logits processor, and `finished` its stopping criterion. The call itself is greedy."""
+    """One row's. Its steps are transformers' own, in the same order, so a seed draws the same tokens."""
 
-    def __init__(self, rows: list[Row], tokenizer: Any, end_tokens: set[int]) -> None:
-        self._rows = rows
-        self._tokenizer = tokenizer
-        self._end_tokens = end_tokens
+    def __init__(self, params: Mapping[str, Any], seed: int, prompt: Sequence[int], alternatives: int | None) -> None:
+        """`alternatives` is None where no log-probabilities are wanted."""
+        self.alternatives = alternatives
+        self._temperature, self._top_p, self._top_k = params["temperature"], params["top_p"], params.get("top_k", 0)
+        self._repetition = params.get("repetition_penalty", 1)
+        self._presence, self._frequency = params.get("presence_penalty", 0), params.get("frequency_penalty", 0)
+        self._penalises = bool(self._repetition != 1 or self._presence or self._frequency)
+        self.is_greedy = not (self._temperature or self._penalises)
+        self._seed, self._prompt = seed, prompt
+        self._generator: torch.Generator | None = None
+        self._counts: torch.Tensor | None = None
 
-    def choose(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        for row, logits in zip(self._rows, scores, strict=True):
-            if row.temperature > 0 and not row.finish_reason:
-                token = _sample(logits, row)
-                logits.fill_(-torch.inf).index_fill_(0, token, 0.0)
-        return scores
+    def choose(self, logits: torch.Tensor) -> torch.Tensor:
+        if self._penalises:
+            logits = self._penalised(logits)
+        token = self._draw(logits) if self._temperature else logits.argmax(0, keepdim=True)
+        if self._counts is not None:
+            self._counts.index_add_(0, token, self._counts.new_ones(1))
+        return token
 
-    def finished(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        for row, token in zip(self._rows, ids[:, -1].tolist(), strict=True):
-            if not row.finish_reason:
-                row.tokens.append(token)
-                if token in self._end_tokens or (row.stop and self._stop_index(row, self._decode(row)) is not None):
-                    row.finish_reason = "stop"
-                elif len(row.tokens) >= row.budget:
-                    row.finish_reason = "length"
-        return torch.tensor([bool(row.finish_reason) for row in self._rows], device=ids.device)
+    def _penalised(self, logits: torch.Tensor) -> torch.Tensor:
+        """Repetition counts the prompt too, as in transformers. Presence and frequency do not, as in OpenAI's API."""
+        if self._counts is None:
+            self._counts, seen = torch.zeros_like(logits), torch.zeros(len(logits), dtype=torch.bool)
+            seen[list(self._prompt)] = True
+            self._in_prompt = seen.to(logits.device)
+        said = self._counts > 0
+        if self._repetition != 1:
+            lowered = torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
+            logits = torch.where(said | self._in_prompt, lowered, logits)
+        return logits.sub(self._presence * said + self._frequency * self._counts)
 
-    def text(self, row: Row) -> str:
-        """Up to the first stop string."""
-        text = self._decode(row)
-        return text[: self._stop_index(row, text)]
+    def _draw(self, logits: torch.Tensor) -> torch.Tensor:
+        # Shifted first and bounded below, so that no temperature overflows.
+        logits = (logits - logits.max()) / max(self._temperature, 1e-6)
+        if 0 < self._top_k < len(logits):
+            logits = logits.masked_fill(logits < logits.topk(self._top_k).values[-1], -torch.inf)
+        if self._top_p < 1:
+            ascending, order = logits.sort()
+            outside = ascending.softmax(-1).cumsum(-1) <= 1 - self._top_p
+            outside[-1:].fill_(False)
+            logits = logits.masked_fill(outside.scatter(0, order, outside), -torch.inf)
+        self._generator = self._generator or torch.Generator(logits.device).manual_seed(self._seed)
+        # What `multinomial` computes, without its check, which on a GPU would end the worker over one row's NaN.
+        noise = torch.empty_like(logits).exponential_(generator=self._generator)
+        return (logits.softmax(-1) / noise).argmax(0, keepdim=True)
 
-    def _decode(self, row: Row) -> str:
-        return str(self._tokenizer.decode(row.tokens, skip_special_tokens=True))
 
-    @staticmethod
-    def _stop_index(row: Row, text: str) -> int | None:
-        return min((text.index(stop) for stop in row.stop if stop in text), default=None)
-
-
-def _sample(logits: torch.Tensor, row: Row) -> torch.Tensor:
-    # Shifted first and bounded below, so that no temperature overflows.
-    logits = (logits - logits.max()) / max(row.temperature, 1e-6)
-    if row.top_p < 1:
-        ascending, order = logits.sort()
-        outside = ascending.softmax(-1).cumsum(-1) <= 1 - row.top_p
-        outside[-1] = False
-        logits = logits.masked_fill(outside.scatter(0, order, outside), -torch.inf)
-    return torch.multinomial(logits.softmax(-1), 1, generator=row.generator)
+def choose(logits: torch.Tensor, samplers: Sequence[Sampler]) -> list[torch.Tensor]:
+    """The tokens, and each row's highest score. If any row wants them, also log-probabilities: the token's own, and
+    the best alternatives' with their ids. They are the model's, before any penalty or temperature."""
+    logits = logits.float()
+    highest, tokens = logits.max(1)
+    for row, sampler in enumerate(samplers):
+        if not sampler.is_greedy:
+            tokens[row : row + 1].copy_(sampler.choose(logits[row]))
+    wanted = [sampler.alternatives for sampler in samplers if sampler.alternatives is not None]
+    if not wanted:
+        return [tokens, highest]
+    logprobs = logits.log_softmax(1)
+    return [tokens, highest, logprobs.gather(1, tokens[:, None]), *logprobs.topk(min(max(wanted), logits.shape[1]))]

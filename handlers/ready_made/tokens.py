@@ -22,12 +22,16 @@ def try_backend(tokenizer: Any) -> None:
         _with_proven_backend.add(tokenizer)
 
 
-def tokenize(tokenizer: Any, texts: list[str], limit: int | None, truncate: bool) -> list[list[int]]:
+def tokenize(
+    tokenizer: Any, texts: list[str], limit: int | None, truncate: bool, specials: bool = True
+) -> list[list[int]]:
     """Token ids, at most `limit` a text: cut to that if `truncate`, else refused."""
     texts = shorten(tokenizer, texts, limit)
     ids: list[list[int]] = []
     for start in range(0, len(texts), _TEXTS_A_CALL):
-        ids += _encode(tokenizer, texts[start : start + _TEXTS_A_CALL], limit + (not truncate) if limit else None)
+        ids += _encode(
+            tokenizer, texts[start : start + _TEXTS_A_CALL], limit + (not truncate) if limit else None, specials
+        )
     for index, row in enumerate(ids):
         if limit and len(row) > limit:
             raise InvalidRequest(f"input 'text': text {index} is longer than the model's {limit} tokens")
@@ -63,24 +67,26 @@ def shorten(tokenizer: Any, texts: list[str], limit: int | None) -> list[str]:
     return kept
 
 
-def _encode(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
-    return (_by_backend if tokenizer in _with_proven_backend else _by_wrapper)(tokenizer, texts, limit)
+def _encode(tokenizer: Any, texts: list[str], limit: int | None, specials: bool = True) -> list[list[int]]:
+    return (_by_backend if tokenizer in _with_proven_backend else _by_wrapper)(tokenizer, texts, limit, specials)
 
 
-def _by_wrapper(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
+def _by_wrapper(tokenizer: Any, texts: list[str], limit: int | None, specials: bool = True) -> list[list[int]]:
     options = {"truncation": True, "max_length": limit} if limit else {}
-    encoded = tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)
+    encoded = tokenizer(
+        texts, add_special_tokens=specials, return_attention_mask=False, return_token_type_ids=False, **options
+    )
     return list(encoded["input_ids"])
 
 
-def _by_backend(tokenizer: Any, texts: list[str], limit: int | None) -> list[list[int]]:
+def _by_backend(tokenizer: Any, texts: list[str], limit: int | None, specials: bool = True) -> list[list[int]]:
     """For a short text, the wrapper costs several times what the tokenising does."""
     backend = tokenizer.backend_tokenizer
     # The wrapper sets these for each of its own calls, so they may have changed.
     backend.enable_truncation(limit, direction=tokenizer.truncation_side) if limit else backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = tokenizer.split_special_tokens
-    return [encoded.ids for encoded in backend.encode_batch_fast(texts)]
+    return [encoded.ids for encoded in backend.encode_batch_fast(texts, add_special_tokens=specials)]
 
 
 def _check(tokenizer: Any) -> None:

@@ -19,6 +19,9 @@ from v2serve.server.models.repository import Repository
 from v2serve.server.transport.grpc_calls import Call, Method
 from v2serve.server.transport.inflating import joined
 
+from .grpc_stream import stream_infer
+
+STREAM_INFER = f"/{SERVICE_NAME}/ModelStreamInfer"
 _HEALTH_SERVICE = "grpc.health.v1.Health"
 _REFLECTION_SERVICE = "grpc.reflection.v1alpha.ServerReflection"
 _Health = health_pb2.HealthCheckResponse
@@ -44,6 +47,7 @@ class GrpcApi:
         return {
             **{f"/{SERVICE_NAME}/{name}": partial(_answer_small, name, answer) for name, answer in small.items()},
             f"/{SERVICE_NAME}/ModelInfer": self._infer,
+            STREAM_INFER: partial(stream_infer, repository),
             f"/{_HEALTH_SERVICE}/Check": self._check_health,
             f"/{_HEALTH_SERVICE}/Watch": self._watch_health,
             f"/{_REFLECTION_SERVICE}/ServerReflectionInfo": _reflect,

@@ -1,16 +1,21 @@
-"""OpenAI's `POST /v1/embeddings`."""
+"""OpenAI's routes."""
 
+import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from v2serve.envelopes.codecs.openai import read_model_name, refuse
 from v2serve.envelopes.compression import is_compressed
 from v2serve.envelopes.errors import V2Error
+from v2serve.envelopes.messages import Reply
 from v2serve.server.models.admission import Arrived, admit
 from v2serve.server.models.repository import Repository
-from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
 from v2serve.server.transport.inflating import inflated, joined, off_the_loop
 from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
+
+from .events import Events
 
 MAX_BODY_BYTES = 16 << 20
 _MAX_BYTES_SCANNED_AT_ONCE = 256 << 10
@@ -20,15 +25,32 @@ class OpenAiApi:
     def __init__(self, repository: Repository, arriving: Allowance) -> None:
         self._repository = repository
         self._arriving = arriving
+        self._started = int(time.time())
 
-    async def embeddings(self, request: HttpRequest) -> HttpResponse:
-        repository = self._repository
-        try:
+    async def answer(self, codec: str, request: HttpRequest) -> HttpResponse:
+        events = Events(request, refuse)
+
+        async def ask() -> Reply:
             name, arrived = await self._read(request)
-            reply = await admit(repository.find(name), repository.limits, "embeddings", arrived, {})
+            return await admit(self._repository.find(name), self._repository.limits, codec, arrived, {}, events)
+
+        response = await events.respond(ask())
+        if response.status == 500:  # its client would try twice more, to the same end
+            response.headers += b"X-Should-Retry: false\r\n"
+        return response
+
+    async def models(self, request: HttpRequest) -> HttpResponse:
+        names = dict.fromkeys(model.name for model in self._repository.models)
+        return json_response({"object": "list", "data": list(map(self._describe, names))})
+
+    async def model(self, request: HttpRequest, name: str) -> HttpResponse:
+        try:
+            return json_response(self._describe(self._repository.find(name).name))
         except V2Error as error:
             return error_response(error, refuse(error).body)
-        return HttpResponse(reply.status, reply.body)
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "v2serve"}
 
     async def _read(self, request: HttpRequest) -> tuple[str, Arrived]:
         """The model's name, and the body."""

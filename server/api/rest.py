@@ -4,28 +4,30 @@ import json
 import logging
 import re
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import unquote
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Buffer
 from v2serve.server.models.admission import admit
+from v2serve.server.models.model import Model
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.bodies import Body
-from v2serve.server.transport.http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response, json_response
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
 from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
+from .events import Events, plain_response
 from .openai import OpenAiApi
 
 logger = logging.getLogger("v2serve")
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+_OPENAI = "(?:/openai)?/v1"
 _FOR_THE_ENVELOPE = [(name.encode(), name) for name in (JSON_LENGTH_HEADER, "content-encoding")]
 _NOT_FOR_HANDLERS = frozenset(
     {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding", "http2-settings"}
     | {"content-length", "content-type", "content-encoding", JSON_LENGTH_HEADER}
 )
-_BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 Route = Callable[..., Awaitable[HttpResponse]]
 
@@ -35,9 +37,15 @@ class RestApi:
         self._repository = repository
         self._arriving = Allowance()
         """For the bodies whose model is not known until they are whole, or that have none."""
+        openai = OpenAiApi(repository, self._arriving)
         routes: list[tuple[str, str, Route]] = [
             ("POST", f"{_MODEL}/infer", self._infer),
-            ("POST", "/v1/embeddings", OpenAiApi(repository, self._arriving).embeddings),
+            ("POST", f"{_MODEL}/(generate|generate_stream)", self._generate),
+            ("POST", f"{_OPENAI}/embeddings", partial(openai.answer, "embeddings")),
+            ("POST", f"{_OPENAI}/completions", partial(openai.answer, "completions")),
+            ("POST", f"{_OPENAI}/chat/completions", partial(openai.answer, "chat")),
+            ("GET", f"{_OPENAI}/models", openai.models),
+            ("GET", f"{_OPENAI}/models/([^/]+)", openai.model),
             ("GET", "/v2/health/live", self._live),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "(?:/v2)?", self._server_metadata),
@@ -62,6 +70,8 @@ class RestApi:
             return error_response(error)
         except Exception:
             logger.exception("the request for %s failed in the front", show(request.target))
+            if request.is_answering:  # only a broken connection can still tell that it failed
+                request.connection.transport.abort()
             return json_response({"error": "the server failed; its log has the traceback"}, 500)
 
     def _match_route(self, target: str) -> tuple[list[str], Route, list[str]]:
@@ -72,15 +82,17 @@ class RestApi:
         raise V2Error(Kind.NOT_FOUND, f"no route {show(path)}; inference is POST /v2/models/NAME/infer")
 
     async def _infer(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        model, given = self._repository.find(name, version), request.headers
-        headers = _for_handlers(request.fields) if model.instance and model.instance.runner.info.reads_headers else {}
-        for key, own_name in _FOR_THE_ENVELOPE:
-            if key in given:
-                text = request.header(key) or ""
-                headers[own_name] = text if _is_plain(text) else ascii(text)
-        reply = await admit(model, self._repository.limits, "rest", request, headers)
-        binary = reply.json_length is not None
-        return HttpResponse(reply.status, reply.body, _BINARY_HEADERS % reply.json_length if binary else JSON_TYPE)
+        model, limits = self._repository.find(name, version), self._repository.limits
+        headers = _headers_for(model, request)
+        if request.headers.get(b"accept") != b"text/event-stream":
+            return plain_response(await admit(model, limits, "rest", request, headers))
+        events = Events(request)
+        return await events.respond(admit(model, limits, "rest_stream", request, headers, events))
+
+    async def _generate(self, request: HttpRequest, name: str, version: str, codec: str) -> HttpResponse:
+        model, events = self._repository.find(name, version), Events(request)
+        headers = _headers_for(model, request)
+        return await events.respond(admit(model, self._repository.limits, codec, request, headers, events))
 
     async def _live(self, request: HttpRequest) -> HttpResponse:
         return json_response({"live": True})
@@ -127,6 +139,15 @@ def _wrong_method(method: str, allowed: list[str]) -> HttpResponse:
     response = json_response({"error": f"expected {allowed[0]}, got {method}"}, 405)
     response.headers += f"Allow: {', '.join(allowed)}\r\n".encode()
     return response
+
+
+def _headers_for(model: Model, request: HttpRequest) -> dict[str, str]:
+    headers = _for_handlers(request.fields) if model.instance and model.instance.runner.info.reads_headers else {}
+    for key, own_name in _FOR_THE_ENVELOPE:
+        if key in request.headers:
+            text = request.header(key) or ""
+            headers[own_name] = text if _is_plain(text) else ascii(text)
+    return headers
 
 
 def _is_plain(text: str) -> bool:

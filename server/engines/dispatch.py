@@ -8,8 +8,19 @@ from collections.abc import Callable, Sequence
 from v2serve.common import shared_memory
 from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import Buffer, Reply
-from v2serve.server.worker.culprits import Culprits, known_culprit, proven_culprit
-from v2serve.server.worker.messages import Cancel, Credit, Digests, Done, Message, Refuse, Released, Submit
+from v2serve.server.worker.culprits import MAX_CULPRITS, Culprits, exact_digest, known_culprit, proven_culprit
+from v2serve.server.worker.messages import (
+    Cancel,
+    Chunk,
+    Credit,
+    Digests,
+    Done,
+    Message,
+    Pause,
+    Refuse,
+    Released,
+    Submit,
+)
 
 from .engine import ModelPlan, Payload, deadline_passed, queue_full, worker_lost
 from .fair_queue import Caller, FairQueue, Ticket
@@ -52,6 +63,8 @@ class Dispatcher:
         self._ids = itertools.count()
         self._trials: dict[int, Ticket] = {}
         self._culprits = Culprits()
+        self._broken: dict[bytes, tuple[int, int]] = {}
+        """By digest, streams that lost their worker: how often, and after how many chunks."""
 
     @property
     def held(self) -> int:
@@ -76,7 +89,9 @@ class Dispatcher:
             and not self.displace(payload.client)
         ):
             raise queue_full(self._name)
-        self.queue.add(ticket := Ticket(next(self._ids), payload, caller, time.monotonic()))
+        ticket = Ticket(next(self._ids), payload, caller, time.monotonic())
+        if not (self._broken and payload.outlet and self._suspect_stream(ticket)):
+            self.queue.add(ticket)
         return ticket
 
     def displace(self, client: int, size: int | None = None, lacking: int = 1) -> bool:
@@ -104,6 +119,9 @@ class Dispatcher:
                     del self._trials[taker.worker]
                 if not ticket.caller.done():
                     ticket.caller.set_result(Reply(message.status, b"".join(message.body), message.json_length))
+        elif type(message) is Chunk:
+            if ticket := taker.held.get(message.id):
+                self._pass_on(taker, ticket, b"".join(message.body))
         elif type(message) is Credit:
             self.asking.pop(taker, None)
             if message.seen == taker.sent and message.requests > 0:
@@ -125,6 +143,9 @@ class Dispatcher:
             ticket.taker, ticket.losses = None, ticket.losses + 1
             if ticket.digests and self.retries:  # they are off once the model is being stopped
                 self._convict(ticket, *ticket.digests, hung)
+            elif ticket.chunks:  # part of its reply has left, so it cannot be run again
+                self._note_broken(ticket)
+                _fail(ticket, worker_lost(self._name))
             elif self.retries and ticket.losses <= _MAX_LOSSES:
                 self.suspects.setdefault(taker.worker, deque()).append(ticket)
             else:
@@ -158,6 +179,41 @@ class Dispatcher:
                 credit = self.asking[taker]
                 if tickets := self._take(taker, min(credit.requests, self._fair_share(taker)), credit.size):
                     self._send(taker, tickets)
+
+    def _pass_on(self, taker: Taker, ticket: Ticket, chunk: bytes) -> None:
+        outlet, is_wanted = ticket.payload.outlet, not ticket.caller.done()
+        if chunk and outlet and is_wanted:
+            ticket.chunks += 1
+            try:
+                outlet.send(chunk, lambda paused: taker.send([Pause(ticket.id, paused)]))
+            except V2Error as error:
+                ticket.caller.set_exception(error)
+                self.cancel(ticket)
+        # A stream may never end, so its trial ends where it has got further than before, or its caller has left.
+        if ticket.losses and (ticket.caller.done() or ticket.chunks > ticket.chunks_to_pass):
+            del self._trials[taker.worker]
+            ticket.losses, ticket.digests = 0, None
+            if ticket.chunks_to_pass and is_wanted:
+                self._broken.pop(_digest(ticket.payload), None)
+            if ticket.caller.done():
+                self.cancel(ticket)
+
+    def _note_broken(self, ticket: Ticket) -> None:
+        if self.retries and ticket.payload.size <= _MAX_BYTES_HASHED:
+            times, _ = self._broken.pop(digest := _digest(ticket.payload), (0, 0))
+            self._broken[digest] = times + 1, ticket.chunks
+            if len(self._broken) > MAX_CULPRITS:
+                del self._broken[next(iter(self._broken))]
+
+    def _suspect_stream(self, ticket: Ticket) -> bool:
+        """One that has twice lost its worker runs alone the third time, so that it can be proven a culprit."""
+        is_small = ticket.payload.size <= _MAX_BYTES_HASHED
+        times, chunks = self._broken.get(_digest(ticket.payload), (0, 0)) if is_small else (0, 0)
+        if times < 2:
+            return False
+        ticket.losses, ticket.chunks_to_pass = 1, chunks
+        self.suspects.setdefault(next((own.worker for own in self.takers), 0), deque()).append(ticket)
+        return True
 
     def _begin_trial(self, taker: Taker) -> None:
         worker = taker.worker
@@ -216,9 +272,22 @@ class Dispatcher:
                 taker.lent[slot] = payload.chunks[0]
             body = payload.chunks if slot is None else ()
             messages.append(
-                Submit(ticket.id, payload.codec, payload.headers, slot, payload.size, ticket.losses > 0, body)
+                Submit(
+                    ticket.id,
+                    payload.codec,
+                    payload.headers,
+                    slot,
+                    payload.size,
+                    ticket.losses > 0,
+                    payload.arrived_at,
+                    body,
+                )
             )
         taker.send(messages)
+
+
+def _digest(payload: Payload) -> bytes:
+    return exact_digest(payload.codec, payload.headers, payload.chunks)
 
 
 def _fail(ticket: Ticket, error: V2Error) -> None:

@@ -1,5 +1,6 @@
 """What the front asks of an engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +16,13 @@ class LoadError(Exception):
     """A model did not load. The message is its real error."""
 
 
+class Chunks(Protocol):
+    """Where the chunks of a reply go."""
+
+    def send(self, chunk: bytes, pause: Callable[[bool], None]) -> None:
+        """`pause` is told when the caller falls behind, and when it has caught up. Raises V2Error to cut it off."""
+
+
 @dataclass(slots=True, eq=False)
 class Payload:
     """A request's body, not decoded and not joined."""
@@ -28,6 +36,8 @@ class Payload:
     """On the `time.monotonic` clock."""
     client: int = 0
     """The same for the requests of one connection."""
+    arrived_at: float = 0.0
+    outlet: Chunks | None = None
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,10 @@ class Ticket:
     """How many takers were lost while they held it."""
     digests: tuple[bytes, bytes | None] | None = None
     """Set once it has begun to run alone."""
+    chunks: int = 0
+    """How many have gone to its caller."""
+    chunks_to_pass: int = 0
+    """On trial: how far the same stream got before its worker was lost."""
 
 
 class FairQueue:

@@ -37,6 +37,8 @@ class ModelMetrics:
         self.request_seconds = Histogram(_SECONDS)
         self.queue_wait = Histogram(_SECONDS)
         self.stage_seconds = {stage: Histogram(_SECONDS) for stage in _STAGES}
+        self.first_chunk_seconds = Histogram(_SECONDS)
+        self.later_chunk_seconds = Histogram(_SECONDS)
         self.forward_rows = Histogram(_COUNTS)
         self.forward_requests = Histogram(_COUNTS)
         self.real_cells = self.padding_cells = self.restarts = self.feeder_restarts = self.in_flight = 0
@@ -46,7 +48,17 @@ class ModelMetrics:
         self.outcomes[status] += 1
         self.request_seconds.observe(seconds)
 
-    def count_window(self, seconds: Mapping[str, float], forwards: Iterable[Sequence[int]]) -> None:
+    def count_window(
+        self,
+        seconds: Mapping[str, float],
+        forwards: Iterable[Sequence[int]],
+        first_chunks: Iterable[float] = (),
+        later_chunks: Iterable[float] = (),
+    ) -> None:
+        for wait in first_chunks:
+            self.first_chunk_seconds.observe(wait)
+        for wait in later_chunks:
+            self.later_chunk_seconds.observe(wait)
         for stage, spent in seconds.items():
             self.stage_seconds[stage].observe(spent)
         for requests, rows, real, cells in forwards:

@@ -8,7 +8,7 @@ from typing import Any
 
 from v2serve.common import shared_memory
 from v2serve.envelopes.messages import ModelInfo
-from v2serve.server.worker.messages import Credit, Done, Message, NotLoaded, Ready, Stats
+from v2serve.server.worker.messages import Chunk, Credit, Done, Message, NotLoaded, Ready, Stats
 from v2serve.server.worker.orders import order_fork
 
 from .children import back_off, describe_exit
@@ -129,6 +129,9 @@ class Worker:
                 self._loop.call_soon(self._loop.call_soon, self._deployment.metrics.count_window, *message)
             elif self._loaded.done():
                 asks |= type(message) in (Credit, Done)  # an answer may make room under the same credit
+                asks |= type(message) is Chunk and bool(
+                    self._dispatcher.queue or self._dispatcher.suspects
+                )  # it may end a trial
                 self._dispatcher.hear(taker, message)
             elif isinstance(message, Ready | NotLoaded):
                 self._loaded.set_result(message)

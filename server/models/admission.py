@@ -14,6 +14,7 @@ from v2serve.server.transport.limits import Claim, SizeLimits
 from v2serve.server.worker.messages import CANCELLED
 
 from .model import Model
+from .relay import Outlet, Relay
 
 
 class Incoming(Protocol):
@@ -47,8 +48,19 @@ class Arrived:
         return self.pieces, size
 
 
-async def admit(model: Model, limits: SizeLimits, codec: str, request: Incoming, headers: dict[str, str]) -> Reply:
-    """`codec` names the worker's way to read the body. Raises V2Error where no worker answered."""
+async def admit(
+    model: Model,
+    limits: SizeLimits,
+    codec: str,
+    request: Incoming,
+    headers: dict[str, str],
+    outlet: Outlet | None = None,
+) -> Reply:
+    """`codec` names the worker's way to read the body. Raises V2Error where no worker answered.
+
+    If the request streams, its chunks go to `outlet`, and the reply is what follows them.
+    """
+    relay = None if outlet is None else Relay(outlet, request.connection, limits.queue_bytes)
     metrics, status = model.metrics, 500
     connection = request.connection
 
@@ -68,7 +80,7 @@ async def admit(model: Model, limits: SizeLimits, codec: str, request: Incoming,
         if instance.plan.deadline is not None:
             timeout = instance.plan.deadline if timeout is None else min(timeout, instance.plan.deadline)
         deadline = None if timeout is None else request.arrived_at + timeout
-        payload = Payload(pieces, size, codec, headers, deadline, id(connection))
+        payload = Payload(pieces, size, codec, headers, deadline, id(connection), request.arrived_at, relay)
         instance.calls += 1
         try:
             reply = await (
@@ -87,6 +99,8 @@ async def admit(model: Model, limits: SizeLimits, codec: str, request: Incoming,
         raise
     finally:
         claim.release()
+        if relay:
+            relay.close()
         metrics.in_flight -= 1
         metrics.count_request(status, time.monotonic() - request.arrived_at)
 

@@ -37,6 +37,12 @@ class Metrics(Collector):
         yield gauge("queue_depth", "Requests waiting for a worker.", lambda m: m.queued())
         yield histogram("queue_wait_seconds", "Time that a request waited for a worker.", lambda m: m.queue_wait)
         yield histogram("stage_seconds", "A window's time in each stage.", lambda m: m.stage_seconds, "stage")
+        yield histogram(
+            "time_to_first_token_seconds",
+            "From a request's arrival to its first chunk.",
+            lambda m: m.first_chunk_seconds,
+        )
+        yield histogram("time_between_tokens_seconds", "From one chunk to the next.", lambda m: m.later_chunk_seconds)
         yield histogram("forward_rows", "Rows in each forward.", lambda m: m.forward_rows)
         yield histogram("forward_requests", "Requests in each forward.", lambda m: m.forward_requests)
         yield counter(

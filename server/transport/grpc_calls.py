@@ -4,8 +4,9 @@ import asyncio
 import logging
 import re
 import struct
+import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -29,6 +30,8 @@ _ENCODINGS = (b"identity", b"gzip", b"deflate")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _MAX_UNREAD_MESSAGES = 256
+# What Python's objects for an unread message take.
+_BYTES_FOR_EACH_MESSAGE = 256
 _PLAIN_IN_MESSAGES = "".join(map(chr, range(32, 127))).replace("%", "")
 _OPENING = encode_headers(
     [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
@@ -40,8 +43,12 @@ Method = Callable[["Call"], Coroutine[Any, Any, bytes | None]]
 
 
 class GrpcPort(Port):
-    def __init__(self, methods: Mapping[str, Method], limits: Callable[[], SizeLimits]) -> None:
+    def __init__(
+        self, methods: Mapping[str, Method], limits: Callable[[], SizeLimits], two_way: Iterable[str] = ()
+    ) -> None:
+        """A `two_way` method's client may be idle for long, or far ahead of its answers, where its window holds it."""
         super().__init__()
+        self.two_way = {path.encode() for path in two_way}
         self.methods = {path.encode(): method for path, method in methods.items()}
         self.limits = limits
         self.held_bytes = 0
@@ -63,6 +70,8 @@ class Call(Stream):
         super().__init__(connection, number)
         self._port = connection.port
         self._headers = headers
+        self._is_two_way = headers.get(b":path") in self._port.two_way
+        self._is_draining = False
         self.arrived_at = connection.last_read
         self._part = Body()
         self.limits = connection.port.limits()
@@ -80,6 +89,15 @@ class Call(Stream):
         found = _TIMEOUT.fullmatch(self._headers[b"grpc-timeout"]) if b"grpc-timeout" in self._headers else None
         return min(int(found[1]) * _SECONDS[found[2]], 1e6) if found else None
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        decoded = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in self._headers.items())
+        return {name: value for name, value in decoded if not name.startswith(":")}
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self.held + self.connection.transport.get_write_buffer_size()
+
     async def receive(self, limit: int | None = None) -> list[Buffer] | None:
         """The next message, in pieces, or None after the last."""
         while not self._messages:
@@ -87,8 +105,15 @@ class Call(Stream):
                 if self._part.size or self._expected:
                     raise InvalidRequest("the call ended in the middle of a message")
                 return None
+            if self._is_draining and not (self.owed or self._part.size or self._expected):
+                raise V2Error(Kind.UNAVAILABLE, "the server is stopping: open the stream again")
             await self._more()
         compressed, size, pieces = self._messages.popleft()
+        if self._is_two_way:
+            self._release(_BYTES_FOR_EACH_MESSAGE)
+            if not self.takes_more and len(self._messages) < 2:
+                self.takes_more, self.last_read = True, time.monotonic()
+                self.refill()
         if size > (limit := limit or self.limits.request_bytes):
             raise too_large(limit)
         if compressed:
@@ -143,8 +168,18 @@ class Call(Stream):
     def on_end(self) -> None:
         self._wake()
 
+    def on_drain(self) -> None:
+        self._is_draining = self._is_two_way
+        self._wake()
+
+    def settle(self) -> None:
+        """One of the requests that it is `owed` for has been answered."""
+        self.owed -= 1
+        self._wake()
+
     def on_stall(self) -> None:
-        if self._arrival and not self._arrival.done():
+        is_between_requests = self._is_two_way and not (self._part.size or self._expected)
+        if self._arrival and not self._arrival.done() and not is_between_requests:
             self._fail(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
 
     def on_close(self) -> None:
@@ -174,11 +209,15 @@ class Call(Stream):
             if self._missing > self.limits.request_bytes:
                 raise too_large(self.limits.request_bytes)
             self._part = Body(self._missing)
-        elif len(self._messages) == _MAX_UNREAD_MESSAGES:
+        elif len(self._messages) == _MAX_UNREAD_MESSAGES and not self._is_two_way:
             raise V2Error(Kind.TOO_LARGE, f"the call is over {_MAX_UNREAD_MESSAGES} messages ahead of their answers")
         else:
             self._messages.append((*self._expected, pieces))
             self._expected, self._missing, self._part = None, _PREFIX.size, Body()
+            if self._is_two_way:
+                self.takes_more = len(self._messages) < 2
+                self._held += _BYTES_FOR_EACH_MESSAGE
+                self._port.held_bytes += _BYTES_FOR_EACH_MESSAGE
             self._wake()
 
     def _release(self, size: int) -> None:

@@ -12,7 +12,7 @@ import httptools
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 
 from .connections import READ_BUFFER, SLICE_SECONDS, STALL_SECONDS, Connection, Port
-from .http_messages import HttpRequest, HttpResponse, error_response
+from .http_messages import HttpRequest, HttpResponse, as_chunk, error_response
 
 MAX_HEAD_BYTES = 64 << 10
 # Of a body that nobody has asked for yet.
@@ -119,6 +119,7 @@ class HttpConnection(Connection):
             self._arriving = HttpRequest(
                 parser.get_method(), self._target, self._fields, keep_alive, self._invite, self
             )
+            self._arriving.takes_chunks = keep_alive or parser.get_http_version() == "1.1"
             self._open.append(self._arriving)
             self.expected_until = 0
             self._target, self._fields, self._head_bytes = b"", [], 0
@@ -232,7 +233,11 @@ class HttpConnection(Connection):
         self._open.popleft()
         if self.transport.is_closing():
             return
-        self.write((head,) if request.method == "HEAD" else (head, response.body))
+        if request.is_answering:
+            self.write((as_chunk(response.body) + b"0\r\n\r\n" if request.takes_chunks else response.body,))
+            last = not request.keep_alive or self.port.closing
+        else:
+            self.write((head,) if request.method == "HEAD" else (head, response.body))
         if last:
             self._end(linger=not request.complete or bool(self._open))
         elif self._open:

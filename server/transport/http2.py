@@ -8,6 +8,7 @@ import struct
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import cast
 
 import hpack
 import numpy as np
@@ -21,6 +22,8 @@ MAX_HEADER_BYTES = 64 << 10
 _MAX_FRAME_BYTES = 16384  # the protocol's default, which every peer takes
 _MAX_WINDOW = _MAX_ID = (1 << 31) - 1
 _DEFAULT_WINDOW = 65535
+# What a client may send on a stream whose owner has stopped taking it.
+STREAM_WINDOW = 16 << 20
 
 _DATA, _HEADERS, _PRIORITY, _RESET, _SETTINGS, _PUSH, _PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = range(10)
 _END_STREAM = _ACK = 1
@@ -65,6 +68,20 @@ class Stream:
         self.held = 0
         """The whole size of the messages in `unsent`."""
         self.trailers: bytes | None = None
+        self.received = 0
+        """Since its window was last refilled."""
+        self.takes_more = True
+        """While false, the window is not refilled. Call `refill` after setting it again."""
+        self.owed = 0
+        """Of a stream that carries many requests, how many wait for their answers."""
+
+    def refill(self) -> None:
+        if self.received > STREAM_WINDOW // 4 and self.takes_more and self.receiving and self.trailers is None:
+            self.connection.write([_frame(_WINDOW_UPDATE, 0, self.number, self.received.to_bytes(4))])
+            self.received = 0
+
+    def on_drain(self) -> None:
+        """The port is closing."""
 
     def on_data(self, data: memoryview) -> None:
         """The next piece of the request's body. It is valid only during the call."""
@@ -111,7 +128,7 @@ class Http2Connection(Connection):
 
     @property
     def is_owed(self) -> bool:
-        return any(not (stream.receiving or stream.has_answered) for stream in self._streams.values())
+        return any(stream.owed or not (stream.receiving or stream.has_answered) for stream in self._streams.values())
 
     @property
     def unsent(self) -> int:
@@ -126,7 +143,8 @@ class Http2Connection(Connection):
                 stream.held += len(data)
                 self._unsent_bytes += len(data)
             stream.trailers = trailers
-            self._flush(stream, [self._headers_frame(stream, headers, 0)] if headers else [])
+            if headers or stream not in self._blocked:  # else it would count as having moved
+                self._flush(stream, [self._headers_frame(stream, headers, 0)] if headers else [])
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -164,6 +182,8 @@ class Http2Connection(Connection):
     def announce_end(self) -> None:
         """Calls that are already on their way are still served."""
         self._go_away(_MAX_ID, _NO_ERROR)
+        for stream in list(self._streams.values()):
+            stream.on_drain()
 
     def hang_up(self) -> None:
         """A client pings as it reads. A closed socket would reset it for that, and drop the rest of its answer."""
@@ -224,8 +244,12 @@ class Http2Connection(Connection):
         if end < len(PREFACE):
             return 0
         self._greeted = True
-        # The windows hold nothing back: a stream's owner counts its bytes, and refuses what is too much.
-        settings = {_CONCURRENT_STREAMS: MAX_STREAMS, _INITIAL_WINDOW: _MAX_WINDOW, _HEADER_LIST_SIZE: MAX_HEADER_BYTES}
+        # The connection's window holds nothing back: a stream's owner counts its bytes, and refuses what is too much.
+        settings = {
+            _CONCURRENT_STREAMS: MAX_STREAMS,
+            _INITIAL_WINDOW: STREAM_WINDOW,
+            _HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+        }
         self._write(_SETTINGS, 0, 0, b"".join(_SETTING.pack(*setting) for setting in settings.items()))
         self._write(_WINDOW_UPDATE, 0, 0, (_MAX_WINDOW - _DEFAULT_WINDOW).to_bytes(4))
         if self.port.closing:
@@ -305,7 +329,10 @@ class Http2Connection(Connection):
                 stream.on_data(_unpadded(flags, payload, 0) if flags & _PADDED else payload)
             else:
                 stream.on_run(payload)
-            if not stream.receiving and number in self._streams:
+            if stream.receiving:
+                stream.received += payload.nbytes
+                stream.refill()
+            elif number in self._streams:
                 stream.on_end()
 
     def _on_window_update(self, number: int, increment: int) -> None:
@@ -352,6 +379,9 @@ class Http2Connection(Connection):
             data = unsent.popleft()
             if size < len(data):
                 unsent.appendleft(data[size:])
+            else:
+                stream.held -= (whole := len(cast(bytes, data.obj)))
+                self._unsent_bytes -= whole
             frames += (_HEAD.pack(size << 8 | _DATA, 0, stream.number), data[:size])
             self._window -= size
             stream.window -= size
@@ -361,8 +391,6 @@ class Http2Connection(Connection):
                 self.outflow.begin_backlog(self.transport)
             self._blocked[stream] = time.monotonic()
             self.port.crowd.backlogged.add(self)
-        else:
-            self._unsent_bytes, stream.held = self._unsent_bytes - stream.held, 0
         if not unsent and stream.trailers is not None:
             frames.append(self._headers_frame(stream, stream.trailers, _END_STREAM))
             if stream.receiving:  # tells the client to stop sending

@@ -24,7 +24,7 @@ _TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
 class HttpRequest:
     __slots__ = (
         *("method", "target", "fields", "headers", "keep_alive", "complete", "failure", "arrived_at", "connection"),
-        *("body", "_invite", "_declared", "_admit", "_waiter"),
+        *("body", "takes_chunks", "is_answering", "_invite", "_declared", "_admit", "_waiter"),
     )
 
     def __init__(
@@ -45,6 +45,9 @@ class HttpRequest:
         self.arrived_at = time.monotonic()
         self.connection = connection
         self.complete = False
+        self.takes_chunks = True
+        """HTTP/1.0 does not: there a streamed response ends with its connection."""
+        self.is_answering = False
         self.failure: V2Error | None = None
         self._invite = invite
         # The parser has checked that it is a number, of 64 bits at most, and that the body is not chunked as well.
@@ -85,6 +88,20 @@ class HttpRequest:
         size = max(len(body), await inflated_size(body, limit))
         hold(size)
         return [body], size
+
+    def send(self, piece: bytes, headers: bytes) -> None:
+        """Streams a part of a 200. The body of the response that is returned in the end is the last."""
+        head = b""
+        if not self.is_answering:
+            self.is_answering = True
+            self.keep_alive &= not self.connection.port.closing
+            framing = b"Transfer-Encoding: chunked\r\n" * self.takes_chunks
+            head = b"HTTP/1.1 200 OK\r\n%s%s%s\r\n" % (
+                framing,
+                headers,
+                b"" if self.keep_alive else b"Connection: close\r\n",
+            )
+        self.connection.write((head + (as_chunk(piece) if self.takes_chunks else piece),))
 
     @property
     def unread(self) -> int:
@@ -135,6 +152,10 @@ class HttpResponse:
     body: bytes
     headers: bytes = JSON_TYPE
     """Whole lines, none of them from a client's text."""
+
+
+def as_chunk(piece: bytes) -> bytes:
+    return piece and b"%x\r\n%s\r\n" % (len(piece), piece)
 
 
 def json_response(document: Any, status: int = 200) -> HttpResponse:

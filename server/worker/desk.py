@@ -8,12 +8,13 @@ from typing import Any, Protocol
 from v2serve.common.shared_memory import Reader
 from v2serve.envelopes.codecs import codec_named
 from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Exchange
 
 from .channel import Channel
 from .culprits import Culprits, digest_without_id, exact_digest, known_culprit
-from .messages import CANCELLED, Cancel, Credit, Digests, Done, Message, Refuse, Released, Submit
+from .messages import CANCELLED, Cancel, Chunk, Credit, Digests, Done, Message, Pause, Refuse, Released, Submit
 from .report import Report
 
 # Between two stages it looks for cancellations, if this long has passed since it last did.
@@ -26,6 +27,9 @@ class Held(Exchange):
     id: int = 0
     size: int = 0
     job: Any = None
+    on_trial: bool = False
+    arrived_at: float = 0.0
+    chunked_at: float = 0.0
 
 
 class Work(Protocol):
@@ -34,9 +38,14 @@ class Work(Protocol):
     runs_elsewhere: bool
     """The forwards do, so each request should go as soon as it is prepared."""
 
+    chunked: list[Held]
+    """Those whose job has taken a chunk, once for each. The desk empties it."""
+
     @property
     def room(self) -> int:
         """How many requests it should hold."""
+
+    def pause(self, held: Held, paused: bool) -> None: ...
 
     def add(self, held: Held) -> None: ...
 
@@ -66,6 +75,7 @@ class Desk:
         self._held: dict[int, Held] = {}
         self._decoded: deque[Held] = deque()
         self._ended: deque[Held] = deque()
+        self._paused: set[int] = set()
         self._outbox: list[Message] = []
         self._seen = 0
         self._asked: Credit | None = None
@@ -87,6 +97,8 @@ class Desk:
             if not self._is_taking_in or work.runs_elsewhere:
                 self._listen_if_due()
                 self._ended += work.turn()
+                if work.chunked:
+                    self._pass_chunks_on()
                 while self._ended:
                     self._listen_if_due()
                     self._answer_some()
@@ -105,6 +117,8 @@ class Desk:
                 self._arrived[message.id] = message
             elif type(message) is Cancel:
                 self._cancel(message.id)
+            elif type(message) is Pause and message.id in self._held:
+                self._pause(self._held[message.id], message.paused)
             elif type(message) is Refuse:
                 self._culprits = Culprits(*message)
 
@@ -113,6 +127,42 @@ class Desk:
             self._hear(self._front.receive(wait=False))
             if self._report.is_due:
                 self._tell(asks=False)
+
+    def _pause(self, held: Held, paused: bool) -> None:
+        """Paused streams make room for others, so only a window of them may wait. The front cuts off the rest."""
+        self._paused = {number for number in self._paused if number in self._held and number != held.id}
+        if paused := paused and len(self._paused) < self._work.room:
+            self._paused.add(held.id)
+        self._work.pause(held, paused)
+
+    def _pass_chunks_on(self) -> None:
+        chunked, self._work.chunked = self._work.chunked, []
+        stats, now = self._report.stats, time.monotonic()
+        for held in chunked:
+            if held.id in self._held and held.reply is None:
+                waits = stats.later_chunks if held.chunked_at else stats.first_chunks
+                waits.append(now - (held.chunked_at or held.arrived_at))
+                held.chunked_at = now
+                self._send_chunks(held)
+        stats.add_time("encode", time.monotonic() - now)
+        if self._ended and self._outbox:  # a large reply would pass them
+            self._tell(asks=False)
+
+    def _send_chunks(self, held: Held) -> None:
+        job = held.job
+        try:
+            while job.streams and job.chunks.ready:
+                if body := self._envelope.encode_chunk(held, job.chunks.ready.popleft()):
+                    self._outbox.append(Chunk(held.id, (body,)))
+        except HANDLER_FAULTS as error:
+            job.error, job.chunks.has_failed = error, True
+        if job.chunks.has_failed:
+            held.result = job.error
+            (held.reply,) = self._envelope.encode([held])
+            if self._work.drop(held):
+                self._ended.append(held)
+        elif held.on_trial and not job.streams:
+            self._outbox.append(Chunk(held.id))
 
     def _cancel(self, number: int) -> None:
         if submit := self._arrived.pop(number, None):
@@ -132,7 +182,12 @@ class Desk:
         while arrived and now - started < _LISTEN_SECONDS:
             submit = arrived.pop(next(iter(arrived)))
             self._held[submit.id] = held = Held(0, submit.headers, submit.codec)
-            held.id, held.size = submit.id, submit.size
+            held.id, held.size, held.on_trial, held.arrived_at = (
+                submit.id,
+                submit.size,
+                submit.on_trial,
+                submit.arrived_at,
+            )
             self._decode(held, submit)
             (self._decoded if held.reply is None else self._ended).append(held)
             now = time.perf_counter()
@@ -190,4 +245,7 @@ class Desk:
     def _credit(self) -> Credit:
         sizes = [own.size for waiting in (self._held, self._arrived) for own in waiting.values()]
         # The largest does not count, so that small requests come in between its parts.
-        return Credit(self._seen, self._work.room - len(sizes), self._size - sum(sizes) + max(sizes, default=0))
+        paused = len(self._paused & self._held.keys()) if self._paused else 0
+        return Credit(
+            self._seen, self._work.room - len(sizes) + paused, self._size - sum(sizes) + max(sizes, default=0)
+        )

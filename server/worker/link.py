@@ -57,7 +57,7 @@ class Link:
     def put(self, message: Message) -> None:
         self._outbox.append(message)
 
-    def put_parcel(self, number: int, *contents: object) -> None:
+    def put_parcel(self, number: int, *contents: object, is_chunk: bool = False) -> None:
         """Raises if the contents cannot be pickled."""
         pieces = _pickled(contents, apart=True)
         sizes = [len(piece) for piece in pieces]
@@ -67,9 +67,11 @@ class Link:
             for piece, start in zip(pieces, starts, strict=False):
                 memory[start : start + len(piece)] = piece
             self._lent[slot := Slots.number_of(memory)] = memory
-            self.put(Parcel(number, slot, sizes))
+            self.put(Parcel(number, slot, sizes, is_chunk))
         else:
-            self.put(Parcel(number, None, [], pieces if len(pieces) == 1 else _pickled(contents, apart=False)))
+            self.put(
+                Parcel(number, None, [], is_chunk, pieces if len(pieces) == 1 else _pickled(contents, apart=False))
+            )
 
     def flush(self) -> None:
         if self._theirs and (released := self._theirs.done_with()):

@@ -26,6 +26,8 @@ class Submit(NamedTuple):
     size: int
     on_trial: bool = False
     """A worker was lost while it held this, so it now runs alone."""
+    arrived_at: float = 0.0
+    """On the monotonic clock, which all processes share."""
     body: Sequence[Buffer] = ()
 
 
@@ -51,6 +53,13 @@ class Cancel(NamedTuple):
     id: int
 
 
+class Pause(NamedTuple):
+    """A stream's caller is behind with reading, or has caught up. It waits only if that holds up no other."""
+
+    id: int
+    paused: bool
+
+
 class Ready(NamedTuple):
     """A worker's first message: the fields of its `ModelInfo`."""
 
@@ -67,6 +76,13 @@ class Credit(NamedTuple):
     seen: int
     requests: int
     size: int
+
+
+class Chunk(NamedTuple):
+    """The next part of a reply. An empty one only says that a request on trial has got so far."""
+
+    id: int
+    body: Sequence[Buffer] = ()
 
 
 class Done(NamedTuple):
@@ -87,6 +103,8 @@ class Stats(NamedTuple):
 
     seconds: dict[str, float]
     forwards: list[tuple[int, int, int, int]]
+    first_chunks: Sequence[float] = ()
+    later_chunks: Sequence[float] = ()
 
 
 class Parcel(NamedTuple):
@@ -98,13 +116,30 @@ class Parcel(NamedTuple):
     id: int
     slot: int | None
     sizes: list[int]
+    is_chunk: bool = False
     body: Sequence[Buffer] = ()
 
 
-Message = Submit | Cancel | Ready | NotLoaded | Credit | Done | Released | Stats | Parcel | Digests | Refuse
-_KINDS: tuple[Any, ...] = (Submit, Done, Parcel, Cancel, Ready, NotLoaded, Credit, Released, Stats, Digests, Refuse)
+Message = (
+    Submit | Chunk | Pause | Cancel | Ready | NotLoaded | Credit | Done | Released | Stats | Parcel | Digests | Refuse
+)
+_KINDS: tuple[Any, ...] = (
+    Submit,
+    Done,
+    Parcel,
+    Chunk,
+    Pause,
+    Cancel,
+    Ready,
+    NotLoaded,
+    Credit,
+    Released,
+    Stats,
+    Digests,
+    Refuse,
+)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
-_WITH_BODIES = 3
+_WITH_BODIES = 4
 
 
 def frame(messages: Sequence[Message]) -> list[Buffer]:

@@ -22,8 +22,8 @@ class Report:
 
     def take(self) -> Message:
         stats, self._sent_at = self.stats, time.monotonic()
-        message = Stats(stats.seconds, stats.forwards)
-        stats.seconds, stats.forwards = {}, []
+        message = Stats(stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks)
+        stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks = {}, [], [], []
         return message
 
     def rest(self) -> None:

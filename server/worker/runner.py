@@ -15,8 +15,10 @@ from v2serve.envelopes.messages import Request
 from .channel import Channel, let_the_device_work, readable
 from .feeder import cannot_cross
 from .link import Link
-from .messages import Cancel, Parcel
+from .messages import Cancel, Parcel, Pause
 from .report import BEAT_SECONDS, Report
+
+_MAX_STEPS_AHEAD = 8
 
 
 class Runner:
@@ -42,16 +44,26 @@ class Runner:
     def _patience(self) -> float:
         """Seconds for which the model's own delay says to wait for more requests."""
         steps = self._steps
-        if not self._delay or steps.launched or not 0 < len(steps.ready.waiting) < steps.ready.max_requests:
+        if (
+            not self._delay
+            or steps.launched
+            or steps.open.is_open
+            or not 0 < len(steps.ready.waiting) < steps.ready.max_requests
+        ):
             return 0
         _, _, oldest = next(iter(self._origins.values()))
         return max(0, oldest + self._delay - time.monotonic())
+
+    def _is_ahead(self) -> bool:
+        """Of a feeder, by more chunks than should wait in memory."""
+        return self._steps.open.is_open and any(len(link.channel.unsent) > _MAX_STEPS_AHEAD for link in self._links)
 
     def _listen(self) -> None:
         steps = self._steps
         if steps.launched and not steps.has_work:
             let_the_device_work()
-        seconds = min(self._patience(), BEAT_SECONDS) if steps.has_work or steps.launched else BEAT_SECONDS
+        is_busy = (steps.has_work or steps.launched) and not self._is_ahead()
+        seconds = min(self._patience(), BEAT_SECONDS) if is_busy else BEAT_SECONDS
         ready = readable([self._front, *(link.channel for link in self._links)], seconds, self._door)
         if self._front.connection.fileno() in ready:
             self._front.receive(wait=False)  # it says nothing, but for its end
@@ -80,13 +92,17 @@ class Runner:
                 job.load_request = load
                 jobs[message.id], self._origins[job] = job, (link, message.id, time.monotonic())
                 self._steps.add(job)
+            elif type(message) is Pause and message.id in jobs:
+                jobs[message.id].paused = message.paused
             elif type(message) is Cancel and message.id in jobs:
                 self._steps.drop(job := jobs.pop(message.id))
                 del self._origins[job]
                 link.put(message)
 
     def _turn(self) -> None:
-        ended = [] if self._patience() else self._steps.turn()
+        ended = [] if self._patience() or self._is_ahead() else self._steps.turn()
+        if self._steps.chunks:
+            self._send_chunks(ended)
         reports = [self._report.take()] if ended else []
         while ended:
             self._send_back(ended.pop())
@@ -96,13 +112,25 @@ class Runner:
             with suppress(ConnectionError):  # its end is read next
                 link.flush()
 
+    def _send_chunks(self, ended: list[Job]) -> None:
+        chunks, self._steps.chunks = self._steps.chunks, []
+        for job, rows, outputs in chunks:
+            link, number, _ = self._origins[job]
+            try:
+                link.put_parcel(number, (rows, outputs), is_chunk=True)
+            except HANDLER_FAULTS as error:
+                job.error = cannot_cross("forward", error)
+                if job not in ended:
+                    self._steps.drop(job)
+                    ended.append(job)
+
     def _send_back(self, job: Job) -> None:
         link, number, _ = self._origins.pop(job)
         del self._links[link][number]
         if job.error is None:
             changed = None if job.load_request else (job.request.params, job.request.parameters)
             try:
-                return link.put_parcel(number, (assemble(job), changed, None))
+                return link.put_parcel(number, (assemble(job) if job.parts else None, changed, None))
             except HANDLER_FAULTS as error:
                 job.error = error if isinstance(error, V2Error) else cannot_cross("forward", error)
         return link.put_parcel(number, ({}, None, _as_failure(job.error)))

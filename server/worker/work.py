@@ -6,11 +6,13 @@ from ts.context import RequestProcessor
 
 from v2serve.batching.job import Job
 from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.envelopes.messages import StreamEncoder
 from v2serve.handlers.stages import Stages
 
-from .channel import Channel, let_the_device_work
+from .channel import Channel, let_the_device_work, readable
 from .desk import Held
 from .messages import Message
+from .report import BEAT_SECONDS
 
 
 class OwnSteps:
@@ -23,6 +25,7 @@ class OwnSteps:
         self._steps = stages.steps
         self._capacity = window * stages.steps.depth
         self._owners: dict[Job, Held] = {}
+        self.chunked: list[Held] = []
 
     @property
     def room(self) -> int:
@@ -30,8 +33,12 @@ class OwnSteps:
 
     def add(self, held: Held) -> None:
         held.job = job = self._stages.prepare(held.request)
+        job.streams = isinstance(held.encode, StreamEncoder)
         self._owners[job] = held
         self._steps.add(job)
+
+    def pause(self, held: Held, paused: bool) -> None:
+        held.job.paused = paused
 
     def drop(self, held: Held) -> bool:
         if self._owners.pop(held.job, None):
@@ -39,7 +46,14 @@ class OwnSteps:
         return True
 
     def turn(self) -> list[Held]:
-        return [self._owners.pop(job) for job in self._steps.turn()]
+        steps = self._steps
+        ended = steps.turn()
+        if steps.chunks:
+            chunks, steps.chunks = steps.chunks, []
+            for chunk in chunks:
+                self._stages.take(chunk)
+                self.chunked.append(self._owners[chunk.job])
+        return [self._owners.pop(job) for job in ended]
 
     def finish(self, held: Held) -> None:
         held.result = self._stages.finish(held.job)
@@ -48,6 +62,9 @@ class OwnSteps:
         has_work = self._steps.has_work
         if self._steps.launched and not has_work:
             let_the_device_work()
+        elif self._owners and not has_work:  # all are paused, and the front must not take that for a hang
+            readable([front], BEAT_SECONDS)
+            return front.receive(wait=False)
         return front.receive(wait=not (has_work or self._steps.launched))
 
 
@@ -61,6 +78,10 @@ class WholeWindows:
         self._envelope = envelope
         self._reads_headers = reads_headers
         self._waiting: dict[int, Held] = {}
+        self.chunked: list[Held] = []
+
+    def pause(self, held: Held, paused: bool) -> None:
+        pass
 
     def add(self, held: Held) -> None:
         self._waiting[held.id] = held

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -40,6 +40,19 @@ def together(calls):
 
     with ThreadPoolExecutor(len(calls)) as pool:
         return list(pool.map(run, calls))
+
+
+def events(server, path, body, headers=None):
+    """Each server-sent event's JSON, as it comes. Closing the generator hangs up."""
+    with closing(http.client.HTTPConnection("127.0.0.1", server.http, timeout=60)) as connection:
+        connection.request("POST", path, json.dumps(body), headers or {})
+        with connection.getresponse() as reply:
+            assert reply.getheader("Content-Type") == "text/event-stream; charset=utf-8", reply.read()
+            unread = b""
+            while piece := reply.read1():
+                *whole, unread = (unread + piece).split(b"\n\n")
+                yield from (json.loads(event.removeprefix(b"data: ")) for event in whole)
+            assert not unread
 
 
 def is_running(process):

@@ -1,8 +1,10 @@
 """Small models with random weights, where no result needs to mean anything."""
 
 import io
+import itertools
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -59,3 +61,38 @@ def encode(image, kind="PNG", **options):
 
 def labels(*names):
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+
+
+def sentencepiece_tokenizer():
+    """As Llama's: a space belongs to the word after it and is dropped at the start, and unknown text becomes bytes."""
+    words = ["▁the", "▁cat", "▁sat", "▁on", "▁a", "▁mat", "▁", ".", *"abcehmnost"]
+    pieces = ["<unk>", "<s>", "</s>", "<|end|>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(own, -1.0) for own in pieces], 0, byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
+    )
+    specials = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "extra_special_tokens": ["<|end|>"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **specials)
+
+
+def tiny_decoder(folder, architecture="Llama", says=None, **own):
+    """With `says`, it goes on from each of that text's tokens to the next."""
+    torch.manual_seed(0)
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.chat_template = "<s>{% for own in messages %}{{ own.content }}{% endfor %}"
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    sizes |= {"num_key_value_heads": 2, "initializer_range": 0.3, "tie_word_embeddings": False}
+    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{architecture}Config")(**sizes | own))
+    if says:
+        ids, weights = tokenizer(says).input_ids, model.state_dict()
+        for name in (name for name in weights if "norm" not in name):
+            weights[name].zero_()
+        for place, (token, following) in enumerate(itertools.pairwise(ids)):
+            weights["model.embed_tokens.weight"][token, place] = weights["lm_head.weight"][following, place] = 1
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

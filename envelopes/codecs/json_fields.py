@@ -1,0 +1,50 @@
+"""A body that is one JSON object of plain fields, as OpenAI's and V2's generation routes take."""
+
+import json
+from typing import Any
+
+from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.limits import active_limits
+from v2serve.envelopes.messages import Buffer
+
+from .json_census import check_counts
+
+
+class BadField(V2Error):
+    def __init__(self, field: str | None, message: str) -> None:
+        super().__init__(Kind.INVALID, message)
+        self.field = field
+
+
+def parse_json(body: Buffer) -> Any:
+    limits = active_limits.get()
+    check_counts(body := bytes(body), limits, most_lists=limits.strings)
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise BadField(None, f"the body is not valid JSON: {error}") from None
+
+
+def parse_fields(body: Buffer, needed: str) -> dict[str, Any]:
+    if not isinstance(fields := parse_json(body), dict):
+        raise BadField(None, f"expected a JSON object with {needed}")
+    return fields
+
+
+def read_field(fields: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
+    """A null is as good as no field."""
+    if (value := fields.get(name)) is None:
+        return default
+    if kind is int and type(value) is float and value.is_integer():
+        value = int(value)
+    if type(value) is not kind:
+        expected = {bool: "true or false", int: "a whole number", str: "a string", dict: "an object", list: "a list"}
+        raise BadField(name, f'expected "{name}" as {expected[kind]}, got {show(value)}')
+    return value
+
+
+def utf8(field: str, text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise BadField(field, f'expected "{field}" in valid Unicode, got a lone surrogate') from None

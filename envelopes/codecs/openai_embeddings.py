@@ -1,0 +1,61 @@
+"""The codec of OpenAI's `POST /v1/embeddings`."""
+
+import base64
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from v2serve.envelopes.datatypes import cast, objects
+from v2serve.envelopes.errors import show
+from v2serve.envelopes.limits import active_limits
+from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
+
+from . import Codec, Served
+from .json_fields import BadField, utf8
+from .json_writer import dumps, encode_data
+from .openai import MAX_INPUTS, read_fields, refuse
+
+
+def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Callable[[Answer], Reply]]:
+    fields, name = read_fields(body, model, "input"), model.name
+    described = model.describe()
+    names = [[spec["name"] for spec in described.get(role, ())] for role in ("inputs", "outputs")]
+    if "text" not in names[0] or "embedding" not in names[1]:
+        raise BadField("model", f"model {name!r} is no embedding model: it needs input 'text' and output 'embedding'")
+    encoding = fields.get("encoding_format") or "float"
+    if encoding not in ("float", "base64"):
+        raise BadField("encoding_format", f'expected "encoding_format" float or base64, got {show(encoding)}')
+    options = {key: fields[key] for key in ("dimensions", "normalize", "truncate") if fields.get(key) is not None}
+    for key, value in options.items():
+        if not isinstance(value, int) or abs(value) >= 1 << 63:
+            expected = "a count" if key == "dimensions" else "a boolean"
+            raise BadField(key, f'expected "{key}" as {expected}, got {show(value)}')
+    texts = _texts(fields.get("input"))
+    active_limits.get().check_strings(texts.data.size)
+    request = Request({"text": texts}, None, options, {"embedding": {}})
+    return request, partial(_encode, encoding)
+
+
+def _encode(encoding: str, answer: Answer) -> Reply:
+    vectors = np.ascontiguousarray(cast(answer.outputs[0].data, "FP32"))
+    spell = encode_data if encoding == "float" else lambda vector: base64.b64encode(vector.tobytes()).decode()
+    data = [{"object": "embedding", "index": index, "embedding": spell(vector)} for index, vector in enumerate(vectors)]
+    tokens = answer.parameters.get("prompt_tokens", 0)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return Reply(200, dumps({"object": "list", "data": data, "model": answer.model_name, "usage": usage}))
+
+
+def _texts(given: Any) -> Tensor:
+    texts = [given] if isinstance(given, str) else given
+    if not isinstance(texts, list) or not 0 < len(texts) <= MAX_INPUTS:
+        raise BadField(
+            "input", f'expected "input" as a string or a list of 1 to {MAX_INPUTS} strings, got {show(given)}'
+        )
+    if not all(isinstance(text, str) for text in texts):
+        raise BadField("input", 'expected "input" as text: token ids from another tokenizer mean nothing to this model')
+    return Tensor("text", "BYTES", objects([utf8("input", text) for text in texts]))
+
+
+CODEC = Codec(decode, refuse)

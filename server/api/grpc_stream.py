@@ -1,0 +1,90 @@
+"""Triton's ModelStreamInfer: many requests on one call, each with one reply or a stream of them."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from v2serve.envelopes.codecs.protobuf import encode_stream_error, read_head
+from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.messages import Buffer
+from v2serve.server.engines.engine import deadline_passed
+from v2serve.server.models.admission import Arrived, admit
+from v2serve.server.models.relay import PAUSE_BYTES
+from v2serve.server.models.repository import Repository
+from v2serve.server.transport.grpc_calls import Call
+from v2serve.server.transport.inflating import joined
+
+# Of one call. What the client sends beyond them waits, and its window closes.
+MAX_OPEN_REQUESTS = 256
+_MAX_OPEN_BYTES = 64 << 20
+
+
+async def stream_infer(repository: Repository, call: Call) -> None:
+    try:
+        async with asyncio.timeout(call.timeout), asyncio.TaskGroup() as tasks:
+            await _take_requests(repository, call, tasks)
+    except TimeoutError:
+        raise deadline_passed() from None
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+
+
+async def _take_requests(repository: Repository, call: Call, tasks: asyncio.TaskGroup) -> None:
+    sizes: dict[asyncio.Task[None], int] = {}
+    errors_end_it = call.metadata.get("triton_grpc_error") == "true"
+    before = None
+    while (pieces := await call.receive()) is not None:
+        call.owed += 1
+        request = _Request(call, before)
+        sizes[task := tasks.create_task(request.answer(repository, pieces, errors_end_it))] = sum(map(len, pieces))
+        task.add_done_callback(sizes.pop)
+        before = request.has_begun
+        del pieces
+        await asyncio.sleep(0)  # thousands may have come in one read
+        while len(sizes) >= MAX_OPEN_REQUESTS or sum(sizes.values()) > min(
+            _MAX_OPEN_BYTES, call.limits.queue_bytes // 2
+        ):
+            await asyncio.wait(list(sizes), return_when=asyncio.FIRST_COMPLETED)
+        while call.unsent_bytes > PAUSE_BYTES:
+            await asyncio.sleep(0.005)
+
+
+class _Request:
+    """As in Triton, replies that come whole keep the order of their requests, which clients with no ids rely on."""
+
+    def __init__(self, call: Call, before: asyncio.Event | None) -> None:
+        self.has_begun = asyncio.Event()
+        self._call = call
+        self._before = before
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._call.unsent_bytes
+
+    def send(self, chunk: bytes) -> None:
+        self.has_begun.set()
+        self._call.send(chunk)
+
+    async def answer(self, repository: Repository, pieces: list[Buffer], errors_end_it: bool) -> None:
+        call, failure = self._call, None
+        head: Any = None
+        try:
+            pieces = [await joined(pieces)] if len(pieces) > 1 else pieces
+            head = read_head(pieces, repository.limits.of_a_request)
+            model = repository.find(head.model_name, head.model_version)
+            arrived = Arrived(pieces, time.monotonic(), None, call.connection)
+            reply = await admit(model, repository.limits, "grpc_stream", arrived, {}, self)
+            if reply.status != 200:
+                raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
+            last = reply.body
+        except V2Error as error:
+            last, failure = encode_stream_error(head, error.message), V2Error(error.kind, error.message)
+        if self._before and not self.has_begun.is_set():
+            await self._before.wait()
+        if failure and errors_end_it:
+            raise failure
+        if last:
+            call.send(last)
+        self.has_begun.set()
+        call.settle()
