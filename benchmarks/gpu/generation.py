@@ -50,8 +50,8 @@ def measure(folder: Path, small: bool) -> str:
     assert not load.errors, log[-3000:]
     notes = "".join(f". {line}" for line in log.splitlines() if "running without" in line)
     return (
-        f"Llama 1B, {CLIENTS} streams: {load.rate * tokens:.0f} tokens a second, {load.rate * tokens / bare:.0%} of its "
-        f"bare step's {bare:.0f} (target 90%), with the load generator {load.generator_busy:.0%} busy{notes}"
+        f"Llama 1B, {CLIENTS} streams: {load.rate * tokens:.0f} tokens a second, {load.rate * tokens / bare:.0%} of "
+        f"its bare step's {bare:.0f} (target 90%), with the load generator {load.generator_busy:.0%} busy{notes}"
     )
 
 

@@ -58,16 +58,16 @@ class Link:
         self._outbox.append(message)
 
     def put_parcel(self, number: int, *contents: object, is_chunk: bool = False) -> None:
-        """Raises if the contents cannot be pickled."""
-        pieces = _pickled(contents, apart=True)
+        """Raises if the contents cannot be pickled. Chunks go by the socket, which holds their sender back."""
+        pieces = _pickled(contents, apart=not is_chunk)
         sizes = [len(piece) for piece in pieces]
         starts = _starts(sizes)
-        is_shared = self._own and _MIN_SHARED_BYTES <= starts[-1] <= _SLOT_BYTES
+        is_shared = not is_chunk and _MIN_SHARED_BYTES <= starts[-1] <= _SLOT_BYTES
         if self._own and is_shared and (memory := self._own.take(starts[-1])):
             for piece, start in zip(pieces, starts, strict=False):
                 memory[start : start + len(piece)] = piece
             self._lent[slot := Slots.number_of(memory)] = memory
-            self.put(Parcel(number, slot, sizes, is_chunk))
+            self.put(Parcel(number, slot, sizes))
         else:
             self.put(
                 Parcel(number, None, [], is_chunk, pieces if len(pieces) == 1 else _pickled(contents, apart=False))

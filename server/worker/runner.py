@@ -18,7 +18,7 @@ from .link import Link
 from .messages import Cancel, Parcel, Pause
 from .report import BEAT_SECONDS, Report
 
-_MAX_STEPS_AHEAD = 8
+_MAX_STEPS_AHEAD = 1
 
 
 class Runner:

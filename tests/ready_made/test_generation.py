@@ -161,21 +161,6 @@ def test_rows_join_between_steps_and_get_the_tokens_that_they_get_alone(tmp_path
         assert ids_of([*first, *stream]) == tokens_alone(folder, prompt, 12)
 
 
-def test_on_a_gpu_decoding_steps_are_replayed_from_graphs(tmp_path, gpu, caplog):
-    folder = tiny_decoder(tmp_path)
-    harness = Harness(GenerationHandler, folder, {"handler": {"prompt_piece": 16}}, gpu_id=gpu)
-    asked = [("the cat", 9), ("a cat sat on the mat. " * 3, 5), ("a", 14), ("the mat", 1)]
-    harness.infer_batch([ask(prompt, max_tokens=count) for prompt, count in asked])
-    calls = []
-    hook = harness.handler.model.register_forward_hook(lambda *_: calls.append(1))
-    results = harness.infer_batch([ask(prompt, max_tokens=count, logprobs=True) for prompt, count in asked])
-    hook.remove()
-    assert [ids_of([result]) for result in results] == [tokens_alone(folder, *own) for own in asked]
-    assert len(calls) == 2 and "running without" not in caplog.text  # only the prompts were read eagerly
-    seeded = ask("the cat", temperature=1.0, seed=3, top_k=9, top_p=0.9, frequency_penalty=1, max_tokens=6)
-    assert rows(harness.infer_batch([ask("a"), seeded])[1].outputs) == rows(harness.infer(**seeded))
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return tiny_decoder(tmp_path_factory.mktemp("llama"), max_position_embeddings=8192)

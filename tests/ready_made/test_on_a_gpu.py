@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from benchmarks import made_up, workloads
+from support.tiny_models import tiny_decoder
 from v2serve.handlers.ready_made.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.generation import GenerationHandler
 from v2serve.handlers.ready_made.image import ImageHandler
@@ -133,3 +134,21 @@ def test_a_subclass_keeps_the_batches_and_the_limits_that_it_was_written_for(gpu
     few = Harness(Few, made_up.patch_classifier(tmp_path / "image"), None, gpu)
     few.infer({"image": [made_up.jpeg(0)] * 2})
     assert few.forwards == [1, 1]
+
+
+def test_decoding_steps_are_replayed_from_graphs(gpu, tmp_path, caplog):
+    folder, settings = tiny_decoder(tmp_path), {"handler": {"prompt_piece": 16}}
+    plain, harness = (Harness(GenerationHandler, folder, settings, own) for own in (None, gpu))
+    asked = [("the cat", 9), ("a cat sat on the mat. " * 3, 5), ("a", 14), ("the mat", 1)]
+    requests = [{"inputs": {"text": [text]}, "parameters": {"max_tokens": n, "logprobs": True}} for text, n in asked]
+    harness.infer_batch(requests)
+    calls = []
+    harness.handler.model.register_forward_hook(lambda *_: calls.append(1))
+    for result, request in zip(harness.infer_batch(requests), requests, strict=True):
+        expected = plain.infer(**request)
+        assert result.outputs["tokens"].tolist() == expected["tokens"].tolist()
+        np.testing.assert_allclose(result.outputs["logprobs"], expected["logprobs"], atol=1e-3)
+    assert len(calls) == 2 and "running without" not in caplog.text  # only the prompts were read eagerly
+    sampling = {"temperature": 1.0, "seed": 3, "top_k": 9, "top_p": 0.9, "frequency_penalty": 1, "max_tokens": 6}
+    seeded = {"inputs": {"text": ["the cat"]}, "parameters": sampling}
+    assert harness.infer_batch([*requests, seeded])[-1].outputs["text"] == harness.infer(**seeded)["text"]

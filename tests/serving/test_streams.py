@@ -131,7 +131,7 @@ def test_those_who_stop_reading_hold_a_bounded_buffer_and_no_one_back(server, mo
 
 def test_the_timeout_bounds_a_step_and_a_deadline_the_whole(server):
     path, asked = "/v2/models/yielding/generate_stream", {"start": 0, "count": 9, "sleep": 0.3}
-    calls = [lambda: numbers(stream(server, model, 0, 9, sleep=0.3)) for model in ("stepping",)]
+    calls = [lambda: numbers(stream(server, "stepping", 0, 9, sleep=0.3))]
     calls += [lambda: numbers(stream(server, "fed", 0, 3, act="hang", at=1))]
     calls += [lambda: numbers(events(server, path, asked, {"X-Request-Timeout-Ms": "1000"}))]
     long, hung, late = together(calls)
