@@ -24,6 +24,7 @@ class _Open:
     batch: Batch
     rows: dict[int, Row]
     """Those that have not ended, by their place in the batch."""
+    is_shared: bool
 
     @property
     def is_paused(self) -> bool:
@@ -52,7 +53,7 @@ class Generators:
         return 2 * waiting >= running or self._passed_over > _PATIENCE
 
     def open(self, generator: Generator[Mapping[str, Any], None, None], batch: Batch, pieces: list[Piece]) -> None:
-        self._open.appendleft(_Open(generator, batch, rows := dict(enumerate(rows_of(pieces)))))
+        self._open.appendleft(_Open(generator, batch, rows := dict(enumerate(rows_of(pieces))), len(pieces) > 1))
         batch.done[len(rows) :] = True  # filler
         self._passed_over = 0
 
@@ -65,6 +66,11 @@ class Generators:
         rows = [None if place in ended else own.rows.get(place) for place in range(len(done))]
         blank = [(place, row) for place, row in ended.items() if outputs and not row.chunks]
         return Stepped(rows, outputs or {}, list(ended.values()), blank=blank)
+
+    @property
+    def last_was_shared(self) -> bool:
+        """Rows that have ended are still computed, and so can still be the cause of a failure."""
+        return self._open[-1].is_shared
 
     def abandon(self) -> list[Row]:
         _close(own := self._open.pop())

@@ -237,11 +237,12 @@ class StepLoop:
         self.chunks.append(Chunk(job, rows, dict(outputs)))
 
     def _step_failed(self, error: BaseException) -> bool:
+        was_shared = not self._continuous and self._generators.last_was_shared
         rows = self.open.abandon()
         pieces = pieces_of(rows)
         self._begin_again(rows)
         if not self._continuous:
-            return self._failed(_Step(pieces), error)
+            return self._failed(_Step(pieces), error, was_shared)
         if self._retry and len(pieces) > 1:
             self._continuous.search_among(rows)
         else:
@@ -282,7 +283,7 @@ class StepLoop:
         for piece in step.pieces:
             self._count_done(piece.job, len(piece.rows))
 
-    def _failed(self, step: _Step, error: BaseException) -> bool:
+    def _failed(self, step: _Step, error: BaseException, was_shared: bool = False) -> bool:
         """Runs the rows again in smaller company, with no graph. Returns whether memory had run out."""
         pieces, search = step.pieces, step.search or Search()
         rows = sum(len(piece.rows) for piece in pieces)
@@ -291,12 +292,12 @@ class StepLoop:
             groups = _halves(pieces, rows // 2)
         elif self._retry and len(pieces) > 1:
             groups = search.split(pieces)
-        elif step.graphed:  # the graph's padding may be what the model could not take
+        elif step.graphed or (was_shared and self._retry):  # it may be the padding, or a row that has ended
             groups = [pieces]
         else:
             groups = []
             for piece in pieces:
-                self._fail(piece.job, error if len(pieces) == 1 else shared_fault(error))
+                self._fail(piece.job, shared_fault(error) if was_shared or len(pieces) > 1 else error)
         self._again.extendleft(_Step(group, search) for group in reversed(groups))
         return out_of_memory
 

@@ -79,8 +79,13 @@ async def run(
             index, request = left.pop()
             answers[index] = await ask(session, streams, *request)
 
-    timeout = aiohttp.ClientTimeout(600)
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", raise_for_status=True, timeout=timeout) as session:
+    timeout, connector = (
+        aiohttp.ClientTimeout(600),
+        aiohttp.TCPConnector(force_close=True),
+    )  # llama.cpp would close them
+    async with aiohttp.ClientSession(
+        f"http://127.0.0.1:{port}", raise_for_status=True, timeout=timeout, connector=connector
+    ) as session:
         started, clients = time.monotonic(), asyncio.gather(*(client(session) for _ in range(CLIENTS)))
         while not (await asyncio.wait([clients], timeout=4))[0]:
             peak = max(peak, await asyncio.to_thread(family.memory))

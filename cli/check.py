@@ -32,8 +32,8 @@ def _check_class(handler: type[Handler]) -> None:
         meant = None if name.startswith("_") else closest(name, unset, cutoff=0.83)
         if meant and callable(getattr(handler, name)) == callable(getattr(Handler, meant)):
             raise ValueError(f"{handler.__name__} defines {name!r}, which nothing reads; did you mean {meant!r}?")
-    if "forward" not in own:
-        raise ValueError(f"{handler.__name__} must define forward(self, batch)")
+    if "forward" not in own and not own >= {"join", "step", "leave"}:
+        raise ValueError(f"{handler.__name__} must define forward(self, batch), or else join, step and leave")
     if "load" not in own:  # else `load` may complete them
         Signature(handler.inputs, handler.outputs, handler.params, handler.batched)
 

@@ -14,7 +14,7 @@ Buffer = bytes | bytearray | memoryview
 Parameters = dict[str, Any]
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
-ROWS_PARAMETER = "rows"
+ROWS_PARAMETER = "chunk_rows"
 """Of a chunk that holds only some of its request's rows: their numbers, as in "0,2"."""
 
 

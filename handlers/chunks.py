@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +54,10 @@ class Chunks:
         return self._finish(request, outputs)
 
 
+class Rounded(str):
+    """Text that holds floats, and so may differ when its row is run again in other company."""
+
+
 class _Trace:
     """Enough of a row's chunks to tell whether a second run gives the same."""
 
@@ -61,6 +66,8 @@ class _Trace:
         self._sum = self._size = 0.0
 
     def add(self, value: Any) -> None:
+        if type(value) is list and value and type(value[0]) is Rounded:
+            return
         if isinstance(value, str | bytes | int):
             self._exact = hash((self._exact, value))
             return
@@ -139,7 +146,8 @@ class Kept(Chunks):
 
     def add(self, rows: list[int], outputs: dict[str, Any]) -> None:
         if not rows:
-            self._form = self._signature.check_outputs(pad_ragged(outputs), self._request)
+            with suppress(BadOutput):  # what is yielded for a row that has ended need not make sense
+                self._form = self._signature.check_outputs(pad_ragged(outputs), self._request)
             return
         response = self._finished(rows, outputs)
         self._kept.append(([*rows], response.outputs))

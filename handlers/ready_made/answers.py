@@ -11,6 +11,7 @@ import numpy as np
 from v2serve.batching.ragged import Ragged
 from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.handlers.chunks import Rounded
 
 from .detokenizer import Detokenizer, Vocabulary
 from .sampling import Sampler
@@ -68,7 +69,7 @@ class Teller:
         text_of = self._vocabulary.text_of
         others = [{"id": own, "text": text_of(own), "logprob": max(_LOWEST_LOGPROB, logprob)} for own, logprob in top]
         own = {"id": token, "text": text_of(token), "special": token in self._vocabulary.specials, "top": others}
-        return json.dumps(own | ({"ends": ending} if ending else {}))
+        return Rounded(json.dumps(own | ({"ends": ending} if ending else {})))
 
 
 def _not_finite() -> V2Error:

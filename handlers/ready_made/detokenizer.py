@@ -94,6 +94,8 @@ class Detokenizer:
             self._whole, self._partial = self._whole + text, ""
             is_part = decode(pending).startswith(_UNFINISHED) or not decode(pending).strip()
             self._known, self._pending = self._known[-2 * _CHARACTER_TOKENS :] * is_part + pending, []
+            while len(self._known) > len(pending) and decode(self._known).startswith(_UNFINISHED):
+                del self._known[0]
             self._known_text = decode(self._known)
 
     def _search_with_specials(self, text: str) -> tuple[int | None, int]:

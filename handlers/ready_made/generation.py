@@ -1,7 +1,7 @@
 """The `generation` handler: streamed text generation, for causal, encoder-decoder and state-space models."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from .sampling import MAX_ALTERNATIVES, Sampler
 
 transformers = require("transformers", "transformers")
 
-MAX_STOPS = 16
+MAX_STOPS, MAX_STOP_LENGTH = 16, 4096
 MAX_SAMPLES, _MAX_SAMPLED_ROWS = 128, 1024
 # The rest of a model's generation config (penalties, beams, forced endings) would let padding change a result.
 _KEPT_DEFAULTS = ("bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id", "suppress_tokens")
@@ -80,6 +80,18 @@ class GenerationHandler(Handler):
         self.model.generation_config = transformers.GenerationConfig(
             **{key: getattr(own, key) for key in _KEPT_DEFAULTS}, pad_token_id=self.pad, do_sample=False
         )
+        self._options = options
+        self._build()
+        self._declare(options, transfer)
+
+    def initialize(self, context: Any) -> None:
+        super().initialize(context)
+        if self._built_from != (self.model, self.tokenizer, self.end_tokens):  # a subclass's `load` has changed them
+            self._build()
+
+    def _build(self) -> None:
+        options, transfer = self._options, transfer_of(self)
+        self._built_from = self.model, self.tokenizer, set(self.end_tokens)
         self._vocabulary = Vocabulary(self.tokenizer)
         self._known_tokens = self.model.get_input_embeddings().weight.shape[0]
         self._pool = self._make_pool(options)
@@ -89,16 +101,16 @@ class GenerationHandler(Handler):
         if self._pool:
             own_transfer = type(transfer)(transfer.device)
             self._engine = Decoder(self._pool, own_transfer, teller, options["prompt_piece"], options["cuda_graphs"])
-        self._declare(options, transfer)
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         params, texts = request.params, request["text"].tolist()
-        if len(params["stop"]) > MAX_STOPS:
-            raise InvalidRequest(f"parameter 'stop': expected at most {MAX_STOPS} strings")
-        if (most := params.get("max_tokens")) is not None:
-            if request.parameters.get("max_new_tokens") is not None and params["max_new_tokens"] != most:
-                raise InvalidRequest("the parameters 'max_tokens' and 'max_new_tokens' mean the same, but differ")
-            params["max_new_tokens"] = most
+        if len(params["stop"]) > MAX_STOPS or max(map(len, params["stop"]), default=0) > MAX_STOP_LENGTH:
+            raise InvalidRequest(
+                f"parameter 'stop': expected at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
+            )
+        is_named_twice = request.parameters.get("max_new_tokens") is not None
+        if is_named_twice and params.get("max_tokens") not in (None, params["max_new_tokens"]):
+            raise InvalidRequest("the parameters 'max_tokens' and 'max_new_tokens' mean the same, but differ")
         if (samples := params.get("samples", 1)) > 1 and samples * len(texts) > _MAX_SAMPLED_ROWS:
             raise InvalidRequest(f"expected at most {_MAX_SAMPLED_ROWS} samples in all, got {samples * len(texts)}")
         ids = read_prompts(self.tokenizer, texts, params.get("prompt_format", "text"), self.max_prompt)
@@ -159,7 +171,7 @@ class GenerationHandler(Handler):
             params["logprobs"] = Param(False, per_row=True)
             params["top_logprobs"] = Param(0, per_row=True, minimum=0, maximum=MAX_ALTERNATIVES)
             self.outputs = {**self.outputs, **_ON_REQUEST}
-            step_with(self, _Steps(self._engine, self._answers))
+            step_with(self, _Steps(self))
             if transfer.is_gpu and self._pool and self.batching is GenerationHandler.batching:
                 self.batching = {**self.batching, "max_rows": _GPU_ROWS}
         self.params = params
@@ -180,7 +192,7 @@ class GenerationHandler(Handler):
 
     def _budget(self, params: Mapping[str, Any], prompt_length: int) -> int:
         room = self.context - (prompt_length if self.causal else 1) if self.context else 1 << 62
-        return int(min(params["max_new_tokens"], room))
+        return int(min(params.get("max_tokens") or params["max_new_tokens"], room))
 
     def _check(self, index: int, prompt: list[int], params: Mapping[str, Any]) -> None:
         if not 0 <= min(prompt) <= max(prompt) < self._known_tokens:
@@ -229,15 +241,14 @@ class GenerationHandler(Handler):
 
 
 class _Steps:
-    def __init__(self, engine: Decoder | Cohorts, answers: Callable[[Batch, list[int]], list[Answer]]) -> None:
-        self._engine = engine
-        self._answers = answers
+    def __init__(self, handler: GenerationHandler) -> None:
+        self._handler = handler
 
     def join(self, batch: Batch) -> None:
-        self._engine.add(self._answers(batch, batch.row_ids))
+        self._handler._engine.add(self._handler._answers(batch, batch.row_ids))
 
     def step(self) -> Step:
-        return self._engine.step()
+        return self._handler._engine.step()
 
     def leave(self, rows: list[int]) -> None:
-        self._engine.leave(rows)
+        self._handler._engine.leave(rows)

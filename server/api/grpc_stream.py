@@ -39,7 +39,7 @@ async def _take_requests(repository: Repository, call: Call, tasks: asyncio.Task
         request = _Request(call, before)
         sizes[task := tasks.create_task(request.answer(repository, pieces, errors_end_it))] = sum(map(len, pieces))
         task.add_done_callback(sizes.pop)
-        before = request.has_begun
+        before = request
         del pieces
         await asyncio.sleep(0)  # thousands may have come in one read
         while len(sizes) >= MAX_OPEN_REQUESTS or sum(sizes.values()) > min(
@@ -53,9 +53,12 @@ async def _take_requests(repository: Repository, call: Call, tasks: asyncio.Task
 class _Request:
     """As in Triton, replies that come whole keep the order of their requests, which clients with no ids rely on."""
 
-    def __init__(self, call: Call, before: asyncio.Event | None) -> None:
-        self.has_begun = asyncio.Event()
+    def __init__(self, call: Call, before: "_Request | None") -> None:
+        self._has_begun = asyncio.Event()
+        self._streams = False
         self._call = call
+        while before and before._has_begun.is_set():
+            before = before._before
         self._before = before
 
     @property
@@ -63,7 +66,8 @@ class _Request:
         return self._call.unsent_bytes
 
     def send(self, chunk: bytes) -> None:
-        self.has_begun.set()
+        self._streams = True
+        self._has_begun.set()
         self._call.send(chunk)
 
     async def answer(self, repository: Repository, pieces: list[Buffer], errors_end_it: bool) -> None:
@@ -80,11 +84,12 @@ class _Request:
             last = reply.body
         except V2Error as error:
             last, failure = encode_stream_error(head, error.message), V2Error(error.kind, error.message)
-        if self._before and not self.has_begun.is_set():
-            await self._before.wait()
+        while self._before and not self._streams:
+            await self._before._has_begun.wait()
+            self._before = self._before._before  # a stream that has begun says nothing of those before it
         if failure and errors_end_it:
             raise failure
         if last:
             call.send(last)
-        self.has_begun.set()
+        self._has_begun.set()
         call.settle()

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from v2serve.common import shared_memory
-from v2serve.envelopes.errors import V2Error
+from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer, Reply
 from v2serve.server.worker.culprits import MAX_CULPRITS, Culprits, exact_digest, known_culprit, proven_culprit
 from v2serve.server.worker.messages import (
@@ -31,6 +31,7 @@ _MAX_PASSED = 64
 _MAX_BYTES_HASHED = 1 << 20
 # Of takers that were lost before they had begun on it alone.
 _MAX_LOSSES = 3
+_BROKEN_SECONDS = 60
 
 
 class Taker:
@@ -63,8 +64,8 @@ class Dispatcher:
         self._ids = itertools.count()
         self._trials: dict[int, Ticket] = {}
         self._culprits = Culprits()
-        self._broken: dict[bytes, tuple[int, int]] = {}
-        """By digest, streams that lost their worker: how often, and after how many chunks."""
+        self._broken: dict[bytes, tuple[int, int, float]] = {}
+        """By digest, streams that lost their worker: how often, after how many chunks, and until when it counts."""
 
     @property
     def held(self) -> int:
@@ -106,7 +107,8 @@ class Dispatcher:
         """A suspect is tried all the same: one that hangs a worker often outlasts its caller's patience."""
         if ticket.taker is None:
             self.queue.remove(ticket)
-        elif not ticket.losses:
+        elif ticket.chunks or not ticket.losses:
+            self._end_trial(ticket.taker, ticket)
             ticket.taker.send([Cancel(ticket.id)])
 
     def hear(self, taker: Taker, message: Message) -> None:
@@ -116,7 +118,7 @@ class Dispatcher:
             if ticket := taker.held.pop(message.id, None):
                 ticket.taker = None
                 if ticket.losses:
-                    del self._trials[taker.worker]
+                    self._end_trial(taker, ticket, has_passed=True)
                 if not ticket.caller.done():
                     ticket.caller.set_result(Reply(message.status, b"".join(message.body), message.json_length))
         elif type(message) is Chunk:
@@ -181,38 +183,52 @@ class Dispatcher:
                     self._send(taker, tickets)
 
     def _pass_on(self, taker: Taker, ticket: Ticket, chunk: bytes) -> None:
-        outlet, is_wanted = ticket.payload.outlet, not ticket.caller.done()
-        if chunk and outlet and is_wanted:
+        def pause(paused: bool) -> None:
+            self._end_trial(taker, ticket)
+            taker.send([Pause(ticket.id, paused)])
+
+        if chunk and ticket.payload.outlet and not ticket.caller.done():
             ticket.chunks += 1
             try:
-                outlet.send(chunk, lambda paused: taker.send([Pause(ticket.id, paused)]))
+                ticket.payload.outlet.send(chunk, pause)
             except V2Error as error:
                 ticket.caller.set_exception(error)
                 self.cancel(ticket)
         # A stream may never end, so its trial ends where it has got further than before, or its caller has left.
-        if ticket.losses and (ticket.caller.done() or ticket.chunks > ticket.chunks_to_pass):
+        if ticket.losses and ticket.caller.done():
+            self._end_trial(taker, ticket)
+            self.cancel(ticket)
+        elif ticket.losses and ticket.chunks > ticket.chunks_to_pass:
+            self._end_trial(taker, ticket, has_passed=True)
+
+    def _end_trial(self, taker: Taker, ticket: Ticket, has_passed: bool = False) -> None:
+        if self._trials.get(taker.worker) is ticket:
             del self._trials[taker.worker]
             ticket.losses, ticket.digests = 0, None
-            if ticket.chunks_to_pass and is_wanted:
+            if has_passed and ticket.chunks_to_pass:
                 self._broken.pop(_digest(ticket.payload), None)
-            if ticket.caller.done():
-                self.cancel(ticket)
 
     def _note_broken(self, ticket: Ticket) -> None:
         if self.retries and ticket.payload.size <= _MAX_BYTES_HASHED:
-            times, _ = self._broken.pop(digest := _digest(ticket.payload), (0, 0))
-            self._broken[digest] = times + 1, ticket.chunks
+            times, _, _ = self._broken.pop(digest := _digest(ticket.payload), (0, 0, 0))
+            self._broken[digest] = times + 1, ticket.chunks, time.monotonic() + _BROKEN_SECONDS
             if len(self._broken) > MAX_CULPRITS:
                 del self._broken[next(iter(self._broken))]
 
     def _suspect_stream(self, ticket: Ticket) -> bool:
         """One that has twice lost its worker runs alone the third time, so that it can be proven a culprit."""
+        while self._broken and self._broken[oldest := next(iter(self._broken))][2] < time.monotonic():
+            del self._broken[oldest]
         is_small = ticket.payload.size <= _MAX_BYTES_HASHED
-        times, chunks = self._broken.get(_digest(ticket.payload), (0, 0)) if is_small else (0, 0)
+        times, chunks, _ = self._broken.get(_digest(ticket.payload), (0, 0, 0)) if is_small else (0, 0, 0)
         if times < 2:
             return False
+        idle = ({own.worker for own in self.takers} or {0}) - {own.worker for own in self.takers if own.held}
+        if not (idle := idle - self.suspects.keys()):  # to empty one would hold up others, behind endless streams
+            problem = "this stream has twice lost its worker, and for now runs only on an idle one: try again"
+            raise V2Error(Kind.UNAVAILABLE, problem)
         ticket.losses, ticket.chunks_to_pass = 1, chunks
-        self.suspects.setdefault(next((own.worker for own in self.takers), 0), deque()).append(ticket)
+        self.suspects[min(idle)] = deque([ticket])
         return True
 
     def _begin_trial(self, taker: Taker) -> None:

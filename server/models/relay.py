@@ -26,10 +26,13 @@ class Relay:
         self._all_replies_bytes = all_replies_bytes
         self._watch: asyncio.TimerHandle | None = None
         self._largest = 0
+        self._behind = 0
+        """Its own bytes since the backlog began: others may share the outlet."""
 
     def send(self, chunk: bytes, pause: Callable[[bool], None]) -> None:
         self._largest = max(self._largest, len(chunk))
-        unsent = self._outlet.unsent_bytes
+        unsent = self._behind = min(self._behind, self._outlet.unsent_bytes)
+        self._behind += len(chunk)
         if unsent > (limit := max(MAX_UNREAD_BYTES, 4 * self._largest)):  # a few are on their way when a pause begins
             raise V2Error(Kind.TOO_LARGE, f"the stream was cut off, as over {limit} bytes of it had not been read")
         self._connection.port.crowd.make_room(self._connection, len(chunk), self._all_replies_bytes)

@@ -18,7 +18,7 @@ from v2serve.envelopes.messages import Buffer
 
 from .bodies import Body
 from .connections import STALL_SECONDS, Connection, Port
-from .http2 import Headers, Http2Connection, Run, Stream, encode_headers
+from .http2 import STREAM_WINDOW, Headers, Http2Connection, Run, Stream, encode_headers
 from .inflating import inflated, inflated_size, joined
 from .limits import ALWAYS_ADMITTED, SizeLimits, too_much_arriving
 
@@ -71,7 +71,7 @@ class Call(Stream):
         self._port = connection.port
         self._headers = headers
         self._is_two_way = headers.get(b":path") in self._port.two_way
-        self._is_draining = False
+        self._is_draining = self._is_two_way and self._port.closing
         self.arrived_at = connection.last_read
         self._part = Body()
         self.limits = connection.port.limits()
@@ -192,6 +192,9 @@ class Call(Stream):
 
     def _admit(self, size: int) -> bool:
         if self._task is None:
+            return False
+        if self.received > STREAM_WINDOW:
+            self._fail(V2Error(Kind.TOO_LARGE, "the client sends more than the stream's window allows"))
             return False
         port = self._port
         self._held += size

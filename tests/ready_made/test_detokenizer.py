@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from support.tiny_models import SST2, sentencepiece_tokenizer
@@ -33,6 +33,7 @@ def pieces(vocabulary, prompt, tokens, stops=()):
 
 @pytest.mark.parametrize("name", ["sentencepiece", "distilbert/distilgpt2", "google/flan-t5-small", SST2])
 @settings(max_examples=150)
+@example("the 🙂🙂", "\n\n🙂 cat", [])
 @given(PARTS, PARTS, st.lists(PARTS.filter(bool), max_size=2))
 def test_the_pieces_are_what_the_tokenizer_makes_of_the_whole_text(name, prompt, answer, stops):
     tokenizer, vocabulary = loaded(name)

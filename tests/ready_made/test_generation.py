@@ -238,6 +238,18 @@ def test_a_subclass_with_its_own_forward_or_finish_still_gets_whole_answers(tmp_
     assert texts == [[" SAT ON A MAT", " A MAT"], ["' sat on a mat'", "' a mat'"]]
 
 
+def test_a_subclass_may_swap_the_model_and_prepare_by_itself(llama, tmp_path):
+    class Tuned(GenerationHandler):
+        def load(self):
+            super().load()
+            self.model = reference(tiny_decoder(tmp_path, says="the cat sat on a mat</s>"))[0]
+
+        def prepare(self, request):
+            return {"ids": self.tokenizer(request["text"].tolist(), return_tensors="pt").input_ids}
+
+    assert Harness(Tuned, llama).infer(**ask("the cat", max_tokens=2))["text"].tolist() == [" sat on"]
+
+
 def test_max_tokens_and_the_parameters_that_were_not_used(server):
     answer = server.infer("gpt2", body(tensor("text", ["a"], parameters={"own": 1}), max_tokens=3, num_beams=4))
     assert answer["completion_tokens"].tolist() == [3]

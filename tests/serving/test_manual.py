@@ -77,9 +77,9 @@ def test_the_readmes_handler_is_the_example():
 
 
 def test_the_handler_page():
-    (code,) = blocks("docs/handlers.md", "python")
     names = {"__name__": "page"}
-    exec(code, names)  # it holds its own assertions
+    for code in blocks("docs/handlers.md", "python"):
+        exec(code, names)  # it holds its own assertions
     assert names["first"].parameters == {"words": 3}
 
 

@@ -38,10 +38,16 @@ def server(java, tmp_path_factory):
     store = tmp_path_factory.mktemp("plain") / "store"
     pack(store, "sentiment", "counted_sentiment.py", model=SST2, extra_files=[ROOT / "examples/sentiment/handler.py"])
     pack(store, "lab", "lab.py")
+    pack(store, "speller", "speller.py")
     # As KServe's stock runtime starts it. A low limit shows that the worker reads the server's own.
     properties = {"enable_envvars_config": "true", "max_response_size": "1000000"}
     with PlainTorchServe(store, env={"TS_SERVICE_ENVELOPE": "kservev2"}, **properties) as running:
         yield running
+
+
+def test_a_streams_chunks_are_joined(server):
+    answers = together([partial(server.infer, "speller", body(tensor("word", [text]))) for text in TEXTS])
+    assert [answer["letter"].item() for answer in answers] == TEXTS
 
 
 def by_triton(server, texts, parameters):

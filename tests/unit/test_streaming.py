@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from support import MODELS, ROOT
 from v2serve.envelopes import V2Error
-from v2serve.handlers import Handler, Param, Ragged, Spec
+from v2serve.handlers import Handler, InvalidRequest, Param, Ragged, Spec
 from v2serve.handlers.testing import Harness
 
 COUNTING = runpy.run_path(str(MODELS / "counting.py"))
@@ -41,7 +41,7 @@ def test_a_chunk_of_some_rows_says_which():
     chunks = Harness(Speller).stream({"word": ["a", "bc"]})
     assert [(own.outputs["letter"].tolist(), own.parameters) for own in chunks] == [
         (["a", "b"], {}),
-        (["c"], {"rows": "1"}),
+        (["c"], {"chunk_rows": "1"}),
     ]
 
 
@@ -193,6 +193,20 @@ def test_without_retries_a_failed_step_fails_its_rows_and_shows_them_nothing(kin
     results = harness.infer_batch([counting(0, 5), counting(9, 5, act="refuse", at=2), counting(3, 1)])
     assert [result.kind.http for result in results[:2]] == [500, 500] and "no more of" not in str(results[0])
     assert results[2].outputs["n"].tolist() == [[3]]
+
+
+@pytest.mark.parametrize("retry", [True, False])
+def test_a_row_that_has_ended_cannot_fail_the_last_one_with_its_own_words(retry):
+    class Limited(Handler):
+        def forward(self, batch):
+            for i in range(int(batch["count"].max())):
+                if (batch["start"] + i).max() >= 100:
+                    raise InvalidRequest(f"past the end, from {batch['start'].tolist()}")
+                batch.done |= batch["count"] <= i
+                yield {"n": batch["start"] + i}
+
+    _, last = Harness(Limited, settings={"batching": {"retry": retry}}).infer_batch([counting(97, 1), counting(0, 6)])
+    assert last.outputs["n"].tolist() == [[0, 1, 2, 3, 4, 5]] if retry else "97" not in last.message
 
 
 def test_rows_that_fail_only_in_a_crowd_are_run_in_a_smaller_one():
