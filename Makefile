@@ -64,7 +64,7 @@ $(VENV)/.developing: $(VENV)/.serving
 	touch $@
 
 proto: install
-	$(BIN)/python -m grpc_tools.protoc -Ienvelopes/codecs --descriptor_set_out=envelopes/codecs/inference.desc inference.proto
+	$(BIN)/python -m grpc_tools.protoc -Ienvelopes/codecs --descriptor_set_out=envelopes/codecs/inference.desc inference.proto torchserve.proto
 
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -10,13 +10,14 @@ from ts.context import Context
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
 
-def make_context(model_dir: Path, gpu_id: int | None = None, batch_size: int = 1) -> Any:
+def make_context(model_dir: Path, gpu_id: int | None = None, batch_size: int = 1, metrics: Any = None) -> Any:
     manifest = json.loads((model_dir / "MAR-INF" / "MANIFEST.json").read_bytes())
     config_file = manifest["model"].get("configFile")
     settings = yaml.safe_load((model_dir / config_file).read_bytes()) if config_file else None
     name = manifest["model"].get("modelName")
-    metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
-    metrics.initialize_cache()
+    if metrics is None:
+        metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
+        metrics.initialize_cache()
     metrics.model_name = name
     metrics.set_request_ids("load")
     return Context(name, str(model_dir), manifest, batch_size, gpu_id, ts.__version__, True, metrics, settings or {})

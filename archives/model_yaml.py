@@ -5,10 +5,18 @@ from typing import Any
 
 import yaml
 
-from v2serve.common.settings import PRECISIONS, Limits, closest, refuse_unknown_keys
+from v2serve.common.settings import (
+    PRECISIONS,
+    Limits,
+    closest,
+    refuse_unknown_keys,
+    truth,
+    whole_number,
+    whole_numbers,
+    word,
+)
 
 from .errors import ArchiveError
-from .text import read_text
 
 CONFIG_FILE = "model-config.yaml"
 # TorchServe needs all three. Its lone request waits the whole delay, and it reads a delay of 0 as 100 ms.
@@ -25,7 +33,7 @@ _COUNTS = {
     "jobQueueSize": 1,
     "feeders": 0,
 }
-_OURS = ("deviceType", "deviceIds", "handler", "batching", "precision")
+_OURS = ("deviceType", "deviceIds", "handler", "batching", "precision", "json_output")
 TORCHSERVE_ONLY = (
     *("parallelType", "parallelLevel", "torchrun", "maxRetryTimeoutInSec", "useJobTicket", "useVenv"),
     *("sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize", "maxNumSequence"),
@@ -52,8 +60,15 @@ class _NoRepeatsLoader(yaml.SafeLoader):
 
 def read_yaml(path: Path, strict: bool = False) -> dict[str, Any]:
     try:
-        documents = yaml.load_all(read_text(path), _NoRepeatsLoader if strict else yaml.SafeLoader)
+        documents = yaml.load_all(path.read_bytes(), _NoRepeatsLoader if strict else yaml.SafeLoader)
         settings, *more = [document for document in documents if document is not None] or [{}]
+    except OSError as error:
+        raise ArchiveError(f"{path}: {error.strerror}") from None
+    except yaml.reader.ReaderError as error:
+        line_number = path.read_bytes().count(b"\n", 0, error.position) + 1
+        raise ArchiveError(
+            f"{path.name}, line {line_number}: not UTF-8 text ({error.reason}); save the file as UTF-8"
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ArchiveError(f"{path.name}{line}: not valid YAML: {error.problem}") from None
@@ -80,23 +95,22 @@ def _check(settings: dict[str, Any]) -> None:
     refuse_unknown_keys("top level", suspects, _KNOWN)
     for key, least in _COUNTS.items():
         if key in settings:
-            value = settings[key]
-            if (isinstance(value, str) and value.strip().isdecimal()) or (
-                isinstance(value, float) and value.is_integer()
-            ):
-                settings[key] = value = int(value)
-            if type(value) is not int or not least <= value < 1 << 31:
-                raise ValueError(f"{key}: expected a whole number of at least {least}, got {value!r}")
+            if (number := whole_number(settings[key])) is None or not least <= number < 1 << 31:
+                raise ValueError(f"{key}: expected a whole number of at least {least}, got {settings[key]!r}")
+            settings[key] = number
     if "maxWorkers" in settings and settings["maxWorkers"] < settings.get("minWorkers", 1):
         raise ValueError("maxWorkers is below minWorkers")
     for key, choices in (("deviceType", ("cpu", "gpu")), ("precision", PRECISIONS)):
         if key in settings:
-            if str(settings[key]).lower() not in choices:
+            if word(settings[key]) not in choices:
                 raise ValueError(f"{key}: expected one of {', '.join(choices)}, got {settings[key]!r}")
-            settings[key] = settings[key].lower()
-    ids = settings.get("deviceIds", [])
-    if not isinstance(ids, list) or any(type(index) is not int or index < 0 for index in ids):
-        raise ValueError(f"deviceIds: expected a list of GPU numbers, like [0, 1], got {ids!r}")
+            settings[key] = word(settings[key])
+    if "deviceIds" in settings:
+        if (ids := whole_numbers(settings["deviceIds"])) is None or min(ids, default=0) < 0:
+            raise ValueError(f"deviceIds: expected a list of GPU numbers, like [0, 1], got {settings['deviceIds']!r}")
+        settings["deviceIds"] = ids
+    if truth(settings.get("json_output", False)) is None:
+        raise ValueError(f"json_output: expected true or false, got {settings['json_output']!r}")
     if not isinstance(settings.get("handler", {}), dict):
         raise ValueError(f"handler: expected a section of keys and values, got {settings['handler']!r}")
     Limits.parse(settings.get("batching", {}))

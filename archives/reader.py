@@ -1,12 +1,15 @@
-"""Opens a `.mar` file or a model folder, as a private copy that has our entry module."""
+"""Opens a `.mar`, a `.tar.gz` or a model folder, as a private copy that has our entry module."""
 
+import gzip
 import json
 import re
 import shutil
 import stat
+import tarfile
 import zipfile
 import zlib
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -21,7 +24,17 @@ from .sources import walk_files
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+TAR_SUFFIXES = (".tar.gz", ".tgz")
+_DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+    NotImplementedError,
+    RuntimeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,7 @@ def check_name(name: str) -> None:
 
 
 def is_model(path: Path) -> bool:
-    return (path / MANIFEST).is_file() if path.is_dir() else path.suffix == ".mar"
+    return (path / MANIFEST).is_file() if path.is_dir() else path.name.endswith((".mar", *TAR_SUFFIXES))
 
 
 def peek(source: Path) -> tuple[str | None, str]:
@@ -67,6 +80,8 @@ def peek(source: Path) -> tuple[str | None, str]:
     try:
         if source.is_dir():
             model = json.loads((source / MANIFEST).read_bytes())["model"]
+        elif source.name.endswith(TAR_SUFFIXES):
+            model = json.loads(_manifest_in_tar(source, source.stat().st_mtime_ns, source.stat().st_size))["model"]
         else:
             with zipfile.ZipFile(source) as archive, archive.open(MANIFEST) as file:
                 model = json.loads(file.read(1 << 20))["model"]
@@ -80,7 +95,9 @@ def unpack(source: Path, folder: Path) -> UnpackedModel:
     """Only reads the source. A handler may write to its folder, and the source may change while it is served."""
     try:
         folder.mkdir()
-        _copy(source, folder) if source.is_dir() else _extract(source, folder)
+        _copy(source, folder) if source.is_dir() else (_untar if source.name.endswith(TAR_SUFFIXES) else _extract)(
+            source, folder
+        )
         return _open(folder)
     except (ArchiveError, ValueError) as error:
         raise ArchiveError(f"{source.name}: {error}") from None
@@ -102,12 +119,49 @@ def _extract(source: Path, folder: Path) -> None:
                 _check_inside(member.filename)
                 if stat.S_ISLNK(member.external_attr >> 16):
                     raise ArchiveError(f"the path {member.filename!r} is a symbolic link, which may leave its folder")
-            size, free = sum(member.file_size for member in archive.infolist()), shutil.disk_usage(folder).free
-            if size > free:
-                raise ArchiveError(f"it unpacks to {size} bytes, and the temporary folder (TMPDIR) has {free} free")
+            _check_room(sum(member.file_size for member in archive.infolist()), folder)
             archive.extractall(folder)
     except _DAMAGE as error:
         raise ArchiveError(f"the archive is damaged: {error}") from None
+
+
+@lru_cache(256)
+def _manifest_in_tar(source: Path, *when_and_size: int) -> bytes:
+    """Remembered, as it lies at the end, behind all the weights."""
+    with tarfile.open(source, "r|gz") as archive:
+        for member in archive:
+            if _is_manifest(member) and (file := archive.extractfile(member)):
+                return file.read(1 << 20)
+    return b""
+
+
+def _is_manifest(member: tarfile.TarInfo) -> bool:
+    """The archiver puts all in a folder named after the model."""
+    path = PurePosixPath(member.name)
+    return path.match(MANIFEST) and len(path.parts) <= 3
+
+
+def _untar(source: Path, folder: Path) -> None:
+    (inside := folder.with_name(f"{folder.name}-tar")).mkdir()
+    top = inside
+    try:
+        with tarfile.open(source, "r|gz") as archive:
+            for member in archive:
+                _check_inside(member.name)
+                _check_inside(member.linkname if member.islnk() else "")
+                if not (member.isfile() or member.isdir() or member.islnk()):
+                    raise ArchiveError(f"the path {member.name!r} is a symbolic link or a device, not a file")
+                _check_room(member.size, folder)
+                archive.extract(member, inside, set_attrs=False, filter="data")
+                top = (inside / member.name).parents[1] if _is_manifest(member) else top
+    except _DAMAGE as error:
+        raise ArchiveError(f"the archive is damaged: {error}") from None
+    top.replace(folder)
+
+
+def _check_room(size: int, folder: Path) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise ArchiveError(f"it unpacks to {size} bytes, and the temporary folder (TMPDIR) has {free} free")
 
 
 def _check_inside(name: str) -> None:

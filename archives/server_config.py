@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from v2serve.common.settings import whole_number, word
+
 from .errors import ArchiveError
+from .metrics_config import MetricsConfig, read_metrics_config
 from .properties import read_properties
 
 _COUNTS = (
@@ -16,7 +19,19 @@ _COUNTS = (
     *("default_workers_per_model", "default_response_timeout", "default_startup_timeout"),
 )
 _MODELS = ("model_snapshot", "models", "load_models", "install_py_dep_per_model", "enable_envvars_config")
-_PLACES = ("model_store", "inference_address", "metrics_address", "grpc_inference_port")
+_BEHAVIOUR = (
+    "service_envelope",
+    "decode_input_request",
+    "enable_model_api",
+    "disable_token_authorization",
+    "metrics_config",
+    "model_metrics_auto_detect",
+    "workflow_store",
+)
+_ADDRESSES = {"inference_address": "http", "management_address": "management", "metrics_address": "metrics"}
+_PLACES = ("model_store", *_ADDRESSES, "grpc_inference_port", "grpc_inference_address")
+_ENVELOPES = ("kservev2", "kserve", "json", "body")
+_VARIABLE = re.compile(r"\$\$([^$]{2,})\$\$")
 _MODEL_COUNTS = ("minWorkers", "maxWorkers", "batchSize", "maxBatchDelay", "responseTimeout", "startupTimeout")
 
 
@@ -40,32 +55,74 @@ class ServerConfig:
     """`models`: settings by name and version, which the model's YAML outranks."""
     install_requirements: bool = False
     model_store: Path | None = None
-    host: str | None = None
+    hosts: dict[str, str] = field(default_factory=dict)
     ports: dict[str, int] = field(default_factory=dict)
+    address_problems: dict[str, str] = field(default_factory=dict)
+    """All three are by role. An address that cannot be used matters only if no flag replaces it."""
+    envelope: str = ""
+    decodes_bodies: bool = True
+    model_api: bool = False
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
     ignored: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    """Of what the file asks for, and v2serve does not do."""
+    wants_tokens: bool = False
 
 
 def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:
     """Without `with_places`, the file's addresses and store path are ignored: under KServe they are wrong."""
     properties = {key: value.strip() for key, value in read_properties(path).items()}
-    used = (*_COUNTS, *_MODELS, *(_PLACES if with_places else ()))
+    used = (*_COUNTS, *_MODELS, *_BEHAVIOUR, *(_PLACES if with_places else ()))
     try:
-        if _flag(properties, "enable_envvars_config"):
+        if _flag(
+            {key: _expanded(key, properties.get(key, "")) for key in ["enable_envvars_config"]}, "enable_envvars_config"
+        ):
             properties |= {key: os.environ[f"TS_{key.upper()}"] for key in used if f"TS_{key.upper()}" in os.environ}
-        taken = {key: value for key, value in properties.items() if key in used and value}
-        host, ports = _addresses(taken)
+        taken = {key: _expanded(key, value) for key, value in properties.items() if key in used and value}
+        hosts, ports, problems = _addresses(taken)
+        warnings = [
+            f"workflow_store is {taken[key]}, but workflows are not served" for key in taken.keys() & {"workflow_store"}
+        ]
+        if (envelope := taken.get("service_envelope", "")) not in ("", *_ENVELOPES):
+            warnings.append(f"service_envelope is {envelope}, but only {', '.join(_ENVELOPES)} are applied")
         return ServerConfig(
             counts={key: _count(key, taken[key]) for key in _COUNTS if key in taken},
             named=_named(taken),
             model_defaults=_versions("models", _json("models", taken.get("models", "{}"))),
             install_requirements=_flag(taken, "install_py_dep_per_model"),
             model_store=Path(taken["model_store"]) if "model_store" in taken else None,
-            host=host,
+            hosts=hosts,
             ports=ports,
+            address_problems={role: f"{path.name}: {problem}" for role, problem in problems.items()},
+            envelope=envelope,
+            decodes_bodies=word(taken.get("decode_input_request", "true")) == "true",
+            model_api=word(taken.get("enable_model_api")) == "true",
+            metrics=_metrics(taken, path.parent, warnings),
+            warnings=warnings,
+            wants_tokens=word(taken.get("disable_token_authorization", "true")) != "true",
             ignored={key: value for key, value in properties.items() if key not in used},
         )
     except ValueError as error:
         raise ArchiveError(f"{path.name}: {error}") from None
+
+
+def _expanded(key: str, value: str) -> str:
+    try:
+        return _VARIABLE.sub(lambda found: os.environ[found[1]], value)
+    except KeyError as error:
+        raise ValueError(f"{key}: the environment variable {error.args[0]} is not set") from None
+
+
+def _metrics(properties: dict[str, str], folder: Path, warnings: list[str]) -> MetricsConfig:
+    """The path is often one inside TorchServe's image, and metrics are no reason not to serve."""
+    if (name := properties.get("metrics_config")) is None:
+        return MetricsConfig()
+    try:
+        path = Path(name) if Path(name).exists() else folder / name
+        return read_metrics_config(path, word(properties.get("model_metrics_auto_detect")) == "true")
+    except ArchiveError as error:
+        warnings.append(f"metrics_config cannot be used, so all metrics are exported: {error}")
+        return MetricsConfig()
 
 
 def _flag(properties: dict[str, str], key: str) -> bool:
@@ -76,9 +133,9 @@ def _flag(properties: dict[str, str], key: str) -> bool:
 
 
 def _count(key: str, value: object) -> int:
-    if not re.fullmatch(r"\d{1,18}", str(value)):
+    if (number := whole_number(value)) is None or not 0 <= number < 10**18:
         raise ValueError(f"{key}: expected a whole number, got {value!r}")
-    return int(str(value))
+    return number
 
 
 def _json(key: str, text: str) -> Any:
@@ -112,28 +169,35 @@ def _named(properties: dict[str, str]) -> list[NamedModel] | None:
                 str(entry.get("marName") or f"{name}.mar"),
                 name,
                 str(entry.get("defaultVersion")).lower() == "true",
-                {key: entry[key] for key in _MODEL_COUNTS if key in entry},
+                {key: entry[key] for key in (*_MODEL_COUNTS, "json_output") if key in entry},
             )
             for name, versions in models.items()
             for entry in versions.values()
         ]
-    listed = properties.get("load_models", "all")
+    return listed_models(properties.get("load_models", "all"))
+
+
+def listed_models(listed: str) -> list[NamedModel] | None:
     if listed.lower() == "all":
         return None
     entries = [] if listed.lower() == "standalone" else [entry.strip() for entry in listed.split(",") if entry.strip()]
     return [NamedModel(file.strip(), name.strip() or None) for name, _, file in (e.rpartition("=") for e in entries)]
 
 
-def _addresses(properties: dict[str, str]) -> tuple[str | None, dict[str, int]]:
-    host = None
-    ports = {}
-    for key, role in (("metrics_address", "metrics"), ("inference_address", "http")):
-        if key in properties:
-            address = urlsplit(properties[key])
-            if address.scheme != "http" or not address.hostname or not re.search(r":\d{1,5}$", address.netloc):
-                raise ValueError(f"{key}: expected http://HOST:PORT (v2serve has no TLS), got {properties[key]!r}")
-            ports[role] = address.port or 0
-            host = address.hostname if role == "http" else None
-    if "grpc_inference_port" in properties:
-        ports["grpc"] = _count("grpc_inference_port", properties["grpc_inference_port"])
-    return host, ports
+def _addresses(properties: dict[str, str]) -> tuple[dict[str, str], dict[str, int], dict[str, str]]:
+    hosts = {"grpc": properties["grpc_inference_address"]} if "grpc_inference_address" in properties else {}
+    ports, problems = {}, {}
+    for key, role in (_ADDRESSES | {"grpc_inference_port": "grpc"}).items():
+        if (value := properties.get(key)) is None:
+            continue
+        try:
+            address = urlsplit(f"http://:{value}" if role == "grpc" else value)
+            if address.scheme != "http" or address.port is None or not (address.hostname or role == "grpc"):
+                raise ValueError
+        except ValueError:
+            expected = "a port" if role == "grpc" else "http://HOST:PORT (v2serve has no TLS)"
+            problems[role] = f"{key}: expected {expected}, got {value!r}"
+        else:
+            ports[role] = address.port
+            hosts |= {role: address.hostname} if address.hostname else {}
+    return hosts, ports, problems

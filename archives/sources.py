@@ -7,7 +7,9 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 
 from .errors import ArchiveError
@@ -56,20 +58,24 @@ class Staging:
             "transformers",
         ):
             raise ArchiveError(f"{file.name} would hide the module {file.stem!r} from the worker: rename the file")
-        pending = [file]
+        self.add(file, file.name)
+        self.add_imports_of(file)
+
+    def add_imports_of(self, code: Path) -> None:
+        """Of a file or a folder. They are looked for beside it, beside the package that it is in, and here."""
+        home = code.resolve().parent
+        packages = takewhile(lambda folder: (folder / "__init__.py").is_file(), [home, *home.parents])
+        others = [*(package.parent for package in packages), Path.cwd()]
+        pending, seen = [code], set(sys.stdlib_module_names) | {"v2serve"}
         while pending:
             source = pending.pop()
-            if source.name in self._origins or (self.folder / source.name).is_dir():
-                self.add(source, source.name)
-                continue
-            self.add(source, source.name)
-            for code in source.rglob("*.py") if source.is_dir() else [source]:
-                for name in _imports(code) - sys.stdlib_module_names - {"v2serve"}:
-                    package = file.parent / name
-                    if package.with_suffix(".py").is_file():
-                        pending.append(package.with_suffix(".py"))
-                    elif (package / "__init__.py").is_file() or (package.is_dir() and any(package.glob("*.py"))):
-                        pending.append(package)
+            for file in walk_files(source) if source.is_dir() else [source]:
+                for name in sorted(_imports(file, is_main=file == source)) if file.suffix == ".py" else ():
+                    top = name.partition(".")[0]
+                    if top not in seen and (found := _find_local(name, code.parent, others)):
+                        seen.add(top)
+                        self.add(found, found.name)
+                        pending.append(found)
 
     def add_model(self, model: str) -> str | None:
         """A file, a folder's contents, or a Hugging Face model. Returns the file's name, if it is one."""
@@ -147,10 +153,30 @@ def _needed(names: list[str]) -> list[str]:
     ]
 
 
-def _imports(file: Path) -> set[str]:
+def _find_local(name: str, home: Path, others: list[Path]) -> Path | None:
+    """The module or package that holds `name`. Away from the handler's own folder, an installed one comes first."""
+    top, *inner = name.split(".")
+    for root in [home, *others]:
+        package = root / top
+        modules = [own for suffix in (".py", *EXTENSION_SUFFIXES) if (own := root / f"{top}{suffix}").is_file()]
+        is_code = package.is_dir() and any(package.glob("*.py"))
+        is_namespace = package.is_dir() and not is_code and any(package.joinpath(*inner[:1]).rglob("*.py"))
+        is_beside = root == home and (modules or is_code)
+        if is_beside or ((modules or is_code or is_namespace) and not _is_installed(top, root)):
+            return package if (package / "__init__.py").is_file() or not modules else modules[0]
+    return None
+
+
+def _is_installed(name: str, root: Path) -> bool:
+    return PathFinder.find_spec(name, [own for own in sys.path if Path(own).resolve() != root.resolve()]) is not None
+
+
+def _imports(file: Path, is_main: bool) -> set[str]:
     try:
         tree = ast.parse(file.read_bytes(), file.name)
     except (SyntaxError, ValueError) as error:
+        if not is_main:  # a package may hold files that nothing imports
+            return set()
         raise ArchiveError(f"{file.name}, line {getattr(error, 'lineno', '?')}: SyntaxError: {error.args[0]}") from None
     names = set()
     for node in ast.walk(tree):
@@ -158,4 +184,13 @@ def _imports(file: Path) -> set[str]:
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.add(node.module)
-    return {name.partition(".")[0] for name in names}
+        elif (
+            isinstance(node, ast.Call)
+            and ast.unparse(node.func).endswith(("import_module", "__import__"))
+            and node.args
+        ):
+            first = node.args[0].values[0] if isinstance(node.args[0], ast.JoinedStr) else node.args[0]
+            names |= (
+                {first.value.rstrip(".")} if isinstance(first, ast.Constant) and isinstance(first.value, str) else set()
+            )
+    return {name for name in names if name.partition(".")[0].isidentifier()}

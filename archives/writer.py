@@ -74,6 +74,8 @@ def _stage(recipe: Recipe, folder: Path) -> str:
         staging.add_code(recipe.model_file)
     for path in recipe.extra_files:
         staging.add(path, path.resolve().name if path.name in ("", "..") else path.name)
+        if path.suffix == ".py" or (path / "__init__.py").is_file():
+            staging.add_imports_of(path)
     if recipe.requirements:
         staging.add(recipe.requirements, "requirements.txt")
     serialized_file = staging.add_model(recipe.model) if recipe.model else None

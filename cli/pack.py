@@ -1,5 +1,7 @@
 """`v2serve pack`."""
 
+import glob
+import os
 import subprocess
 import sys
 from functools import partial
@@ -23,7 +25,9 @@ def pack(
     ] = None,
     config: Annotated[Path | None, Option(help="The model's YAML.")] = None,
     version: Annotated[str, Option(help="The model's version.")] = "1.0",
-    extra_files: Annotated[list[Path] | None, Option(help="A file or folder to add. May be repeated.")] = None,
+    extra_files: Annotated[
+        list[Path] | None, Option(help="Files or folders to add, with commas between. May be repeated.")
+    ] = None,
     requirements: Annotated[Path | None, Option(help="A requirements.txt to add.")] = None,
     model_store: Annotated[Path | None, Option(help="Where the archive goes.  [default: model_store]")] = None,
     upload_folder: Annotated[
@@ -46,7 +50,7 @@ def pack(
         model_file=model_file,
         config=config,
         version=version,
-        extra_files=extra_files or (),
+        extra_files=[path for given in extra_files or () for path in _listed(given)],
         requirements=requirements,
         bundle=bundle,
         batch_multi_input=batch_multi_input,
@@ -57,6 +61,16 @@ def pack(
     print(f"wrote {archive} ({f'{size / 1e6:.1f} MB' if size >= 1e5 else f'{size / 1e3:.0f} kB'})")
     if upload_folder:
         print(f"wrote {upload.list_in_config(upload_folder, archive)}")
+
+
+def _listed(given: Path) -> list[Path]:
+    """torch-model-archiver's spelling: commas between paths, which may be patterns."""
+    names = [str(given)] if os.path.lexists(given) else [name.strip() for name in str(given).split(",") if name.strip()]
+    return [
+        Path(found)
+        for name in names
+        for found in (os.path.lexists(name) and [name]) or sorted(glob.glob(name)) or [name]
+    ]
 
 
 def _check(folder: Path, load: bool) -> None:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from v2serve.server.options import Options
 
@@ -40,10 +40,22 @@ def start(
         int | None,
         Option(min=1, help="On all ports; past it, idle ones are closed.  [default: what the file limit allows]"),
     ] = None,
+    management_port: Annotated[
+        int | None, Option(min=0, max=65535, help="For TorchServe's management API.  [default: 8081]")
+    ] = None,
+    models: Annotated[
+        list[str] | None, Option(help="Load only these, each FILE.mar or NAME=FILE.mar.  [default: all]")
+    ] = None,
+    more_models: Annotated[list[str] | None, Argument(hidden=True)] = None,
+    enable_model_api: Annotated[bool, Option("--enable-model-api", help="As enable_model_api=true.")] = False,
+    disable_token_auth: Annotated[bool, Option("--disable-token-auth", hidden=True)] = False,
+    as_always: Annotated[bool, Option("--ncs", "--no-config-snapshots", "--foreground", hidden=True)] = False,
 ) -> None:
     """Serve the store's models over REST and gRPC."""
     from v2serve.server.app import serve  # the other commands should not wait for its imports
 
+    if more_models and not models:  # TorchServe's --models takes several
+        raise BadParameter(f"unexpected argument {more_models[0]!r}")
     serve(
         Options(
             model_store=model_store,
@@ -61,6 +73,10 @@ def start(
             max_request_tensors=max_request_tensors,
             max_connections=max_connections,
             drain_delay=drain_delay,
+            management_port=management_port,
+            models=",".join([*models, *(more_models or ())]) if models else None,
+            enable_model_api=enable_model_api,
+            disable_token_auth=disable_token_auth,
             wait_for_store=os.environ.get("MODEL_INIT_MODE") == "async",
         )
     )

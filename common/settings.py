@@ -2,11 +2,36 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 PRECISIONS = ("fp32", "fp16", "bf16", "auto")
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _BUCKETS = {"buckets": "row counts, like [1, 8, 32]", "length_buckets": "lengths, like [32, 128, 512]"}
+
+
+def whole_number(value: object) -> int | None:
+    """As people type one: 32, "32", 32.0 or 1e3. None if it is not one."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = int(value) if value.strip().isdecimal() else float(value)
+    return int(value) if type(value) is int or (type(value) is float and value.is_integer()) else None
+
+
+def whole_numbers(value: object) -> list[int] | None:
+    """Likewise a list, which may be one number, or text with commas."""
+    items = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
+    numbers = [whole_number(item) for item in (items if isinstance(items, list | tuple) else [items])]
+    return None if None in numbers else [number for number in numbers if number is not None]
+
+
+def truth(value: object) -> bool | None:
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def word(value: object) -> str:
+    return str(value).strip().lower()
 
 
 @dataclass(frozen=True)
@@ -31,14 +56,17 @@ class Limits:
         values: dict[str, Any] = {key: value for key, value in section.items() if value is not None}
         for key, value in values.items():
             if key in _BUCKETS:
-                if not isinstance(value, list | tuple) or any(type(size) is not int or size < 1 for size in value):
+                if (sizes := whole_numbers(value)) is None or min(sizes, default=1) < 1:
                     raise ValueError(f"batching.{key}: expected a list of {_BUCKETS[key]}, got {value!r}")
-                values[key] = tuple(sorted(set(value)))
+                values[key] = tuple(sorted(set(sizes)))
             elif key in ("cuda_graphs", "retry", "interleave"):
-                if not isinstance(value, bool):
+                if (flag := truth(value)) is None:
                     raise ValueError(f"batching.{key}: expected true or false, got {value!r}")
-            elif type(value) is not int or value < 1:
+                values[key] = flag
+            elif (number := whole_number(value)) is None or number < 1:
                 raise ValueError(f"batching.{key}: expected a whole number of at least 1, got {value!r}")
+            else:
+                values[key] = number
         if values.get("buckets"):
             largest = values["buckets"][-1]
             if values.setdefault("max_rows", largest) < largest:

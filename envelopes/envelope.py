@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from v2serve.common.logs import keep_lines_honest
+from v2serve.common.tags import usable_id
 
 from . import torchserve
 from .codecs import Served, codec_named
 from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
-from .errors import Kind, V2Error, for_the_client, show
+from .errors import Kind, V2Error, for_the_client
 from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
 from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
-from .messages import STREAM_END, Answer, Buffer, Exchange, Reply, Request, StreamEncoder
+from .messages import STREAM_END, Answer, Buffer, Exchange, Head, Reply, Request, StreamEncoder
 from .outputs import as_response, reply_parameters, wanted_tensors
 from .stats import WindowStats, active_stats
 
@@ -97,7 +98,7 @@ class KServeV2Envelope:
         try:
             self._decode(exchange, body, model)
         except HANDLER_FAULTS as error:
-            exchange.reply = _refusal(error, exchange, model, context)
+            exchange.reply = refusal(error, exchange, model, context)
 
     def _run(self, exchanges: list[Exchange], context: Any) -> None:
         for group in self._groups(exchanges) if exchanges else ():
@@ -139,14 +140,14 @@ class KServeV2Envelope:
 
     def _write(self, exchange: Exchange, model: Served, context: Any) -> Reply:
         if isinstance(exchange.result, BaseException):
-            return _refusal(exchange.result, exchange, model, context)
+            return refusal(exchange.result, exchange, model, context)
         try:
             if exchange.result is STREAM_END and isinstance(exchange.encode, StreamEncoder):
                 return Reply(200, exchange.encode.end())
             reply = exchange.encode(_answer_of(exchange.request, exchange.result, model))
             self._check_size(len(reply.body))
         except HANDLER_FAULTS as error:
-            return _refusal(error, exchange, model, context)
+            return refusal(error, exchange, model, context)
         return reply
 
     def _check_size(self, size: int) -> None:
@@ -166,6 +167,10 @@ class EnvelopeStages:
         self.context = context
         self.limits = envelope._limits
         self._envelope = envelope
+
+    def send_chunks_by(self, send: Callable[[Exchange, bytes, int, Head], bool]) -> None:
+        """For a stock handler, which sends them in the middle of its call."""
+        vars(self._envelope)["send_chunk"] = send
 
     def decode(self, exchange: Exchange, body: Buffer) -> None:
         self._envelope._read(exchange, body, self.model, self.context)
@@ -205,13 +210,23 @@ def _let_go(exchanges: Sequence[Exchange]) -> None:
             drop_tracebacks(exchange.result)
 
 
-def _refusal(error: BaseException, exchange: Exchange, model: Served, context: Any) -> Reply:
+def own_id(exchange: Exchange) -> str:
+    """The V2 id, if the request is to be known by it."""
+    given = exchange.request and exchange.request.id
+    return usable_id(given) if given and not exchange.is_id_given else ""
+
+
+def refusal(
+    error: BaseException, exchange: Exchange, model: Served, context: Any, shown: V2Error | None = None
+) -> Reply:
     if not isinstance(error, V2Error) or error.kind is Kind.INTERNAL:
-        request_id = exchange.request and exchange.request.id
+        request_id = own_id(exchange) or exchange.request_id
         if not request_id and getattr(context, "request_ids", None):
             request_id = context.request_ids.get(exchange.index)
-        logger.error("model %s: request %s failed", model.name, show(request_id), exc_info=error)
-    return codec_named(exchange.codec).refuse(for_the_client(error))
+        logger.error(
+            "model %s: request %r failed", model.name, request_id, exc_info=error, extra={"request_id": request_id}
+        )
+    return codec_named(exchange.codec).refuse(shown or for_the_client(error))
 
 
 @contextmanager

@@ -12,8 +12,11 @@ from .errors import V2Error
 
 Buffer = bytes | bytearray | memoryview
 Parameters = dict[str, Any]
+Head = tuple[str, dict[str, str]]
+"""A status phrase, and headers."""
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
+QUERY_HEADER = ":query"
 ROWS_PARAMETER = "chunk_rows"
 """Of a chunk that holds only some of its request's rows: their numbers, as in "0,2"."""
 
@@ -79,10 +82,16 @@ class Reply:
     body: bytes
     json_length: int | None = None
     """Set where binary tensors follow the JSON."""
+    head: Head | None = None
+    """Where the API leaves them to the handler or the codec."""
+    is_refusal: bool = False
+    """The status does not tell, where a handler may set any."""
+    request_id: str = ""
+    """The request's own, where that is to replace the one that the front made."""
 
     @classmethod
     def of_error(cls, error: V2Error) -> "Reply":
-        return cls(error.kind.http, error.body())
+        return cls(error.kind.http, error.body(), is_refusal=True)
 
     @property
     def content_type(self) -> str:
@@ -120,6 +129,11 @@ class Exchange:
     encode: Callable[[Answer], Reply] = None  # type: ignore[assignment]
     result: Any = None
     reply: Reply | None = None
+    request_id: str = ""
+    is_id_given: bool = False
+    """By the client, in a header. Then it outranks the id in the body."""
+    sent: Any = None
+    """Of a stock handler's stream, what has left."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +148,8 @@ class ModelInfo:
     example: str | None = None
     """A request that is known to work."""
     reads_headers: bool = False
+    takes_rows: bool = False
+    """Its handler was made for TorchServe, and gets that one's rows on that one's APIs."""
     retry: bool = True
     """Whether a request may be run twice."""
 

@@ -1,6 +1,8 @@
-"""The envelope for handlers written against stock TorchServe's `kservev2`."""
+"""The envelope for handlers written against stock TorchServe: on V2 as under its `kservev2`, and on its own APIs."""
 
-import time
+import copy
+import json
+import marshal
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,11 +13,13 @@ import numpy as np
 from .client import readable
 from .codecs import Served
 from .datatypes import widen
-from .envelope import KServeV2Envelope, is_sequence
-from .errors import Kind, V2Error
-from .messages import Exchange, Request, Response, Tensor
-from .outputs import to_tensor
-from .stats import current_stats
+from .envelope import KServeV2Envelope, is_sequence, refusal
+from .errors import BadOutput, Kind, Mismatch, V2Error
+from .isolation import HANDLER_FAULTS
+from .messages import Exchange, Reply, Request, Response, Tensor
+from .outputs import to_plain, to_tensor
+from .stock_call import SendChunk, StockCall
+from .stock_rows import HandlerFailure, RowsRequest, as_torchserve_fails, head_of, reply_of
 
 # BaseHandler reads these from the first request and applies them to the whole batch.
 # TorchServe adds `explain: False` to every request.
@@ -27,60 +31,135 @@ class StockHandlerEnvelope(KServeV2Envelope):
 
     During the call, `context.request_parameters[i]` holds the parameters of item i's request. A request with several
     inputs is handed over alone, one item for each input; with `batch_multi_input` it is batched instead, as one
-    item that is a list of those dicts.
+    item that is a list of those dicts. With `json_output`, each result is one output that holds its JSON.
     """
 
+    send_chunk: SendChunk | None = None
+
     def __init__(
-        self, handle_fn: Callable[[Any, Any], Any], *, batch_multi_input: bool = False, **options: Any
+        self,
+        handle_fn: Callable[[Any, Any], Any],
+        *,
+        batch_multi_input: bool = False,
+        json_output: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(handle_fn, **options)
         self._batch_multi_input = batch_multi_input
+        self._json_output = json_output
+        self._most_rows = 1 << 62
 
     def _decode(self, exchange: Exchange, body: Any, model: Served) -> None:
         super()._decode(exchange, body, model)
-        if not exchange.request.id:  # stock replies always have an id
-            exchange.request = replace(exchange.request, id=str(uuid.uuid4()))
+        if not exchange.request.id and type(exchange.request) is Request:  # stock replies always have an id
+            exchange.request = replace(exchange.request, id=exchange.request_id or str(uuid.uuid4()))
+
+    def _run(self, exchanges: list[Exchange], context: Any) -> None:
+        self._most_rows = getattr(context, "system_properties", {}).get("batch_size") or self._most_rows
+        super()._run(exchanges, context)
 
     def _groups(self, exchanges: list[Exchange]) -> list[list[Exchange]]:
-        groups: dict[object, list[Exchange]] = {}
+        """Each API's rows have a form of their own, and V1's instances count against the batch's size."""
+        groups: dict[object, list[list[Exchange]]] = {}
         for exchange in exchanges:
+            request = exchange.request
             special = any(exchange.headers.get(name, "").lower() == "true" for name in _BATCH_WIDE_HEADERS)
-            alone = special or self._is_spread(exchange.request)
-            key = exchange.index if alone else f"{len(exchange.request.inputs)} inputs"
-            groups.setdefault(key, []).append(exchange)
-        return list(groups.values())
+            key = exchange.codec if type(request) is RowsRequest else len(request.inputs)
+            own = groups.setdefault((exchange.index,) if special or self._is_spread(request) else key, [[]])
+            is_listed = type(request) is RowsRequest and request.listed_as
+            if is_listed and own[-1] and sum(map(_row_count, [*own[-1], exchange])) > self._most_rows:
+                own.append([])
+            own[-1].append(exchange)
+        return [group for own in groups.values() for group in own]
 
-    def _call(self, exchanges: list[Exchange], context: Any) -> Any:
-        requests = [exchange.request for exchange in exchanges]
-        inputs = [[_input_dict(tensor) for tensor in request.inputs.values()] for request in requests]
-        if self._is_spread(requests[0]):
-            results = self._call_stock(inputs[0], requests * len(inputs[0]), context)
-            return [_name_spread_results(results, requests[0])]
-        results = self._call_stock([own[0] if len(own) == 1 else own for own in inputs], requests, context)
-        if not is_sequence(results) or len(results) != len(requests):
-            return results  # the base class words the error
-        return [_name_result(result, next(iter(r.inputs))) for result, r in zip(results, requests, strict=True)]
+    def _attempt(self, exchanges: list[Exchange], context: Any) -> None:
+        each = [self._items(own.request, is_only_try=len(exchanges) == 1 or not self._retry) for own in exchanges]
+        owners = [exchange for exchange, items in zip(exchanges, each, strict=True) for _ in items]
+        call = StockCall([item for items in each for item in items], owners, context, self.send_chunk)
+        recorded = getattr(getattr(context, "metrics", None), "recorded", [])
+        before, first = len(recorded), exchanges[0].request
+        try:
+            results = call.run(self._handle_fn) if owners else []
+            has_any_count = len(exchanges) == 1 and (self._is_spread(first) or bool(getattr(first, "listed_as", None)))
+            _check_results(results, None if has_any_count else len(owners), type(first) is RowsRequest)
+        except HANDLER_FAULTS:
+            if len(exchanges) > 1 and self._retry:  # its requests are run, and counted, again
+                del recorded[before:]
+            raise
+        start = 0
+        for exchange, items in zip(exchanges, each, strict=True):
+            places = range(start, len(results) if has_any_count else start + len(items))
+            processors, start = call.processors[start : start + len(items)], start + len(items)
+            try:
+                own = [call.with_chunks(place, results[place]) for place in places]
+                exchange.result = call.failures.get(exchange.index) or self._result(exchange, own, processors)
+            except V2Error as error:
+                exchange.result = error
+
+    def _items(self, request: Request, is_only_try: bool) -> list[Any]:
+        if type(request) is RowsRequest:  # a handler may change its rows, which a second try must not see
+            return request.rows if is_only_try else list(map(_copied, request.rows))
+        inputs = [_input_dict(tensor) for tensor in request.inputs.values()]
+        return inputs if len(inputs) == 1 or self._is_spread(request) else [inputs]
+
+    def _result(self, exchange: Exchange, results: list[Any], processors: list[Any]) -> Any:
+        request = exchange.request
+        telling = max(processors, key=lambda own: own.get_response_status_code() or 200, default=None)
+        if type(request) is RowsRequest:
+            if exchange.sent:
+                exchange.sent.check()
+            head = head_of(telling) if telling else (200, ("", {}))
+            return reply_of(request, results if request.listed_as else results[0], *head)
+        if telling and (status := telling.get_response_status_code()) >= 400:
+            return self._handler_refusal(status, telling.get_response_status_phrase(), results and results[0])
+        if not 0 < len(results) <= len(request.inputs):
+            raise V2Error(Kind.INTERNAL, f"expected the handler to return a list of 1 to {len(request.inputs)} results")
+        outputs: dict[str, Any] = {}
+        for result, input_name in zip(results, request.inputs, strict=False):
+            if isinstance(result, Response | BaseException):
+                return result
+            # The same key from a second input must not overwrite the first.
+            named = (
+                {input_name: _as_json(input_name, result)} if self._json_output else _name_result(result, input_name)
+            )
+            outputs |= {f"{input_name}.{name}" if name in outputs else name: value for name, value in named.items()}
+        return outputs
+
+    def _write(self, exchange: Exchange, model: Served, context: Any) -> Reply:
+        if type(exchange.request) is not RowsRequest:
+            return super()._write(exchange, model, context)
+        try:
+            if isinstance(exchange.result, BaseException):
+                raise exchange.result
+            reply: Reply = exchange.result
+            self._check_size(len(reply.body))
+        except HANDLER_FAULTS as error:
+            return refusal(
+                error, exchange, model, context, None if exchange.request.listed_as else as_torchserve_fails(error)
+            )
+        return reply
 
     def _is_spread(self, request: Request) -> bool:
         return len(request.inputs) > 1 and not self._batch_multi_input
 
-    def _call_stock(self, items: list[Any], owners: list[Request], context: Any) -> Any:
-        context.request_parameters = [request.parameters for request in owners]
-        started = time.perf_counter()
-        try:
-            results = self._handle_fn(items, context)
-        except Exception as error:
-            status = getattr(error, "error_code", None)  # TorchServe's PredictionException
-            if isinstance(status, int):
-                raise V2Error(Kind.from_http(status), getattr(error, "message", "")) from error
-            raise
-        finally:
-            del context.request_parameters
-        stats = current_stats()
-        stats.add_time("forward", time.perf_counter() - started)
-        count = len(set(map(id, owners)))
-        stats.forwards.append((count, count, count, count))
-        return results
+
+def _row_count(exchange: Exchange) -> int:
+    return len(exchange.request.parameters["rows"])
+
+
+def _copied(row: Any) -> Any:
+    if type(row) is dict:
+        return {name: bytearray(own) if type(own) is bytearray else _copied(own) for name, own in row.items()}
+    return marshal.loads(marshal.dumps(row)) if type(row) is list else copy.copy(row)
+
+
+def _check_results(results: Any, count: int | None, needs_list: bool) -> None:
+    is_list = isinstance(results, list) if needs_list else is_sequence(results)
+    if not is_list or count not in (None, len(results)):
+        got = f"{len(results)} results" if is_list else type(results).__name__
+        problem = f"expected a list of one result for each request, the handler returned {got}"
+        said = "number of batch response mismatched" if is_list else "Invalid model predict output"
+        raise HandlerFailure(Kind.INTERNAL, problem, 503, said)
 
 
 def _input_dict(tensor: Tensor) -> dict[str, Any]:
@@ -95,25 +174,22 @@ def _input_dict(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _name_result(result: Any, input_name: str) -> Any:
-    if isinstance(result, Response | BaseException):
-        return result
-    try:
-        named = result if isinstance(result, Mapping) else {input_name: result}
-        # Stock clients expect shape [1] of a single value.
-        return {name: np.atleast_1d(to_tensor(name, value).data) for name, value in named.items()}
-    except V2Error as error:
-        return error
-
-
-def _name_spread_results(results: Any, request: Request) -> Any:
-    if not is_sequence(results) or not 0 < len(results) <= len(request.inputs):
-        return V2Error(Kind.INTERNAL, f"expected the handler to return a list of 1 to {len(request.inputs)} results")
-    outputs: dict[str, Any] = {}
-    for result, input_name in zip(results, request.inputs, strict=False):
-        named = _name_result(result, input_name)
-        if not isinstance(named, dict):
-            return named
-        # The same key from a second input must not overwrite the first.
-        outputs |= {f"{input_name}.{name}" if name in outputs else name: value for name, value in named.items()}
+def _name_result(result: Any, input_name: str) -> dict[Any, Any]:
+    has_names = isinstance(result, Mapping) and all(isinstance(name, str | int | np.integer) for name in result)
+    outputs: dict[Any, Any] = {}
+    for name, value in result.items() if has_names else [(input_name, result)]:
+        try:
+            outputs[name] = np.atleast_1d(to_tensor(name, value).data)  # stock clients expect shape [1] of one value
+        except BadOutput as error:
+            try:
+                outputs[name] = _as_json(name, value)
+            except BadOutput:
+                raise error from None
     return outputs
+
+
+def _as_json(name: str, value: Any) -> list[str]:
+    try:
+        return [json.dumps(to_plain(value), ensure_ascii=False)]
+    except Mismatch as error:
+        raise BadOutput(name, str(error)) from None

@@ -21,6 +21,7 @@ import torch
 
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
+from v2serve.common.settings import truth
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
 from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.codecs.rest import encode_tensor
@@ -131,6 +132,8 @@ def _reseed() -> None:
 
 def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tuple[KServeV2Envelope, Handler | None]:
     context.model_name = info.serving.get("name", context.model_name)
+    if getattr(context, "metrics", None):
+        context.metrics.model_name = context.model_name
     limits: dict[str, Any] = {
         "max_request_bytes": info.serving.get("max_request_bytes", DEFAULT_MAX_REQUEST_BYTES),
         "max_response_bytes": info.serving.get("max_response_bytes") or stock_server.max_response_bytes(),
@@ -140,25 +143,36 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
         sys.path.insert(1, packages)
     if threads := info.serving.get("threads"):
         torch.set_num_threads(threads)
+    root, level = logging.getLogger(), logging.getLogger().level
+    if info.serving and info.handler not in READY_MADE:
+        root.setLevel(logger.getEffectiveLevel())  # TorchServe shows a handler's INFO lines, from its import on
     found = find_handler(info.handler, model_dir)
     if not is_native(found):
         gpu_id = context.system_properties.get("gpu_id")
         batching = (context.model_yaml_config or {}).get("batching")
-        retry = not isinstance(batching, dict) or batching.get("retry") is not False
+        retry = not isinstance(batching, dict) or truth(batching.get("retry")) is not False
         metadata = {"device": "cpu" if gpu_id is None else f"cuda:{gpu_id}", "reads_headers": True, "retry": retry}
+        metadata |= {"takes_rows": True, "decodes_bodies": info.serving.get("decodes_bodies", True)}
+        json_output = info.serving.get("json_output", (context.model_yaml_config or {}).get("json_output"))
         stock = StockHandlerEnvelope(
             _load_stock(found, context),
             batch_multi_input=info.batch_multi_input,
+            json_output=bool(truth(json_output)),
             describe=lambda: metadata,
             retry=retry,
             **limits,
         )
         return stock, None
+    root.setLevel(level)
     handler = found()
     handler.initialize(context)
     example = _warm_up(handler, context, strict)
     stages = stages_of(handler)
     metadata = {**stages.signature.describe(), "retry": handler.retry}
+    metadata |= {
+        "optional": [name for name, spec in handler.inputs.items() if spec.optional],
+        "batched": handler.batched,
+    }
     metadata["parameters"] = {name: param.maximum for name, param in handler.params.items()}
     metadata |= {"device": str(handler.device), "precision": precision_of(handler).name, "example": _as_json(example)}
     envelope = KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)

@@ -6,6 +6,7 @@ import torch
 
 from v2serve.batching.cuda import CudaTransfer
 from v2serve.batching.transfer import Transfer
+from v2serve.common.settings import word
 
 logger = logging.getLogger("v2serve")
 
@@ -18,7 +19,7 @@ def transfer_for(gpu_id: int | None, device_type: object) -> Transfer:
         torch.cuda.set_device(gpu_id)
         return CudaTransfer(torch.device("cuda", gpu_id))
     problem = f"GPU {gpu_id} cannot be used: {why_no_gpu()}"
-    if str(device_type).lower() == "gpu":
+    if word(device_type) == "gpu":
         raise RuntimeError(f"the model has deviceType: gpu, but {problem}")
     logger.warning("RUNNING ON THE CPU, as %s", problem)
     return Transfer(torch.device("cpu"))

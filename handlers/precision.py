@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from v2serve.common.settings import PRECISIONS
+from v2serve.common.settings import PRECISIONS, word
 
 _HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _AS_SAVED = {"float16": "fp16", "bfloat16": "bf16", "F16": "fp16", "BF16": "bf16"}
@@ -23,7 +23,7 @@ class Precision:
 
     @classmethod
     def choose(cls, setting: object, on_gpu: bool, model_dir: Path) -> "Precision":
-        name = setting or "fp32"
+        name = word(setting or "fp32")
         if name not in PRECISIONS:
             raise ValueError(f"precision: expected one of {', '.join(PRECISIONS)}, got {name!r}")
         if not on_gpu:

@@ -5,20 +5,18 @@ import gc
 import logging
 import os
 import signal
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
-from v2serve.archives.server_config import ServerConfig, read_server_config
+from v2serve.archives.server_config import ServerConfig, listed_models, read_server_config
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
-from .api.grpc_api import STREAM_INFER, GrpcApi
-from .api.prometheus import scrape
-from .api.rest import RestApi
+from .addresses import choose_addresses
+from .api.ports import Ports
 from .banner import print_banner
 from .engines.children import Children
 from .engines.embedded import EmbeddedEngine
@@ -26,14 +24,13 @@ from .engines.engine import Engine
 from .models.loader import Loader
 from .models.machine import Machine
 from .models.metrics import Metrics
+from .models.registry import Registry
 from .models.repository import Repository
-from .models.store import Store
+from .models.store import Source, Store
 from .options import Options, StartError
 from .process import allow_connections, configure_logging, suit_any_user
-from .transport.grpc_calls import GrpcPort
-from .transport.http1 import HttpPort
 from .transport.limits import SizeLimits
-from .transport.listeners import Addresses, Listeners
+from .transport.listeners import Address, Listeners
 
 logger = logging.getLogger("v2serve")
 
@@ -70,6 +67,7 @@ class _Server:
             self._read_mounted_config()
         self._metrics = Metrics()
         self._repository = Repository(self._store, self._metrics, self._limits(), options.model_control)
+        self._registry = Registry(self._repository, self._store)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -83,14 +81,11 @@ class _Server:
 
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
-        repository = self._repository
-        listeners = Listeners(
-            self._addresses(),
-            HttpPort(RestApi(repository)),
-            GrpcPort(GrpcApi(repository).methods(), lambda: repository.limits, [STREAM_INFER]),
-            HttpPort(partial(scrape, self._metrics)),
-            allow_connections(self._options.max_connections),
-        )
+        addresses, management = choose_addresses(self._options, self._config)
+        ports = Ports(self._repository, self._metrics)
+        if self._options.engine == "embedded":
+            ports.stand_in_for_torchserve(self._registry, management, lambda: self._config.envelope)
+        listeners = Listeners(addresses, ports.port_for, allow_connections(self._options.max_connections))
         engine = self._engine()
         await listeners.start()
         opening = asyncio.create_task(self._open(engine, listeners.addresses))
@@ -116,19 +111,17 @@ class _Server:
 
         return TorchServeEngine(self._children)
 
-    async def _open(self, engine: Engine, addresses: Addresses) -> None:
+    async def _open(self, engine: Engine, addresses: dict[str, Address]) -> None:
         await engine.start()
         if self._options.wait_for_store:
             await self._wait_for_store()
             self._read_mounted_config()
             self._repository.limits = self._limits()
         config = self._config
-        if config.ignored:
-            logger.info("config.properties: ignoring %s", ", ".join(config.ignored))
-        try:
-            sources = self._store.scan() if config.named is None else self._store.named(config.named)
-        except OSError as error:
-            raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
+        self._registry.is_enabled = config.model_api or self._options.enable_model_api
+        self._metrics.torchserve.config = config.metrics
+        self._say_what_is_not_done()
+        sources = self._sources()
         loader = Loader(
             engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
         )
@@ -136,6 +129,29 @@ class _Server:
         print_banner(self._repository.models, addresses, self._options.engine, self._machine.gpu_problem)
         gc.collect()
         gc.freeze()
+
+    def _say_what_is_not_done(self) -> None:
+        config = self._config
+        if config.ignored:
+            logger.info("config.properties: ignoring %s", ", ".join(config.ignored))
+        for warning in config.warnings:
+            logger.warning("config.properties: %s", warning)
+        if config.wants_tokens and not self._options.disable_token_auth:
+            logger.warning(
+                "THIS SERVER IS OPEN TO ANYONE WHO CAN REACH IT: "
+                "config.properties has disable_token_authorization=false, but v2serve makes no tokens"
+            )
+
+    def _sources(self) -> list[Source]:
+        named = self._config.named if self._options.models is None else listed_models(self._options.models)
+        try:
+            if named is not None:
+                return self._store.named(named)
+            for skipped in self._store.skipped(sources := self._store.scan()):
+                logger.warning("the model store: skipping %s", skipped)
+        except OSError as error:
+            raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
+        return sources
 
     async def _wait_for_store(self) -> None:
         """Until it holds a model, and has stopped changing. KServe's agent starts with an empty one."""
@@ -160,10 +176,3 @@ class _Server:
             options.max_request_strings or DEFAULT_MAX_STRINGS,
             options.max_request_tensors or DEFAULT_MAX_TENSORS,
         )
-
-    def _addresses(self) -> Addresses:
-        options = self._options
-        flags = {"http": options.http_port, "grpc": options.grpc_port, "metrics": options.metrics_port}
-        ports = {"http": 8080, "grpc": 8081, "metrics": 8082} | self._config.ports
-        ports |= {role: port for role, port in flags.items() if port is not None}
-        return Addresses(options.host or self._config.host or "127.0.0.1", **ports)

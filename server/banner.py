@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from .models.model import Model
-from .transport.listeners import Addresses
+from .transport.listeners import Address
 
 
-def print_banner(models: list[Model], addresses: Addresses, engine: str, gpu_problem: str = "") -> None:
+def print_banner(models: list[Model], addresses: dict[str, Address], engine: str, gpu_problem: str = "") -> None:
     columns = ("Model", "Version", "State", "Workers", "Precision", "Feeders", "Threads", "Window")
     table = Table(*columns, box=None, pad_edge=False)
     for model in models:
@@ -30,14 +30,16 @@ def print_banner(models: list[Model], addresses: Addresses, engine: str, gpu_pro
         *([f"THE GPU IS NOT USED: {gpu_problem}"] if gpu_problem else []),
         "",
         f"Engine   {engine}",
-        f"REST     http://{addresses.with_port(addresses.http)}",
-        f"gRPC     {addresses.with_port(addresses.grpc)}",
-        f"Metrics  http://{addresses.with_port(addresses.metrics)}/metrics",
+        f"REST     http://{addresses['http']}",
+        f"gRPC     {' and '.join(str(address) for role, address in addresses.items() if 'grpc' in role.lower())}",
+        *([f"Manage   http://{addresses['management']}/models"] if "management" in addresses else []),
+        f"Metrics  http://{addresses['metrics']}/metrics",
     ]
-    local = replace(addresses, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(addresses.host, addresses.host))
+    rest = addresses["http"]
+    local = replace(rest, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(rest.host, rest.host))
     examples = [(m.name, m.instance.runner.info.example) for m in models if m.instance]
     tries = [
-        f"  curl http://{local.with_port(local.http)}/v2/models/{name}/infer -d {shlex.quote(example)}"
+        f"  curl http://{local}/v2/models/{name}/infer -d {shlex.quote(example)}"
         for name, example in dict(examples).items()
         if example
     ]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+LOOPBACK = "127.0.0.1"
+
 
 class StartError(Exception):
     """The server cannot start. The message is one line for the operator."""
@@ -28,3 +30,19 @@ class Options:
     max_connections: int | None = None
     drain_delay: float = 1.0
     wait_for_store: bool = False
+    management_port: int | None = None
+    models: str | None = None
+    """As `load_models` is written."""
+    enable_model_api: bool = False
+    disable_token_auth: bool = False
+
+
+@dataclass(frozen=True)
+class Management:
+    """Where TorchServe's management API answers."""
+
+    roles: tuple[str, ...] = ()
+    host: str = LOOPBACK
+    """TorchServe would answer only there, though the port may be bound more widely, for gRPC."""
+    is_elsewhere_too: bool = False
+    """No address was set for it. So beyond `host` it reads, and changes things under --model-control."""

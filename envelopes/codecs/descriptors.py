@@ -7,6 +7,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 SERVICE_NAME = "inference.GRPCInferenceService"
+TORCHSERVE_PACKAGE = "org.pytorch.serve.grpc.inference"
+TORCHSERVE_SERVICE = f"{TORCHSERVE_PACKAGE}.InferenceAPIsService"
 
 POOL = descriptor_pool.DescriptorPool()
 for _file in descriptor_pb2.FileDescriptorSet.FromString((files(__package__) / "inference.desc").read_bytes()).file:
@@ -14,5 +16,5 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString((files(__package__) / "
 
 
 @cache
-def message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"inference.{name}"))
+def message_class(name: str, package: str = "inference") -> Any:
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"{package}.{name}"))

@@ -3,17 +3,13 @@
 import json
 from typing import Any
 
-import numpy as np
-
-from v2serve.envelopes.datatypes import widen
 from v2serve.envelopes.errors import InvalidRequest, show
 from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, StreamEncoder, Tensor
-from v2serve.envelopes.outputs import to_plain
 
 from . import Codec, Served
 from .json_fields import parse_fields, read_field, utf8
 from .json_writer import as_event, dumps
-from .plain import input_from, text_role
+from .plain import as_plain, input_from, text_role
 
 _DETAIL_OUTPUTS = ("tokens", "tokens_lengths", "logprobs", "logprobs_lengths")
 
@@ -69,13 +65,7 @@ def _encode(answer: Answer, with_details: bool, is_chunk: bool) -> bytes:
 
 
 def _plain(tensor: Tensor) -> Any:
-    data = tensor.data.reshape(()) if tensor.data.size == 1 else tensor.data
-    if tensor.datatype != "BYTES":
-        return to_plain(widen(data))
-    try:
-        return np.array([element.decode() for element in data.flat], object).reshape(data.shape).tolist()
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"output {show(tensor.name)} is not UTF-8, which JSON cannot carry: use gRPC") from None
+    return as_plain(tensor.data.reshape(()) if tensor.data.size == 1 else tensor.data)
 
 
 def read_tokens(outputs: dict[str, Tensor], row: int) -> list[dict[str, Any]]:

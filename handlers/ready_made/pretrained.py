@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from v2serve.batching.proof import proves_itself, require_same
-from v2serve.common.settings import refuse_unknown_keys
+from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
 
 from .tokens import tokenize as tokenize
 from .tokens import try_backend
@@ -34,13 +34,15 @@ def require(module: str, extra: str) -> Any:
 def read_options(config: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
     """The YAML's `handler:` section, checked against the keys and the types of the defaults."""
     refuse_unknown_keys("handler", config, defaults)
-    for key, value in config.items():
+    options = dict(defaults)
+    for key, given in ((key, given) for key, given in config.items() if given is not None):
         kind = type(defaults[key])
-        if value is not None and defaults[key] is not None and type(value) is not kind:
-            raise ValueError(f"handler.{key}: expected a {kind.__name__}, like {defaults[key]!r}, got {value!r}")
-        if kind is int and value is not None and value < 1:
+        options[key] = value = whole_number(given) if kind is int else truth(given) if kind is bool else given
+        if defaults[key] is not None and type(value) is not kind:
+            raise ValueError(f"handler.{key}: expected a {kind.__name__}, like {defaults[key]!r}, got {given!r}")
+        if kind is int and options[key] < 1:
             raise ValueError(f"handler.{key}: expected at least 1, got {value}")
-    return defaults | {key: value for key, value in config.items() if value is not None}
+    return options
 
 
 def read_config(folder: Path) -> Any:

@@ -28,8 +28,8 @@ class Events:
     def unsent_bytes(self) -> int:
         return self._request.connection.transport.get_write_buffer_size()
 
-    def send(self, chunk: bytes) -> None:
-        self._request.send(chunk, _HEADERS)
+    def send(self, chunk: Reply) -> None:
+        self._request.send(chunk.body, _HEADERS)
 
     async def respond(self, answering: Awaitable[Reply]) -> HttpResponse:
         try:
@@ -37,7 +37,7 @@ class Events:
         except V2Error as error:
             reply = self._refuse(error)
             if not self._request.is_answering:
-                return error_response(error, reply.body)
+                return error_response(error, reply)
         if reply.status != 200:
             return HttpResponse(reply.status, as_event(reply.body) if self._request.is_answering else reply.body)
         is_events = not reply.body or reply.body.startswith(b"data: ")  # only the worker knows what was asked for

@@ -19,6 +19,7 @@ from v2serve.server.models.repository import Repository
 from v2serve.server.transport.grpc_calls import Call, Method
 from v2serve.server.transport.inflating import joined
 
+from . import handler_headers
 from .grpc_stream import stream_infer
 
 STREAM_INFER = f"/{SERVICE_NAME}/ModelStreamInfer"
@@ -58,9 +59,13 @@ class GrpcApi:
         pieces = await call.receive_only()
         if len(pieces) > 1:
             pieces = [await joined(pieces)]
-        model = repository.find(*read_route(pieces, repository.limits.of_a_request))
+        name, version = read_route(pieces, repository.limits.of_a_request)
+        model, arrived = (
+            repository.find(name, version),
+            Arrived(pieces, call.arrived_at, call.timeout, call.connection, call.tag),
+        )
         reply = await admit(
-            model, repository.limits, "grpc", Arrived(pieces, call.arrived_at, call.timeout, call.connection), {}
+            model, repository.limits, "grpc", arrived, handler_headers.on_grpc(model, call), None, version
         )
         if reply.status != 200:
             raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])

@@ -5,15 +5,18 @@ import json
 import time
 from typing import Any
 
+from v2serve.common.tags import Tag
 from v2serve.envelopes.codecs.protobuf import encode_stream_error, read_head
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.messages import Buffer, Reply
 from v2serve.server.engines.engine import deadline_passed
 from v2serve.server.models.admission import Arrived, admit
 from v2serve.server.models.relay import PAUSE_BYTES
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.grpc_calls import Call
 from v2serve.server.transport.inflating import joined
+
+from . import handler_headers
 
 # Of one call. What the client sends beyond them waits, and its window closes.
 MAX_OPEN_REQUESTS = 256
@@ -59,16 +62,16 @@ class _Request:
         self._call = call
         while before and before._has_begun.is_set():
             before = before._before
-        self._before = before
+        self._before: _Request | None = before
 
     @property
     def unsent_bytes(self) -> int:
         return self._call.unsent_bytes
 
-    def send(self, chunk: bytes) -> None:
+    def send(self, chunk: Reply) -> None:
         self._streams = True
         self._has_begun.set()
-        self._call.send(chunk)
+        self._call.send(chunk.body)
 
     async def answer(self, repository: Repository, pieces: list[Buffer], errors_end_it: bool) -> None:
         call, failure = self._call, None
@@ -77,8 +80,22 @@ class _Request:
             pieces = [await joined(pieces)] if len(pieces) > 1 else pieces
             head = read_head(pieces, repository.limits.of_a_request)
             model = repository.find(head.model_name, head.model_version)
-            arrived = Arrived(pieces, time.monotonic(), None, call.connection)
-            reply = await admit(model, repository.limits, "grpc_stream", arrived, {}, self)
+            arrived = Arrived(
+                pieces,
+                time.monotonic(),
+                None,
+                call.connection,
+                Tag(call.tag.id.encode() if call.tag.is_given else None),
+            )
+            reply = await admit(
+                model,
+                repository.limits,
+                "grpc_stream",
+                arrived,
+                handler_headers.on_grpc(model, call),
+                self,
+                head.model_version,
+            )
             if reply.status != 200:
                 raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
             last = reply.body

@@ -7,15 +7,15 @@ from typing import Any
 
 from v2serve.envelopes.codecs.openai import read_model_name, refuse
 from v2serve.envelopes.compression import is_compressed
-from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import Reply
 from v2serve.server.models.admission import Arrived, admit
 from v2serve.server.models.repository import Repository
-from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
 from v2serve.server.transport.inflating import inflated, joined, off_the_loop
 from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
 from .events import Events
+from .routing import Route
 
 MAX_BODY_BYTES = 16 << 20
 _MAX_BYTES_SCANNED_AT_ONCE = 256 << 10
@@ -26,6 +26,18 @@ class OpenAiApi:
         self._repository = repository
         self._arriving = arriving
         self._started = int(time.time())
+
+    def routes(self) -> list[Route]:
+        """KServe's V1 answers `/v1/models` for both."""
+        codecs = {"embeddings": "embeddings", "completions": "completions", "chat/completions": "chat"}
+        return [
+            *(
+                Route("POST", f"(?:/openai)?/v1/{path}", partial(self.answer, codec), refuse)
+                for path, codec in codecs.items()
+            ),
+            Route("GET", "(?:/openai)?/v1/models", self._models, refuse),
+            Route("GET", "(?:/openai)?/v1/models/([^/]+)", self._model, refuse),
+        ]
 
     async def answer(self, codec: str, request: HttpRequest) -> HttpResponse:
         events = Events(request, refuse)
@@ -39,17 +51,17 @@ class OpenAiApi:
             response.headers += b"X-Should-Retry: false\r\n"
         return response
 
-    async def models(self, request: HttpRequest) -> HttpResponse:
+    def listed(self) -> dict[str, Any]:
         names = dict.fromkeys(model.name for model in self._repository.models)
-        return json_response({"object": "list", "data": list(map(self._describe, names))})
+        return {"object": "list", "data": list(map(self.describe, names))}
 
-    async def model(self, request: HttpRequest, name: str) -> HttpResponse:
-        try:
-            return json_response(self._describe(self._repository.find(name).name))
-        except V2Error as error:
-            return error_response(error, refuse(error).body)
+    async def _models(self, request: HttpRequest) -> HttpResponse:
+        return json_response(self.listed())
 
-    def _describe(self, name: str) -> dict[str, Any]:
+    async def _model(self, request: HttpRequest, name: str) -> HttpResponse:
+        return json_response(self.describe(self._repository.find(name).name))
+
+    def describe(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "v2serve"}
 
     async def _read(self, request: HttpRequest) -> tuple[str, Arrived]:
@@ -67,4 +79,4 @@ class OpenAiApi:
             name = scan() if len(body) <= _MAX_BYTES_SCANNED_AT_ONCE else await off_the_loop(scan)
         finally:
             claim.release()
-        return name, Arrived([body], request.arrived_at, timeout, request.connection)
+        return name, Arrived([body], request.arrived_at, timeout, request.connection, request.tag)

@@ -1,98 +1,57 @@
 """The V2 protocol over HTTP."""
 
 import json
-import logging
-import re
-from collections.abc import Awaitable, Callable
-from functools import lru_cache, partial
-from urllib.parse import unquote
 
-from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Buffer
+from v2serve.envelopes.errors import InvalidRequest
+from v2serve.envelopes.messages import Buffer
 from v2serve.server.models.admission import admit
-from v2serve.server.models.model import Model
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.bodies import Body
-from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
 from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
+from . import handler_headers
 from .events import Events, plain_response
-from .openai import OpenAiApi
-
-logger = logging.getLogger("v2serve")
+from .routing import Route
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
-_OPENAI = "(?:/openai)?/v1"
-_FOR_THE_ENVELOPE = [(name.encode(), name) for name in (JSON_LENGTH_HEADER, "content-encoding")]
-_NOT_FOR_HANDLERS = frozenset(
-    {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding", "http2-settings"}
-    | {"content-length", "content-type", "content-encoding", JSON_LENGTH_HEADER}
-)
-
-Route = Callable[..., Awaitable[HttpResponse]]
 
 
 class RestApi:
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, arriving: Allowance) -> None:
         self._repository = repository
-        self._arriving = Allowance()
-        """For the bodies whose model is not known until they are whole, or that have none."""
-        openai = OpenAiApi(repository, self._arriving)
-        routes: list[tuple[str, str, Route]] = [
-            ("POST", f"{_MODEL}/infer", self._infer),
-            ("POST", f"{_MODEL}/(generate|generate_stream)", self._generate),
-            ("POST", f"{_OPENAI}/embeddings", partial(openai.answer, "embeddings")),
-            ("POST", f"{_OPENAI}/completions", partial(openai.answer, "completions")),
-            ("POST", f"{_OPENAI}/chat/completions", partial(openai.answer, "chat")),
-            ("GET", f"{_OPENAI}/models", openai.models),
-            ("GET", f"{_OPENAI}/models/([^/]+)", openai.model),
-            ("GET", "/v2/health/live", self._live),
-            ("GET", "/v2/health/ready", self._ready),
-            ("GET", "(?:/v2)?", self._server_metadata),
-            ("GET", f"{_MODEL}/ready", self._model_ready),
-            ("GET", _MODEL, self._model_metadata),
-            ("POST GET", "/v2/repository/index", self._index),
-            ("POST", "/v2/repository/models/([^/]+)/(load|unload)", self._control),
-        ]
-        self._routes = [
-            (methods.replace("GET", "GET HEAD").split(), re.compile(f"(?:https?://[^/]*)?{path}/?").fullmatch, route)
-            for methods, path, route in routes
-        ]
-        self._find_route = lru_cache(256)(self._match_route)
+        self._arriving = arriving
 
-    async def __call__(self, request: HttpRequest) -> HttpResponse:
-        try:
-            methods, route, arguments = self._find_route(request.target)
-            if request.method not in methods:
-                return _wrong_method(request.method, methods)
-            return await route(request, *arguments)
-        except V2Error as error:
-            return error_response(error)
-        except Exception:
-            logger.exception("the request for %s failed in the front", show(request.target))
-            if request.is_answering:  # only a broken connection can still tell that it failed
-                request.connection.transport.abort()
-            return json_response({"error": "the server failed; its log has the traceback"}, 500)
-
-    def _match_route(self, target: str) -> tuple[list[str], Route, list[str]]:
-        path = target.partition("?")[0]
-        for methods, match, route in self._routes:
-            if found := match(path):
-                return methods, route, [unquote(part) for part in found.groups("")]
-        raise V2Error(Kind.NOT_FOUND, f"no route {show(path)}; inference is POST /v2/models/NAME/infer")
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", f"{_MODEL}/infer", self._infer),
+            Route("POST", f"{_MODEL}/(generate|generate_stream)", self._generate),
+            Route("GET", "/v2/health/live", self._live),
+            Route("GET", "/v2/health/ready", self._ready),
+            Route("GET", "/v2", self._server_metadata),
+            Route("GET", "", self._root),
+            Route("GET", f"{_MODEL}/ready", self._model_ready),
+            Route("GET", _MODEL, self._model_metadata),
+            Route("POST GET", "/v2/repository/index", self._index),
+            Route("POST", "/v2/repository/models/([^/]+)/(load|unload)", self._control),
+        ]
 
     async def _infer(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         model, limits = self._repository.find(name, version), self._repository.limits
-        headers = _headers_for(model, request)
+        headers = handler_headers.on_v2(model, request)
         if request.headers.get(b"accept") != b"text/event-stream":
-            return plain_response(await admit(model, limits, "rest", request, headers))
+            return plain_response(await admit(model, limits, "rest", request, headers, None, version))
         events = Events(request)
-        return await events.respond(admit(model, limits, "rest_stream", request, headers, events))
+        return await events.respond(admit(model, limits, "rest_stream", request, headers, events, version))
 
     async def _generate(self, request: HttpRequest, name: str, version: str, codec: str) -> HttpResponse:
         model, events = self._repository.find(name, version), Events(request)
-        headers = _headers_for(model, request)
-        return await events.respond(admit(model, self._repository.limits, codec, request, headers, events))
+        headers = handler_headers.on_v2(model, request)
+        return await events.respond(admit(model, self._repository.limits, codec, request, headers, events, version))
+
+    async def _root(self, request: HttpRequest) -> HttpResponse:
+        """KServe's V1 asks here whether the server is live."""
+        return json_response({"status": "alive", **self._repository.server_metadata()})
 
     async def _live(self, request: HttpRequest) -> HttpResponse:
         return json_response({"live": True})
@@ -133,27 +92,3 @@ class RestApi:
             return (await request.read(limit, claim.hold))[0]
         finally:
             claim.release()
-
-
-def _wrong_method(method: str, allowed: list[str]) -> HttpResponse:
-    response = json_response({"error": f"expected {allowed[0]}, got {method}"}, 405)
-    response.headers += f"Allow: {', '.join(allowed)}\r\n".encode()
-    return response
-
-
-def _headers_for(model: Model, request: HttpRequest) -> dict[str, str]:
-    headers = _for_handlers(request.fields) if model.instance and model.instance.runner.info.reads_headers else {}
-    for key, own_name in _FOR_THE_ENVELOPE:
-        if key in request.headers:
-            text = request.header(key) or ""
-            headers[own_name] = text if _is_plain(text) else ascii(text)
-    return headers
-
-
-def _is_plain(text: str) -> bool:
-    return text.isascii() and text.isprintable()
-
-
-def _for_handlers(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
-    decoded = ((name.decode("latin-1"), value.decode("latin-1").strip()) for name, value in fields)
-    return {name: value for name, value in decoded if name.lower() not in _NOT_FOR_HANDLERS and _is_plain(value)}

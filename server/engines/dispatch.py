@@ -1,6 +1,7 @@
 """One model's queue, and who holds each request that has left it. No I/O and no event loop."""
 
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ from v2serve.server.worker.messages import (
 
 from .engine import ModelPlan, Payload, deadline_passed, queue_full, worker_lost
 from .fair_queue import Caller, FairQueue, Ticket
+
+logger = logging.getLogger("v2serve")
 
 # How far past a request that does not fit it looks for one that does.
 _MAX_PASSED = 64
@@ -56,6 +59,8 @@ class Dispatcher:
         self.asking: dict[Taker, Credit] = {}
         self.suspects: dict[int, deque[Ticket]] = {}
         """By worker: what it held when it was lost. Its replacement runs these first, each with nothing else."""
+        self.leaving: set[int] = set()
+        """Workers that are given nothing more."""
         self.retries = True
         self.last_delivery = 0
         self._name = name
@@ -120,13 +125,14 @@ class Dispatcher:
                 if ticket.losses:
                     self._end_trial(taker, ticket, has_passed=True)
                 if not ticket.caller.done():
-                    ticket.caller.set_result(Reply(message.status, b"".join(message.body), message.json_length))
+                    ticket.caller.set_result(Reply(message.status, b"".join(message.body), *message[2:-1]))
         elif type(message) is Chunk:
             if ticket := taker.held.get(message.id):
-                self._pass_on(taker, ticket, b"".join(message.body))
+                body = b"".join(message.body)
+                self._pass_on(taker, ticket, Reply(message.status, body, None, message.head, False, message.request_id))
         elif type(message) is Credit:
             self.asking.pop(taker, None)
-            if message.seen == taker.sent and message.requests > 0:
+            if message.seen == taker.sent and message.requests > 0 and taker.worker not in self.leaving:
                 self.asking[taker] = message
         elif type(message) is Released:
             for slot in message.slots:
@@ -154,9 +160,14 @@ class Dispatcher:
                 _fail(ticket, worker_lost(self._name))
 
     def reassign_suspects(self, worker: int) -> None:
-        """For a worker whose replacement does not load."""
-        if worker in self.suspects and (other := next((own for own in self.takers if own.worker != worker), None)):
-            self.suspects.setdefault(other.worker, deque()).extend(self.suspects.pop(worker))
+        """For a worker that is leaving, or whose replacement does not load."""
+        others = {own.worker for own in self.takers} - self.leaving - {worker}
+        if worker in self.suspects and (others or worker in self.leaving):
+            self.suspects.setdefault(min(others, default=0), deque()).extend(self.suspects.pop(worker))
+
+    def dismiss(self, workers: set[int]) -> None:
+        self.leaving |= workers
+        self.asking = {taker: credit for taker, credit in self.asking.items() if taker.worker not in workers}
 
     def refuse_waiting(self, error: Callable[[], V2Error]) -> None:
         for ticket in [*self.queue, *itertools.chain(*self.suspects.values())]:
@@ -182,12 +193,12 @@ class Dispatcher:
                 if tickets := self._take(taker, min(credit.requests, self._fair_share(taker)), credit.size):
                     self._send(taker, tickets)
 
-    def _pass_on(self, taker: Taker, ticket: Ticket, chunk: bytes) -> None:
+    def _pass_on(self, taker: Taker, ticket: Ticket, chunk: Reply) -> None:
         def pause(paused: bool) -> None:
             self._end_trial(taker, ticket)
             taker.send([Pause(ticket.id, paused)])
 
-        if chunk and ticket.payload.outlet and not ticket.caller.done():
+        if chunk.body and ticket.payload.outlet and not ticket.caller.done():
             ticket.chunks += 1
             try:
                 ticket.payload.outlet.send(chunk, pause)
@@ -224,7 +235,9 @@ class Dispatcher:
         if times < 2:
             return False
         idle = ({own.worker for own in self.takers} or {0}) - {own.worker for own in self.takers if own.held}
-        if not (idle := idle - self.suspects.keys()):  # to empty one would hold up others, behind endless streams
+        if not (
+            idle := idle - self.suspects.keys() - self.leaving
+        ):  # to empty one would hold up others, behind endless streams
             problem = "this stream has twice lost its worker, and for now runs only on an idle one: try again"
             raise V2Error(Kind.UNAVAILABLE, problem)
         ticket.losses, ticket.chunks_to_pass = 1, chunks
@@ -243,7 +256,11 @@ class Dispatcher:
         self._culprits.add(exact, ticket.payload.size, without_id)
         for taker in self.takers:
             self._name_culprits(taker)
-        _fail(ticket, proven_culprit("hung" if hung else "killed"))
+        how, request_id = "hung" if hung else "killed", ticket.payload.tag.id
+        logger.error(
+            "model %s: request %r %s its worker", self._name, request_id, how, extra={"request_id": request_id}
+        )
+        _fail(ticket, proven_culprit(how))
 
     def _name_culprits(self, taker: Taker) -> None:
         taker.send([Refuse(self._culprits.exact, self._culprits.sizes, self._culprits.any_id)])
@@ -268,7 +285,8 @@ class Dispatcher:
             if payload.deadline is not None and payload.deadline <= now:
                 _fail(ticket, deadline_passed())
             elif not ticket.caller.done():
-                self._observe_wait(now - ticket.queued_at)
+                payload.waited = waited = now - ticket.queued_at
+                self._observe_wait(waited)
                 taken.append(ticket)
                 room -= payload.size
                 if len(taken) == most:
@@ -296,6 +314,8 @@ class Dispatcher:
                     payload.size,
                     ticket.losses > 0,
                     payload.arrived_at,
+                    payload.tag.id,
+                    payload.tag.is_given,
                     body,
                 )
             )

@@ -9,7 +9,7 @@ from v2serve.envelopes.messages import ModelInfo, Reply
 
 from .children import Children, back_off
 from .dispatch import Dispatcher
-from .engine import Deployment, LoadError, Payload, Runner
+from .engine import Deployment, LoadError, Payload, Runner, WorkerState
 from .forker_handle import Forker
 from .worker_handle import Worker
 
@@ -23,6 +23,7 @@ _MAX_GATHERING_SECONDS = 0.002
 _STABLE_SECONDS = 10
 # A request that kills the last worker does not make the model unready, if a new one loads within this time.
 _EXCUSED_SECONDS = 10
+_LOOK_SECONDS = 0.02
 
 
 class EmbeddedEngine:
@@ -61,7 +62,8 @@ class Pool:
         self._excused_until = 0.0
         self._gathering = False
         self._timer: asyncio.TimerHandle | None = None
-        self._failed_slots: set[int] = set()
+        self._failed_slots: dict[int, str] = {}
+        self._workers: dict[int, Worker] = {}
         self._refusal: str | None = None
         self._supervisors = [self._loop.create_task(self._supervise(slot)) for slot in range(len(self._plan.gpu_ids))]
 
@@ -87,6 +89,40 @@ class Pool:
             if future.cancelled():
                 dispatcher.cancel(ticket)
             del future, ticket  # its error's traceback holds this frame, and the cycle would keep the body
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        return [worker.state for _, worker in sorted(self._workers.items())]
+
+    async def scale(self, count: int) -> None:
+        before, self._plan = len(self._supervisors), self._plan.with_workers(count)
+        added = range(before, count)
+        self._supervisors += [self._loop.create_task(self._supervise(slot)) for slot in added]
+        while not all(self._workers.get(slot) in self._loaded for slot in added):
+            if failures := [self._failed_slots[slot] for slot in added if slot in self._failed_slots]:
+                await self.scale(before)
+                raise LoadError(failures[0])
+            await asyncio.sleep(_LOOK_SECONDS)
+        await self._dismiss_from(count)
+        for worker in self._loaded if self._plan.threads else ():
+            worker.use_threads(self._plan.threads or 1)
+
+    async def _dismiss_from(self, first: int) -> None:
+        """Those workers end once they have answered what they hold."""
+        dispatcher, slots = self._dispatcher, set(range(first, len(self._supervisors)))
+        dispatcher.dismiss(slots)
+        while any(taker.held for taker in dispatcher.takers if taker.worker in slots):
+            await asyncio.sleep(_LOOK_SECONDS)
+        for supervisor in self._supervisors[first:]:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors[first:], return_exceptions=True)
+        del self._supervisors[first:]
+        for slot in slots:
+            dispatcher.reassign_suspects(slot)
+            self._workers.pop(slot, None)
+            self._failed_slots.pop(slot, None)
+        dispatcher.leaving.clear()
+        self._take_more()
 
     def displace(self, client: int, size: int, lacking: int) -> bool:
         return self._dispatcher.displace(client, size, lacking)
@@ -143,15 +179,17 @@ class Pool:
         self._dispatcher.refuse_waiting(lambda: V2Error(Kind.UNAVAILABLE, reason))
 
     async def _supervise(self, slot: int) -> None:
-        name = self._deployment.name
+        name, gpu_id = self._deployment.name, self._plan.gpu_ids[slot]
         failures = 0
         while True:
-            worker = Worker(self._deployment, slot, self._dispatcher, self._take_more)
+            self._workers[slot] = worker = Worker(self._deployment, slot, gpu_id, self._dispatcher, self._take_more)
             try:
                 self.info = await worker.start(self._forker)
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
-                self._failed_slots.discard(slot)
+                self._failed_slots.pop(slot, None)
+                if self._plan.threads and self._plan.threads != self._deployment.plan.threads:
+                    worker.use_threads(self._plan.threads)
                 self._refusal = None
                 if not self.first_load.done():
                     self.first_load.set_result(None)
@@ -164,10 +202,10 @@ class Pool:
             except (LoadError, OSError) as error:
                 failures += 1
                 problem = f"did not load: {error}"
-                self._failed_slots.add(slot)
+                self._failed_slots[slot] = str(error)
                 self._dispatcher.reassign_suspects(slot)
                 self._take_more()
-                if len(self._failed_slots) == len(self._plan.gpu_ids):
+                if len(self._failed_slots) == len(self._supervisors):
                     self._refuse(f"model {name!r} has no worker, as the last one {problem}")
                     if not self.first_load.done():
                         self.first_load.set_exception(LoadError(str(error)))

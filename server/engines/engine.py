@@ -1,11 +1,12 @@
 """What the front asks of an engine."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from v2serve.archives.reader import UnpackedModel
+from v2serve.common.tags import Tag
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer, ModelInfo, Reply
 
@@ -19,7 +20,7 @@ class LoadError(Exception):
 class Chunks(Protocol):
     """Where the chunks of a reply go."""
 
-    def send(self, chunk: bytes, pause: Callable[[bool], None]) -> None:
+    def send(self, chunk: Reply, pause: Callable[[bool], None]) -> None:
         """`pause` is told when the caller falls behind, and when it has caught up. Raises V2Error to cut it off."""
 
 
@@ -38,6 +39,9 @@ class Payload:
     """The same for the requests of one connection."""
     arrived_at: float = 0.0
     outlet: Chunks | None = None
+    tag: Tag = field(default_factory=Tag)
+    waited: float = 0.0
+    """Seconds in the queue, once it has left that."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,14 @@ class ModelPlan:
     startup_timeout: int
     deadline: float | None
     """Seconds that a request may take, unless it brings a deadline of its own that is sooner."""
+    gpus: Sequence[int] = ()
+    """Those that more workers would go to, in turn."""
+    cores: int | None = None
+    """To be shared out as threads."""
+
+    def with_workers(self, count: int) -> "ModelPlan":
+        gpu_ids = [self.gpus[index % len(self.gpus)] if self.gpus else None for index in range(count)]
+        return replace(self, gpu_ids=gpu_ids, threads=self.cores and max(1, self.cores // (count or 1)))
 
     @property
     def front_delay_ms(self) -> int:
@@ -73,6 +85,15 @@ class Deployment:
     error_file: Path
     """Why the last of its workers to fail did not load. Under TorchServe they have no other way to say."""
     packages: Path | None
+    metrics_config: Path | None = None
+
+
+class WorkerState(NamedTuple):
+    slot: int
+    started_at: float
+    is_ready: bool
+    pid: int
+    gpu: int | None
 
 
 class Runner(Protocol):
@@ -85,6 +106,12 @@ class Runner(Protocol):
 
     @property
     def queued(self) -> int: ...
+
+    @property
+    def workers(self) -> Sequence[WorkerState]: ...
+
+    async def scale(self, count: int) -> None:
+        """Drops no request. Raises LoadError, and changes nothing, if a new worker does not load."""
 
     async def call(self, payload: Payload) -> Reply:
         """Raises V2Error where no worker answered. Cancel it when the caller leaves."""

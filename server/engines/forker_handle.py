@@ -24,11 +24,11 @@ class Forker:
         self._children = children
         self._running: tuple[Child, socket.socket] | None = None
 
-    def fork(self, index: int, descriptors: Sequence[int]) -> "Forked":
+    def fork(self, gpu_id: int | None, descriptors: Sequence[int]) -> "Forked":
         if self._running and self._running[0].process.poll() is not None:
             self.close()
         parent, control = self._running = self._running or self._start()
-        return Forked(parent, order_fork(control, index, descriptors))
+        return Forked(parent, order_fork(control, gpu_id, descriptors))
 
     def close(self) -> None:
         if self._running:
@@ -40,7 +40,16 @@ class Forker:
         plan, folder = self._deployment.plan, self._deployment.model.folder
         ours, theirs = socket.socketpair()
         with theirs:
-            shape = Shape(str(folder), plan.gpu_ids, plan.window, plan.window_bytes, plan.delay_ms, plan.feeders)
+            metrics = self._deployment.metrics_config
+            shape = Shape(
+                str(folder),
+                not plan.gpus,
+                plan.window,
+                plan.window_bytes,
+                plan.delay_ms,
+                plan.feeders,
+                str(metrics) if metrics else None,
+            )
             arguments = [str(theirs.fileno()), json.dumps(asdict(shape))]
             command = [sys.executable, "-u", "-P", "-m", "v2serve.server.worker.forker", *arguments]
             options = {"pass_fds": [theirs.fileno()], "cwd": folder, "env": self._environment()}
@@ -64,6 +73,10 @@ class Forked:
         self._parent = parent
         self._process: psutil.Process | None = None
         self._status = asyncio.create_task(self._follow(report))
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid if self._process else -1
 
     async def wait(self) -> int:
         return await asyncio.shield(self._status)

@@ -1,15 +1,17 @@
-"""What is counted for one model.
+"""What is counted for one version of a model.
 
 Only the event loop counts, so the counts are plain numbers that a collector reads at each scrape. prometheus-client's
 own take a lock for each, which costs more than a small model's share of a request.
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
+from operator import add
 
 from v2serve.envelopes.errors import Kind
-from v2serve.server.worker.messages import CANCELLED
+from v2serve.server.worker.messages import CANCELLED, Recorded
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -27,12 +29,22 @@ class Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
+    def __add__(self, other: "Histogram") -> "Histogram":
+        both = Histogram(self._bounds)
+        both._counts, both._sum = list(map(add, self._counts, other._counts)), self._sum + other._sum
+        return both
+
     def read(self) -> tuple[list[tuple[str, int]], float]:
         return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True)), self._sum
 
 
 class ModelMetrics:
-    def __init__(self) -> None:
+    def __init__(self, record: Callable[[Sequence[Recorded]], None] = lambda values: None) -> None:
+        """`record` takes the values of the handler's own metrics."""
+        self._record = record
+        self.as_asked: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
+        """By the version that was asked for, as TorchServe counts: requests, their seconds, and those in the queue."""
+        self.last_wait = 0.0
         self.outcomes = dict.fromkeys(OUTCOMES, 0)
         self.request_seconds = Histogram(_SECONDS)
         self.queue_wait = Histogram(_SECONDS)
@@ -44,8 +56,12 @@ class ModelMetrics:
         self.real_cells = self.padding_cells = self.restarts = self.feeder_restarts = self.in_flight = 0
         self.queued: Callable[[], int] = lambda: 0
 
-    def count_request(self, status: int, seconds: float) -> None:
-        self.outcomes[status] += 1
+    def count_request(self, status: int, seconds: float, waited: float, version: str) -> None:
+        self.outcomes[status if status in OUTCOMES else 200 if status < 400 else Kind.from_http(status).http] += 1
+        totals, self.last_wait = self.as_asked[version], waited
+        totals[0] += 1
+        totals[1] += seconds
+        totals[2] += waited
         self.request_seconds.observe(seconds)
 
     def count_window(
@@ -54,7 +70,10 @@ class ModelMetrics:
         forwards: Iterable[Sequence[int]],
         first_chunks: Iterable[float] = (),
         later_chunks: Iterable[float] = (),
+        recorded: Sequence[Recorded] = (),
     ) -> None:
+        if recorded:
+            self._record(recorded)
         for wait in first_chunks:
             self.first_chunk_seconds.observe(wait)
         for wait in later_chunks:

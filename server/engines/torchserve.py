@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import time
+from datetime import datetime
 
 import aiohttp
 import psutil
@@ -17,7 +18,7 @@ from v2serve.envelopes.torchserve import CODEC_HEADER, DESCRIBE_HEADER, STATS_HE
 from v2serve.server.options import StartError
 
 from .children import Children, back_off, describe_exit
-from .engine import Deployment, LoadError, Payload, Runner, queue_full, worker_lost
+from .engine import Deployment, LoadError, Payload, Runner, WorkerState, queue_full, worker_lost
 from .java import JavaServer
 
 logger = logging.getLogger("v2serve")
@@ -71,6 +72,7 @@ class Registered:
         self.info = ModelInfo()
         self.ready = False
         self.queued = 0
+        self.workers: list[WorkerState] = []
         self._name = name
         self._deployment = deployment
         self._java = java
@@ -127,6 +129,9 @@ class Registered:
             raise V2Error(Kind.UNAVAILABLE, self._refusal) if self._refusal else worker_lost(self._deployment.name)
         return task.result()
 
+    async def scale(self, count: int) -> None:
+        raise LoadError("only the embedded engine scales a model that is loaded")
+
     def displace(self, client: int, size: int, lacking: int) -> bool:
         return False  # the queue is TorchServe's
 
@@ -141,7 +146,9 @@ class Registered:
 
     async def _forward(self, payload: Payload) -> Reply:
         started = time.monotonic()
-        headers = {name: value for name, value in payload.headers.items() if name.lower() != CODEC_HEADER}
+        headers = {
+            name: value for name, value in payload.headers.items() if name.lower() not in (CODEC_HEADER, "content-type")
+        }
         headers |= {CODEC_HEADER: payload.codec, "Content-Type": "application/octet-stream"}
         try:
             async with self._java.inference.post(
@@ -179,6 +186,12 @@ class Registered:
                 self._worker_pids[worker["id"]] = worker["pid"]
         self.queued = model.get("jobQueueStatus", {}).get("pendingRequests", 0)
         self.ready = any(worker["status"] == "READY" for worker in model["workers"])
+        self.workers = [
+            WorkerState(
+                slot, datetime.fromisoformat(own["startTime"]).timestamp(), own["status"] == "READY", own["pid"], gpu
+            )
+            for slot, (own, gpu) in enumerate(zip(model["workers"], self._deployment.plan.gpu_ids, strict=False))
+        ]
         return [worker["pid"] for worker in model["workers"]]
 
     async def _watch(self) -> None:

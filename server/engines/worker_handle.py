@@ -3,17 +3,18 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
 from v2serve.common import shared_memory
 from v2serve.envelopes.messages import ModelInfo
-from v2serve.server.worker.messages import Chunk, Credit, Done, Message, NotLoaded, Ready, Stats
+from v2serve.server.worker.messages import Chunk, Credit, Done, Message, NotLoaded, Ready, Stats, Threads
 from v2serve.server.worker.orders import order_fork
 
 from .children import back_off, describe_exit
 from .dispatch import Dispatcher, Taker
-from .engine import Deployment, LoadError
+from .engine import Deployment, LoadError, WorkerState
 from .forker_handle import Forked, Forker
 from .peer import Peer
 
@@ -22,11 +23,16 @@ logger = logging.getLogger("v2serve")
 
 class Worker:
     def __init__(
-        self, deployment: Deployment, index: int, dispatcher: Dispatcher, on_credit: Callable[[], None]
+        self,
+        deployment: Deployment,
+        index: int,
+        gpu_id: int | None,
+        dispatcher: Dispatcher,
+        on_credit: Callable[[], None],
     ) -> None:
         self.has_served = self.was_busy = False
         """Known once it is lost."""
-        self._index = index
+        self._index, self._gpu_id, self._started_at = index, gpu_id, time.time()
         self._deployment = deployment
         self._dispatcher = dispatcher
         self._on_credit = on_credit
@@ -43,7 +49,7 @@ class Worker:
         self._orders, theirs = socket.socketpair()
         with theirs:
             others = [theirs.fileno(), *([shared.descriptor] if shared else [])]
-            process = await peer.start(lambda front: forker.fork(self._index, [front, *others]))
+            process = await peer.start(lambda front: forker.fork(self._gpu_id, [front, *others]))
         either: list[asyncio.Future[Any]] = [self._loaded, peer.lost]
         await asyncio.wait(either, timeout=plan.startup_timeout, return_when=asyncio.FIRST_COMPLETED)
         if not self._loaded.done():
@@ -58,6 +64,15 @@ class Worker:
         else:
             self._watch(peer, self._taker)
         return ModelInfo.of(loaded.described)
+
+    @property
+    def state(self) -> WorkerState:
+        is_ready = self._loaded.done() and type(self._loaded.result()) is Ready and not self._peer.lost.done()
+        pid = self._peer.process.pid if self._peer.process else -1
+        return WorkerState(self._index, self._started_at, is_ready, pid, self._gpu_id)
+
+    def use_threads(self, count: int) -> None:
+        self._peer.send([Threads(count)])
 
     async def wait_until_lost(self) -> None:
         await asyncio.wait([self._peer.lost, *self._feeders], return_when=asyncio.FIRST_COMPLETED)
@@ -80,7 +95,7 @@ class Worker:
         while True:
             peer, taker = self._connect()
             try:
-                await peer.start(lambda front: Forked(worker, order_fork(orders, 0, [front])))
+                await peer.start(lambda front: Forked(worker, order_fork(orders, None, [front])))
                 if not self._peer.lost.done():
                     self._dispatcher.enrol(taker)
                 self._watch(peer, taker)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from v2serve.common.tags import Tag
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer, Reply
 from v2serve.server.engines.engine import Payload, Runner, deadline_passed, queue_full
@@ -27,6 +28,9 @@ class Incoming(Protocol):
     def connection(self) -> Connection: ...
 
     @property
+    def tag(self) -> Tag: ...
+
+    @property
     def timeout(self) -> float | None:
         """In seconds from its arrival."""
 
@@ -42,6 +46,7 @@ class Arrived:
     arrived_at: float
     timeout: float | None
     connection: Connection
+    tag: Tag
 
     async def read(self, limit: int, hold: Callable[[int], None]) -> tuple[list[Buffer], int]:
         hold(size := sum(map(len, self.pieces)))
@@ -55,13 +60,14 @@ async def admit(
     request: Incoming,
     headers: dict[str, str],
     outlet: Outlet | None = None,
+    version: str = "",
 ) -> Reply:
     """`codec` names the worker's way to read the body. Raises V2Error where no worker answered.
 
-    If the request streams, its chunks go to `outlet`, and the reply is what follows them.
+    If the request streams, its chunks go to `outlet`, and the reply is what follows them. `version` is as asked for.
     """
-    relay = None if outlet is None else Relay(outlet, request.connection, limits.queue_bytes)
-    metrics, status = model.metrics, 500
+    relay = None if outlet is None else Relay(outlet, request.tag, request.connection, limits.queue_bytes)
+    metrics, status, payload = model.metrics, 500, None
     connection = request.connection
 
     def when_full(size: int, lacking: int) -> None:
@@ -80,7 +86,9 @@ async def admit(
         if instance.plan.deadline is not None:
             timeout = instance.plan.deadline if timeout is None else min(timeout, instance.plan.deadline)
         deadline = None if timeout is None else request.arrived_at + timeout
-        payload = Payload(pieces, size, codec, headers, deadline, id(connection), request.arrived_at, relay)
+        payload = Payload(
+            pieces, size, codec, headers, deadline, id(connection), request.arrived_at, relay, request.tag
+        )
         instance.calls += 1
         try:
             reply = await (
@@ -89,7 +97,10 @@ async def admit(
         finally:
             instance.calls -= 1
         connection.port.crowd.make_room(connection, len(reply.body), limits.queue_bytes)
-        status = reply.status
+        # TorchServe's APIs call a handler's failure a 503.
+        status = 500 if reply.is_refusal and reply.head and reply.status >= 500 else reply.status
+        if reply.request_id:
+            request.tag.id = reply.request_id
         return reply
     except V2Error as error:
         status = error.kind.http
@@ -102,7 +113,7 @@ async def admit(
         if relay:
             relay.close()
         metrics.in_flight -= 1
-        metrics.count_request(status, time.monotonic() - request.arrived_at)
+        metrics.count_request(status, time.monotonic() - request.arrived_at, payload.waited if payload else 0, version)
 
 
 async def _call_in_time(runner: Runner, payload: Payload) -> Reply:

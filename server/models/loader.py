@@ -12,9 +12,10 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import TORCHSERVE_ONLY
 from v2serve.archives.reader import check_name, unpack
 from v2serve.archives.server_config import ServerConfig
+from v2serve.common.settings import word
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.server.engines.children import Children
-from v2serve.server.engines.engine import Deployment, Engine, LoadError
+from v2serve.server.engines.engine import Deployment, Engine, LoadError, ModelPlan
 from v2serve.server.engines.meters import ModelMetrics
 from v2serve.server.options import Options
 
@@ -62,7 +63,8 @@ class Loader:
             timer.cancel()
             release()
 
-    async def load(self, source: Source, metrics: ModelMetrics) -> Instance:
+    async def load(self, source: Source, metrics: ModelMetrics) -> Instance | ModelPlan:
+        """Returns only the plan if that has no workers."""
         number = next(self._numbers)
         scratch = self._children.scratch / f"m{number}"
         try:
@@ -73,18 +75,26 @@ class Loader:
             plan = plan_model(model, source, self._config, self._machine, self._options.workers, number, embedded)
             if not embedded and model.settings.get("feeders"):
                 logger.warning("model %s: the torchserve engine ignores feeders in its YAML", source.name)
-            if str(model.settings.get("deviceType")).lower() == "gpu" and None in plan.gpu_ids:
+            if word(model.settings.get("deviceType")) == "gpu" and not plan.gpus:
                 logger.warning("model %s has deviceType: gpu, but there is none: it runs on the CPU", source.name)
             if embedded and (ignored := [k for k in TORCHSERVE_ONLY if k in model.settings]):
                 logger.warning("model %s: the embedded engine ignores %s in its YAML", source.name, ", ".join(ignored))
+            if not plan.gpu_ids:
+                await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+                return plan
             packages = None
             if model.requirements and self._config.install_requirements:
                 packages = await install_requirements(model.requirements, scratch / "packages", self._children)
-            deployment = Deployment(source.name, model, plan, metrics, scratch / "load-error.txt", packages)
+            deployment = Deployment(
+                source.name, model, plan, metrics, scratch / "load-error.txt", packages, self._config.metrics.path
+            )
+            outside = self._config.model_defaults.get(source.name, {}).get(model.version, {})
             model.tell_worker(
                 {
                     "name": source.name,
                     "threads": plan.threads,
+                    "decodes_bodies": self._config.decodes_bodies,
+                    "json_output": {**outside, **model.settings, **source.overrides}.get("json_output"),
                     "error_file": str(deployment.error_file),
                     "packages": packages and str(packages),
                     "max_request_bytes": self._limits.request_bytes,

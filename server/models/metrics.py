@@ -4,35 +4,47 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from v2serve.server.engines.meters import OUTCOMES, Histogram, ModelMetrics
 
+from .torchserve_metrics import TorchServeMetrics
+
+# A metric with this prefix has the label `version` too. The others are sums over the versions.
+_BY_VERSION = "version_"
+
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self._models: dict[str, ModelMetrics] = {}
+        self._models: dict[tuple[str, str], ModelMetrics] = {}
+        self.torchserve = TorchServeMetrics()
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def of(self, name: str) -> ModelMetrics:
-        if name not in self._models:
-            self._models[name] = ModelMetrics()
-        return self._models[name]
+    def of(self, name: str, version: str) -> ModelMetrics:
+        if (name, version) not in self._models:
+            self._models[name, version] = ModelMetrics(partial(self.torchserve.record, name))
+        return self._models[name, version]
+
+    def text(self) -> bytes:
+        return generate_latest(self.registry) + self.torchserve.text(self._models).encode(errors="replace")
 
     def collect(self) -> Iterator[Metric]:
         kinds = (CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily)
         counter, gauge, histogram = (partial(self._family, kind) for kind in kinds)
-        yield counter(
-            "requests",
-            "Inference requests, by outcome.",
-            lambda m: {OUTCOMES[status]: count for status, count in m.outcomes.items()},
-            "outcome",
-        )
-        yield histogram("request_seconds", "From a request's arrival to its answer.", lambda m: m.request_seconds)
+        for prefix in ("", _BY_VERSION):
+            yield counter(
+                f"{prefix}requests",
+                "Inference requests, by outcome.",
+                lambda m: {OUTCOMES[status]: count for status, count in m.outcomes.items()},
+                "outcome",
+            )
+            yield histogram(
+                f"{prefix}request_seconds", "From a request's arrival to its answer.", lambda m: m.request_seconds
+            )
         yield gauge("requests_in_flight", "Requests being read, queued or computed.", lambda m: m.in_flight)
         yield gauge("queue_depth", "Requests waiting for a worker.", lambda m: m.queued())
         yield histogram("queue_wait_seconds", "Time that a request waited for a worker.", lambda m: m.queue_wait)
@@ -51,19 +63,33 @@ class Metrics(Collector):
             lambda m: {"real": m.real_cells, "padding": m.padding_cells},
             "kind",
         )
-        yield gauge(
-            "padding_share",
+        shares = GaugeMetricFamily(
+            "v2serve_padding_share",
             "The share of cells that were padding or filler, since the start.",
-            lambda m: m.padding_cells / (m.real_cells + m.padding_cells or 1),
+            labels=["model"],
         )
+        padding = self._sums(lambda m: {"padding": m.padding_cells, "real": m.real_cells}, by_version=False)
+        for model in dict.fromkeys(name for name, _ in self._models):
+            shares.add_metric(
+                [model], padding[model, "padding"] / (padding[model, "padding"] + padding[model, "real"] or 1)
+            )
+        yield shares
         yield counter("worker_restarts", "Workers that died or hung, and were restarted.", lambda m: m.restarts)
         yield counter("feeder_restarts", "Feeders that died or hung, and were replaced.", lambda m: m.feeder_restarts)
 
     def _family(self, kind: Any, name: str, text: str, read: Callable[[ModelMetrics], Any], *label: str) -> Metric:
         """With a label, `read` returns a dict by that label's values."""
-        family = kind(f"v2serve_{name}", text, labels=["model", *label])
-        for model, metrics in self._models.items():
-            for key, value in read(metrics).items() if label else [(None, read(metrics))]:
-                figures = value.read() if isinstance(value, Histogram) else (value,)
-                family.add_metric([model, key] if label else [model], *figures)
+        by_version = name.startswith(_BY_VERSION)
+        family = kind(f"v2serve_{name}", text, labels=["model", *["version"] * by_version, *label])
+        for labels, value in self._sums(read, by_version).items():
+            family.add_metric(labels, *(value.read() if isinstance(value, Histogram) else (value,)))
         return cast(Metric, family)
+
+    def _sums(self, read: Callable[[ModelMetrics], Any], by_version: bool) -> dict[tuple[str, ...], Any]:
+        sums: dict[tuple[str, ...], Any] = {}
+        for whose, metrics in self._models.items():
+            values = read(metrics)
+            for own, value in [((k,), v) for k, v in values.items()] if isinstance(values, dict) else [((), values)]:
+                labels = (*whose[: 1 + by_version], *own)
+                sums[labels] = sums[labels] + value if labels in sums else value
+        return sums

@@ -10,6 +10,8 @@ from v2serve.server.engines.engine import ModelPlan, Runner
 from v2serve.server.engines.meters import ModelMetrics
 from v2serve.server.transport.limits import Allowance
 
+from .store import Source
+
 
 @dataclass(eq=False)
 class Instance:
@@ -34,7 +36,13 @@ class Model:
     name: str
     version: str
     metrics: ModelMetrics
+    source: Source
     instance: Instance | None = None
+    plan: ModelPlan | None = None
+    """Of its last load. It may have no workers."""
+    max_workers: int = 0
+    is_parked: bool = False
+    """It was asked to have no workers."""
     loading: bool = True
     failure: str = ""
     allowance: Allowance = field(default_factory=Allowance)
@@ -42,6 +50,18 @@ class Model:
     @property
     def ready(self) -> bool:
         return self.instance is not None and self.instance.runner.ready
+
+    @property
+    def takes_rows(self) -> bool:
+        return self.instance is not None and self.instance.runner.info.takes_rows
+
+    @property
+    def workers(self) -> int:
+        return len(self.instance.runner.workers) if self.instance else 0
+
+    @property
+    def url(self) -> str:
+        return self.source.path.name
 
     @property
     def reason(self) -> str:

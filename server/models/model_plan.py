@@ -8,6 +8,7 @@ from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.archives.reader import UnpackedModel
 from v2serve.archives.server_config import ServerConfig
 from v2serve.common.archive_info import READY_MADE
+from v2serve.common.settings import whole_number, whole_numbers, word
 from v2serve.server.engines.engine import ModelPlan
 
 from .machine import Machine
@@ -41,29 +42,37 @@ def plan_model(
     overrides = {key: value for key, value in source.overrides.items() if not (repeats and key in filled_in)}
     settings = {**config.model_defaults.get(source.name, {}).get(model.version, {}), **written, **overrides}
 
+    is_worker_count_filled_in = "minWorkers" in filled_in
+
     def count(key: str, server_key: str = "", default: int = 0) -> int:
         value = settings.get(key) or config.counts.get(server_key) or default
-        if not str(value).isdecimal():
+        if (number := whole_number(value)) is None or number < 0:
             raise ArchiveError(f"{source.path.name}: {key}: expected a whole number, got {value!r}")
-        return int(value)
+        return number
 
     gpus = _gpus(settings, min(machine.gpus, config.counts.get("number_of_gpu", machine.gpus)), source)
-    if machine.gpu_problem and str(settings.get("deviceType")).lower() == "gpu":
+    if machine.gpu_problem and word(settings.get("deviceType")) == "gpu":
         raise ArchiveError(f"{source.path.name} has deviceType: gpu, but the GPU cannot be used: {machine.gpu_problem}")
-    workers = workers or count("minWorkers", "default_workers_per_model")
-    if not workers:
+    workers = source.workers or workers or count("minWorkers") or source.initial_workers
+    if workers is None:
+        workers = config.counts.get("default_workers_per_model", 0)
+    if not workers and (not source.is_registered or (is_worker_count_filled_in and source.initial_workers is None)):
         workers = len(gpus) or _cpu_workers(model, machine)
         workers = min(workers, count("maxWorkers", default=workers))
     feeders = count("feeders") if has_feeders else 0
     if has_feeders and gpus and settings.get("feeders") is None and model.info.handler in READY_MADE:
-        feeders = min(MAX_DEFAULT_FEEDERS, (machine.cores - 1) // workers - 1)  # the front and runners need cores
+        feeders = min(
+            MAX_DEFAULT_FEEDERS, (machine.cores - 1) // (workers or 1) - 1
+        )  # the front and runners need cores
     default_window = TORCHSERVE_DEFAULTS["batchSize"] if "batchSize" in filled_in else 1
     if feeders > 0 and gpus and "batchSize" in filled_in:
         default_window = GPU_WINDOW
-    return ModelPlan(
+    plan = ModelPlan(
         feeders=max(0, feeders),
-        gpu_ids=[gpus[(first_gpu + index) % len(gpus)] if gpus else None for index in range(workers)],
-        threads=None if "OMP_NUM_THREADS" in os.environ else max(1, machine.cores // workers),
+        gpu_ids=[],
+        threads=None,
+        gpus=[gpus[(first_gpu + index) % len(gpus)] for index in range(len(gpus))],
+        cores=None if "OMP_NUM_THREADS" in os.environ else machine.cores,
         window=count("batchSize", default=default_window),
         window_bytes=_GPU_WINDOW_BYTES if gpus else _CPU_WINDOW_BYTES,
         delay_ms=count("maxBatchDelay"),
@@ -72,15 +81,16 @@ def plan_model(
         startup_timeout=count("startupTimeout", "default_startup_timeout", DEFAULT_STARTUP_TIMEOUT),
         deadline=count("clientTimeoutInMills") / 1000 or None,
     )
+    return plan.with_workers(workers)
 
 
 def _gpus(settings: dict[str, Any], available: int, source: Source) -> list[int]:
-    if not available or str(settings.get("deviceType")).lower() == "cpu":
+    if not available or word(settings.get("deviceType")) == "cpu":
         return []
-    wanted = settings.get("deviceIds") or list(range(available))
-    if not isinstance(wanted, list) or any(index not in range(available) for index in wanted):
-        raise ArchiveError(f"{source.path.name}: deviceIds is {wanted!r}, but the GPUs are {list(range(available))}")
-    return wanted
+    given = settings.get("deviceIds")
+    if (wanted := [] if given is None else whole_numbers(given)) is None or set(wanted) - set(range(available)):
+        raise ArchiveError(f"{source.path.name}: deviceIds is {given!r}, but the GPUs are {list(range(available))}")
+    return wanted or list(range(available))
 
 
 def _cpu_workers(model: UnpackedModel, machine: Machine) -> int:

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
+from v2serve.common.tags import Tag
 from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.messages import Reply
 from v2serve.server.transport.connections import Connection
 
 # Past the first, the stream is asked to pause. It may not, where it shares its steps: past the second, it is cut off.
@@ -16,12 +18,13 @@ class Outlet(Protocol):
     @property
     def unsent_bytes(self) -> int: ...
 
-    def send(self, chunk: bytes, /) -> None: ...
+    def send(self, chunk: Reply, /) -> None: ...
 
 
 class Relay:
-    def __init__(self, outlet: Outlet, connection: Connection, all_replies_bytes: int) -> None:
+    def __init__(self, outlet: Outlet, tag: Tag, connection: Connection, all_replies_bytes: int) -> None:
         self._outlet = outlet
+        self._tag = tag
         self._connection = connection
         self._all_replies_bytes = all_replies_bytes
         self._watch: asyncio.TimerHandle | None = None
@@ -29,13 +32,14 @@ class Relay:
         self._behind = 0
         """Its own bytes since the backlog began: others may share the outlet."""
 
-    def send(self, chunk: bytes, pause: Callable[[bool], None]) -> None:
-        self._largest = max(self._largest, len(chunk))
+    def send(self, chunk: Reply, pause: Callable[[bool], None]) -> None:
+        self._tag.id = chunk.request_id or self._tag.id
+        self._largest = max(self._largest, size := len(chunk.body))
         unsent = self._behind = min(self._behind, self._outlet.unsent_bytes)
-        self._behind += len(chunk)
+        self._behind += size
         if unsent > (limit := max(MAX_UNREAD_BYTES, 4 * self._largest)):  # a few are on their way when a pause begins
             raise V2Error(Kind.TOO_LARGE, f"the stream was cut off, as over {limit} bytes of it had not been read")
-        self._connection.port.crowd.make_room(self._connection, len(chunk), self._all_replies_bytes)
+        self._connection.port.crowd.make_room(self._connection, size, self._all_replies_bytes)
         self._outlet.send(chunk)
         if not self._watch and self._outlet.unsent_bytes > PAUSE_BYTES:
             pause(True)

@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from importlib.metadata import version as package_version
 from typing import Any, TypeVar
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
-from v2serve.server.engines.engine import LoadError
+from v2serve.server.engines.engine import LoadError, ModelPlan
 from v2serve.server.transport.limits import SizeLimits
 
 from .loader import Loader
@@ -21,6 +22,8 @@ from .store import Source, Store, version_order
 logger = logging.getLogger("v2serve")
 Result = TypeVar("Result")
 
+NO_WORKERS = "it was scaled to no workers"
+
 
 class Repository:
     def __init__(self, store: Store, metrics: Metrics, limits: SizeLimits, model_control: bool) -> None:
@@ -28,7 +31,7 @@ class Repository:
         self.draining = False
         self._store = store
         self._metrics = metrics
-        self._model_control = model_control
+        self.model_control = model_control
         self._loader: Loader | None = None
         self._models: dict[str, dict[str, Model]] = {}
         self._defaults: dict[str, Model] = {}
@@ -42,7 +45,24 @@ class Repository:
     def ready(self) -> bool:
         if self.draining or self._required is None:
             return False
-        return all(model.ready for name in self._required for model in self._models[name].values())
+        return all(
+            model.ready or model.is_parked
+            for name in self._required
+            for model in self._models[name].values()
+            if not model.source.is_registered
+        )
+
+    @property
+    def is_healthy(self) -> bool:
+        """Ready, and no model that was loaded later has lost its workers."""
+        return self.ready and all(model.ready for model in self._defaults.values() if model.instance)
+
+    @property
+    def names_at_start(self) -> list[str]:
+        return list(self._named_at_start)
+
+    def versions(self, name: str) -> list[Model]:
+        return list(self._models.get(name, {}).values())
 
     @property
     def models(self) -> list[Model]:
@@ -89,7 +109,7 @@ class Repository:
         for name, own in self._named_at_start.items():
             self._list(name, own)
         self._required = set(self._named_at_start)
-        await asyncio.gather(*(self._load(name, own) for name, own in self._named_at_start.items()))
+        await asyncio.gather(*(self._load(name, own, "at the start") for name, own in self._named_at_start.items()))
 
     async def load(self, name: str) -> None:
         self._allow_control(name)
@@ -101,13 +121,13 @@ class Repository:
         sources = sources or [Source(name, s.version, s.path) for s in scanned if s.path.name == f"{name}.mar"]
         if not sources:
             raise V2Error(Kind.NOT_FOUND, f"the model store holds no model named {name!r}")
-        if failures := await self._detached(self._load(name, sources)):
+        if failures := await self.detached(self._load(name, sources, "as a client asked")):
             raise V2Error(Kind.INTERNAL, f"model {name!r} did not load: {failures[0]}")
 
     async def unload(self, name: str) -> None:
         self._allow_control(name)
         self.find(name)
-        await self._detached(self._unload(name))
+        await self.detached(self._unload(name))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -115,12 +135,15 @@ class Repository:
         await asyncio.gather(*self._tasks, *(i.runner.close() for i in self._instances), return_exceptions=True)
 
     def _allow_control(self, name: str) -> None:
-        if not self._model_control:
+        if not self.model_control:
             raise V2Error(Kind.FORBIDDEN, "loading and unloading are off: start the server with --model-control")
         try:
             check_name(name)
         except ArchiveError as error:
             raise InvalidRequest(str(error)) from None
+        self.require_open()
+
+    def require_open(self) -> None:
         if self._loader is None or self.draining:
             raise V2Error(Kind.UNAVAILABLE, "the server is starting or stopping")
 
@@ -130,69 +153,129 @@ class Repository:
         except OSError:  # not mounted yet
             return []
 
-    async def _detached(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Goes on to its end if the caller leaves, so that no model is left half loaded."""
+    def detached(self, work: Coroutine[Any, Any, Result]) -> Awaitable[Result]:
+        """Goes on to its end if the caller leaves or never waits, so that no model is left half loaded."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return await asyncio.shield(task)
+        shielded = asyncio.shield(task)
+        shielded.add_done_callback(lambda own: own.cancelled() or own.exception())  # the failure has been logged
+        return shielded
+
+    def lock(self, name: str) -> asyncio.Lock:
+        """Held for each change to that name's versions."""
+        return self._locks[name]
+
+    def set_default(self, model: Model) -> None:
+        logger.info("model %s: version %s is now the default", model.name, model.version)
+        self._defaults[model.name] = model
+
+    def add(self, source: Source) -> Model:
+        """Lists a version beside the others. The default stays as it is."""
+        versions = {**self._models.get(source.name, {}), source.version: (model := self._new(source))}
+        self._models[source.name] = {version: versions[version] for version in sorted(versions, key=version_order)}
+        self._defaults.setdefault(source.name, model)
+        return model
+
+    def remove(self, model: Model) -> None:
+        if model not in self.versions(name := model.name):
+            return
+        del self._models[name][model.version]
+        if not self._models[name]:
+            del self._models[name], self._defaults[name]
+            (self._required or set()).discard(name)
+        elif self._defaults[name] is model:
+            self._defaults[name] = self.versions(name)[-1]
+
+    async def start(self, model: Model, source: Source, cause: str) -> None:
+        """Gives a listed version its workers, or raises LoadError."""
+        model.loading = True
+        _settle(model, source, result := await self._start(source, cause))
+        if isinstance(result, str):
+            raise LoadError(result)
+
+    async def stop(self, model: Model, reason: str) -> None:
+        """Returns once its requests are answered, and its workers have ended."""
+        instance, model.instance, model.failure = model.instance, None, reason
+        if instance:
+            started = time.monotonic()
+            await self._retire([instance])
+            logger.info(
+                "model %s %s: unloaded in %.1f s, as a client asked",
+                model.name,
+                model.version,
+                time.monotonic() - started,
+            )
+
+    def _new(self, source: Source) -> Model:
+        model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source)
+        model.metrics.queued = lambda: (
+            model.instance.runner.queued if model.instance and model in self.versions(model.name) else 0
+        )
+        return model
 
     def _list(self, name: str, sources: list[Source]) -> None:
         """Makes these the name's versions. A Model that stays is kept, as requests being read already hold it."""
-        metrics = self._metrics.of(name)
-        known = self._models.get(name, {})
-        ordered = sorted({source.version for source in sources}, key=version_order)
-        self._models[name] = versions = {v: known.get(v) or Model(name, v, metrics) for v in ordered}
-        self._defaults[name] = versions[next((s.version for s in sources if s.is_default), ordered[-1])]
-        metrics.queued = lambda: sum(model.instance.runner.queued for model in versions.values() if model.instance)
+        known, ordered = self._models.get(name, {}), sorted(sources, key=lambda own: version_order(own.version))
+        self._models[name] = versions = {own.version: known.get(own.version) or self._new(own) for own in ordered}
+        self._defaults[name] = versions[next((own for own in sources if own.is_default), ordered[-1]).version]
 
-    async def _load(self, name: str, sources: list[Source]) -> list[str]:
+    async def _load(self, name: str, sources: list[Source], cause: str) -> list[str]:
         """Returns the failures. A reload that fails changes nothing."""
         sources = list({source.version: source for source in sources}.values())
         async with self._locks[name]:
-            before = list(self._models.get(name, {}).values())
+            before = self.versions(name)
             old = [model.instance for model in before if model.instance]
             if not old:
                 self._list(name, sources)
                 for model in self._models[name].values():
                     model.loading = True
-            results = await asyncio.gather(*(self._start(source) for source in sources))
+            results = await asyncio.gather(*(self._start(source, cause) for source in sources))
             failures = [result for result in results if isinstance(result, str)]
             if failures and old:
                 await self._retire([result for result in results if isinstance(result, Instance)])
                 return failures
             self._list(name, sources)
             for source, result in zip(sources, results, strict=True):
-                model = self._models[name][source.version]
-                model.loading = False
-                model.instance, model.failure = (None, result) if isinstance(result, str) else (result, "")
+                _settle(self._models[name][source.version], source, result)
             for model in before:
-                if model.version not in self._models[name]:  # replaced by a newer version: its uploads go there
+                if model.version not in self._models[name]:  # replaced by another version: its uploads go there
                     model.instance = self._defaults[name].instance
+                    logger.info("model %s %s: unloaded, as the load left it out", name, model.version)
             await self._retire(old)
             return failures
 
-    async def _start(self, source: Source) -> Instance | str:
+    async def _start(self, source: Source, cause: str) -> Instance | ModelPlan | str:
         assert self._loader is not None
+        started = time.monotonic()
         try:
-            instance = await self._loader.load(source, self._metrics.of(source.name))
+            result = await self._loader.load(source, self._metrics.of(source.name, source.version))
         except LoadError as error:
             logger.error("model %s did not load: %s", show(source.name), error)
             return str(error)
-        self._instances.add(instance)
-        return instance
+        if isinstance(result, Instance):
+            self._instances.add(result)
+            logger.info(
+                "model %s %s: loaded in %.1f s, %s", source.name, source.version, time.monotonic() - started, cause
+            )
+        return result
 
     async def _unload(self, name: str) -> None:
         async with self._locks[name]:
-            models = self._models.pop(name, {}).values()
-            self._defaults.pop(name, None)
-            if self._required:
-                self._required.discard(name)
-            instances = [model.instance for model in models if model.instance]
-            for model in models:
-                model.instance, model.failure = None, "it was unloaded"
-            await self._retire(instances)
+            for model in (models := self.versions(name)):
+                self.remove(model)
+            await asyncio.gather(*(self.stop(model, "it was unloaded") for model in models))
 
     async def _retire(self, instances: list[Instance]) -> None:
         await asyncio.gather(*(instance.retire() for instance in instances))
         self._instances -= set(instances)
+
+
+def _settle(model: Model, source: Source, result: Instance | ModelPlan | str) -> None:
+    model.source, model.loading, model.is_parked = source, False, isinstance(result, ModelPlan)
+    if isinstance(result, Instance):
+        model.instance, model.plan, model.failure = result, result.plan, ""
+    elif isinstance(result, ModelPlan):
+        model.instance, model.plan, model.failure = None, result, NO_WORKERS
+    else:
+        model.instance, model.failure = None, result

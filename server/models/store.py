@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import is_model, peek
 from v2serve.archives.server_config import NamedModel
 from v2serve.archives.upload import CONFIG_PATH, MODELS_FOLDER
@@ -16,6 +17,11 @@ class Source:
     path: Path
     is_default: bool = False
     overrides: dict[str, int] = field(default_factory=dict)
+    workers: int | None = None
+    """It outranks every other setting."""
+    is_registered: bool = False
+    initial_workers: int | None = None
+    """Of a registered one, unless its archive says. As in TorchServe it has none if nothing says."""
 
 
 def version_order(version: str) -> list[tuple[int, str]]:
@@ -59,6 +65,35 @@ class Store:
         claimed = [(source.name, source.version) for source in sources]
         return [replace(s, name=s.path.stem) if claimed.count((s.name, s.version)) > 1 else s for s in sources]
 
+    def skipped(self, sources: list[Source]) -> list[str]:
+        """What `scan` passed over, each with the reason."""
+        root, used = self._root(), {path for source in sources for path in (source.path, *source.path.parents)}
+        used |= {self.config_file.parent} if self.config_file else set()
+        entries = [] if root in {source.path for source in sources} else _entries(root) if root.is_dir() else [root]
+        entries += [
+            inner
+            for own in entries
+            if own in used and own.is_dir() and not is_model(own) and own.name != Path(CONFIG_PATH).parts[0]
+            for inner in _entries(own)
+        ]
+        return [
+            f"{own.relative_to(root.parent)} ({_why_skipped(own)})"
+            for own in entries
+            if own not in used and own.name != "lost+found"
+        ]
+
+    def at(self, url: str, name: str) -> Source | None:
+        """`url` is a path inside the store."""
+        root = self._root()
+        try:
+            if "\0" in url or not (path := (root.parent if is_model(root) else root) / url).exists():
+                return None
+        except OSError:  # too long for a name
+            return None
+        if (is_model(root) and path != root) or not is_model(path) or peek(path)[0] is None:
+            raise ArchiveError(f"{url} is not a model archive, or its manifest is damaged")
+        return _source(path, name)
+
     def named(self, models: list[NamedModel]) -> list[Source]:
         root = self._root()
         folder = root.parent if root.is_file() else root
@@ -78,6 +113,12 @@ class Store:
         return self.path / MODELS_FOLDER if (self.path / MODELS_FOLDER).is_dir() else self.path
 
 
+def _why_skipped(path: Path) -> str:
+    if path.suffix == ".war":
+        return "workflows are not served"
+    return "it has no MAR-INF/MANIFEST.json" if path.is_dir() else "not a .mar or a .tar.gz"
+
+
 def _entries(folder: Path) -> list[Path]:
     try:
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
@@ -89,4 +130,4 @@ def _entries(folder: Path) -> list[Path]:
 
 def _source(path: Path, name: str | None = None) -> Source:
     own_name, version = peek(path)
-    return Source(name or own_name or path.name.removesuffix(".mar"), version, path)
+    return Source(name or own_name or re.sub(r"\.(mar|tar\.gz|tgz)$", "", path.name), version, path)

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import numpy as np
 
+from v2serve.common.tags import Tag
 from v2serve.envelopes.compression import too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
@@ -33,13 +34,24 @@ _MAX_UNREAD_MESSAGES = 256
 # What Python's objects for an unread message take.
 _BYTES_FOR_EACH_MESSAGE = 256
 _PLAIN_IN_MESSAGES = "".join(map(chr, range(32, 127))).replace("%", "")
-_OPENING = encode_headers(
-    [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
-)
+_OPENING = (
+    encode_headers(
+        [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
+    )
+    + b"\x10\x0cx-request-id%c%s"
+)  # a literal that is never indexed
 _SUCCESS = encode_headers([("grpc-status", "0")])
 
 Method = Callable[["Call"], Coroutine[Any, Any, bytes | None]]
 """Returns the last message, if there is one, or raises V2Error. It is cancelled if its caller leaves."""
+
+
+class GrpcError(V2Error):
+    """With one of gRPC's codes that V2 has no kind for."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(Kind.INTERNAL, message)
+        self.code = code
 
 
 class GrpcPort(Port):
@@ -47,7 +59,7 @@ class GrpcPort(Port):
         self, methods: Mapping[str, Method], limits: Callable[[], SizeLimits], two_way: Iterable[str] = ()
     ) -> None:
         """A `two_way` method's client may be idle for long, or far ahead of its answers, where its window holds it."""
-        super().__init__()
+        Port.__init__(self)
         self.two_way = {path.encode() for path in two_way}
         self.methods = {path.encode(): method for path, method in methods.items()}
         self.limits = limits
@@ -73,6 +85,7 @@ class Call(Stream):
         self._is_two_way = headers.get(b":path") in self._port.two_way
         self._is_draining = self._is_two_way and self._port.closing
         self.arrived_at = connection.last_read
+        self.tag = Tag(headers.get(b"x-request-id"))
         self._part = Body()
         self.limits = connection.port.limits()
         self._held = 0
@@ -80,7 +93,7 @@ class Call(Stream):
         self._expected: tuple[int, int] | None = None
         self._messages: deque[tuple[int, int, list[Buffer]]] = deque()
         self._arrival: asyncio.Future[None] | None = None
-        self._opening: bytes | None = _OPENING
+        self._has_opened = False
         self._task: asyncio.Task[None] | None = asyncio.create_task(self._run())
 
     @property
@@ -131,9 +144,10 @@ class Call(Stream):
         return message
 
     def send(self, message: bytes | None, trailers: bytes | None = None) -> None:
-        opening, self._opening = self._opening, None
+        opening = None if self._has_opened else _OPENING % (len(self.tag.id), self.tag.id.encode())
+        self._has_opened = True
         if message is None and opening and trailers:  # gRPC's form for a status alone
-            trailers, opening = _OPENING + trailers, None
+            trailers, opening = opening + trailers, None
         data = b"" if message is None else _PREFIX.pack(0, len(message)) + message
         self.connection.send(self, opening, data, trailers)
 
@@ -261,7 +275,7 @@ class Call(Stream):
         return self.send(last, _SUCCESS)
 
     def _fail(self, error: V2Error) -> None:
-        self._end_with(error.kind.grpc_code, error.message)
+        self._end_with(error.code if isinstance(error, GrpcError) else error.kind.grpc_code, error.message)
 
     def _end_with(self, code: int, message: str) -> None:
         self.on_close()

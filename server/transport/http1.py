@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from http import HTTPStatus
 from typing import Any
 
 import httptools
@@ -19,7 +18,6 @@ MAX_HEAD_BYTES = 64 << 10
 _MAX_UNREAD_BYTES = 1 << 20
 # A client that is refused early may not read until it has sent all. Its body is dropped for this long.
 _LINGER_SECONDS = 10
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 # Short, so that most of a large body is left to be read in place.
 _FIRST_READ = READ_BUFFER[: 32 << 10]
 # It may hold the start of the next request, which nothing counts until its turn.
@@ -224,12 +222,8 @@ class HttpConnection(Connection):
     async def _serve(self, request: HttpRequest) -> None:
         response = error_response(request.failure) if request.failure else await self.port.answer(request)
         last = not (request.keep_alive and request.complete) or self.port.closing or self.port.crowd.is_over_limit
-        head = b"%sContent-Length: %d\r\n%s%s\r\n" % (
-            _STATUS_LINES[response.status],
-            len(response.body),
-            response.headers,
-            b"Connection: close\r\n" if last else b"",
-        )
+        headers = b"Content-Length: %d\r\n%s" % (len(response.body), response.headers)
+        head = request.head(response.status, response.phrase, headers, last)
         self._open.popleft()
         if self.transport.is_closing():
             return

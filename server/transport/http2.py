@@ -35,9 +35,6 @@ _FIXED_SIZES = {_PRIORITY: 5, _RESET: 4, _PING: 8, _WINDOW_UPDATE: 4}
 
 _HEAD = struct.Struct(">IBI")  # length and type, flags, stream
 _SETTING = struct.Struct(">HI")
-_NOT_HTTP2 = (
-    b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port speaks gRPC. REST has a port of its own.\n"
-)
 
 Headers = dict[bytes, bytes]
 Run = NDArray[np.uint8]
@@ -238,7 +235,6 @@ class Http2Connection(Connection):
     def _greet(self, end: int) -> int:
         """Returns how many bytes it used."""
         if not PREFACE.startswith(READ_BUFFER[: min(end, len(PREFACE))]):
-            self.write([_NOT_HTTP2])
             self.transport.close()
             return end
         if end < len(PREFACE):

@@ -6,11 +6,13 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
+from v2serve.common.tags import Tag
 from v2serve.envelopes.compression import is_compressed, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
-from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.messages import Buffer, Reply
 
 from .bodies import Body
 from .connections import Connection
@@ -19,12 +21,13 @@ from .inflating import inflated_size, joined
 JSON_TYPE = b"Content-Type: application/json\r\n"
 TIMEOUT_HEADER = "X-Request-Timeout-Ms"
 _TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
 class HttpRequest:
     __slots__ = (
         *("method", "target", "fields", "headers", "keep_alive", "complete", "failure", "arrived_at", "connection"),
-        *("body", "takes_chunks", "is_answering", "_invite", "_declared", "_admit", "_waiter"),
+        *("body", "takes_chunks", "is_answering", "tag", "_invite", "_declared", "_admit", "_waiter"),
     )
 
     def __init__(
@@ -41,6 +44,7 @@ class HttpRequest:
         self.fields = fields
         """The headers as they came."""
         self.headers = {name.lower(): value for name, value in fields}
+        self.tag = Tag(self.headers.get(b"x-request-id"))
         self.keep_alive = keep_alive
         self.arrived_at = time.monotonic()
         self.connection = connection
@@ -89,19 +93,24 @@ class HttpRequest:
         hold(size)
         return [body], size
 
-    def send(self, piece: bytes, headers: bytes) -> None:
-        """Streams a part of a 200. The body of the response that is returned in the end is the last."""
+    def send(self, piece: bytes, headers: bytes, status: int = 200, phrase: str = "") -> None:
+        """Streams a part. The first decides the head, and the body of the response that is returned is the last."""
         head = b""
         if not self.is_answering:
             self.is_answering = True
             self.keep_alive &= not self.connection.port.closing
             framing = b"Transfer-Encoding: chunked\r\n" * self.takes_chunks
-            head = b"HTTP/1.1 200 OK\r\n%s%s%s\r\n" % (
-                framing,
-                headers,
-                b"" if self.keep_alive else b"Connection: close\r\n",
-            )
+            head = self.head(status, phrase, framing + headers, is_last=not self.keep_alive)
         self.connection.write((head + (as_chunk(piece) if self.takes_chunks else piece),))
+
+    def head(self, status: int, phrase: str, headers: bytes, is_last: bool) -> bytes:
+        line = _STATUS_LINES.get(status) if not phrase else None
+        return b"%s%sx-request-id: %s\r\n%s\r\n" % (
+            line or f"HTTP/1.1 {status} {phrase}\r\n".encode("latin-1", "replace"),
+            headers,
+            self.tag.id.encode(),
+            b"Connection: close\r\n" if is_last else b"",
+        )
 
     @property
     def unread(self) -> int:
@@ -152,6 +161,7 @@ class HttpResponse:
     body: bytes
     headers: bytes = JSON_TYPE
     """Whole lines, none of them from a client's text."""
+    phrase: str = ""
 
 
 def as_chunk(piece: bytes) -> bytes:
@@ -162,6 +172,8 @@ def json_response(document: Any, status: int = 200) -> HttpResponse:
     return HttpResponse(status, json.dumps(document).encode())
 
 
-def error_response(error: V2Error, body: bytes | None = None) -> HttpResponse:
+def error_response(error: V2Error, refusal: Reply | None = None) -> HttpResponse:
+    """`refusal` is the error in the form of another API than V2."""
+    refusal = refusal or Reply.of_error(error)
     retry = b"Retry-After: 1\r\n" if error.kind is Kind.UNAVAILABLE else b""
-    return HttpResponse(error.kind.http, body or error.body(), JSON_TYPE + retry)
+    return HttpResponse(refusal.status, refusal.body, JSON_TYPE + retry)

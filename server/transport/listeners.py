@@ -1,16 +1,19 @@
-"""The three ports."""
+"""The server's ports."""
 
 import asyncio
 import errno
+import logging
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from v2serve.server.options import StartError
 
 from .connections import BACKLOG, Port
 from .crowd import Crowd
+
+logger = logging.getLogger("v2serve")
 
 # These follow the drain, and all must fit in the 30 s that a pod has after SIGTERM.
 _WRITE_SECONDS = 1
@@ -18,24 +21,26 @@ _READ_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Addresses:
+class Address:
     host: str
-    http: int
-    grpc: int
-    metrics: int
+    port: int
+    is_needed: bool = True
+    """If not, the server starts without it where it is taken."""
 
-    def with_port(self, port: int) -> str:
-        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class Listeners:
-    def __init__(self, wanted: Addresses, http: Port, grpc: Port, metrics: Port, max_connections: int) -> None:
-        """Takes the ports first, so that a taken one is reported before any model is loaded."""
-        self._sockets = {role: _bind(wanted, role) for role in ("http", "grpc", "metrics")}
-        self.addresses = Addresses(wanted.host, *(sock.getsockname()[1] for sock in self._sockets.values()))
-        self._inference = {"http": http, "grpc": grpc}
-        self._ports = {**self._inference, "metrics": metrics}
-        http.crowd = grpc.crowd = metrics.crowd = Crowd(max_connections)
+    def __init__(self, wanted: dict[str, Address], port_for: Callable[[str], Port], max_connections: int) -> None:
+        """`wanted` is by role. It takes the ports first, so that a taken one is reported before any model is loaded."""
+        self._sockets = {role: sock for role, address in wanted.items() if (sock := _bind(address, role))}
+        self.addresses = {role: replace(wanted[role], port=own.getsockname()[1]) for role, own in self._sockets.items()}
+        self._ports = {role: port_for(role) for role in self._sockets}
+        self._inference = [port for role, port in self._ports.items() if role != "metrics"]
+        crowd = Crowd(max_connections)
+        for port in self._ports.values():
+            port.crowd = crowd
 
     async def start(self) -> None:
         for role, port in self._ports.items():
@@ -46,13 +51,13 @@ class Listeners:
         give_up = time.monotonic() + seconds
         self._ports["http"].closing = True
         await asyncio.sleep(delay)
-        await asyncio.gather(*(port.stop_accepting() for port in self._inference.values()))
+        await asyncio.gather(*(port.stop_accepting() for port in self._inference))
         await self._wait_while(lambda port: port.busy, give_up - time.monotonic())
 
     async def close(self) -> None:
         """Lets the last replies be written, and read."""
         await self._wait_while(lambda port: port.busy, _WRITE_SECONDS)
-        for port in self._inference.values():
+        for port in self._inference:
             port.hang_up()
         await self._wait_while(lambda port: bool(port.connections), _READ_SECONDS)
         for port in self._ports.values():
@@ -60,16 +65,20 @@ class Listeners:
 
     async def _wait_while(self, condition: Callable[[Port], bool], seconds: float) -> None:
         give_up = time.monotonic() + seconds
-        while any(map(condition, self._inference.values())) and time.monotonic() < give_up:
+        while any(map(condition, self._inference)) and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
 
 
-def _bind(addresses: Addresses, role: str) -> socket.socket:
-    port = getattr(addresses, role)
+def _bind(address: Address, role: str) -> socket.socket | None:
     try:
-        family = socket.AF_INET6 if ":" in addresses.host else socket.AF_INET
-        return socket.create_server((addresses.host, port), family=family, backlog=BACKLOG)
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        return socket.create_server((address.host, address.port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError) as error:
+        if not address.is_needed:
+            logger.warning("serving without the %s port, %s: %s", role, address, error)
+            return None
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartError(f"port {port} is taken on {addresses.host}: choose another with --{role}-port") from None
-        raise StartError(f"cannot listen on {addresses.with_port(port)}: {error}") from None
+            raise StartError(
+                f"port {address.port} is taken on {address.host}: choose another with --{role}-port"
+            ) from None
+        raise StartError(f"cannot listen on {address}: {error}") from None

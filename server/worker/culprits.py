@@ -22,6 +22,7 @@ _TRACING_HEADERS = (
     "traceparent",
     "tracestate",
     "date",
+    "baggage",
 )
 
 Known = dict[bytes | int, float]

@@ -5,17 +5,19 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
+
 from v2serve.common.shared_memory import Reader
 from v2serve.envelopes.codecs import codec_named
-from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.envelopes.envelope import EnvelopeStages, own_id
 from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.limits import active_limits
-from v2serve.envelopes.messages import Exchange
+from v2serve.envelopes.messages import Exchange, Head
 
 from .channel import Channel
 from .culprits import Culprits, digest_without_id, exact_digest, known_culprit
-from .messages import CANCELLED, Cancel, Chunk, Credit, Digests, Done, Message, Pause, Refuse, Released, Submit
-from .report import Report
+from .messages import CANCELLED, Cancel, Chunk, Credit, Digests, Done, Message, Pause, Refuse, Released, Submit, Threads
+from .report import Report, recorded
 
 # Between two stages it looks for cancellations, if this long has passed since it last did.
 _LISTEN_SECONDS = 0.002
@@ -82,6 +84,7 @@ class Desk:
         self._heard_at = 0.0
         self._culprits = Culprits()
         active_limits.set(envelope.limits)
+        envelope.send_chunks_by(self._send_at_once)
 
     def serve(self) -> None:
         """Until the front goes. Each stage is a call of its own, so that no view of a body outlives its request."""
@@ -121,6 +124,8 @@ class Desk:
                 self._pause(self._held[message.id], message.paused)
             elif type(message) is Refuse:
                 self._culprits = Culprits(*message)
+            elif type(message) is Threads:
+                torch.set_num_threads(message.each)
 
     def _listen_if_due(self) -> None:
         if time.perf_counter() - self._heard_at > _LISTEN_SECONDS:
@@ -153,7 +158,7 @@ class Desk:
         try:
             while job.streams and job.chunks.ready:
                 if body := self._envelope.encode_chunk(held, job.chunks.ready.popleft()):
-                    self._outbox.append(Chunk(held.id, (body,)))
+                    self._outbox.append(Chunk(held.id, 200, None, own_id(held), (body,)))
         except HANDLER_FAULTS as error:
             job.error, job.chunks.has_failed = error, True
         if job.chunks.has_failed:
@@ -163,6 +168,13 @@ class Desk:
                 self._ended.append(held)
         elif held.on_trial and not job.streams:
             self._outbox.append(Chunk(held.id))
+
+    def _send_at_once(self, held: Any, chunk: bytes, status: int, head: Head) -> bool:
+        """From within a stock handler's call. Returns whether the caller is still there."""
+        self._listen_if_due()
+        if held.id in self._held and (chunk or held.on_trial):
+            self._front.send([Chunk(held.id, status, head, "", (chunk,))])
+        return held.id in self._held
 
     def _cancel(self, number: int) -> None:
         if submit := self._arrived.pop(number, None):
@@ -182,11 +194,11 @@ class Desk:
         while arrived and now - started < _LISTEN_SECONDS:
             submit = arrived.pop(next(iter(arrived)))
             self._held[submit.id] = held = Held(0, submit.headers, submit.codec)
-            held.id, held.size, held.on_trial, held.arrived_at = (
-                submit.id,
-                submit.size,
-                submit.on_trial,
+            held.id, held.size, held.on_trial = submit.id, submit.size, submit.on_trial
+            held.arrived_at, held.request_id, held.is_id_given = (
                 submit.arrived_at,
+                submit.request_id,
+                submit.is_id_given,
             )
             self._decode(held, submit)
             (self._decoded if held.reply is None else self._ended).append(held)
@@ -224,7 +236,9 @@ class Desk:
                 finished.append(held)
                 now = time.perf_counter()
         for held, reply in zip(finished, self._envelope.encode(finished), strict=True):
-            done = Done(held.id, reply.status, reply.json_length, (reply.body,))
+            done = Done(
+                held.id, reply.status, reply.json_length, reply.head, reply.is_refusal, own_id(held), (reply.body,)
+            )
             # Each large one is a frame of its own, so that the front never has to hold a window's worth.
             self._front.send([done]) if len(reply.body) > _MAX_GATHERED_BYTES else self._outbox.append(done)
         self._report.stats.add_time("finish", now - started)
@@ -232,8 +246,8 @@ class Desk:
 
     def _tell(self, asks: bool = True) -> None:
         outbox, self._outbox = self._outbox, []
-        if outbox or self._report.is_due or (self._report.stats.forwards and not self._held):
-            outbox.append(self._report.take())
+        if outbox or self._report.is_due or ((self._report.stats.forwards or recorded) and not self._held):
+            outbox.append(self._report.take(with_metrics=asks))
         if self._slots and (released := self._slots.done_with()):
             outbox.append(Released(released))
         if asks and (not self._is_taking_in or self._work.runs_elsewhere) and (credit := self._credit()) != self._asked:

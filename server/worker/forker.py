@@ -31,13 +31,13 @@ def main(control_descriptor: str, described: str) -> None:
     if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe
         with suppress(Exception):  # each worker will meet the same error, and report it
             importlib.import_module(_WORKER_MODULE)
-            importlib.import_module(ENTRY_MODULE).handle.preload(Path(shape.folder), on_cpu=None in shape.gpu_ids)
+            importlib.import_module(ENTRY_MODULE).handle.preload(Path(shape.folder), shape.on_cpu)
     gc.freeze()  # a collection would write to every object, and so copy the shared pages
     if order := fork_on_demand(socket.socket(fileno=int(control_descriptor))):
-        index, (front, *others) = order
+        gpu_id, (front, *others) = order
         channel = Channel(socket.socket(fileno=front))
         try:
-            worker = importlib.import_module(_WORKER_MODULE).Worker(shape, index)
+            worker = importlib.import_module(_WORKER_MODULE).Worker(shape, gpu_id)
         except Exception as error:
             traceback.print_exc()  # first, as the front ends a worker that has failed
             channel.send([NotLoaded(str(error))])

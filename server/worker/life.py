@@ -20,6 +20,7 @@ from v2serve.handlers.stages import Stages
 from .channel import Channel
 from .desk import Desk, Work
 from .feeder import RunnersSteps
+from .handler_metrics import HandlerMetrics
 from .link import Link
 from .messages import Ready
 from .orders import Shape, fork_on_demand
@@ -30,11 +31,11 @@ logger = logging.getLogger("v2serve")
 
 
 class Worker:
-    def __init__(self, shape: Shape, index: int) -> None:
+    def __init__(self, shape: Shape, gpu_id: int | None) -> None:
         # The tokenizer's threads would not survive a fork, and handing a text to its only one is pure cost.
         if shape.feeders or os.environ.get("RAYON_NUM_THREADS") == "1":
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        context = make_context(Path(shape.folder), shape.gpu_ids[index], shape.window)
+        context = make_context(Path(shape.folder), gpu_id, shape.window, HandlerMetrics(shape.metrics_config))
         entry = importlib.import_module(ENTRY_MODULE).handle
         entry(None, context)
         self._shape = shape

@@ -6,13 +6,15 @@ Each message about a request names it by an id that is never used again. One wit
 import marshal
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.messages import Buffer, Head
 
 CANCELLED = 499
+Recorded = tuple[str, str, dict[str, str], float]
+"""A value of a handler's metric: its kind, name, labels and value."""
 _LENGTHS = struct.Struct("<IQ")
 
 
@@ -28,6 +30,8 @@ class Submit(NamedTuple):
     """A worker was lost while it held this, so it now runs alone."""
     arrived_at: float = 0.0
     """On the monotonic clock, which all processes share."""
+    request_id: str = ""
+    is_id_given: bool = False
     body: Sequence[Buffer] = ()
 
 
@@ -60,6 +64,12 @@ class Pause(NamedTuple):
     paused: bool
 
 
+class Threads(NamedTuple):
+    """A worker's share of the cores, now that its model has another number of them."""
+
+    each: int
+
+
 class Ready(NamedTuple):
     """A worker's first message: the fields of its `ModelInfo`."""
 
@@ -82,6 +92,9 @@ class Chunk(NamedTuple):
     """The next part of a reply. An empty one only says that a request on trial has got so far."""
 
     id: int
+    status: int = 200
+    head: Head | None = None
+    request_id: str = ""
     body: Sequence[Buffer] = ()
 
 
@@ -89,6 +102,9 @@ class Done(NamedTuple):
     id: int
     status: int
     json_length: int | None = None
+    head: Head | None = None
+    is_refusal: bool = False
+    request_id: str = ""
     body: Sequence[Buffer] = ()
 
 
@@ -105,6 +121,7 @@ class Stats(NamedTuple):
     forwards: list[tuple[int, int, int, int]]
     first_chunks: Sequence[float] = ()
     later_chunks: Sequence[float] = ()
+    recorded: Sequence[Recorded] = ()
 
 
 class Parcel(NamedTuple):
@@ -120,26 +137,11 @@ class Parcel(NamedTuple):
     body: Sequence[Buffer] = ()
 
 
-Message = (
-    Submit | Chunk | Pause | Cancel | Ready | NotLoaded | Credit | Done | Released | Stats | Parcel | Digests | Refuse
-)
-_KINDS: tuple[Any, ...] = (
-    Submit,
-    Done,
-    Parcel,
-    Chunk,
-    Pause,
-    Cancel,
-    Ready,
-    NotLoaded,
-    Credit,
-    Released,
-    Stats,
-    Digests,
-    Refuse,
-)
+_WithBody = Submit | Done | Parcel | Chunk
+Message = _WithBody | Pause | Cancel | Ready | NotLoaded | Credit | Released | Stats | Digests | Refuse | Threads
+_KINDS: tuple[Any, ...] = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
-_WITH_BODIES = 4
+_WITH_BODIES = len(get_args(_WithBody))
 
 
 def frame(messages: Sequence[Message]) -> list[Buffer]:

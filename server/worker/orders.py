@@ -1,5 +1,6 @@
 """How the front has a process forked: a worker from its model's forker, or a feeder from its loaded worker."""
 
+import json
 import os
 import signal
 import socket
@@ -20,23 +21,24 @@ class Shape:
     """What a model's workers are told when their forker starts."""
 
     folder: str
-    gpu_ids: list[int | None]
+    on_cpu: bool
     window: int
     window_bytes: int
     delay_ms: int
     feeders: int
+    metrics_config: str | None
 
 
-def order_fork(control: socket.socket, index: int, descriptors: Sequence[int]) -> socket.socket:
+def order_fork(control: socket.socket, gpu_id: int | None, descriptors: Sequence[int]) -> socket.socket:
     """Returns the socket of the report: a line with the new process's id, and later one with its exit status."""
     ours, theirs = socket.socketpair()
     with theirs:
-        socket.send_fds(control, [str(index).encode().ljust(_ORDER_BYTES)], [theirs.fileno(), *descriptors])
+        socket.send_fds(control, [json.dumps(gpu_id).encode().ljust(_ORDER_BYTES)], [theirs.fileno(), *descriptors])
     return ours
 
 
-def fork_on_demand(control: socket.socket) -> tuple[int, list[int]] | None:
-    """Returns in each new process, with its number and descriptors; and here, with None, once the front has gone."""
+def fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | None:
+    """Returns in each new process, with its GPU and descriptors; and here, with None, once the front has gone."""
     reports: dict[int, int] = {}
     woken, waker = socket.socketpair()
     waker.setblocking(False)
@@ -65,7 +67,7 @@ def fork_on_demand(control: socket.socket) -> tuple[int, list[int]] | None:
                 os.close(descriptor)
             for descriptor in passed:
                 os.set_inheritable(descriptor, False)
-            return int(order), passed
+            return json.loads(order), passed
         for descriptor in passed:
             os.close(descriptor)
         with suppress(OSError):

@@ -1,13 +1,17 @@
 """What a process tells the front of its work."""
 
+import os
 import time
 
 from v2serve.envelopes.stats import WindowStats, active_stats
 
-from .messages import Message, Stats
+from .messages import Message, Recorded, Stats
 
 # The front takes a process that holds work for hung once it has been silent for this and the model's responseTimeout.
 BEAT_SECONDS = 0.1
+# The values of a handler's metrics since the last report.
+recorded: list[Recorded] = []
+os.register_at_fork(after_in_child=recorded.clear)
 
 
 class Report:
@@ -20,9 +24,12 @@ class Report:
     def is_due(self) -> bool:
         return time.monotonic() - self._sent_at >= BEAT_SECONDS
 
-    def take(self) -> Message:
+    def take(self, with_metrics: bool = True) -> Message:
+        """Not `with_metrics` in the middle of a call: if that fails it is run, and counted, again."""
+        values = recorded[:] if with_metrics else []
+        del recorded[: len(values)]
         stats, self._sent_at = self.stats, time.monotonic()
-        message = Stats(stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks)
+        message = Stats(stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks, values)
         stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks = {}, [], [], []
         return message
 

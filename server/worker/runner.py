@@ -4,6 +4,8 @@ import socket
 import time
 from contextlib import suppress
 
+import torch
+
 from v2serve.batching.job import Job
 from v2serve.batching.scatter import assemble
 from v2serve.batching.steps import StepLoop
@@ -15,7 +17,7 @@ from v2serve.envelopes.messages import Request
 from .channel import Channel, let_the_device_work, readable
 from .feeder import cannot_cross
 from .link import Link
-from .messages import Cancel, Parcel, Pause
+from .messages import Cancel, Parcel, Pause, Threads
 from .report import BEAT_SECONDS, Report
 
 _MAX_STEPS_AHEAD = 1
@@ -66,7 +68,9 @@ class Runner:
         seconds = min(self._patience(), BEAT_SECONDS) if is_busy else BEAT_SECONDS
         ready = readable([self._front, *(link.channel for link in self._links)], seconds, self._door)
         if self._front.connection.fileno() in ready:
-            self._front.receive(wait=False)  # it says nothing, but for its end
+            for message in self._front.receive(wait=False):
+                if type(message) is Threads:
+                    torch.set_num_threads(message.each)
         for link in [link for link in self._links if link.channel.connection.fileno() in ready]:
             self._hear(link)
         if self._door.fileno() in ready:

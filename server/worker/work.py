@@ -107,6 +107,8 @@ class WholeWindows:
         """Fills the context as TorchServe does. The envelope then needs the names in lower case."""
         context = self._envelope.context
         context.request_processor = [RequestProcessor(held.headers) for held in window]
-        context.request_ids = context.metrics.request_ids = {index: str(uuid.uuid4()) for index in range(len(window))}
+        # A handler may keep state by these, so they are never of a client's choosing.
+        ids = [str(uuid.uuid4()) if held.is_id_given else held.request_id for held in window]
+        context.request_ids = context.metrics.request_ids = dict(enumerate(ids))
         for index, held in enumerate(window):
             held.index, held.headers = index, {name.lower(): value for name, value in held.headers.items()}

@@ -56,7 +56,7 @@ def test_the_readmes_first_screen(store):
 
 
 def test_make_run_torchserve(java, store, tmp_path):
-    http, _ = write_torchserve_config(tmp_path / "config.properties")
+    http, *_ = write_torchserve_config(tmp_path / "config.properties")
     with make("make run-torchserve", STORE=store, TS_CONFIG=tmp_path / "config.properties") as server:
         server.http, server.patience = http, 0
         request = body(tensor("text", ["A fine film.", "Dull."]))

@@ -490,12 +490,3 @@ def test_grpcio_as_the_client(echo, compression):
         asyncio.run_coroutine_threadsafe(echo.grpc_port.stop_accepting(), echo.loop).result()
         assert slow.result() == b"slow"
         wait_until(lambda: not echo.grpc_port.connections, 5)  # told to go, it goes by itself
-
-
-def test_each_port_tells_the_other_protocols_client_so(echo):
-    with connect(echo.grpc) as (connection, replies):
-        connection.sendall(post(b"{}"))
-        assert b"This port speaks gRPC" in replies.read()
-    with connect(echo.http) as (connection, replies):
-        connection.sendall(http2.PREFACE)
-        assert read_reply(replies)[0] == 400

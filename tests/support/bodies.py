@@ -21,6 +21,15 @@ def body(*inputs, id=None, outputs=(), **parameters):
     return {"id": id, "inputs": list(inputs), "parameters": parameters, "outputs": [{"name": name} for name in outputs]}
 
 
+def multipart(*parts):
+    """Each part is a name, its bytes and, if it is a file, its type. Returns the body and its headers."""
+    lines = []
+    for name, data, *kind in parts:
+        file = f'; filename="f"\r\nContent-Type: {kind[0]}' if kind else ""
+        lines.append(f'--XbX\r\nContent-Disposition: form-data; name="{name}"{file}\r\n\r\n'.encode() + data + b"\r\n")
+    return b"".join([*lines, b"--XbX--\r\n"]), {"Content-Type": "multipart/form-data; boundary=XbX"}
+
+
 def pack_bytes(elements):
     return b"".join(struct.pack("<I", len(element)) + element for element in elements)
 
@@ -30,6 +39,7 @@ class Answer:
     status: int
     headers: dict
     body: bytes
+    phrase: str = ""
 
     @property
     def json(self):

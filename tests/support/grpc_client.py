@@ -4,7 +4,7 @@ import struct
 
 import grpc
 
-from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, message_class
+from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, TORCHSERVE_PACKAGE, TORCHSERVE_SERVICE, message_class
 
 
 def message(body, compressed=False):
@@ -24,3 +24,16 @@ def failure(server, method, **fields):
     except grpc.RpcError as error:
         return error.code().name, error.details()
     raise AssertionError(f"it was answered: {reply}")
+
+
+def call_torchserve(server, method, metadata=(), **fields):
+    """The text or bytes of each reply, and then the status if that is not OK."""
+    request = message_class("PredictionsRequest", TORCHSERVE_PACKAGE)(**fields).SerializeToString()
+    read, replies = message_class("PredictionResponse", TORCHSERVE_PACKAGE).FromString, []
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc}") as channel:
+        try:
+            for reply in channel.unary_stream(f"/{TORCHSERVE_SERVICE}/{method}")(request, 60, metadata):
+                replies.append(read(reply).prediction)
+        except grpc.RpcError as error:
+            replies.append(error.code().name)
+    return replies

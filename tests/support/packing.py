@@ -1,8 +1,11 @@
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import yaml
+from model_archiver import ModelArchiver, ModelArchiverConfig
 
 from support import MODELS
 from v2serve.archives import writer
@@ -34,3 +37,17 @@ def pack_by_command(store, name, *arguments, settings=None):
         arguments += ("--config", config)
     done = v2serve("pack", name, "--model-store", store, *arguments)
     assert done.returncode == 0, done.stderr
+
+
+def archive_for_torchserve(store, name, handler, settings=None, version="1.0", file=None, **options):
+    """As torch-model-archiver makes it."""
+    store.mkdir(exist_ok=True)
+    if settings:
+        (config := store.parent / f"{name}.yaml").write_text(yaml.safe_dump(settings))
+        options["config_file"] = str(config)
+    with tempfile.TemporaryDirectory() as folder:
+        ModelArchiver.generate_model_archive(
+            ModelArchiverConfig(name, str(MODELS / "stock" / handler), version, export_path=folder, **options)
+        )
+        (made,) = Path(folder).iterdir()
+        return Path(shutil.move(made, store / (file or made.name)))

@@ -113,9 +113,15 @@ class Process:
         try:
             connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
             reply = connection.getresponse()
-            return Answer(reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read())
+            return Answer(
+                reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read(), reply.reason
+            )
         finally:
             connection.close()
+
+    def samples(self):
+        text = self.request("GET", "/metrics", port=self.metrics).body.decode()
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def get(self, path):
         return self.request("GET", path)
@@ -147,9 +153,7 @@ class Server(Process):
         return {row["name"]: row for row in self.request("POST", "/v2/repository/index").json}
 
     def metric(self, name, **labels):
-        text = self.request("GET", "/metrics", port=self.metrics).body.decode()
-        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-        found = [s.value for s in samples if s.name == f"v2serve_{name}" and labels.items() <= s.labels.items()]
+        found = [s.value for s in self.samples() if s.name == f"v2serve_{name}" and labels.items() <= s.labels.items()]
         assert found, f"no metric {name} {labels}"
         return sum(found)
 
@@ -166,15 +170,27 @@ class Server(Process):
         return results
 
 
+class InPlaceOfTorchServe(Process):
+    """`v2serve start` with the flags and the config.properties that `PlainTorchServe` has."""
+
+    def __init__(self, store, **properties):
+        config = store.parent / "ours.properties"
+        self.http, self.management, self.metrics, self.grpc = write_torchserve_config(config, **properties)
+        super().__init__([V2SERVE, "start", "--ncs", "--ts-config", config, "--model-store", store, "--drain-delay", 0])
+
+    def wait_until_loaded(self):
+        self.wait_for(lambda: "Metrics  http" in self.log)
+
+
 class PlainTorchServe(Process):
     """Stock TorchServe with the top-level config.properties, but for its ports."""
 
     patience = 0  # its launcher leaves Java running
 
-    def __init__(self, store, python=sys.executable, env=None, snapshots=False, **properties):
+    def __init__(self, store, python=sys.executable, env=None, snapshots=False, wait_for=None, **properties):
         self._scratch = scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         config = Path(scratch.name, "config.properties")
-        self.http, self.management = write_torchserve_config(config, **properties)
+        self.http, self.management, self.metrics, self.grpc = write_torchserve_config(config, **properties)
         command = [
             python,
             "-m",
@@ -188,8 +204,11 @@ class PlainTorchServe(Process):
         ]
         environment = {**os.environ, "TEMP": scratch.name, "TMPDIR": scratch.name, **(env or {})}
         super().__init__([*command, "--log-config", ROOT / "server/log4j2.xml"], cwd=scratch.name, env=environment)
-        for archive in store.glob("*.mar"):
-            self.wait_for(lambda name=archive.stem: "READY" in [worker["status"] for worker in self.workers(name)])
+        for name in [archive.stem for archive in store.glob("*.mar")] if wait_for is None else wait_for:
+            self.wait_until_serving(name)
+
+    def wait_until_serving(self, name):
+        self.wait_for(lambda: "READY" in [worker["status"] for worker in self.workers(name)])
 
     def __exit__(self, *error):
         super().__exit__()
@@ -201,7 +220,7 @@ class PlainTorchServe(Process):
 
 
 def write_torchserve_config(path, **properties):
-    """The top-level config.properties on free ports. Returns the inference and management ports."""
+    """The top-level config.properties on free ports. Returns those for inference, management, metrics and gRPC."""
     ports = free_ports(5)
     places = {
         f"{api}_address": f"http://127.0.0.1:{port}"
@@ -209,4 +228,4 @@ def write_torchserve_config(path, **properties):
     }
     places |= {"grpc_inference_port": str(ports[3]), "grpc_management_port": str(ports[4])}
     path.write_text(format_properties(read_properties(ROOT / "config.properties") | places | properties))
-    return ports[:2]
+    return ports[:4]

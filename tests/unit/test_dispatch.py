@@ -47,7 +47,7 @@ class Played(Taker):
             self.up.append(Done(message.id, CANCELLED))
 
     def answer(self, number):
-        self.up.append(Done(number, 200, None, self.open.pop(number)))
+        self.up.append(Done(number, 200, body=self.open.pop(number)))
 
     def ask(self, room, size=100):
         self.up.append(Credit(self.seen, room - len(self.open), size))
@@ -196,7 +196,7 @@ def test_under_any_order_of_events_each_caller_gets_one_answer_and_its_own(dispa
             workers[workers.index(worker)] = Played(dispatcher, worker.worker)
         elif event < 0.31:  # for a request that is answered, queued, another's or yet to come
             number = chance.choice([n for n in range(step + 5) if n not in worker.held])
-            for stray in (Done(number, 200, None, [b"stray"]), Released([7]), Cancel(number), Stats({}, [])):
+            for stray in (Done(number, 200, body=[b"stray"]), Released([7]), Cancel(number), Stats({}, [])):
                 dispatcher.hear(worker, stray)
         elif event < 0.45:
             worker.ask(chance.randint(1, 4))
@@ -224,7 +224,7 @@ def test_under_any_order_of_events_each_caller_gets_one_answer_and_its_own(dispa
 
 @given(st.lists(st.lists(st.binary(max_size=40), max_size=3), max_size=5), st.integers(1, 200))
 def test_messages_come_out_whole_however_the_bytes_are_cut(frames, step):
-    sent = [[Cancel(1), *(Done(n, 200, None, (body[:3], body[3:])) for n, body in enumerate(own))] for own in frames]
+    sent = [[Cancel(1), *(Done(n, 200, body=(body[:3], body[3:])) for n, body in enumerate(own))] for own in frames]
     wire, reader = b"".join(piece for own in sent for piece in frame(own)), FrameReader()
     read = [message for start in range(0, len(wire), step) for message in reader.feed(wire[start : start + step])]
 

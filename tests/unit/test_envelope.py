@@ -165,7 +165,7 @@ def test_a_function_that_raises_fails_only_the_cause(caplog):
     assert answers[2].error == "no twos"
     assert "secret" not in answers[5].error
     assert "/secret/path" in caplog.text
-    assert "'id\\n5'" in caplog.text
+    assert "'id%0A5'" in caplog.text
 
 
 def test_the_context_lines_up_with_the_requests_that_the_handler_sees():

@@ -6,6 +6,8 @@ import sys
 import zipfile
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support import ROOT
 from support.packing import pack
@@ -14,10 +16,12 @@ from v2serve.archives.properties import format_properties, read_properties
 from v2serve.archives.reader import unpack
 from v2serve.archives.server_config import NamedModel, ServerConfig, read_server_config
 from v2serve.archives.upload import list_in_config
+from v2serve.server.addresses import choose_addresses
 from v2serve.server.engines.java import BUFFER_FLAGS
 from v2serve.server.models.machine import Machine
 from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Source, Store
+from v2serve.server.options import Options, StartError
 
 GB = 1 << 30
 
@@ -30,6 +34,43 @@ def test_javas_syntax(tmp_path):
     properties["#"] = " two\nlines 🐈"
     (tmp_path / "p").write_text(format_properties(properties))
     assert read_properties(tmp_path / "p") == properties
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+@settings(max_examples=40)
+@given(st.text("aé ßñx", max_size=12).map(str.strip), st.sampled_from([0, 1, 2000]))
+def test_properties_in_each_encoding_that_editors_save(tmp_path, encoding, value, lines):
+    (tmp_path / "p").write_bytes(("# plain\r\n" * lines + f"key={value}\r\n").encode(encoding))
+    assert read_properties(tmp_path / "p") == {"key": value}
+
+
+@given(st.dictionaries(st.text("a:\\ =#é", min_size=1), st.text("a:\\ =#é\n")))
+def test_properties_are_read_as_they_were_written(tmp_path, properties):
+    (tmp_path / "p").write_text(format_properties(properties), encoding="ascii")
+    assert read_properties(tmp_path / "p") == properties
+
+
+def test_variables_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("PORT", "9000")
+    monkeypatch.setenv("WHERE", "a\\1")
+    read = config(tmp_path, "inference_address=http://127.0.0.1:$$PORT$$\nmodel_store=$$WHERE$$/$$PORT$$")
+    assert (read.ports, str(read.model_store)) == ({"http": 9000}, "a\\1/9000")
+
+
+@pytest.mark.parametrize(
+    ("line", "role"),
+    [("metrics_address=unix:/tmp/m", "metrics"), ("grpc_inference_port=x", "grpc"), ("inference_address=h", "http")],
+)
+def test_an_address_that_cannot_be_used_matters_only_if_no_flag_replaces_it(tmp_path, line, role):
+    with pytest.raises(StartError, match=f"{line.partition('=')[0]}.*--{role}-port"):
+        choose_addresses(Options(), config(tmp_path, line))
+    assert choose_addresses(Options(**{f"{role}_port": 5}), config(tmp_path, line))[0][role].port == 5
+
+
+def test_torchserves_default_ports_are_served(tmp_path):
+    addresses, management = choose_addresses(Options(), ServerConfig())
+    assert sorted(own.port for own in addresses.values()) == [7070, 8080, 8081, 8082]
+    assert "grpc" in management.roles
 
 
 def config(tmp_path, text):
@@ -52,7 +93,7 @@ def test_load_models_and_the_environment(tmp_path, monkeypatch):
         "model_snapshot={",
         "model_snapshot=[]",
         'models={"a": {"1": {"batchSize": "x"}}}',
-        "inference_address=https://h:1",
+        "job_queue_size=$$NO_SUCH_VARIABLE$$",
     ],
 )
 def test_a_bad_value_names_its_key(tmp_path, line):
@@ -62,7 +103,8 @@ def test_a_bad_value_names_its_key(tmp_path, line):
 
 def test_the_top_level_config():
     read = read_server_config(ROOT / "config.properties")
-    assert (read.host, read.ports) == ("127.0.0.1", {"http": 8080, "grpc": 7070, "metrics": 8082})
+    assert set(read.hosts.values()) == {"127.0.0.1"}
+    assert read.ports == {"http": 8080, "management": 8081, "grpc": 7070, "metrics": 8082}
 
 
 def test_the_top_level_config_gives_java_the_engines_flags():
@@ -71,7 +113,7 @@ def test_the_top_level_config_gives_java_the_engines_flags():
 
 def test_kserves_sample_config_has_its_places_ignored(shared):
     read = read_server_config(shared / "samples/kserve_config.properties", with_places=False)
-    assert (read.host, read.ports, read.model_store, read.counts) == (None, {}, None, {"job_queue_size": 10})
+    assert (read.hosts, read.ports, read.model_store, read.counts) == ({}, {}, None, {"job_queue_size": 10})
     assert [(m.name, m.file, m.overrides["batchSize"]) for m in read.named] == [("mnist", "mnist.mar", 2)]
     assert "inference_address" in read.ignored
 
@@ -212,6 +254,7 @@ def test_the_committed_descriptor_is_the_proto_files(tmp_path):
         "-Ienvelopes/codecs",
         f"--descriptor_set_out={tmp_path}/d",
         "inference.proto",
+        "torchserve.proto",
     ]
     subprocess.run(command, cwd=ROOT, check=True)
     assert (tmp_path / "d").read_bytes() == (ROOT / "envelopes/codecs/inference.desc").read_bytes()

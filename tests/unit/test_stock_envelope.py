@@ -1,3 +1,7 @@
+import json
+
+import numpy as np
+import pytest
 from ts.utils.util import PredictionException
 
 from support.bodies import body, tensor
@@ -80,3 +84,23 @@ def test_an_explain_header_cannot_change_the_neighbours_answers():
         lambda data: [0] * len(data), [body(tensor("a", [1]))] * 3, [{"explain": "True"}, {"explain": "False"}, {}]
     )
     assert [len(items) for items, _ in calls] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("result", "name", "value"),
+    [
+        ({"label": None, "n": 1}, "label", None),
+        ({"polygons": [[1, 2], [3]]}, "polygons", [[1, 2], [3]]),
+        ({"boxes": [None, np.array([1, 2])]}, "boxes", [None, [1, 2]]),
+        (["cat", 0.5], "a", ["cat", 0.5]),
+        (None, "a", None),
+    ],
+)
+def test_what_is_json_but_no_tensor_leaves_as_json_text(result, name, value):
+    (answer,), _ = run(lambda data: [result], [body(tensor("a", [1]))])
+    assert [json.loads(text) for text in answer[name]] == [value]
+
+
+def test_json_output_sends_each_result_as_one_output():
+    (answer,), _ = run(lambda data: [{"tabby": 0.5, "lynx": 0.25}], [body(tensor("a", [1]))], json_output=True)
+    assert (list(answer.outputs), json.loads(answer["a"][0])) == (["a"], {"tabby": 0.5, "lynx": 0.25})

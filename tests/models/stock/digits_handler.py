@@ -1,4 +1,4 @@
-"""A handler for stock TorchServe, in the style of its MNIST example: each item is one base64 PNG or one tensor."""
+"""A handler for stock TorchServe, in the style of its MNIST example: each item is one PNG or one tensor."""
 
 import base64
 import io
@@ -15,7 +15,9 @@ class DigitsHandler(BaseHandler):
         for row in data:
             image = row.get("data") or row.get("body")
             if isinstance(image, str):
-                image = np.asarray(Image.open(io.BytesIO(base64.b64decode(image))))[None] / 255
+                image = base64.b64decode(image)
+            if isinstance(image, bytes | bytearray):
+                image = np.asarray(Image.open(io.BytesIO(image)))[None] / 255
             images.append(torch.tensor(image, dtype=torch.float32))
         return torch.stack(images).to(self.device)
 

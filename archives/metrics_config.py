@@ -1,0 +1,37 @@
+"""TorchServe's `metrics_config`: which metrics are exported, and under which labels."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .errors import ArchiveError
+from .model_yaml import read_yaml
+
+Listed = dict[tuple[str, str], list[str]]
+"""By kind and name, the labels."""
+
+
+@dataclass(frozen=True)
+class MetricsConfig:
+    path: Path | None = None
+    server: Listed | None = None
+    """None means all."""
+    model: Listed = field(default_factory=dict)
+    takes_unlisted: bool = True
+
+
+def read_metrics_config(path: Path, takes_unlisted: bool) -> MetricsConfig:
+    sections = read_yaml(path)
+    try:
+        server, model = (
+            {
+                (kind, str(metric["name"])): [str(label) for label in metric["dimensions"] or ()]
+                for kind, metrics in (sections.get(section) or {}).items()
+                for metric in metrics or ()
+            }
+            for section in ("ts_metrics", "model_metrics")
+        )
+    except (AttributeError, KeyError, TypeError):
+        raise ArchiveError(f"{path.name}: expected lists of metrics by kind, each with a name and dimensions") from None
+    if odd := {kind for kind, _ in (*server, *model)} - {"counter", "gauge", "histogram"}:
+        raise ArchiveError(f"{path.name}: expected counter, gauge or histogram, got {odd.pop()!r}")
+    return MetricsConfig(path.absolute(), server, model, takes_unlisted)

@@ -1,0 +1,45 @@
+"""What a worker is told of a request's headers: all for a stock handler, and else only what the codec needs."""
+
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER
+from v2serve.server.models.model import Model
+from v2serve.server.transport.grpc_calls import Call
+from v2serve.server.transport.http_messages import HttpRequest
+
+_FOR_THE_ENVELOPE = [(name.encode(), name) for name in (JSON_LENGTH_HEADER, "content-encoding")]
+_NOT_ON_V2 = frozenset(
+    {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding", "http2-settings"}
+    | {"content-length", "content-encoding", JSON_LENGTH_HEADER}
+)
+
+
+def reads_headers(model: Model) -> bool:
+    return model.instance is not None and model.instance.runner.info.reads_headers
+
+
+def on_v2(model: Model, request: HttpRequest) -> dict[str, str]:
+    headers = _passed_on(as_sent(request)) if reads_headers(model) else {}
+    for key, own_name in _FOR_THE_ENVELOPE:
+        if key in request.headers:
+            text = request.header(key) or ""
+            headers[own_name] = text if _is_plain(text) else ascii(text)
+    return headers
+
+
+def on_grpc(model: Model, call: Call) -> dict[str, str]:
+    if not reads_headers(model):
+        return {}
+    return _passed_on({name: value for name, value in call.metadata.items() if not name.startswith("grpc-")})
+
+
+def as_sent(request: HttpRequest) -> dict[str, str]:
+    return {name.decode("latin-1"): value.decode("latin-1").strip() for name, value in request.fields}
+
+
+def _passed_on(headers: dict[str, str]) -> dict[str, str]:
+    """They may have to cross TorchServe as headers again."""
+    kept = {name: value for name, value in headers.items() if name.lower() not in _NOT_ON_V2 and _is_plain(value)}
+    return kept if any(name.lower() == "explain" for name in kept) else kept | {"explain": "False"}
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable()

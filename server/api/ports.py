@@ -1,0 +1,53 @@
+"""Puts the APIs together on each port."""
+
+from collections.abc import Callable
+from functools import partial
+
+from v2serve.server.models.metrics import Metrics
+from v2serve.server.models.registry import Registry
+from v2serve.server.models.repository import Repository
+from v2serve.server.options import Management
+from v2serve.server.transport.connections import Port
+from v2serve.server.transport.either import EitherPort
+from v2serve.server.transport.http1 import HttpPort
+from v2serve.server.transport.limits import Allowance
+
+from .grpc_api import STREAM_INFER, GrpcApi
+from .kserve_v1 import KServeV1Api
+from .management import ManagementApi
+from .openai import OpenAiApi
+from .prometheus import scrape
+from .rest import RestApi
+from .routing import Router
+from .torchserve import TorchServeApi
+from .torchserve_grpc import torchserve_methods
+
+
+class Ports:
+    def __init__(self, repository: Repository, metrics: Metrics) -> None:
+        self._repository = repository
+        self._metrics = metrics
+        arriving = Allowance()  # for the bodies whose model is not known until they are whole, or that have none
+        self._openai = OpenAiApi(repository, arriving)
+        self._routes = [*RestApi(repository, arriving).routes(), *self._openai.routes()]
+        self._methods = GrpcApi(repository).methods()
+        self._management: tuple[Registry, Management] | None = None
+
+    def stand_in_for_torchserve(self, registry: Registry, management: Management, envelope: Callable[[], str]) -> None:
+        """`envelope` returns the `service_envelope`, which a store that appears late may yet set."""
+        repository = self._repository
+        first, last = KServeV1Api(repository, self._openai, envelope), TorchServeApi(repository, envelope)
+        self._routes = [*first.routes(), *self._routes, *last.routes()]
+        self._methods |= torchserve_methods(repository)
+        self._management = registry, management
+
+    def port_for(self, role: str) -> Port:
+        if role == "metrics":
+            return HttpPort(partial(scrape, self._metrics))
+        routes = list(self._routes)
+        if self._management:
+            registry, where = self._management
+            host = where.host if role in where.roles else None
+            routes += ManagementApi(self._repository, registry, host, where.is_elsewhere_too).routes()
+        router = Router(routes, self._metrics.torchserve.responses)
+        return EitherPort(router, self._methods, lambda: self._repository.limits, [STREAM_INFER])

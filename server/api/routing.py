@@ -1,0 +1,83 @@
+"""Finds a request's route among those of all the APIs on one port, and gives each error its API's form."""
+
+import logging
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.messages import Reply
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
+
+logger = logging.getLogger("v2serve")
+
+
+class Route(NamedTuple):
+    methods: str
+    """Empty for any."""
+    path: str
+    """A pattern, whose groups are passed to `answer` after the request."""
+    answer: Callable[..., Awaitable[HttpResponse]]
+    refuse: Callable[[V2Error], Reply] = Reply.of_error
+
+
+class _WrongMethod(V2Error):
+    status = 405
+
+
+class Router:
+    def __init__(self, routes: Sequence[Route], responses: list[int]) -> None:
+        """It counts in `responses`, by the first digit of the status."""
+        self._routes = [(re.compile(f"(?:https?://[^/]*)?(?:{route.path})/?").fullmatch, route) for route in routes]
+        self._responses = responses
+        self._find = lru_cache(256)(self._match)
+
+    async def __call__(self, request: HttpRequest) -> HttpResponse:
+        route, arguments = self._find(request.method, request.target)
+        try:
+            response = await route.answer(request, *arguments)
+        except V2Error as error:
+            response = error_response(error, route.refuse(error))
+        except Exception:
+            logger.exception("the request for %s failed in the front", show(request.target))
+            if request.is_answering:  # only a broken connection can still tell that it failed
+                request.connection.transport.abort()
+            failure = V2Error(Kind.INTERNAL, "the server failed; its log has the traceback")
+            response = error_response(failure, route.refuse(failure))
+        self._responses[response.status // 100] += 1
+        return response
+
+    def _match(self, method: str, target: str) -> tuple[Route, list[str]]:
+        path, other = target.partition("?")[0], None
+        for match, route in self._routes:
+            if found := match(path):
+                if not route.methods or method in _allowed(route):
+                    return route, [unquote(part) for part in found.groups("")]
+                other = other or route
+        return Route("", "", _refuse_method(other) if other else _refuse_path), []
+
+
+def _allowed(route: Route) -> list[str]:
+    return route.methods.replace("GET", "GET HEAD").split()
+
+
+def _refuse_method(route: Route) -> Callable[[HttpRequest], Awaitable[HttpResponse]]:
+    async def answer(request: HttpRequest) -> HttpResponse:
+        body = route.refuse(_WrongMethod(Kind.INVALID, f"expected {_allowed(route)[0]}, got {request.method}")).body
+        return HttpResponse(
+            405, body, f"Content-Type: application/json\r\nAllow: {', '.join(_allowed(route))}\r\n".encode()
+        )
+
+    return answer
+
+
+async def _refuse_path(request: HttpRequest) -> HttpResponse:
+    """In a form that both V2's clients and TorchServe's can read."""
+    problem = f"no route {show(request.target.partition('?')[0])}; inference is POST /v2/models/NAME/infer"
+    fields = {"error": problem} | ({} if request.target.startswith("/v") else _NO_ROUTE | {"message": problem})
+    return json_response(fields, 404)
+
+
+_NO_ROUTE = {"code": 404, "type": "ResourceNotFoundException"}
