@@ -1,5 +1,6 @@
 """Java's properties files."""
 
+import re
 from pathlib import Path
 
 import charset_normalizer
@@ -26,6 +27,6 @@ def read_properties(path: Path) -> dict[str, str]:
 
 
 def format_properties(properties: dict[str, str]) -> str:
-    """A value's colons need no escape, and addresses read better without."""
+    """A value's punctuation needs no escape, and TorchServe's launcher would not undo one."""
     escaped = ((javaproperties.escape(key), javaproperties.join_key_value("", own)) for key, own in properties.items())
-    return "".join(key + rest.replace("\\:", ":") + "\n" for key, rest in escaped)
+    return "".join(key + re.sub(r"\\([:=#!])", r"\1", rest) + "\n" for key, rest in escaped)
