@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-generation bench-decode gpu-check gpu-kit soak
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-decode gpu-check gpu-kit soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -69,10 +69,14 @@ proto: install
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.path)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.predictions)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.generation)
 
 bench-generation: install
 	$(BIN)/python -m benchmarks.generation $(ARGS)
+
+bench-predictions: install
+	$(BIN)/python -m benchmarks.predictions $(ARGS)
 
 bench-path: install
 	$(BIN)/python -m benchmarks.path $(ARGS)

@@ -182,22 +182,23 @@ def _stock_torchserve(own: Candidate) -> Family:
     (own.folder / "store").mkdir()
     archiver = [programs / "torch-model-archiver", "--model-name=model", "-v1", "--export-path=store"]
     subprocess.run([*archiver, "--handler", _CODE / "on_torchserve.py"], cwd=own.folder, check=True)
-    return _torchserve(own, programs, service_envelope="kservev2", default_workers_per_model=str(own.instances))
+    properties = {"service_envelope": "kservev2", "default_workers_per_model": str(own.instances)}
+    return start_torchserve(programs, own.folder, own.ports, own.env, **properties)
 
 
 def _archive_on_torchserve(own: Candidate) -> Family:
     pack(own.workload, own.folder, {"minWorkers": own.instances})
-    return _torchserve(own, Path(sys.executable).parent)
+    return start_torchserve(Path(sys.executable).parent, own.folder, own.ports, own.env)
 
 
-def _torchserve(own: Candidate, programs: Path, **properties: str) -> Family:
-    http, *spares = own.ports
+def start_torchserve(programs: Path, folder: Path, ports: list[int], env: dict[str, str], **properties: str) -> Family:
+    http, *spares = ports
     for api, port in (("inference", http), ("management", spares[0]), ("metrics", spares[1])):
         properties[f"{api}_address"] = f"http://127.0.0.1:{port}"
     properties |= {"grpc_inference_port": str(spares[2]), "grpc_management_port": str(spares[3])}
-    (own.folder / "config.properties").write_text(
+    (folder / "config.properties").write_text(
         format_properties(read_properties(ROOT / "config.properties") | properties)
     )
     command = [programs / "torchserve", "--foreground", "--ncs", "--ts-config=config.properties", "--model-store=store"]
-    scratch = {"TEMP": str(own.folder), "TMPDIR": str(own.folder)}
-    return Family([*command, "--log-config", ROOT / "server/log4j2.xml"], own.folder, own.env | scratch)
+    scratch = {"TEMP": str(folder), "TMPDIR": str(folder)}
+    return Family([*command, "--log-config", ROOT / "server/log4j2.xml"], folder, env | scratch)

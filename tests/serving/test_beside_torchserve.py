@@ -181,19 +181,22 @@ def test_streams_in_a_batch(both):
         assert streams == [[f"{tenant}{step} ".encode() for step in range(3)] + [b"end"] for tenant in "abc"]
 
 
-def test_grpc(both):
-    row = {"model_name": "probe", "input": {"data": b"\xff", "more": b"[1]"}}
-    for method, order, fields in [
-        ("Ping", "", {}),
-        ("Predictions", "nested", row),
-        ("Predictions", "bytes", row | {"model_version": "1.0"}),
-        ("Predictions", "raise", row),
-        ("Predictions", "", {"model_name": "absent"}),
-        ("Predictions", "", {"model_name": "sentences", "input": {"data": b"the cat"}}),
-        ("StreamPredictions", "stream", row),
-    ]:
-        real, ours = (call_torchserve(own, method, [("x-do", order)], **fields) for own in both)
-        assert ours == real, (method, order)
+@pytest.mark.parametrize(
+    ("method", "fields"),
+    [
+        ("Ping", {}),
+        ("Predictions", {"model_name": "probe", "input": {"data": b"\xff", "more": b"[1]", "do": b"row"}}),
+        ("Predictions", {"model_name": "probe", "input": {"do": b"nested"}}),
+        ("Predictions", {"model_name": "probe", "model_version": "1.0", "input": {"do": b"bytes"}}),
+        ("Predictions", {"model_name": "probe", "input": {"do": b"raise"}}),
+        ("Predictions", {"model_name": "absent"}),
+        ("Predictions", {"model_name": "sentences", "input": {"data": b"the cat"}}),
+        ("StreamPredictions", {"model_name": "probe", "input": {"do": b"stream"}}),
+    ],
+)
+def test_grpc(both, method, fields):
+    real, ours = (call_torchserve(own, method, **fields) for own in both)
+    assert ours == real
 
 
 def test_management(both):
@@ -273,3 +276,12 @@ def test_on_purpose_a_url_is_not_fetched(both):
     ours = both[1]
     answer = ours.request("POST", f"/models?url=http://127.0.0.1:{ours.http}/a.mar", port=ours.management)
     assert (answer.status, "fetches no URL" in answer.json["message"]) == (400, True)
+
+
+def test_on_purpose_ping_tells_the_truth(both):
+    """It leaves the model broken, so it comes last."""
+    for server in both:
+        assert server.request("POST", "/predictions/probe", b"x", {"X-Do": "die for good"}).status >= 500
+    real, ours = both
+    wait_until(lambda: "READY" not in [worker["status"] for worker in real.workers("probe")])
+    assert (real.get("/ping").json, ours.get("/ping").json) == ({"status": "Healthy"}, {"status": "Unhealthy"})

@@ -75,6 +75,9 @@ def test_config_properties_chooses_the_models_and_their_settings(store, tmp_path
     with Server(None, "--ts-config", config, workers=None) as server:
         assert "ignoring number_of_netty_threads" in server.log
         assert "2 on cpu" in server.log
+        assert server.get("/models").json == {"models": [{"modelName": "renamed", "modelUrl": "lab.mar"}]}
+        for call in ("POST /models?url=unlisted.mar", "PUT /models/renamed", "DELETE /models/renamed"):
+            assert "--model-control" in server.request(*call.split()).json["message"]
         assert server.index()["unlisted"]["state"] == "UNAVAILABLE"
 
         def after(seconds):

@@ -1,8 +1,9 @@
-"""A `handle` function for stock TorchServe. It tells what it was given, or does what the header X-Do says."""
+"""A `handle` function for stock TorchServe. It tells what it was given, or does what X-Do or the field `do` says."""
 
 import logging
 import os
 import time
+from pathlib import Path
 
 import torch
 from ts.handler_utils.utils import send_intermediate_predict_response
@@ -32,8 +33,9 @@ SEEN = ("Content-Type", "explain", "url_path", "X-Tenant", "x-tenant")
 def handle(data, context):
     if data is None:
         logging.getLogger(__name__).info("probe is loading")
+        assert not Path(context.system_properties["model_dir"], "broken").exists()
         return None
-    orders = [context.get_request_header(i, "X-Do") or context.get_request_header(i, "x-do") for i in range(len(data))]
+    orders = [context.get_request_header(i, "X-Do") or field(row, "do") for i, row in enumerate(data)]
     if "no list" in orders or "too many" in orders:
         return "text" if "no list" in orders else [0] * (len(data) + 1)
     streams = {index: context.request_ids[index] for index, order in enumerate(orders) if "stream" in (order or "")}
@@ -45,6 +47,10 @@ def handle(data, context):
         answer(row, order, index, len(data), context)
         for index, (row, order) in enumerate(zip(data, orders, strict=True))
     ]
+
+
+def field(row, name):
+    return row[name].decode() if isinstance(row, dict) and name in row else None
 
 
 def answer(row, order, index, rows, context):
@@ -65,11 +71,20 @@ def answer(row, order, index, rows, context):
     elif order == "many metrics":
         for number in range(3000):
             context.metrics.add_counter("Rows", 1, dimensions=[Dimension("Tenant", str(number))])
+    elif order == "die for good":
+        Path(context.system_properties["model_dir"], "broken").touch()
+        os._exit(1)
     elif order == "slow":
         time.sleep(0.05)
     if context.get_request_header(index, "describe") == "True":
         return {"author": "probe"}
-    facts = {"id": context.request_ids[index], "batch": rows, "stream": "end", "slow": os.getpid()}
+    facts = {
+        "id": context.request_ids[index],
+        "batch": rows,
+        "row": repr(sorted(row.items())) if order == "row" else None,
+        "stream": "end",
+        "slow": os.getpid(),
+    }
     if order in (known := RESULTS | facts):
         return known[order]
     if not isinstance(row, dict):
