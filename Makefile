@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-decode gpu-check gpu-kit soak
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-costs bench-decode gpu-check gpu-kit soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -60,7 +60,7 @@ $(VENV)/.serving: pyproject.toml setup.py constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.serving
-	$(PIP_INSTALL) --editable '.[image,dev]'
+	$(PIP_INSTALL) --editable '.[image,otel,plot,dev]'
 	touch $@
 
 proto: install
@@ -71,12 +71,16 @@ bench: install
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.path)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.predictions)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.generation)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.costs)
 
 bench-generation: install
 	$(BIN)/python -m benchmarks.generation $(ARGS)
 
 bench-predictions: install
 	$(BIN)/python -m benchmarks.predictions $(ARGS)
+
+bench-costs: install
+	$(BIN)/python -m benchmarks.costs $(ARGS)
 
 bench-path: install
 	$(BIN)/python -m benchmarks.path $(ARGS)

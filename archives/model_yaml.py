@@ -32,8 +32,10 @@ _COUNTS = {
     "clientTimeoutInMills": 0,
     "jobQueueSize": 1,
     "feeders": 0,
+    "priorityLevels": 0,
+    "defaultPriorityLevel": 1,
 }
-_OURS = ("deviceType", "deviceIds", "handler", "batching", "precision", "json_output")
+_OURS = ("deviceType", "deviceIds", "handler", "batching", "precision", "json_output", "allowTimeoutOverride")
 TORCHSERVE_ONLY = (
     *("parallelType", "parallelLevel", "torchrun", "maxRetryTimeoutInSec", "useJobTicket", "useVenv"),
     *("sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize", "maxNumSequence"),
@@ -109,8 +111,11 @@ def _check(settings: dict[str, Any]) -> None:
         if (ids := whole_numbers(settings["deviceIds"])) is None or min(ids, default=0) < 0:
             raise ValueError(f"deviceIds: expected a list of GPU numbers, like [0, 1], got {settings['deviceIds']!r}")
         settings["deviceIds"] = ids
-    if truth(settings.get("json_output", False)) is None:
-        raise ValueError(f"json_output: expected true or false, got {settings['json_output']!r}")
+    if settings.get("defaultPriorityLevel", 0) > settings.get("priorityLevels", 0):
+        raise ValueError("defaultPriorityLevel is above priorityLevels")
+    for key in ("json_output", "allowTimeoutOverride"):
+        if truth(settings.get(key, False)) is None:
+            raise ValueError(f"{key}: expected true or false, got {settings[key]!r}")
     if not isinstance(settings.get("handler", {}), dict):
         raise ValueError(f"handler: expected a section of keys and values, got {settings['handler']!r}")
     Limits.parse(settings.get("batching", {}))

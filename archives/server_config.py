@@ -27,9 +27,11 @@ _BEHAVIOUR = (
     "metrics_config",
     "model_metrics_auto_detect",
     "workflow_store",
+    "cors_allowed_origin",
 )
 _ADDRESSES = {"inference_address": "http", "management_address": "management", "metrics_address": "metrics"}
-_PLACES = ("model_store", *_ADDRESSES, "grpc_inference_port", "grpc_inference_address")
+_TLS = ("certificate_file", "private_key_file", "enable_grpc_ssl")
+_PLACES = ("model_store", *_ADDRESSES, "grpc_inference_port", "grpc_inference_address", *_TLS)
 _ENVELOPES = ("kservev2", "kserve", "json", "body")
 _VARIABLE = re.compile(r"\$\$([^$]{2,})\$\$")
 _MODEL_COUNTS = ("minWorkers", "maxWorkers", "batchSize", "maxBatchDelay", "responseTimeout", "startupTimeout")
@@ -59,6 +61,11 @@ class ServerConfig:
     ports: dict[str, int] = field(default_factory=dict)
     address_problems: dict[str, str] = field(default_factory=dict)
     """All three are by role. An address that cannot be used matters only if no flag replaces it."""
+    secured: set[str] = field(default_factory=set)
+    """The roles that are to have TLS."""
+    certificate_file: Path | None = None
+    private_key_file: Path | None = None
+    cors_origin: str = ""
     envelope: str = ""
     decodes_bodies: bool = True
     model_api: bool = False
@@ -94,6 +101,10 @@ def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:
             hosts=hosts,
             ports=ports,
             address_problems={role: f"{path.name}: {problem}" for role, problem in problems.items()},
+            secured=_secured(taken),
+            certificate_file=_file(taken.get("certificate_file"), path.parent),
+            private_key_file=_file(taken.get("private_key_file"), path.parent),
+            cors_origin=taken.get("cors_allowed_origin", ""),
             envelope=envelope,
             decodes_bodies=word(taken.get("decode_input_request", "true")) == "true",
             model_api=word(taken.get("enable_model_api")) == "true",
@@ -113,12 +124,24 @@ def _expanded(key: str, value: str) -> str:
         raise ValueError(f"{key}: the environment variable {error.args[0]} is not set") from None
 
 
+def _file(name: str | None, folder: Path) -> Path | None:
+    """From the working folder, as in TorchServe, or else from the file's."""
+    return None if name is None else Path(name) if os.path.exists(name) else folder / name
+
+
+def _secured(properties: dict[str, str]) -> set[str]:
+    """Each port speaks every API, so those that the file says nothing of follow inference."""
+    said = {role: properties[key].lower().startswith("https:") for key, role in _ADDRESSES.items() if key in properties}
+    said |= {"grpc": word(properties["enable_grpc_ssl"]) == "true"} if "enable_grpc_ssl" in properties else {}
+    said = dict.fromkeys(("grpc", "management"), said.get("http", False)) | said
+    return {role for role, is_secured in said.items() if is_secured}
+
+
 def _metrics(properties: dict[str, str], folder: Path, warnings: list[str]) -> MetricsConfig:
     """The path is often one inside TorchServe's image, and metrics are no reason not to serve."""
-    if (name := properties.get("metrics_config")) is None:
+    if (path := _file(properties.get("metrics_config"), folder)) is None:
         return MetricsConfig()
     try:
-        path = Path(name) if Path(name).exists() else folder / name
         return read_metrics_config(path, word(properties.get("model_metrics_auto_detect")) == "true")
     except ArchiveError as error:
         warnings.append(f"metrics_config cannot be used, so all metrics are exported: {error}")
@@ -192,10 +215,14 @@ def _addresses(properties: dict[str, str]) -> tuple[dict[str, str], dict[str, in
             continue
         try:
             address = urlsplit(f"http://:{value}" if role == "grpc" else value)
-            if address.scheme != "http" or address.port is None or not (address.hostname or role == "grpc"):
+            if (
+                address.scheme not in ("http", "https")
+                or address.port is None
+                or not (address.hostname or role == "grpc")
+            ):
                 raise ValueError
         except ValueError:
-            expected = "a port" if role == "grpc" else "http://HOST:PORT (v2serve has no TLS)"
+            expected = "a port" if role == "grpc" else "http://HOST:PORT or https://HOST:PORT"
             problems[role] = f"{key}: expected {expected}, got {value!r}"
         else:
             ports[role] = address.port

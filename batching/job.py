@@ -32,6 +32,8 @@ class Job:
     """The outputs of each forward that held some of its rows."""
     error: BaseException | None = None
     rows_done: int = 0
+    began_at: float = 0.0
+    """When its first forward did."""
     closed: bool = False
     """It has all its parts, has failed, or was dropped."""
     paused: bool = False

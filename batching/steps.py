@@ -147,7 +147,10 @@ class StepLoop:
     def _start(self, step: _Step) -> None:
         pieces, signature, stats = step.pieces, self._signature, current_stats()
         started = time.perf_counter()
-        rows = sum([len(piece.rows) for piece in pieces])
+        rows = 0
+        for piece in pieces:
+            rows += len(piece.rows)
+            piece.job.began_at = piece.job.began_at or started
         size = bucket_for(rows, self._limits.buckets) if signature.batched and not self._continuous else rows
         batch = Batch(
             pieces,

@@ -17,7 +17,7 @@ from statistics import median
 import aiohttp
 import transformers
 
-from . import made_up
+from . import made_up, released
 from .installs import ROOT, WORK, install, install_llama_cpp
 from .processes import Family, free_ports
 from .report import spread, table
@@ -130,7 +130,7 @@ def main() -> None:
         store = made_up.pack(Path(scratch), "generation", Path(MODEL), {"precision": "fp32", **options.settings})
         starters: dict[str, Callable[[list[int], Path], Family]] = {
             OURS: lambda *place: start_v2serve(store, *place),
-            RELEASED: lambda *place: start_v2serve(store, *place, as_released=True),
+            RELEASED: lambda *place: start_v2serve(store, *place, commit=released.COMMIT),
             LLAMA: start_llama_cpp,
         }
         try:

@@ -54,7 +54,15 @@ class Run:
     p99_ms: float
 
 
-def by_wrk(port: int, messages: list[Message], clients: int, seconds: int, folder: Path, path: str = REST_PATH) -> Run:
+def by_wrk(
+    port: int,
+    messages: list[Message],
+    clients: int,
+    seconds: int,
+    folder: Path,
+    path: str = REST_PATH,
+    scheme: str = "http",
+) -> Run:
     """Sends the messages in turn."""
     tables = []
     for number, message in enumerate(messages, 1):
@@ -62,7 +70,7 @@ def by_wrk(port: int, messages: list[Message], clients: int, seconds: int, folde
         tables.append("{" + ", ".join(f'["{name}"] = "{value}"' for name, value in message.headers.items()) + "}")
     (folder / "post.lua").write_text(f"local HEADERS = {{{', '.join(tables)}}}{_WRK_SCRIPT}")
     command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=60s", "-spost.lua"]
-    printed = _output([*command, f"http://127.0.0.1:{port}{path}"], folder)
+    printed = _output([*command, f"{scheme}://127.0.0.1:{port}{path}"], folder)
     requests, microseconds, errors, p50, p99 = json.loads(printed.rpartition("RESULT")[2])
     return Run(max(0, requests - errors), microseconds / 1e6, errors, p50 / 1e3, p99 / 1e3)
 

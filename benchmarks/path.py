@@ -47,7 +47,7 @@ def measure(name: str, folder: Path, rounds: int, seconds: int) -> list[object]:
     try:
         for side, own in enumerate(ports):
             (folder / str(side)).mkdir()
-            families.append(start_v2serve(store, own, folder / str(side), as_released=bool(side)))
+            families.append(start_v2serve(store, own, folder / str(side), released.COMMIT if side else None))
         for family in families:
             family.wait_for_banner()
         for _ in range(rounds + 1):  # the first warms up

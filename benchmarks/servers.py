@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -94,13 +94,16 @@ def pack(workload: str, folder: Path, settings: dict[str, Any]) -> Path:
 def _v2serve(own: Candidate) -> Family:
     plain = {"prepack": False, "unpad": False} if own.workload == "embed" else {"prepack": False}
     store = pack(own.workload, own.folder, {"handler": plain} if own.server == UNTUNED else {})
-    return start_v2serve(store, own.ports, own.folder, own.server == RELEASED)
+    return start_v2serve(store, own.ports, own.folder, released.COMMIT if own.server == RELEASED else None)
 
 
-def start_v2serve(store: Path, ports: list[int], folder: Path, as_released: bool = False) -> Family:
+def start_v2serve(
+    store: Path, ports: list[int], folder: Path, commit: str | None = None, more: Sequence[object] = ()
+) -> Family:
+    """Today's code, or that `commit`'s."""
     flags = [f"--{role}-port={port}" for role, port in zip(("http", "grpc", "metrics"), ports, strict=False)]
-    environment = released.check_out(folder / "released") if as_released else {}
-    return Family([*released.COMMAND, "start", "--model-store", store, *flags], folder, environment)
+    environment = released.check_out(folder / "released", commit) if commit else {}
+    return Family([*released.COMMAND, "start", "--model-store", store, *flags, *more], folder, environment)
 
 
 def _triton(own: Candidate) -> Family:

@@ -10,13 +10,15 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.envelopes import V2Error
 from v2serve.server.options import StartError
 
+from .bench.command import bench
 from .infer import infer
 from .manifest import manifest
 from .pack import pack
 from .start import start
+from .status import load, status, unload
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (pack, start, infer, manifest):
+for command in (pack, start, infer, status, load, unload, bench, manifest):
     app.command()(command)
 
 

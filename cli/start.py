@@ -15,6 +15,10 @@ class EngineName(StrEnum):
     torchserve = "torchserve"
 
 
+LogLevel = StrEnum("LogLevel", ["debug", "info", "warning", "error"])
+LogFormat = StrEnum("LogFormat", ["text", "json"])
+
+
 def start(
     model_store: Annotated[
         Path | None, Option(help="A folder of models, or one model.  [default: model_store]")
@@ -48,6 +52,19 @@ def start(
     ] = None,
     more_models: Annotated[list[str] | None, Argument(hidden=True)] = None,
     enable_model_api: Annotated[bool, Option("--enable-model-api", help="As enable_model_api=true.")] = False,
+    api_key_file: Annotated[
+        Path | None, Option(help="One key a line. Every call but a probe then needs Authorization: Bearer KEY.")
+    ] = None,
+    admin_key_file: Annotated[Path | None, Option(help="The keys for calls that load, unload or scale.")] = None,
+    tls_cert_file: Annotated[Path | None, Option(help="In PEM. REST and gRPC then speak only TLS.")] = None,
+    tls_key_file: Annotated[Path | None, Option(help="[default: the certificate's file]")] = None,
+    tls_client_ca_file: Annotated[
+        Path | None, Option(help="Take only clients whose certificate this has signed.")
+    ] = None,
+    cors_origin: Annotated[list[str] | None, Option(help="Let web pages of this origin, or of *, call it.")] = None,
+    log_level: Annotated[LogLevel, Option(case_sensitive=False)] = LogLevel.info,
+    log_format: Annotated[LogFormat, Option(case_sensitive=False)] = LogFormat.text,
+    access_log: Annotated[bool, Option("--access-log", help="Log a line for each call.")] = False,
     disable_token_auth: Annotated[bool, Option("--disable-token-auth", hidden=True)] = False,
     as_always: Annotated[bool, Option("--ncs", "--no-config-snapshots", "--foreground", hidden=True)] = False,
 ) -> None:
@@ -77,6 +94,15 @@ def start(
             models=",".join([*models, *(more_models or ())]) if models else None,
             enable_model_api=enable_model_api,
             disable_token_auth=disable_token_auth,
+            api_key_file=api_key_file,
+            admin_key_file=admin_key_file,
+            tls_cert_file=tls_cert_file,
+            tls_key_file=tls_key_file,
+            tls_client_ca_file=tls_client_ca_file,
+            cors_origins=tuple(cors_origin or ()),
+            log_level=log_level.value,
+            log_format=log_format.value,
+            access_log=access_log,
             wait_for_store=os.environ.get("MODEL_INIT_MODE") == "async",
         )
     )

@@ -4,6 +4,7 @@ import itertools
 import re
 import secrets
 import uuid
+from typing import Any
 from urllib.parse import quote
 
 # It fits HPACK's one-byte length.
@@ -15,12 +16,20 @@ _PREFIX, _numbers = str(uuid.uuid4())[:24], itertools.count(secrets.randbits(46)
 
 
 class Tag:
-    __slots__ = ("id", "is_given")
+    __slots__ = ("id", "is_given", "model", "trace")
 
     def __init__(self, given: bytes | None = None) -> None:
         self.id = "" if given is None else usable_id(given.strip())
         self.is_given = bool(self.id)
         self.id = self.id or f"{_PREFIX}{next(_numbers):012x}"
+        self.model = ""
+        self.trace: Any = None
+        """Where its spans go, if it is traced."""
+
+    @property
+    def in_log(self) -> dict[str, str]:
+        """A log record's `extra`."""
+        return {"request_id": self.id}
 
 
 def usable_id(text: str | bytes) -> str:

@@ -10,9 +10,11 @@ from v2serve.common.logs import keep_lines_honest
 from v2serve.common.tags import usable_id
 
 from . import torchserve
+from .classification import class_count, classified
 from .codecs import Served, codec_named
 from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
 from .errors import Kind, V2Error, for_the_client
+from .extensions import take_extensions
 from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
 from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
 from .messages import STREAM_END, Answer, Buffer, Exchange, Head, Reply, Request, StreamEncoder
@@ -91,7 +93,8 @@ class KServeV2Envelope:
     def _served(self, context: Any) -> Served:
         model = (getattr(context, "manifest", None) or {}).get("model", {})
         name, version = getattr(context, "model_name", None) or model.get("modelName", ""), model.get("modelVersion")
-        return Served(name, None if version is None else str(version), self._describe or dict)
+        folder = (getattr(context, "system_properties", None) or {}).get("model_dir")
+        return Served(name, None if version is None else str(version), self._describe or dict, folder and str(folder))
 
     def _read(self, exchange: Exchange, body: Any, model: Served, context: Any) -> None:
         """Gives the exchange its request, or its refusal."""
@@ -137,6 +140,8 @@ class KServeV2Envelope:
         if "content-encoding" in headers and is_compressed(headers["content-encoding"]) and isinstance(body, Buffer):
             body = b"".join(inflate(body, self._limits.request_bytes))
         exchange.request, exchange.encode = codec_named(exchange.codec).decode(body, headers, model)
+        if exchange.request.parameters or exchange.request.outputs:
+            take_extensions(exchange.request, model.describe())
 
     def _write(self, exchange: Exchange, model: Served, context: Any) -> Reply:
         if isinstance(exchange.result, BaseException):
@@ -197,7 +202,14 @@ def is_sequence(results: object) -> bool:
 
 def _answer_of(request: Request, result: object, model: Served) -> Answer:
     response = as_response(result)
-    return Answer(model.name, model.version, request, wanted_tensors(response, request), reply_parameters(response))
+    tensors = wanted_tensors(response, request)
+    for place, (name, parameters) in enumerate(request.outputs.items()):
+        if parameters and (count := class_count(name, parameters)):
+            described, tensor = model.describe(), tensors[place]
+            is_batched = described.get("batched", tensor.data.ndim > 1)
+            is_only = len(described.get("outputs") or response.outputs) == 1
+            tensors[place] = classified(tensor, count, is_batched, model.folder, is_only)
+    return Answer(model.name, model.version, request, tensors, reply_parameters(response))
 
 
 def _fail(exchange: Exchange, error: BaseException) -> None:

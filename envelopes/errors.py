@@ -56,6 +56,13 @@ class BadOutput(V2Error):
         super().__init__(Kind.INTERNAL, f"output {show(name)}: {problem}")
 
 
+def http_status(error: V2Error) -> int:
+    """The front's own errors may have a `status` that V2 has no kind for."""
+    return (
+        getattr(error, "status", error.kind.http) if type(error).__module__.startswith("v2serve.") else error.kind.http
+    )
+
+
 def for_the_client(error: BaseException) -> V2Error:
     """Another error's text may hold the server's paths or secrets."""
     if isinstance(error, V2Error):

@@ -3,17 +3,19 @@
 None is frozen: each is made for one request, and a frozen class takes several times as long to make.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .datatypes import Array
-from .errors import V2Error
+from .errors import V2Error, http_status
 
 Buffer = bytes | bytearray | memoryview
 Parameters = dict[str, Any]
 Head = tuple[str, dict[str, str]]
 """A status phrase, and headers."""
+Span = tuple[str, float, float]
+"""A stage's name, and its start and end on the monotonic clock that all processes share."""
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 QUERY_HEADER = ":query"
@@ -88,10 +90,12 @@ class Reply:
     """The status does not tell, where a handler may set any."""
     request_id: str = ""
     """The request's own, where that is to replace the one that the front made."""
+    rows: int = 0
+    spans: Sequence[Span] = ()
 
     @classmethod
     def of_error(cls, error: V2Error) -> "Reply":
-        return cls(error.kind.http, error.body(), is_refusal=True)
+        return cls(http_status(error), error.body(), is_refusal=True)
 
     @property
     def content_type(self) -> str:
@@ -152,6 +156,11 @@ class ModelInfo:
     """Its handler was made for TorchServe, and gets that one's rows on that one's APIs."""
     retry: bool = True
     """Whether a request may be run twice."""
+    optional: list[str] = field(default_factory=list)
+    """Of its inputs."""
+    batched: bool = True
+    max_rows: int = 0
+    """In one forward, where the handler has such a limit."""
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "ModelInfo":

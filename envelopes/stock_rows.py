@@ -17,7 +17,15 @@ from .outputs import is_torch_tensor
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_OF_THE_CONNECTION = ("content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "x-request-id")
+_OF_THE_CONNECTION = (
+    "content-length",
+    "transfer-encoding",
+    "connection",
+    "keep-alive",
+    "upgrade",
+    "x-request-id",
+    "date",
+)
 
 
 @dataclass(slots=True)

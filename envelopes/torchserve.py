@@ -12,6 +12,7 @@ from .stats import WindowStats
 
 # Set by v2serve's own front, to a codec's name. Replies to it carry it back, which tells them from TorchServe's.
 CODEC_HEADER = "v2serve-protocol"
+ID_HEADER = "v2serve-request-id"
 STATS_HEADER = "v2serve-stats"
 DESCRIBE_HEADER = "describe"
 # The report travels in a header, which HTTP clients cap at 8 kB.
@@ -33,6 +34,7 @@ def begin(index: int, body: Any, headers: dict[str, str], model: Served) -> Exch
     """It has its reply already if there is nothing to decode."""
     codec = headers.get(CODEC_HEADER, "")
     exchange = Exchange(index, headers, codec if codec in CODECS else "rest")
+    exchange.request_id = headers.get(ID_HEADER, "") if codec else ""
     if not body and headers.get(DESCRIBE_HEADER, "").lower() == "true":
         exchange.reply = Reply(200, json.dumps({"inputs": [], "outputs": [], **model.describe()}).encode())
     elif body is None:

@@ -21,7 +21,7 @@ import torch
 
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
-from v2serve.common.settings import truth
+from v2serve.common.settings import truth, whole_numbers
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
 from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.codecs.rest import encode_tensor
@@ -153,6 +153,7 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
         retry = not isinstance(batching, dict) or truth(batching.get("retry")) is not False
         metadata = {"device": "cpu" if gpu_id is None else f"cuda:{gpu_id}", "reads_headers": True, "retry": retry}
         metadata |= {"takes_rows": True, "decodes_bodies": info.serving.get("decodes_bodies", True)}
+        metadata["scheduling"] = info.serving.get("scheduling", [])
         json_output = info.serving.get("json_output", (context.model_yaml_config or {}).get("json_output"))
         stock = StockHandlerEnvelope(
             _load_stock(found, context),
@@ -164,6 +165,8 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
         )
         return stock, None
     root.setLevel(level)
+    if most := info.serving.get("max_rows"):
+        _limit_rows(context, most)
     handler = found()
     handler.initialize(context)
     example = _warm_up(handler, context, strict)
@@ -172,11 +175,21 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
     metadata |= {
         "optional": [name for name, spec in handler.inputs.items() if spec.optional],
         "batched": handler.batched,
+        "max_rows": stages.limits.max_rows,
+        "scheduling": info.serving.get("scheduling", []),
     }
     metadata["parameters"] = {name: param.maximum for name, param in handler.params.items()}
     metadata |= {"device": str(handler.device), "precision": precision_of(handler).name, "example": _as_json(example)}
     envelope = KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
     return envelope, handler
+
+
+def _limit_rows(context: Any, most: int) -> None:
+    """A load's `max_batch_size` outranks the YAML."""
+    context.model_yaml_config = settings = dict(context.model_yaml_config or {})
+    settings["batching"] = section = {**(settings.get("batching") or {}), "max_rows": most}
+    if buckets := whole_numbers(section.get("buckets") or []):
+        section["buckets"] = [*(size for size in buckets if size < most), most]
 
 
 def _load_stock(found: Any, context: Any) -> Callable[[Any, Any], Any]:

@@ -25,6 +25,16 @@ def transfer_for(gpu_id: int | None, device_type: object) -> Transfer:
     return Transfer(torch.device("cpu"))
 
 
+def gpu_bytes(gpu_id: int) -> dict[str, int] | None:
+    """What this process's tensors and its allocator hold, and what all processes do."""
+    try:
+        free, total = torch.cuda.mem_get_info(gpu_id)
+    except RuntimeError:  # a device that has failed is the step loop's affair
+        return None
+    own = {"allocated": torch.cuda.memory_allocated(gpu_id), "reserved": torch.cuda.memory_reserved(gpu_id)}
+    return own | {"device_used": total - free, "device_total": total}
+
+
 def why_no_gpu() -> str:
     """Empty if torch can compute on one."""
     if not (torch.version.cuda or torch.version.hip):

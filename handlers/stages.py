@@ -51,6 +51,7 @@ class Stages:
         self.steps = StepLoop(
             hooks.forward, self.signature, limits, transfer, handler.retry, has_finish, hooks if stepper else None
         )
+        self.limits = limits
         self._handler = handler
         self._one_caller = threading.RLock()
         self._most_chunks = sys.maxsize

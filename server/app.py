@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
@@ -16,11 +16,16 @@ from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
 from .addresses import choose_addresses
+from .api.gate import Gate
+from .api.origins import Origins
 from .api.ports import Ports
+from .api.witness import Witness
 from .banner import print_banner
 from .engines.children import Children
 from .engines.embedded import EmbeddedEngine
 from .engines.engine import Engine
+from .keys import Keys
+from .logs import choose_logging
 from .models.loader import Loader
 from .models.machine import Machine
 from .models.metrics import Metrics
@@ -28,9 +33,12 @@ from .models.registry import Registry
 from .models.repository import Repository
 from .models.store import Source, Store
 from .options import Options, StartError
-from .process import allow_connections, configure_logging, suit_any_user
+from .process import allow_connections, suit_any_user
 from .transport.limits import SizeLimits
 from .transport.listeners import Address, Listeners
+
+if TYPE_CHECKING:
+    from .tracing import Tracer
 
 logger = logging.getLogger("v2serve")
 
@@ -38,11 +46,12 @@ DEFAULT_STORE = Path("model_store")
 MAX_DEFAULT_QUEUE_BYTES = 1 << 30
 # Kubernetes kills a pod 30 s after SIGTERM. This leaves time to answer the stragglers and to end the workers.
 SHUTDOWN_SECONDS = 24
+_ASKING_FOR_TRACES = ("OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
 def serve(options: Options) -> None:
     """Returns after SIGTERM or SIGINT. Raises StartError or ArchiveError if it cannot start."""
-    configure_logging()
+    choose_logging(options.log_level, options.log_format)
     keep_freed_memory()
     children = Children()
     try:
@@ -50,6 +59,20 @@ def serve(options: Options) -> None:
         uvloop.run(_Server(options, children).run())
     finally:
         children.close()
+
+
+def _tracer() -> "Tracer | None":
+    named = {name: value.strip().lower() for name, value in os.environ.items() if name.startswith("OTEL_")}
+    is_off = named.get("OTEL_SDK_DISABLED") == "true" or named.get("OTEL_TRACES_EXPORTER") == "none"
+    if is_off or not any(map(named.get, _ASKING_FOR_TRACES)):
+        return None
+    try:
+        from .tracing import Tracer
+
+        return Tracer()
+    except ModuleNotFoundError as error:  # a cluster may set these for every pod, so it is no reason not to serve
+        logger.warning("NO TRACES ARE SENT, as %s is missing: in the clone, pip install '.[otel]'", error.name)
+        return None
 
 
 class _Server:
@@ -65,6 +88,8 @@ class _Server:
             if not self._store.path.exists():
                 raise StartError(f"the model store {self._store.path} does not exist: name one with --model-store")
             self._read_mounted_config()
+        self._gate = Gate(*(Keys(file) if file else None for file in (options.api_key_file, options.admin_key_file)))
+        self._allow_origins()
         self._metrics = Metrics()
         self._repository = Repository(self._store, self._metrics, self._limits(), options.model_control)
         self._registry = Registry(self._repository, self._store)
@@ -82,9 +107,11 @@ class _Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
         addresses, management = choose_addresses(self._options, self._config)
-        ports = Ports(self._repository, self._metrics)
+        tracer = _tracer()
+        ports = Ports(self._repository, self._metrics, self._gate, Witness(self._options.access_log, tracer))
         if self._options.engine == "embedded":
             ports.stand_in_for_torchserve(self._registry, management, lambda: self._config.envelope)
+            self._repository.extensions.append("schedule_policy")
         listeners = Listeners(addresses, ports.port_for, allow_connections(self._options.max_connections))
         engine = self._engine()
         await listeners.start()
@@ -103,6 +130,8 @@ class _Server:
             opening.cancel()
             await asyncio.gather(opening, self._repository.close(), return_exceptions=True)
             await asyncio.gather(listeners.close(), engine.stop())
+            if tracer:
+                tracer.close()
 
     def _engine(self) -> Engine:
         if self._options.engine == "embedded":
@@ -116,6 +145,7 @@ class _Server:
         if self._options.wait_for_store:
             await self._wait_for_store()
             self._read_mounted_config()
+            self._allow_origins()
             self._repository.limits = self._limits()
         config = self._config
         self._registry.is_enabled = config.model_api or self._options.enable_model_api
@@ -126,21 +156,32 @@ class _Server:
             engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
         )
         await self._repository.open(loader, sources)
-        print_banner(self._repository.models, addresses, self._options.engine, self._machine.gpu_problem)
+        print_banner(
+            self._repository.models,
+            addresses,
+            self._options.engine,
+            self._machine.gpu_problem,
+            bool(self._options.api_key_file),
+        )
         gc.collect()
         gc.freeze()
 
     def _say_what_is_not_done(self) -> None:
-        config = self._config
+        config, options = self._config, self._options
         if config.ignored:
             logger.info("config.properties: ignoring %s", ", ".join(config.ignored))
         for warning in config.warnings:
             logger.warning("config.properties: %s", warning)
-        if config.wants_tokens and not self._options.disable_token_auth:
+        if config.wants_tokens and not (options.disable_token_auth or options.api_key_file):
             logger.warning(
-                "THIS SERVER IS OPEN TO ANYONE WHO CAN REACH IT: "
-                "config.properties has disable_token_authorization=false, but v2serve makes no tokens"
+                "THIS SERVER IS OPEN TO ANYONE WHO CAN REACH IT: config.properties has "
+                "disable_token_authorization=false, but v2serve makes no tokens. Give it --api-key-file"
             )
+        if options.api_key_file and not options.admin_key_file and (options.model_control or self._registry.is_enabled):
+            logger.warning("every API key may load and unload models, as there is no --admin-key-file")
+
+    def _allow_origins(self) -> None:
+        self._gate.origins = Origins(self._options.cors_origins or [self._config.cors_origin])
 
     def _sources(self) -> list[Source]:
         named = self._config.named if self._options.models is None else listed_models(self._options.models)

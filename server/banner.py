@@ -8,11 +8,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from .logs import show_always
 from .models.model import Model
 from .transport.listeners import Address
 
 
-def print_banner(models: list[Model], addresses: dict[str, Address], engine: str, gpu_problem: str = "") -> None:
+def print_banner(
+    models: list[Model], addresses: dict[str, Address], engine: str, gpu_problem: str = "", needs_key: bool = False
+) -> None:
     columns = ("Model", "Version", "State", "Workers", "Precision", "Feeders", "Threads", "Window")
     table = Table(*columns, box=None, pad_edge=False)
     for model in models:
@@ -24,23 +27,26 @@ def print_banner(models: list[Model], addresses: dict[str, Address], engine: str
             cells = ["ready", workers, info.precision or "its own", plan.feeders, plan.threads or "", plan.window]
         table.add_row(*(Text(str(cell)) for cell in (model.name, model.version, *cells)))
     console = Console(highlight=False, markup=False, emoji=False, width=1000)  # a narrower table would cut names short
-    console.print(table if models else "No models are loaded. `v2serve pack` puts one in the store.")
+    with console.capture() as drawn:
+        console.print(table if models else "No models are loaded. `v2serve pack` puts one in the store.")
     lines = [
+        drawn.get().rstrip("\n"),
         *(f"{model.name} did not load: {model.failure}" for model in models if model.failure),
         *([f"THE GPU IS NOT USED: {gpu_problem}"] if gpu_problem else []),
         "",
         f"Engine   {engine}",
-        f"REST     http://{addresses['http']}",
+        f"REST     {addresses['http'].url}",
         f"gRPC     {' and '.join(str(address) for role, address in addresses.items() if 'grpc' in role.lower())}",
-        *([f"Manage   http://{addresses['management']}/models"] if "management" in addresses else []),
-        f"Metrics  http://{addresses['metrics']}/metrics",
+        *([f"Manage   {addresses['management'].url}/models"] if "management" in addresses else []),
+        f"Metrics  {addresses['metrics'].url}/metrics",
     ]
     rest = addresses["http"]
     local = replace(rest, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(rest.host, rest.host))
+    key = ' -H "Authorization: Bearer $V2SERVE_API_KEY"' * needs_key
     examples = [(m.name, m.instance.runner.info.example) for m in models if m.instance]
     tries = [
-        f"  curl http://{local}/v2/models/{name}/infer -d {shlex.quote(example)}"
+        f"  curl {local.url}/v2/models/{name}/infer -d {shlex.quote(example)}{key}"
         for name, example in dict(examples).items()
         if example
     ]
-    print("\n".join([*lines, *(["", "Try:", *tries[:3]] if tries else [])]), flush=True)
+    show_always("\n".join([*lines, *(["", "Try:", *tries[:3]] if tries else [])]))

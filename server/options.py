@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
+STATUS_PATH = "/v2serve/status"
 
 
 class StartError(Exception):
@@ -35,6 +36,15 @@ class Options:
     """As `load_models` is written."""
     enable_model_api: bool = False
     disable_token_auth: bool = False
+    api_key_file: Path | None = None
+    admin_key_file: Path | None = None
+    tls_cert_file: Path | None = None
+    tls_key_file: Path | None = None
+    tls_client_ca_file: Path | None = None
+    cors_origins: tuple[str, ...] = ()
+    log_level: str = "info"
+    log_format: str = "text"
+    access_log: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,3 +56,5 @@ class Management:
     """TorchServe would answer only there, though the port may be bound more widely, for gRPC."""
     is_elsewhere_too: bool = False
     """No address was set for it. So beyond `host` it reads, and changes things under --model-control."""
+    is_alone: bool = False
+    """Its port serves nothing else, as it has no TLS where inference has."""

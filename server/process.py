@@ -1,4 +1,4 @@
-"""Settings of the whole process, for the front and the embedded workers alike."""
+"""Settings of the front's whole process, which its workers inherit."""
 
 import logging
 import os
@@ -7,17 +7,8 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
-from v2serve.common.logs import keep_lines_honest
-
 _WANTED_FILES = 65536
 _MAX_RESERVED_FILES = 4096
-
-
-def configure_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    for handler in logging.getLogger().handlers:
-        handler.addFilter(keep_lines_honest)
-    logging.getLogger("v2serve").setLevel(logging.INFO)
 
 
 def suit_any_user(scratch: Path) -> None:

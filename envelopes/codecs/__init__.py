@@ -37,6 +37,7 @@ class Served:
     name: str
     version: str | None
     describe: Callable[[], dict[str, Any]]
+    folder: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from itertools import chain, islice
 from typing import Any
 
-from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.errors import V2Error, http_status, show
 from v2serve.envelopes.messages import Buffer, Reply
 
 from . import Served
@@ -45,13 +45,14 @@ def read_fields(body: Buffer, model: Served, needed: str) -> dict[str, Any]:
 
 
 def refuse(error: V2Error) -> Reply:
+    status = http_status(error)
     details = {
         "message": error.message,
-        "type": "invalid_request_error" if error.kind.http < 500 else "server_error",
+        "type": "invalid_request_error" if status < 500 else "server_error",
         "param": getattr(error, "field", None),
-        "code": "model_not_found" if error.kind is Kind.NOT_FOUND else None,
+        "code": {401: "invalid_api_key", 404: "model_not_found"}.get(status),
     }
-    return Reply(error.kind.http, json.dumps({"error": details}).encode())
+    return Reply(status, json.dumps({"error": details}).encode())
 
 
 def _model_name(fields: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """The gRPC codec: serialized ModelInferRequest in, serialized ModelInferResponse out."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from v2serve.envelopes.datatypes import Array, cast, objects, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.extensions import refuse_shared_memory
 from v2serve.envelopes.limits import RequestLimits, active_limits
 from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, StreamEncoder, Tensor
 from v2serve.envelopes.shapes import parse_shape, resolve_shape
@@ -27,6 +28,7 @@ _NOT_A_REQUEST = "the body is not a ModelInferRequest"
 _MIN_BYTES_TO_SCAN = 32 << 10
 
 _DEFAULT_LIMITS = RequestLimits()
+_ROUTE = frozenset({MODEL_NAME, MODEL_VERSION, ID})
 
 _TYPED_FIELDS: dict[str, tuple[str, Any]] = {
     "BOOL": ("bool_contents", np.bool_),
@@ -46,9 +48,9 @@ def read_route(pieces: list[Buffer], limits: RequestLimits = _DEFAULT_LIMITS) ->
     return message.model_name, message.model_version
 
 
-def read_head(pieces: list[Buffer], limits: RequestLimits) -> Any:
-    """A request of which the model's name and version, and the id, can be read."""
-    return _parse(pieces[0] if len(pieces) == 1 else b"".join(pieces), limits, only_route=True)[0]
+def read_head(pieces: list[Buffer], limits: RequestLimits, numbers: Set[int] = _ROUTE) -> Any:
+    """A request of which these fields can be read."""
+    return _parse(pieces[0] if len(pieces) == 1 else b"".join(pieces), limits, numbers)[0]
 
 
 def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
@@ -62,12 +64,16 @@ def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
     if not entries:
         raise InvalidRequest("expected at least one tensor in inputs")
     if raw and len(raw) != len(entries):
+        for entry in entries:
+            refuse_shared_memory("input", entry.name, entry.parameters)
         raise InvalidRequest(f"expected raw_input_contents for each of {len(entries)} inputs, got {len(raw)}")
     inputs: dict[str, Tensor] = {}
     for index, entry in enumerate(entries):
         name = entry.name
         if name in inputs:
             raise InvalidRequest(f"input {show(name)} is named twice")
+        if parameters := read_parameters(entry.parameters):
+            refuse_shared_memory("input", name, parameters)
         try:
             datatype = parse_datatype(entry.datatype)
             data = _decode_contents(entry, datatype, raw[index] if raw else None)
@@ -75,13 +81,13 @@ def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
             raise InvalidRequest(f"input {show(name)}: {error}") from None
         if datatype == "BYTES":
             limits.check_strings(strings := strings + data.size)
-        inputs[name] = Tensor(name, datatype, data, _read_parameters(entry.parameters))
+        inputs[name] = Tensor(name, datatype, data, parameters)
     outputs: dict[str, Parameters] = {}
     for entry in message.outputs[:]:
         if entry.name in outputs:
             raise InvalidRequest(f"output {show(entry.name)} is named twice")
-        outputs[entry.name] = _read_parameters(entry.parameters)
-    request = Request(inputs, message.id or None, _read_parameters(message.parameters), outputs, {})
+        outputs[entry.name] = read_parameters(entry.parameters)
+    request = Request(inputs, message.id or None, read_parameters(message.parameters), outputs, {})
     return request, _encode_raw_reply if raw else _encode_reply
 
 
@@ -168,7 +174,7 @@ def _decode_contents(entry: Any, datatype: str, raw: Buffer | None) -> Array:
     return cast(np.fromiter(values, dtype, len(values)), datatype).reshape(shape)
 
 
-def _read_parameters(parameters: Any) -> Parameters:
+def read_parameters(parameters: Any) -> Parameters:
     if not parameters:
         return {}
     kinds = {name: parameters[name].WhichOneof("parameter_choice") for name in parameters}
@@ -186,18 +192,18 @@ def _write_parameter(parameter: Any, value: Any) -> None:
         parameter.string_param = value if isinstance(value, str) else json.dumps(value)
 
 
-def _parse(body: Buffer, limits: RequestLimits, only_route: bool = False) -> tuple[Any, list[Buffer]]:
+def _parse(body: Buffer, limits: RequestLimits, only: Set[int] = frozenset()) -> tuple[Any, list[Buffer]]:
     """The message, and its raw contents: views of the body, where that is large."""
     try:
         if len(body) < _MIN_BYTES_TO_SCAN:
             message = _InferRequest.FromString(body if isinstance(body, bytes) else bytes(body))
-            return message, [] if only_route else message.raw_input_contents[:]
+            return message, [] if only else message.raw_input_contents[:]
         fields = top_fields(view := memoryview(body).toreadonly(), limits)
         if fields[-1][3] != len(view):
             raise DecodeError
-        if not only_route:
+        if not only:
             check_nested(view, fields, limits)
-        kept = {MODEL_NAME, MODEL_VERSION, ID} if only_route else {field[0] for field in fields} - {RAW_INPUT_CONTENTS}
+        kept = only or {field[0] for field in fields} - {RAW_INPUT_CONTENTS}
         message = _InferRequest.FromString(b"".join(view[start:end] for n, start, _, end in fields if n in kept))
         return message, [view[value:end] for number, _, value, end in fields if number == RAW_INPUT_CONTENTS]
     except (DecodeError, IndexError, UnicodeDecodeError):

@@ -8,7 +8,7 @@ from v2serve.envelopes.errors import InvalidRequest
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.shapes import MAX_RANK
 
-MODEL_NAME, MODEL_VERSION, ID, INPUTS, OUTPUTS, RAW_INPUT_CONTENTS = 1, 2, 3, 5, 6, 7
+MODEL_NAME, MODEL_VERSION, ID, PARAMETERS, INPUTS, OUTPUTS, RAW_INPUT_CONTENTS = range(1, 8)
 _SHAPE, _CONTENTS = 3, 5
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}

@@ -6,6 +6,7 @@ from typing import Any
 
 from v2serve.envelopes.datatypes import Array, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.extensions import refuse_shared_memory
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import (
     JSON_LENGTH_HEADER,
@@ -144,7 +145,8 @@ def _split(body: Buffer, json_length: str | None) -> tuple[JsonBody, memoryview]
 def _decode_tensors(entries: object, role: str, tail: _Tail) -> dict[str, Tensor]:
     tensors, strings = {}, 0
     for name, entry in _named_entries(entries, role):
-        parameters = _parameters(entry, role, name)
+        if parameters := _parameters(entry, role, name):
+            refuse_shared_memory(role, name, parameters)
         try:
             datatype = parse_datatype(entry.get("datatype"))
             binary = parameters.get("binary_data_size") is not None

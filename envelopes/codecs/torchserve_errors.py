@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.errors import Kind, V2Error, http_status
 from v2serve.envelopes.messages import Reply
 
 _TYPES = {400: "BadRequest", 404: "ModelNotFound", 413: "BadRequest", 503: "ServiceUnavailable", 504: "RequestTimeout"}
@@ -24,7 +24,7 @@ def as_java_writes(document: Any) -> bytes:
 
 
 def refuse(error: V2Error) -> Reply:
-    status = getattr(error, "status", error.kind.http)
+    status = http_status(error)
     kind = error.type if isinstance(error, TorchServeError) else _TYPES.get(status, "InternalServer")
     body = as_java_writes({"code": status, "type": f"{kind}Exception", "message": error.message})
     return Reply(status, body, head=("", {"content-type": "application/json"}), is_refusal=True)

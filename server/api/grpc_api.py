@@ -1,17 +1,16 @@
-"""The V2 protocol over gRPC, with reflection and the standard health service."""
+"""The V2 protocol over gRPC, with the standard health service."""
 
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection_pb2
 
-from v2serve.envelopes.codecs.descriptors import POOL, SERVICE_NAME, message_class
-from v2serve.envelopes.codecs.protobuf import read_route
+from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, message_class
+from v2serve.envelopes.codecs.protobuf import read_parameters, read_route
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.messages import Buffer
 from v2serve.server.models.admission import Arrived, admit
@@ -24,7 +23,6 @@ from .grpc_stream import stream_infer
 
 STREAM_INFER = f"/{SERVICE_NAME}/ModelStreamInfer"
 _HEALTH_SERVICE = "grpc.health.v1.Health"
-_REFLECTION_SERVICE = "grpc.reflection.v1alpha.ServerReflection"
 _Health = health_pb2.HealthCheckResponse
 
 
@@ -34,24 +32,22 @@ class GrpcApi:
 
     def methods(self) -> dict[str, Method]:
         repository = self._repository
-        # Each takes the request, and returns the response's fields, or a coroutine that does.
         small: dict[str, Callable[[Any], Any]] = {
             "ServerLive": lambda request: {"live": True},
             "ServerReady": lambda request: {"ready": repository.ready},
             "ServerMetadata": lambda request: repository.server_metadata(),
-            "ModelReady": lambda request: {"ready": repository.find(request.name, request.version).ready},
+            "ModelReady": self._model_ready,
             "ModelMetadata": lambda request: repository.model_metadata(request.name, request.version),
             "RepositoryIndex": self._index,
-            "RepositoryModelLoad": lambda request: repository.load(request.model_name or request.repository_name),
-            "RepositoryModelUnload": lambda request: repository.unload(request.model_name or request.repository_name),
+            "RepositoryModelLoad": partial(_control, repository.load),
+            "RepositoryModelUnload": partial(_control, repository.unload),
         }
         return {
-            **{f"/{SERVICE_NAME}/{name}": partial(_answer_small, name, answer) for name, answer in small.items()},
+            **small_methods(small),
             f"/{SERVICE_NAME}/ModelInfer": self._infer,
             STREAM_INFER: partial(stream_infer, repository),
             f"/{_HEALTH_SERVICE}/Check": self._check_health,
             f"/{_HEALTH_SERVICE}/Watch": self._watch_health,
-            f"/{_REFLECTION_SERVICE}/ServerReflectionInfo": _reflect,
         }
 
     async def _infer(self, call: Call) -> bytes:
@@ -73,16 +69,14 @@ class GrpcApi:
 
     async def _check_health(self, call: Call) -> bytes:
         status = self._health(
-            _parse(health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)).service
+            parse(health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)).service
         )
         if status == _Health.SERVICE_UNKNOWN:
             raise V2Error(Kind.NOT_FOUND, "no such service or model")
         return bytes(_Health(status=status).SerializeToString())
 
     async def _watch_health(self, call: Call) -> None:
-        service = _parse(
-            health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)
-        ).service
+        service = parse(health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)).service
         last = None
         while True:
             if (status := self._health(service)) != last:
@@ -94,6 +88,12 @@ class GrpcApi:
     async def _index(self, request: Any) -> dict[str, Any]:
         return {"models": await self._repository.index(request.ready)}
 
+    def _model_ready(self, request: Any) -> dict[str, bool]:
+        try:
+            return {"ready": self._repository.find(request.name, request.version).ready}
+        except V2Error:  # tritonclient's is_model_ready would raise
+            return {"ready": False}
+
     def _health(self, service: str) -> Any:
         """A model's name is a service too."""
         try:
@@ -103,34 +103,23 @@ class GrpcApi:
         return _Health.SERVING if ready and not self._repository.draining else _Health.NOT_SERVING
 
 
+def small_methods(answers: dict[str, Callable[[Any], Any]]) -> dict[str, Method]:
+    """Each answer takes the request, and returns the response's fields, or a coroutine that does."""
+    return {f"/{SERVICE_NAME}/{name}": partial(_answer_small, name, answer) for name, answer in answers.items()}
+
+
+def _control(action: Callable[[str, dict[str, Any]], Awaitable[None]], request: Any) -> Awaitable[None]:
+    return action(request.model_name or request.repository_name, read_parameters(request.parameters))
+
+
 async def _answer_small(name: str, answer: Callable[[Any], Any], call: Call) -> bytes:
-    fields = answer(_parse(message_class(f"{name}Request"), await call.receive_only(call.limits.small_message_bytes)))
+    fields = answer(parse(message_class(f"{name}Request"), await call.receive_only(call.limits.small_message_bytes)))
     if isinstance(fields, Awaitable):
         fields = await fields or {}
     return bytes(message_class(f"{name}Response")(**fields).SerializeToString())
 
 
-async def _reflect(call: Call) -> None:
-    while (message := await call.receive(call.limits.small_message_bytes)) is not None:
-        if call.connection.unsent > 1 << 20:
-            raise V2Error(Kind.TOO_LARGE, "the client asks on, but does not read the answers")
-        for reply in _reflection().ServerReflectionInfo(
-            [_parse(reflection_pb2.ServerReflectionRequest, message)], None
-        ):
-            call.send(reply.SerializeToString())
-        await asyncio.sleep(0)  # many may have come in one read
-
-
-@cache
-def _reflection() -> Any:
-    from grpc_reflection.v1alpha.reflection import ReflectionServicer  # it imports all of grpcio
-
-    for module in (health_pb2, reflection_pb2):
-        POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-    return ReflectionServicer([SERVICE_NAME, _HEALTH_SERVICE, _REFLECTION_SERVICE], POOL)
-
-
-def _parse(kind: Any, pieces: list[Buffer]) -> Any:
+def parse(kind: Any, pieces: list[Buffer]) -> Any:
     try:
         return kind.FromString(b"".join(pieces))
     except (DecodeError, UnicodeDecodeError):

@@ -38,6 +38,7 @@ async def _take_requests(repository: Repository, call: Call, tasks: asyncio.Task
     errors_end_it = call.metadata.get("triton_grpc_error") == "true"
     before = None
     while (pieces := await call.receive()) is not None:
+        call.check()
         call.owed += 1
         request = _Request(call, before)
         sizes[task := tasks.create_task(request.answer(repository, pieces, errors_end_it))] = sum(map(len, pieces))
@@ -80,13 +81,9 @@ class _Request:
             pieces = [await joined(pieces)] if len(pieces) > 1 else pieces
             head = read_head(pieces, repository.limits.of_a_request)
             model = repository.find(head.model_name, head.model_version)
-            arrived = Arrived(
-                pieces,
-                time.monotonic(),
-                None,
-                call.connection,
-                Tag(call.tag.id.encode() if call.tag.is_given else None),
-            )
+            tag = Tag(call.tag.id.encode() if call.tag.is_given else None)
+            tag.trace = call.tag.trace
+            arrived = Arrived(pieces, time.monotonic(), None, call.connection, tag)
             reply = await admit(
                 model,
                 repository.limits,

@@ -23,8 +23,8 @@ class KServeV1Api:
     def routes(self) -> list[Route]:
         return [
             Route("POST", "/v1/models/([^/:]+)(?::|%3[aA])(predict|explain)", self._predict),
-            Route("GET", "/v1/models", self._models),
-            Route("GET", "/v1/models/([^/:]+)", self._model),
+            Route("GET", "/v1/models", self._models, refuse),
+            Route("GET", "/v1/models/([^/:]+)", self._model, refuse),
         ]
 
     async def _predict(self, request: HttpRequest, name: str, action: str) -> HttpResponse:

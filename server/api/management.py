@@ -14,17 +14,18 @@ from v2serve.envelopes.codecs.torchserve_errors import TorchServeError
 from v2serve.envelopes.errors import show
 from v2serve.server.engines.engine import LoadError, WorkerState
 from v2serve.server.models.admission import Arrived, admit
+from v2serve.server.models.load_config import MAX_WORKERS
 from v2serve.server.models.model import Model
 from v2serve.server.models.registry import Registry
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse
 
 from . import handler_headers
+from .gate import Access
 from .routing import Route
 from .torchserve import as_response, find, java_response, torchserve_route
 
 _PAGE = 100
-MAX_WORKERS = 128
 _SETTINGS = {"batch_size": "batchSize", "max_batch_delay": "maxBatchDelay"}
 _SETTINGS |= {"response_timeout": "responseTimeout", "startup_timeout": "startupTimeout"}
 _PROCESSING = {"status": "Processing worker updates..."}
@@ -46,11 +47,11 @@ class ManagementApi:
         model = "/models/([^/]+)(?:/([^/]+))?"
         return [
             torchserve_route("GET", "/models", self._list),
-            torchserve_route("POST", "/models", self._register),
+            torchserve_route("POST", "/models", self._register, Access.CHANGE),
             torchserve_route("GET", model, self._describe),
-            torchserve_route("PUT", model, self._scale),
-            torchserve_route("DELETE", model, self._unregister),
-            torchserve_route("PUT", "/models/([^/]+)/([^/]+)/set-default", self._set_default),
+            torchserve_route("PUT", model, self._scale, Access.CHANGE),
+            torchserve_route("DELETE", model, self._unregister, Access.CHANGE),
+            torchserve_route("PUT", "/models/([^/]+)/([^/]+)/set-default", self._set_default, Access.CHANGE),
         ]
 
     def _allow(self, request: HttpRequest, changes: bool = True) -> dict[str, Any]:

@@ -1,20 +1,24 @@
 """The V2 protocol over HTTP."""
 
 import json
+from typing import Any
 
-from v2serve.envelopes.errors import InvalidRequest
-from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.compression import is_compressed
+from v2serve.envelopes.errors import InvalidRequest, show
 from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
+from v2serve.server.models.statistics import statistics_of
 from v2serve.server.transport.bodies import Body
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
+from v2serve.server.transport.inflating import inflated, joined
 from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
 from . import handler_headers
 from .events import Events, plain_response
+from .gate import Access
 from .routing import Route
 
-_MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+MODEL_PATH = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 
 
 class RestApi:
@@ -24,16 +28,16 @@ class RestApi:
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", f"{_MODEL}/infer", self._infer),
-            Route("POST", f"{_MODEL}/(generate|generate_stream)", self._generate),
-            Route("GET", "/v2/health/live", self._live),
-            Route("GET", "/v2/health/ready", self._ready),
+            Route("POST", f"{MODEL_PATH}/infer", self._infer),
+            Route("POST", f"{MODEL_PATH}/(generate|generate_stream)", self._generate),
+            Route("GET", "/v2/health/live", self._live, access=Access.PROBE),
+            Route("GET", "/v2/health/ready", self._ready, access=Access.PROBE),
             Route("GET", "/v2", self._server_metadata),
-            Route("GET", "", self._root),
-            Route("GET", f"{_MODEL}/ready", self._model_ready),
-            Route("GET", _MODEL, self._model_metadata),
+            Route("GET", "", self._root, access=Access.PROBE),
+            Route("GET", f"{MODEL_PATH}/ready", self._model_ready, access=Access.PROBE),
+            Route("GET", MODEL_PATH, self._model_metadata),
             Route("POST GET", "/v2/repository/index", self._index),
-            Route("POST", "/v2/repository/models/([^/]+)/(load|unload)", self._control),
+            Route("POST", "/v2/repository/models/([^/]+)/(load|unload)", self._control, access=Access.CHANGE),
         ]
 
     async def _infer(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
@@ -70,25 +74,45 @@ class RestApi:
         return json_response({"name": name, "ready": False, "error": model.reason}, 503)
 
     async def _model_metadata(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
+        if name == "stats" and not (version or self._repository.versions(name)):  # Triton's route for all models
+            return json_response(statistics_of(self._repository, "", ""))
         return json_response(self._repository.model_metadata(name, version))
 
     async def _index(self, request: HttpRequest) -> HttpResponse:
-        chunks = await self._read_whole(request, 1 << 16)
+        body = await self._read_whole(request, 1 << 16)
         try:
-            only_ready = json.loads(b"".join(chunks).strip() or b"{}").get("ready") is True
+            only_ready = json.loads(body).get("ready") is True
         except (ValueError, AttributeError, RecursionError):
             raise InvalidRequest('expected no body, or one like {"ready": true}') from None
         return json_response(await self._repository.index(only_ready))
 
     async def _control(self, request: HttpRequest, name: str, action: str) -> HttpResponse:
-        await self._read_whole(request, self._repository.limits.request_bytes)  # a load may take minutes
-        request.body = Body()
-        await (self._repository.load(name) if action == "load" else self._repository.unload(name))
+        repository = self._repository
+        repository.allow_control(name)
+        parameters = _parameters(await self._read_whole(request, repository.limits.request_bytes), repository)
+        request.body = Body()  # a load may take minutes
+        await (repository.load(name, parameters) if action == "load" else repository.unload(name, parameters))
         return json_response({"name": name, action: True})
 
-    async def _read_whole(self, request: HttpRequest, limit: int) -> list[Buffer]:
+    async def _read_whole(self, request: HttpRequest, limit: int) -> bytes:
         claim = Claim(self._arriving, self._repository.limits, refuse_arrival)
         try:
-            return (await request.read(limit, claim.hold))[0]
+            body = await joined((await request.read(limit, claim.hold))[0])
+            body = await inflated(body, limit) if is_compressed(request.header(b"content-encoding")) else body
+            return bytes(body).strip() or b"{}"
         finally:
             claim.release()
+
+
+def _parameters(body: bytes, repository: Repository) -> dict[str, Any]:
+    """Of a load or an unload."""
+    if len(body) > (most := repository.limits.small_message_bytes):
+        raise InvalidRequest(f"expected a body of at most {most} bytes: a load takes no file: parameters")
+    try:
+        fields = json.loads(body)
+        parameters = dict(fields.pop("parameters", None) or {})
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise InvalidRequest('expected no body, or one like {"parameters": {"config": "{...}"}}') from None
+    if misplaced := [name for name, value in fields.items() if value is not None]:
+        raise InvalidRequest(f'expected only "parameters" in the body, got {show(misplaced)}')
+    return parameters

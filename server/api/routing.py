@@ -11,6 +11,8 @@ from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.envelopes.messages import Reply
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
 
+from .gate import Access, Gate
+
 logger = logging.getLogger("v2serve")
 
 
@@ -21,6 +23,7 @@ class Route(NamedTuple):
     """A pattern, whose groups are passed to `answer` after the request."""
     answer: Callable[..., Awaitable[HttpResponse]]
     refuse: Callable[[V2Error], Reply] = Reply.of_error
+    access: Access = Access.USE
 
 
 class _WrongMethod(V2Error):
@@ -28,20 +31,27 @@ class _WrongMethod(V2Error):
 
 
 class Router:
-    def __init__(self, routes: Sequence[Route], responses: list[int]) -> None:
+    def __init__(self, routes: Sequence[Route], responses: list[int], gate: Gate) -> None:
         """It counts in `responses`, by the first digit of the status."""
         self._routes = [(re.compile(f"(?:https?://[^/]*)?(?:{route.path})/?").fullmatch, route) for route in routes]
         self._responses = responses
+        self._gate = gate
         self._find = lru_cache(256)(self._match)
 
     async def __call__(self, request: HttpRequest) -> HttpResponse:
         route, arguments = self._find(request.method, request.target)
+        gate = self._gate
+        if gate.origins and (preflight := gate.origins.allow(request)):
+            return preflight
         try:
+            if gate.has_keys or route.access is Access.CHANGE:
+                gate.check(request, route.access)
             response = await route.answer(request, *arguments)
         except V2Error as error:
             response = error_response(error, route.refuse(error))
         except Exception:
-            logger.exception("the request for %s failed in the front", show(request.target))
+            tag, path = request.tag, show(request.target.partition("?")[0])
+            logger.exception("request %r for %s failed in the front", tag.id, path, extra=tag.in_log)
             if request.is_answering:  # only a broken connection can still tell that it failed
                 request.connection.transport.abort()
             failure = V2Error(Kind.INTERNAL, "the server failed; its log has the traceback")

@@ -13,6 +13,7 @@ from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response
 
 from . import handler_headers
+from .gate import Access
 from .routing import Route
 
 # With a `service_envelope`, TorchServe applies it on every route.
@@ -24,7 +25,9 @@ _NO_CACHING = (
 _ANY_METHOD = "POST PUT GET DELETE PATCH"
 
 
-def torchserve_route(methods: str, path: str, answer: Callable[..., Awaitable[HttpResponse]]) -> Route:
+def torchserve_route(
+    methods: str, path: str, answer: Callable[..., Awaitable[HttpResponse]], access: Access = Access.USE
+) -> Route:
     async def with_its_headers(request: HttpRequest, *arguments: str) -> HttpResponse:
         try:
             response = await answer(request, *arguments)
@@ -33,7 +36,7 @@ def torchserve_route(methods: str, path: str, answer: Callable[..., Awaitable[Ht
         response.headers += _NO_CACHING
         return response
 
-    return Route(methods, path, with_its_headers, refuse)
+    return Route(methods, path, with_its_headers, refuse, access)
 
 
 def java_response(document: object, status: int = 200) -> HttpResponse:
@@ -72,7 +75,7 @@ class TorchServeApi:
     def routes(self) -> list[Route]:
         return [
             torchserve_route(_ANY_METHOD, "/(predictions|explanations)/([^/]+)(?:/([^/]+)(?:/(.*?))?)?", self._predict),
-            torchserve_route("GET POST", "/ping", self._ping),
+            torchserve_route("GET POST", "/ping", self._ping, Access.PROBE),
             torchserve_route(_ANY_METHOD, "/invocations()()", self._invoke),
             torchserve_route("POST", "/models/([^/]+)()/invoke", self._invoke),
             torchserve_route("POST PUT", "/(?!v2/|models/)([^/]+)(?:/([^/]+))?/predict", self._invoke),

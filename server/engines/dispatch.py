@@ -24,7 +24,7 @@ from v2serve.server.worker.messages import (
 )
 
 from .engine import ModelPlan, Payload, deadline_passed, queue_full, worker_lost
-from .fair_queue import Caller, FairQueue, Ticket
+from .fair_queue import Caller, FairQueue, LevelledQueue, Ticket
 
 logger = logging.getLogger("v2serve")
 
@@ -54,7 +54,7 @@ class Taker:
 
 class Dispatcher:
     def __init__(self, name: str, plan: ModelPlan, observe_wait: Callable[[float], None]) -> None:
-        self.queue = FairQueue()
+        self.queue = LevelledQueue() if plan.priority_levels else FairQueue()
         self.takers: set[Taker] = set()
         self.asking: dict[Taker, Credit] = {}
         self.suspects: dict[int, deque[Ticket]] = {}
@@ -116,6 +116,12 @@ class Dispatcher:
             self._end_trial(ticket.taker, ticket)
             ticket.taker.send([Cancel(ticket.id)])
 
+    def expire(self, ticket: Ticket) -> None:
+        """As in Triton, a request's own `timeout` bounds only its wait."""
+        if ticket.taker is None and not ticket.losses:
+            self.queue.remove(ticket)
+            _fail(ticket, V2Error(Kind.DEADLINE, "the request's timeout expired while it waited in the queue"))
+
     def hear(self, taker: Taker, message: Message) -> None:
         if taker not in self.takers:
             return
@@ -139,6 +145,7 @@ class Dispatcher:
                 taker.lent.pop(slot, None)
         elif type(message) is Digests and (ticket := taker.held.get(message.id)) and ticket.losses:
             ticket.digests = (message.exact, message.without_id)
+            ticket.payload.tag.id = message.request_id or ticket.payload.tag.id
 
     def lose(self, taker: Taker, hung: bool = False) -> None:
         """Its process is ending. What it has not asked for is still in the queue."""
@@ -285,6 +292,7 @@ class Dispatcher:
             if payload.deadline is not None and payload.deadline <= now:
                 _fail(ticket, deadline_passed())
             elif not ticket.caller.done():
+                payload.left_queue_at = now
                 payload.waited = waited = now - ticket.queued_at
                 self._observe_wait(waited)
                 taken.append(ticket)
@@ -316,6 +324,7 @@ class Dispatcher:
                     payload.arrived_at,
                     payload.tag.id,
                     payload.tag.is_given,
+                    payload.is_traced,
                     body,
                 )
             )

@@ -83,9 +83,12 @@ class Pool:
         ticket = dispatcher.submit(payload, future)
         if dispatcher.asking:
             self._begin_gathering()
+        timer = self._loop.call_later(payload.patience, dispatcher.expire, ticket) if payload.patience else None
         try:
             return await future
         finally:
+            if timer:
+                timer.cancel()
             if future.cancelled():
                 dispatcher.cancel(ticket)
             del future, ticket  # its error's traceback holds this frame, and the cycle would keep the body
@@ -180,7 +183,7 @@ class Pool:
 
     async def _supervise(self, slot: int) -> None:
         name, gpu_id = self._deployment.name, self._plan.gpu_ids[slot]
-        failures = 0
+        failures, lost_at = 0, 0.0
         while True:
             self._workers[slot] = worker = Worker(self._deployment, slot, gpu_id, self._dispatcher, self._take_more)
             try:
@@ -191,9 +194,15 @@ class Pool:
                 if self._plan.threads and self._plan.threads != self._deployment.plan.threads:
                     worker.use_threads(self._plan.threads)
                 self._refusal = None
+                if lost_at:
+                    seconds = loaded_at - lost_at
+                    logger.info(
+                        "model %s: the worker is back, after %.1f s", name, seconds, extra=self._deployment.in_log
+                    )
                 if not self.first_load.done():
                     self.first_load.set_result(None)
                 await worker.wait_until_lost()
+                lost_at = time.monotonic()
                 # One that dies by itself, soon after it has loaded, has as good as failed to load.
                 failures = 0 if worker.has_served or time.monotonic() - loaded_at > _STABLE_SECONDS else failures + 1
                 if worker.was_busy:
@@ -218,6 +227,12 @@ class Pool:
                 if self.first_load.cancelled() or self.first_load.exception():
                     return
             pause = back_off(failures) if failures else 0
-            logger.warning("model %s: a worker %s; restarting it in %.1f s", name, problem or ending, pause)
+            logger.warning(
+                "model %s: a worker %s; restarting it in %.1f s",
+                name,
+                problem or ending,
+                pause,
+                extra=self._deployment.in_log,
+            )
             self._deployment.metrics.restarts += 1
             await asyncio.sleep(pause)

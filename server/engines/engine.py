@@ -42,6 +42,12 @@ class Payload:
     tag: Tag = field(default_factory=Tag)
     waited: float = 0.0
     """Seconds in the queue, once it has left that."""
+    left_queue_at: float = 0.0
+    is_traced: bool = False
+    priority: int = 0
+    """The lowest goes first."""
+    patience: float = 0.0
+    """Seconds that it may wait in the queue, if there is a limit."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,14 @@ class ModelPlan:
     """Those that more workers would go to, in turn."""
     cores: int | None = None
     """To be shared out as threads."""
+    priority_levels: int = 0
+    default_priority: int = 0
+    takes_timeout: bool = False
+
+    @property
+    def scheduling(self) -> list[str]:
+        """The request parameters that the queue acts on."""
+        return ["priority"] * bool(self.priority_levels) + ["timeout"] * self.takes_timeout
 
     def with_workers(self, count: int) -> "ModelPlan":
         gpu_ids = [self.gpus[index % len(self.gpus)] if self.gpus else None for index in range(count)]
@@ -86,6 +100,11 @@ class Deployment:
     """Why the last of its workers to fail did not load. Under TorchServe they have no other way to say."""
     packages: Path | None
     metrics_config: Path | None = None
+
+    @property
+    def in_log(self) -> dict[str, str]:
+        """A log record's `extra`."""
+        return {"model": self.name, "version": self.model.version}
 
 
 class WorkerState(NamedTuple):

@@ -87,3 +87,10 @@ class FairQueue:
         newest = next(reversed(self._lines[greediest].values()))
         left = held[greediest] - (1 if size is None else newest.payload.size)
         return newest if left >= held.get(client, 0) + (1 if size is None else size) else None
+
+
+class LevelledQueue(FairQueue):
+    """Connections take turns within each level of priority."""
+
+    def next_in_turn(self, most: int) -> list[Ticket]:
+        return sorted(super().next_in_turn(len(self)), key=lambda ticket: ticket.payload.priority)[:most]

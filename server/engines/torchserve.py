@@ -14,7 +14,7 @@ import psutil
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, ModelInfo, Reply
-from v2serve.envelopes.torchserve import CODEC_HEADER, DESCRIBE_HEADER, STATS_HEADER
+from v2serve.envelopes.torchserve import CODEC_HEADER, DESCRIBE_HEADER, ID_HEADER, STATS_HEADER
 from v2serve.server.options import StartError
 
 from .children import Children, back_off, describe_exit
@@ -147,9 +147,11 @@ class Registered:
     async def _forward(self, payload: Payload) -> Reply:
         started = time.monotonic()
         headers = {
-            name: value for name, value in payload.headers.items() if name.lower() not in (CODEC_HEADER, "content-type")
+            name: value
+            for name, value in payload.headers.items()
+            if name.lower() not in (CODEC_HEADER, ID_HEADER, "content-type")
         }
-        headers |= {CODEC_HEADER: payload.codec, "Content-Type": "application/octet-stream"}
+        headers |= {CODEC_HEADER: payload.codec, ID_HEADER: payload.tag.id, "Content-Type": "application/octet-stream"}
         try:
             async with self._java.inference.post(
                 f"/predictions/{self._name}", data=aiohttp.BytesPayload(b"".join(payload.chunks)), headers=headers
@@ -162,6 +164,7 @@ class Registered:
         if payload.chunks and (report := response.headers.get(STATS_HEADER)):
             seconds, forwards = json.loads(report)
             self._deployment.metrics.count_window(seconds, forwards)
+            self._deployment.metrics.totals.rows += sum(forward[1] for forward in forwards)
             self._deployment.metrics.queue_wait.observe(max(0.0, time.monotonic() - started - sum(seconds.values())))
         json_length = response.headers.get(JSON_LENGTH_HEADER)
         return Reply(response.status, body, int(json_length) if json_length else None)

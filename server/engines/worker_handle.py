@@ -106,7 +106,9 @@ class Worker:
                 ending = await self._retire(peer, taker, patience=0.2)
             self._on_credit()  # its fellows may be free for what it held
             failures = 0 if taker.sent else failures + 1
-            logger.warning("model %s: a feeder %s; replacing it", self._deployment.name, ending)
+            logger.warning(
+                "model %s: a feeder %s; replacing it", self._deployment.name, ending, extra=self._deployment.in_log
+            )
             self._deployment.metrics.feeder_restarts += 1
             await asyncio.sleep(back_off(failures) if failures else 0)
 
@@ -136,12 +138,19 @@ class Worker:
         taker.lent.clear()  # only now can it read them no more
         return ending
 
+    def _count(self, taker: Taker, stats: Stats) -> None:
+        metrics = self._deployment.metrics
+        metrics.count_window(*stats[:-1])
+        metrics.busy[self._index, "runner" if taker is self._taker else "feeders"].add(sum(stats.seconds.values()))
+        if stats.gpu_bytes:
+            metrics.gpu_bytes[self._index] = stats.gpu_bytes
+
     def _hear(self, taker: Taker, messages: list[Message]) -> None:
         asks = False
         for message in messages:
             if type(message) is Stats:
                 # Two turns on: by then the replies have been written.
-                self._loop.call_soon(self._loop.call_soon, self._deployment.metrics.count_window, *message)
+                self._loop.call_soon(self._loop.call_soon, self._count, taker, message)
             elif self._loaded.done():
                 asks |= type(message) in (Credit, Done)  # an answer may make room under the same credit
                 asks |= type(message) is Chunk and bool(

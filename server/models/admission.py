@@ -16,6 +16,7 @@ from v2serve.server.worker.messages import CANCELLED
 
 from .model import Model
 from .relay import Outlet, Relay
+from .scheduling import schedule
 
 
 class Incoming(Protocol):
@@ -67,8 +68,10 @@ async def admit(
     If the request streams, its chunks go to `outlet`, and the reply is what follows them. `version` is as asked for.
     """
     relay = None if outlet is None else Relay(outlet, request.tag, request.connection, limits.queue_bytes)
-    metrics, status, payload = model.metrics, 500, None
-    connection = request.connection
+    metrics, status, payload, reply = model.metrics, 500, None, None
+    connection, tag = request.connection, request.tag
+    tag.model = model.name
+    is_traced = tag.trace is not None and tag.trace.begin(model.name, model.version, request.arrived_at)
 
     def when_full(size: int, lacking: int) -> None:
         if not model.loaded().runner.displace(id(connection), size, lacking):
@@ -82,15 +85,18 @@ async def admit(
             raise V2Error(Kind.UNAVAILABLE, "the server has too many connections (--max-connections): try again later")
         timeout = request.timeout
         pieces, size = await request.read(limits.request_bytes, claim.hold)
+        if version and model.is_replaced:
+            raise V2Error(Kind.NOT_FOUND, f"version {model.version} of model {model.name!r} has just been unloaded")
         instance = model.loaded()
         if instance.plan.deadline is not None:
             timeout = instance.plan.deadline if timeout is None else min(timeout, instance.plan.deadline)
         deadline = None if timeout is None else request.arrived_at + timeout
-        payload = Payload(
-            pieces, size, codec, headers, deadline, id(connection), request.arrived_at, relay, request.tag
-        )
+        payload = Payload(pieces, size, codec, headers, deadline, id(connection), request.arrived_at, relay, tag)
+        payload.is_traced = is_traced
         instance.calls += 1
         try:
+            if instance.plan.priority_levels or instance.plan.takes_timeout:
+                await schedule(payload, instance.plan, limits.of_a_request)
             reply = await (
                 instance.runner.call(payload) if timeout is None else _call_in_time(instance.runner, payload)
             )
@@ -100,7 +106,7 @@ async def admit(
         # TorchServe's APIs call a handler's failure a 503.
         status = 500 if reply.is_refusal and reply.head and reply.status >= 500 else reply.status
         if reply.request_id:
-            request.tag.id = reply.request_id
+            tag.id = reply.request_id
         return reply
     except V2Error as error:
         status = error.kind.http
@@ -113,7 +119,11 @@ async def admit(
         if relay:
             relay.close()
         metrics.in_flight -= 1
-        metrics.count_request(status, time.monotonic() - request.arrived_at, payload.waited if payload else 0, version)
+        waited, rows = payload.waited if payload else 0, reply.rows if reply else 0
+        metrics.count_request(status, time.monotonic() - request.arrived_at, waited, version, rows)
+        if is_traced and payload and payload.left_queue_at:
+            queue = ("queue", payload.left_queue_at - waited, payload.left_queue_at)
+            tag.trace.add([queue, *(reply.spans if reply else ())], tag)
 
 
 async def _call_in_time(runner: Runner, payload: Payload) -> Reply:

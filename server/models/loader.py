@@ -51,6 +51,10 @@ class Loader:
         # Loading more at once than there are cores only risks the startup timeouts.
         self._turns = asyncio.Semaphore(max(2, machine.cores))
 
+    @property
+    def gpus(self) -> int:
+        return min(self._machine.gpus, self._config.counts.get("number_of_gpu", self._machine.gpus))
+
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         """A load that takes long, or hangs, goes on without its turn."""
@@ -75,6 +79,8 @@ class Loader:
             plan = plan_model(model, source, self._config, self._machine, self._options.workers, number, embedded)
             if not embedded and model.settings.get("feeders"):
                 logger.warning("model %s: the torchserve engine ignores feeders in its YAML", source.name)
+            if not embedded and plan.scheduling:
+                logger.warning("model %s: the torchserve engine ignores priorities and timeouts", source.name)
             if word(model.settings.get("deviceType")) == "gpu" and not plan.gpus:
                 logger.warning("model %s has deviceType: gpu, but there is none: it runs on the CPU", source.name)
             if embedded and (ignored := [k for k in TORCHSERVE_ONLY if k in model.settings]):
@@ -93,6 +99,8 @@ class Loader:
                 {
                     "name": source.name,
                     "threads": plan.threads,
+                    "max_rows": source.overrides.get("max_rows"),
+                    "scheduling": plan.scheduling,
                     "decodes_bodies": self._config.decodes_bodies,
                     "json_output": {**outside, **model.settings, **source.overrides}.get("json_output"),
                     "error_file": str(deployment.error_file),

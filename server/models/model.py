@@ -43,6 +43,8 @@ class Model:
     max_workers: int = 0
     is_parked: bool = False
     """It was asked to have no workers."""
+    is_replaced: bool = False
+    """A load left it out. A request that is still arriving, and named no version, goes to the new default."""
     loading: bool = True
     failure: str = ""
     allowance: Allowance = field(default_factory=Allowance)
@@ -58,6 +60,14 @@ class Model:
     @property
     def workers(self) -> int:
         return len(self.instance.runner.workers) if self.instance else 0
+
+    @property
+    def processes(self) -> dict[tuple[int, str], int]:
+        """How many it has, by worker and role."""
+        if self.instance is None or self.is_replaced:
+            return {}
+        counts = {"runner": 1, "feeders": self.instance.plan.feeders}
+        return {(own.slot, role): n for own in self.instance.runner.workers for role, n in counts.items() if n}
 
     @property
     def url(self) -> str:

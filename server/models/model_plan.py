@@ -8,7 +8,7 @@ from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.archives.reader import UnpackedModel
 from v2serve.archives.server_config import ServerConfig
 from v2serve.common.archive_info import READY_MADE
-from v2serve.common.settings import whole_number, whole_numbers, word
+from v2serve.common.settings import truth, whole_number, whole_numbers, word
 from v2serve.server.engines.engine import ModelPlan
 
 from .machine import Machine
@@ -53,7 +53,8 @@ def plan_model(
     gpus = _gpus(settings, min(machine.gpus, config.counts.get("number_of_gpu", machine.gpus)), source)
     if machine.gpu_problem and word(settings.get("deviceType")) == "gpu":
         raise ArchiveError(f"{source.path.name} has deviceType: gpu, but the GPU cannot be used: {machine.gpu_problem}")
-    workers = source.workers or workers or count("minWorkers") or source.initial_workers
+    asked = overrides.get("workers_each", 0) * (len(gpus) or 1)
+    workers = source.workers or asked or workers or count("minWorkers") or source.initial_workers
     if workers is None:
         workers = config.counts.get("default_workers_per_model", 0)
     if not workers and (not source.is_registered or (is_worker_count_filled_in and source.initial_workers is None)):
@@ -80,6 +81,9 @@ def plan_model(
         response_timeout=count("responseTimeout", "default_response_timeout", DEFAULT_RESPONSE_TIMEOUT),
         startup_timeout=count("startupTimeout", "default_startup_timeout", DEFAULT_STARTUP_TIMEOUT),
         deadline=count("clientTimeoutInMills") / 1000 or None,
+        priority_levels=(levels := count("priorityLevels")),
+        default_priority=min(levels, count("defaultPriorityLevel", default=levels)),
+        takes_timeout=bool(truth(settings.get("allowTimeoutOverride"))),
     )
     return plan.with_workers(workers)
 

@@ -1,10 +1,11 @@
 """The models being served, and everything that both transports ask about them."""
 
 import asyncio
+import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Mapping
 from importlib.metadata import version as package_version
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.server.engines.engine import LoadError, ModelPlan
 from v2serve.server.transport.limits import SizeLimits
 
+from .load_config import check_unload, read_load_config
 from .loader import Loader
 from .metrics import Metrics
 from .model import Instance, Model
@@ -29,6 +31,13 @@ class Repository:
     def __init__(self, store: Store, metrics: Metrics, limits: SizeLimits, model_control: bool) -> None:
         self.limits = limits
         self.draining = False
+        self.extensions = [
+            "binary_tensor_data",
+            "model_repository",
+            "model_configuration",
+            "statistics",
+            "classification",
+        ]
         self._store = store
         self._metrics = metrics
         self.model_control = model_control
@@ -61,6 +70,9 @@ class Repository:
     def names_at_start(self) -> list[str]:
         return list(self._named_at_start)
 
+    def default_of(self, name: str) -> Model | None:
+        return self._defaults.get(name)
+
     def versions(self, name: str) -> list[Model]:
         return list(self._models.get(name, {}).values())
 
@@ -82,8 +94,7 @@ class Repository:
         raise V2Error(Kind.NOT_FOUND, f"model {name!r} has no version {show(version)}; it has {list(versions)}")
 
     def server_metadata(self) -> dict[str, Any]:
-        extensions = ["binary_tensor_data", "model_repository"]
-        return {"name": "v2serve", "version": package_version("v2serve"), "extensions": extensions}
+        return {"name": "v2serve", "version": package_version("v2serve"), "extensions": self.extensions}
 
     def model_metadata(self, name: str, version: str) -> dict[str, Any]:
         info = self.find(name, version).loaded().runner.info
@@ -111,8 +122,11 @@ class Repository:
         self._required = set(self._named_at_start)
         await asyncio.gather(*(self._load(name, own, "at the start") for name, own in self._named_at_start.items()))
 
-    async def load(self, name: str) -> None:
-        self._allow_control(name)
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        self.allow_control(name)
+        assert self._loader is not None
+        loaded = next((own for own in [self.default_of(name), *self.versions(name)] if own and own.instance), None)
+        config = read_load_config(name, parameters, loaded, self._loader.gpus)
         scanned = await self._scan()
         named = self._named_at_start.get(name, [])
         sources = [source for source in scanned if source.name == name]
@@ -121,11 +135,17 @@ class Repository:
         sources = sources or [Source(name, s.version, s.path) for s in scanned if s.path.name == f"{name}.mar"]
         if not sources:
             raise V2Error(Kind.NOT_FOUND, f"the model store holds no model named {name!r}")
-        if failures := await self.detached(self._load(name, sources, "as a client asked")):
+        if config.policy:  # it may go back to a version that config.properties does not name
+            sources += [s for s in scanned if s.name == name and s.version not in {own.version for own in sources}]
+        cause = "as a client asked" + (
+            f", with the version_policy {json.dumps(config.policy)}" if config.policy else ""
+        )
+        if failures := await self.detached(self._load(name, config.applied(sources), cause)):
             raise V2Error(Kind.INTERNAL, f"model {name!r} did not load: {failures[0]}")
 
-    async def unload(self, name: str) -> None:
-        self._allow_control(name)
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        self.allow_control(name)
+        check_unload(parameters)
         self.find(name)
         await self.detached(self._unload(name))
 
@@ -134,7 +154,7 @@ class Repository:
             task.cancel()
         await asyncio.gather(*self._tasks, *(i.runner.close() for i in self._instances), return_exceptions=True)
 
-    def _allow_control(self, name: str) -> None:
+    def allow_control(self, name: str) -> None:
         if not self.model_control:
             raise V2Error(Kind.FORBIDDEN, "loading and unloading are off: start the server with --model-control")
         try:
@@ -200,18 +220,14 @@ class Repository:
         if instance:
             started = time.monotonic()
             await self._retire([instance])
-            logger.info(
-                "model %s %s: unloaded in %.1f s, as a client asked",
-                model.name,
-                model.version,
-                time.monotonic() - started,
-            )
+            _log(model.source, f"unloaded in {time.monotonic() - started:.1f} s, as a client asked")
 
     def _new(self, source: Source) -> Model:
         model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source)
         model.metrics.queued = lambda: (
             model.instance.runner.queued if model.instance and model in self.versions(model.name) else 0
         )
+        model.metrics.processes = lambda: model.processes
         return model
 
     def _list(self, name: str, sources: list[Source]) -> None:
@@ -240,8 +256,8 @@ class Repository:
                 _settle(self._models[name][source.version], source, result)
             for model in before:
                 if model.version not in self._models[name]:  # replaced by another version: its uploads go there
-                    model.instance = self._defaults[name].instance
-                    logger.info("model %s %s: unloaded, as the load left it out", name, model.version)
+                    model.instance, model.is_replaced = self._defaults[name].instance, True
+                    _log(model.source, "unloaded, as the load left it out")
             await self._retire(old)
             return failures
 
@@ -251,13 +267,11 @@ class Repository:
         try:
             result = await self._loader.load(source, self._metrics.of(source.name, source.version))
         except LoadError as error:
-            logger.error("model %s did not load: %s", show(source.name), error)
+            logger.error("model %s did not load: %s", show(source.name), error, extra=_about(source))
             return str(error)
         if isinstance(result, Instance):
             self._instances.add(result)
-            logger.info(
-                "model %s %s: loaded in %.1f s, %s", source.name, source.version, time.monotonic() - started, cause
-            )
+            _log(source, f"loaded in {time.monotonic() - started:.1f} s, {cause}")
         return result
 
     async def _unload(self, name: str) -> None:
@@ -269,6 +283,14 @@ class Repository:
     async def _retire(self, instances: list[Instance]) -> None:
         await asyncio.gather(*(instance.retire() for instance in instances))
         self._instances -= set(instances)
+
+
+def _about(source: Source) -> dict[str, str]:
+    return {"model": source.name, "version": source.version}
+
+
+def _log(source: Source, event: str) -> None:
+    logger.info("model %s %s: %s", source.name, source.version, event, extra=_about(source))
 
 
 def _settle(model: Model, source: Source, result: Instance | ModelPlan | str) -> None:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import is_model, peek
@@ -16,7 +17,9 @@ class Source:
     version: str
     path: Path
     is_default: bool = False
-    overrides: dict[str, int] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    version_policy: dict[str, Any] | None = field(default_factory=lambda: {"all": {}})
+    """That chose it, if Triton's form can say so."""
     workers: int | None = None
     """It outranks every other setting."""
     is_registered: bool = False

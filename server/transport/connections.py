@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 import time
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -9,6 +10,7 @@ from typing import cast
 from .accept_queue import run_dry
 from .crowd import Crowd
 from .outflow import Outflow
+from .tls import Tls
 
 BACKLOG = 4096
 # A client that stops for this long in the middle of a request has gone, and must not keep its share of the queue.
@@ -55,6 +57,10 @@ class Connection(asyncio.BufferedProtocol):
     def is_owed(self) -> bool:
         """Whether a whole request waits for its answer."""
         raise NotImplementedError
+
+    @property
+    def peer(self) -> str:
+        return str((self.transport.get_extra_info("peername") or [""])[0])
 
     @property
     def unsent(self) -> int:
@@ -123,9 +129,10 @@ class Port:
     def connect(self) -> Connection:
         raise NotImplementedError
 
-    async def start(self, listener: socket.socket) -> None:
+    async def start(self, listener: socket.socket, tls: Callable[[], ssl.SSLContext] | None = None) -> None:
         self._listener = listener
-        self._server = await self._loop.create_server(self.connect, sock=listener, backlog=BACKLOG)
+        accept = self.connect if tls is None else lambda: Tls(tls(), self.connect())
+        self._server = await self._loop.create_server(accept, sock=listener, backlog=BACKLOG)
         self._sweep()
 
     @property

@@ -20,13 +20,15 @@ from v2serve.envelopes.messages import Buffer
 from .bodies import Body
 from .connections import STALL_SECONDS, Connection, Port
 from .http2 import STREAM_WINDOW, Headers, Http2Connection, Run, Stream, encode_headers
+from .http_messages import http_date
 from .inflating import inflated, inflated_size, joined
 from .limits import ALWAYS_ADMITTED, SizeLimits, too_much_arriving
 
 logger = logging.getLogger("v2serve")
 
 _PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
-_UNIMPLEMENTED = 12
+UNIMPLEMENTED = 12
+_IS_GRPC = re.compile(rb"application/grpc(\+proto)?\s*(;.*)?", re.IGNORECASE).fullmatch
 _ENCODINGS = (b"identity", b"gzip", b"deflate")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -52,6 +54,10 @@ class GrpcError(V2Error):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(Kind.INTERNAL, message)
         self.code = code
+
+
+def grpc_code(error: V2Error) -> int:
+    return error.code if isinstance(error, GrpcError) else error.kind.grpc_code
 
 
 class GrpcPort(Port):
@@ -81,7 +87,10 @@ class Call(Stream):
     def __init__(self, connection: _GrpcConnection, number: int, headers: Headers) -> None:
         super().__init__(connection, number)
         self._port = connection.port
-        self._headers = headers
+        self.headers = headers
+        """Other calls may share it: replace it, and do not change it."""
+        self.check: Callable[[], None] = lambda: None
+        """Raises if its caller may no longer send requests."""
         self._is_two_way = headers.get(b":path") in self._port.two_way
         self._is_draining = self._is_two_way and self._port.closing
         self.arrived_at = connection.last_read
@@ -99,12 +108,12 @@ class Call(Stream):
     @property
     def timeout(self) -> float | None:
         """In seconds from the call's arrival."""
-        found = _TIMEOUT.fullmatch(self._headers[b"grpc-timeout"]) if b"grpc-timeout" in self._headers else None
+        found = _TIMEOUT.fullmatch(self.headers[b"grpc-timeout"]) if b"grpc-timeout" in self.headers else None
         return min(int(found[1]) * _SECONDS[found[2]], 1e6) if found else None
 
     @property
     def metadata(self) -> dict[str, str]:
-        decoded = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in self._headers.items())
+        decoded = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in self.headers.items())
         return {name: value for name, value in decoded if not name.startswith(":")}
 
     @property
@@ -259,25 +268,35 @@ class Call(Stream):
             self._arrival.set_result(None)
 
     async def _run(self) -> None:
-        path, encoding = self._headers.get(b":path", b""), self._headers.get(b"grpc-encoding", b"identity")
+        path, encoding = self.headers.get(b":path", b""), self.headers.get(b"grpc-encoding", b"identity")
+        content_type = self.headers.get(b"content-type", b"")
+        if content_type != b"application/grpc" and not _IS_GRPC(content_type):
+            return self._refuse_content(content_type)
         if path not in self._port.methods:
-            return self._end_with(_UNIMPLEMENTED, f"no method {show(path.decode('latin-1'))}")
+            return self._end_with(UNIMPLEMENTED, f"no method {show(path.decode('latin-1'))}")
         if encoding not in _ENCODINGS:
-            return self._end_with(_UNIMPLEMENTED, f"expected gzip or deflate, got {show(encoding.decode('latin-1'))}")
+            return self._end_with(UNIMPLEMENTED, f"expected gzip or deflate, got {show(encoding.decode('latin-1'))}")
         try:
             last = await self._port.methods[path](self)
         except V2Error as error:
             return self._fail(error)
         except Exception:
-            logger.exception("the call of %s failed in the front", path.decode())
+            logger.exception("request %r to %s failed in the front", self.tag.id, path.decode(), extra=self.tag.in_log)
             return self._fail(V2Error(Kind.INTERNAL, "the server failed; its log has the traceback"))
         self._task = None
         return self.send(last, _SUCCESS)
 
-    def _fail(self, error: V2Error) -> None:
-        self._end_with(error.code if isinstance(error, GrpcError) else error.kind.grpc_code, error.message)
+    def _refuse_content(self, content_type: bytes) -> None:
+        """With an HTTP status, or a client that knows no gRPC would take the error for a success."""
+        problem = f"expected application/grpc, got {show(content_type.decode('latin-1'))}: REST needs HTTP/1.1"
+        fields = [(":status", "415"), ("date", http_date(int(time.time())).decode()), ("x-request-id", self.tag.id)]
+        self._has_opened = True
+        self._end_with(Kind.INVALID.grpc_code, problem, fields)
 
-    def _end_with(self, code: int, message: str) -> None:
+    def _fail(self, error: V2Error) -> None:
+        self._end_with(grpc_code(error), error.message)
+
+    def _end_with(self, code: int, message: str, opening: Iterable[tuple[str, str]] = ()) -> None:
         self.on_close()
         fields = [("grpc-status", str(code)), ("grpc-message", quote(message.strip(), _PLAIN_IN_MESSAGES))]
-        self.send(None, encode_headers(fields))
+        self.send(None, encode_headers([*opening, *fields]))

@@ -1,4 +1,4 @@
-"""The server's side of HTTP/2 without TLS (RFC 9113), as much as gRPC needs: streams, flow control and settings.
+"""The server's side of HTTP/2 (RFC 9113), as much as gRPC needs: streams, flow control and settings.
 
 grpcio's server spends several times a small model's cost on each call, handing it between its threads and the event
 loop. This runs in the loop alone. Header compression is the hpack package's.

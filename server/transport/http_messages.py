@@ -6,6 +6,8 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 
@@ -27,7 +29,7 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 class HttpRequest:
     __slots__ = (
         *("method", "target", "fields", "headers", "keep_alive", "complete", "failure", "arrived_at", "connection"),
-        *("body", "takes_chunks", "is_answering", "tag", "_invite", "_declared", "_admit", "_waiter"),
+        *("body", "takes_chunks", "is_answering", "tag", "more_headers", "_invite", "_declared", "_admit", "_waiter"),
     )
 
     def __init__(
@@ -45,6 +47,8 @@ class HttpRequest:
         """The headers as they came."""
         self.headers = {name.lower(): value for name, value in fields}
         self.tag = Tag(self.headers.get(b"x-request-id"))
+        self.more_headers = b""
+        """Whole lines, for whatever response it gets."""
         self.keep_alive = keep_alive
         self.arrived_at = time.monotonic()
         self.connection = connection
@@ -105,9 +109,11 @@ class HttpRequest:
 
     def head(self, status: int, phrase: str, headers: bytes, is_last: bool) -> bytes:
         line = _STATUS_LINES.get(status) if not phrase else None
-        return b"%s%sx-request-id: %s\r\n%s\r\n" % (
+        return b"%s%s%sDate: %s\r\nx-request-id: %s\r\n%s\r\n" % (
             line or f"HTTP/1.1 {status} {phrase}\r\n".encode("latin-1", "replace"),
             headers,
+            self.more_headers,
+            http_date(int(time.time())),
             self.tag.id.encode(),
             b"Connection: close\r\n" if is_last else b"",
         )
@@ -162,6 +168,11 @@ class HttpResponse:
     headers: bytes = JSON_TYPE
     """Whole lines, none of them from a client's text."""
     phrase: str = ""
+
+
+@lru_cache(1)
+def http_date(second: int) -> bytes:
+    return formatdate(second, usegmt=True).encode()
 
 
 def as_chunk(piece: bytes) -> bytes:

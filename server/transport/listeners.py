@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from v2serve.server.options import StartError
 
+from .certificates import Certificates
 from .connections import BACKLOG, Port
 from .crowd import Crowd
 
@@ -26,6 +27,11 @@ class Address:
     port: int
     is_needed: bool = True
     """If not, the server starts without it where it is taken."""
+    tls: Certificates | None = None
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self}"
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -44,7 +50,8 @@ class Listeners:
 
     async def start(self) -> None:
         for role, port in self._ports.items():
-            await port.start(self._sockets[role])
+            tls = self.addresses[role].tls
+            await port.start(self._sockets[role], tls.context if tls else None)
 
     async def drain(self, delay: float, seconds: float) -> None:
         """Accepts for `delay` more, as a load balancer may not know yet. Then waits for what was accepted."""

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakSet
 
+from v2serve.envelopes.stats import current_stats
+
 from .messages import FrameReader, Message, frame
 
 _READ_BYTES = 128 << 10
@@ -90,4 +92,6 @@ def readable(channels: Sequence[Channel], seconds: float | None, *sockets: socke
 
 
 def let_the_device_work() -> None:
+    started = time.perf_counter()
     time.sleep(_POLL_SECONDS)
+    current_stats().add_time("forward", time.perf_counter() - started)

@@ -12,7 +12,8 @@ from v2serve.envelopes.codecs import codec_named
 from v2serve.envelopes.envelope import EnvelopeStages, own_id
 from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.limits import active_limits
-from v2serve.envelopes.messages import Exchange, Head
+from v2serve.envelopes.messages import Exchange, Head, Span
+from v2serve.server.logs import Current
 
 from .channel import Channel
 from .culprits import Culprits, digest_without_id, exact_digest, known_culprit
@@ -32,6 +33,8 @@ class Held(Exchange):
     on_trial: bool = False
     arrived_at: float = 0.0
     chunked_at: float = 0.0
+    spans: list[Span] | None = None
+    """Kept only if it is traced."""
 
 
 class Work(Protocol):
@@ -65,14 +68,16 @@ class Work(Protocol):
 
 
 class Desk:
-    def __init__(self, front: Channel, slots: Reader | None, envelope: EnvelopeStages, work: Work, size: int) -> None:
+    def __init__(
+        self, front: Channel, slots: Reader | None, envelope: EnvelopeStages, work: Work, size: int, report: Report
+    ) -> None:
         """`size` is the bytes to hold at once."""
         self._front = front
         self._slots = slots
         self._envelope = envelope
         self._work = work
         self._size = size
-        self._report = Report()
+        self._report = report
         self._arrived: dict[int, Submit] = {}
         self._held: dict[int, Held] = {}
         self._decoded: deque[Held] = deque()
@@ -81,7 +86,7 @@ class Desk:
         self._outbox: list[Message] = []
         self._seen = 0
         self._asked: Credit | None = None
-        self._heard_at = 0.0
+        self._heard_at = self._turned_at = 0.0
         self._culprits = Culprits()
         active_limits.set(envelope.limits)
         envelope.send_chunks_by(self._send_at_once)
@@ -100,6 +105,7 @@ class Desk:
             if not self._is_taking_in or work.runs_elsewhere:
                 self._listen_if_due()
                 self._ended += work.turn()
+                self._turned_at = time.perf_counter()
                 if work.chunked:
                     self._pass_chunks_on()
                 while self._ended:
@@ -202,7 +208,9 @@ class Desk:
             )
             self._decode(held, submit)
             (self._decoded if held.reply is None else self._ended).append(held)
-            now = time.perf_counter()
+            before, now = now, time.perf_counter()
+            if submit.is_traced:
+                held.spans = [("decode", before, now)]
         self._report.stats.add_time("decode", now - started)
 
     def _prepare_some(self) -> None:
@@ -210,8 +218,12 @@ class Desk:
         now = started = time.perf_counter()
         while self._decoded and now - started < _LISTEN_SECONDS:
             if (held := self._decoded.popleft()).id in self._held:
+                Current.request_id = own_id(held) or held.request_id
                 self._work.add(held)
-                now = time.perf_counter()
+                before, now = now, time.perf_counter()
+                if held.spans:
+                    held.spans.append(("prepare", before, now))
+        Current.request_id = ""
         self._report.stats.add_time("prepare", now - started)
 
     def _decode(self, held: Held, submit: Submit) -> None:
@@ -224,7 +236,7 @@ class Desk:
         if is_known:
             held.reply = codec_named(held.codec).refuse(known_culprit())
         elif submit.on_trial and held.reply is None:
-            self._front.send([Digests(held.id, exact, digest_without_id(held.request, held.headers))])
+            self._front.send([Digests(held.id, exact, digest_without_id(held.request, held.headers), own_id(held))])
 
     def _answer_some(self) -> None:
         ended, finished = self._ended, []
@@ -232,13 +244,25 @@ class Desk:
         while ended and now - started < _LISTEN_SECONDS:
             if self._held.pop((held := ended.popleft()).id, None):
                 if held.reply is None:
+                    Current.request_id = own_id(held) or held.request_id
                     self._work.finish(held)
                 finished.append(held)
-                now = time.perf_counter()
+                before, now = now, time.perf_counter()
+                if held.spans and held.reply is None:
+                    began_at = getattr(held.job, "began_at", 0) or held.spans[-1][2]
+                    held.spans += [("forward", began_at, self._turned_at), ("finish", before, now)]
+        Current.request_id = ""
         for held, reply in zip(finished, self._envelope.encode(finished), strict=True):
-            done = Done(
-                held.id, reply.status, reply.json_length, reply.head, reply.is_refusal, own_id(held), (reply.body,)
+            spans = [*held.spans, ("encode", now, time.perf_counter())] if held.spans else ()
+            told = (
+                reply.json_length,
+                reply.head,
+                reply.is_refusal,
+                own_id(held),
+                held.job.rows if held.job else 1,
+                spans,
             )
+            done = Done(held.id, reply.status, *told, (reply.body,))
             # Each large one is a frame of its own, so that the front never has to hold a window's worth.
             self._front.send([done]) if len(reply.body) > _MAX_GATHERED_BYTES else self._outbox.append(done)
         self._report.stats.add_time("finish", now - started)

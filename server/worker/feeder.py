@@ -84,7 +84,7 @@ class RunnersSteps:
 
     def _take_outputs(self, job: Job, parcel: Parcel) -> None:
         try:
-            outputs, changed, failure = self._runner.open(parcel)()
+            outputs, changed, failure, job.began_at = self._runner.open(parcel)()
         except HANDLER_FAULTS as error:
             job.error = cannot_cross("forward", error)
             return

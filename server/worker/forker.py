@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from v2serve.archives.entry_module import ENTRY_MODULE
-from v2serve.server.process import configure_logging
+from v2serve.server.logs import configure_logging, log_what_is_printed
 
 from .channel import Channel
 from .messages import NotLoaded
@@ -26,6 +26,7 @@ _WORKER_MODULE = "v2serve.server.worker.life"
 
 def main(control_descriptor: str, described: str) -> None:
     configure_logging()
+    log_what_is_printed()
     shape = Shape(**json.loads(described))
     sys.path.insert(0, shape.folder)
     if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe

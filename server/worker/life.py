@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from v2serve.archives.context import make_context
 from v2serve.archives.entry_module import ENTRY_MODULE
 from v2serve.common.shared_memory import Reader
 from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.handlers.placement import gpu_bytes
 from v2serve.handlers.stages import Stages
 
 from .channel import Channel
@@ -24,6 +26,7 @@ from .handler_metrics import HandlerMetrics
 from .link import Link
 from .messages import Ready
 from .orders import Shape, fork_on_demand
+from .report import Report
 from .runner import Runner
 from .work import OwnSteps, WholeWindows
 
@@ -38,7 +41,7 @@ class Worker:
         context = make_context(Path(shape.folder), gpu_id, shape.window, HandlerMetrics(shape.metrics_config))
         entry = importlib.import_module(ENTRY_MODULE).handle
         entry(None, context)
-        self._shape = shape
+        self._shape, self._gpu_id = shape, gpu_id
         self._envelope = EnvelopeStages(entry.envelope, context)
         self._stages: Stages | None = entry.stages
         self._slots: Reader | None = None
@@ -60,17 +63,22 @@ class Worker:
         self._slots = None if shared is None else Reader(shared, private=self._may_write)
         with socket.socket(fileno=orders) as control:
             door = self._fork_feeders_parent(control, stages) if stages and shape.feeders else None
-        front.send([Ready(described)])
+        report = Report(
+            partial(gpu_bytes, self._gpu_id) if self._gpu_id is not None and torch.cuda.is_available() else None
+        )
+        front.send([Ready(described), report.take(with_metrics=False)])
         if stages is None:
             work = WholeWindows(self._envelope, shape.window, described.get("reads_headers", False))
-            return self._take_requests(front, work, shape.window_bytes)
+            return self._take_requests(front, work, shape.window_bytes, report)
         with torch.inference_mode():
             if door:
-                return Runner(front, door, stages.steps, shape.delay_ms / 1000).serve()
-            return self._take_requests(front, OwnSteps(stages, shape.window), shape.window_bytes * stages.steps.depth)
+                return Runner(front, door, stages.steps, shape.delay_ms / 1000, report).serve()
+            return self._take_requests(
+                front, OwnSteps(stages, shape.window), shape.window_bytes * stages.steps.depth, report
+            )
 
-    def _take_requests(self, front: Channel, work: Work, size: int) -> None:
-        Desk(front, self._slots, self._envelope, work, size).serve()
+    def _take_requests(self, front: Channel, work: Work, size: int, report: Report) -> None:
+        Desk(front, self._slots, self._envelope, work, size, report).serve()
 
     def _fork_feeders_parent(self, control: socket.socket, stages: Stages) -> socket.socket:
         """Forked once, now, it can replace a feeder without waiting for a forward. All share the weights."""
@@ -96,7 +104,7 @@ class Worker:
                 work = RunnersSteps(stages, Link(ours), max(2, -(-windows * shape.window // shape.feeders)))
                 with torch.inference_mode():
                     front = Channel(socket.socket(fileno=order[1][0]))
-                    self._take_requests(front, work, windows * shape.window_bytes // shape.feeders)
+                    self._take_requests(front, work, windows * shape.window_bytes // shape.feeders, Report())
         except (EOFError, ConnectionError):
             pass
         except BaseException:

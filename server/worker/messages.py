@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from v2serve.envelopes.messages import Buffer, Head
+from v2serve.envelopes.messages import Buffer, Head, Span
 
 CANCELLED = 499
 Recorded = tuple[str, str, dict[str, str], float]
@@ -32,6 +32,7 @@ class Submit(NamedTuple):
     """On the monotonic clock, which all processes share."""
     request_id: str = ""
     is_id_given: bool = False
+    is_traced: bool = False
     body: Sequence[Buffer] = ()
 
 
@@ -41,6 +42,7 @@ class Digests(NamedTuple):
     id: int
     exact: bytes
     without_id: bytes | None
+    request_id: str = ""
 
 
 class Refuse(NamedTuple):
@@ -105,6 +107,8 @@ class Done(NamedTuple):
     head: Head | None = None
     is_refusal: bool = False
     request_id: str = ""
+    rows: int = 0
+    spans: Sequence[Span] = ()
     body: Sequence[Buffer] = ()
 
 
@@ -122,6 +126,7 @@ class Stats(NamedTuple):
     first_chunks: Sequence[float] = ()
     later_chunks: Sequence[float] = ()
     recorded: Sequence[Recorded] = ()
+    gpu_bytes: dict[str, int] | None = None
 
 
 class Parcel(NamedTuple):

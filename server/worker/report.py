@@ -1,7 +1,9 @@
 """What a process tells the front of its work."""
 
+import math
 import os
 import time
+from collections.abc import Callable
 
 from v2serve.envelopes.stats import WindowStats, active_stats
 
@@ -9,13 +11,15 @@ from .messages import Message, Recorded, Stats
 
 # The front takes a process that holds work for hung once it has been silent for this and the model's responseTimeout.
 BEAT_SECONDS = 0.1
+_GPU_LOOK_SECONDS = 1
 # The values of a handler's metrics since the last report.
 recorded: list[Recorded] = []
 os.register_at_fork(after_in_child=recorded.clear)
 
 
 class Report:
-    def __init__(self) -> None:
+    def __init__(self, gpu_bytes: Callable[[], dict[str, int] | None] | None = None) -> None:
+        self._gpu_bytes, self._gpu_seen_at = gpu_bytes, -math.inf
         self.stats = WindowStats()
         self._sent_at = time.monotonic()
         active_stats.set(self.stats)
@@ -29,7 +33,10 @@ class Report:
         values = recorded[:] if with_metrics else []
         del recorded[: len(values)]
         stats, self._sent_at = self.stats, time.monotonic()
-        message = Stats(stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks, values)
+        gpu_bytes = None
+        if self._gpu_bytes and self._sent_at - self._gpu_seen_at >= _GPU_LOOK_SECONDS:
+            gpu_bytes, self._gpu_seen_at = self._gpu_bytes(), self._sent_at
+        message = Stats(stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks, values, gpu_bytes)
         stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks = {}, [], [], []
         return message
 

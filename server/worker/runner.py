@@ -24,13 +24,13 @@ _MAX_STEPS_AHEAD = 1
 
 
 class Runner:
-    def __init__(self, front: Channel, door: socket.socket, steps: StepLoop, delay: float) -> None:
+    def __init__(self, front: Channel, door: socket.socket, steps: StepLoop, delay: float, report: Report) -> None:
         """Each new feeder sends its link through `door`. `delay` is the model's maxBatchDelay, in seconds."""
         self._front = front
         self._door = door
         self._steps = steps
         self._delay = delay
-        self._report = Report()
+        self._report = report
         self._links: dict[Link, dict[int, Job]] = {}
         self._origins: dict[Job, tuple[Link, int, float]] = {}
         """Each job's feeder, id and time of arrival, oldest first."""
@@ -90,7 +90,7 @@ class Runner:
                 try:
                     outputs, params, rows = (load := link.open(message))()
                 except HANDLER_FAULTS as error:
-                    link.put_parcel(message.id, ({}, None, _as_failure(cannot_cross("prepare", error))))
+                    link.put_parcel(message.id, ({}, None, _as_failure(cannot_cross("prepare", error)), 0.0))
                     continue
                 job = Job(Request({}, None, {}, outputs, params), *rows)
                 job.load_request = load
@@ -134,10 +134,10 @@ class Runner:
         if job.error is None:
             changed = None if job.load_request else (job.request.params, job.request.parameters)
             try:
-                return link.put_parcel(number, (assemble(job) if job.parts else None, changed, None))
+                return link.put_parcel(number, (assemble(job) if job.parts else None, changed, None, job.began_at))
             except HANDLER_FAULTS as error:
                 job.error = error if isinstance(error, V2Error) else cannot_cross("forward", error)
-        return link.put_parcel(number, ({}, None, _as_failure(job.error)))
+        return link.put_parcel(number, ({}, None, _as_failure(job.error), job.began_at))
 
 
 def _as_failure(error: BaseException) -> tuple[int, str, str]:

@@ -44,8 +44,8 @@ def together(calls):
 
 def events(server, path, body, headers=None):
     """Each server-sent event's JSON, as it comes. Closing the generator hangs up."""
-    with closing(http.client.HTTPConnection("127.0.0.1", server.http, timeout=60)) as connection:
-        connection.request("POST", path, json.dumps(body), headers or {})
+    with closing(server.connect()) as connection:
+        connection.request("POST", path, json.dumps(body), server.headers | (headers or {}))
         with connection.getresponse() as reply:
             assert reply.getheader("Content-Type") == "text/event-stream; charset=utf-8", reply.read()
             unread = b""
@@ -64,6 +64,10 @@ def is_running(process):
 
 class Process:
     http: int
+    tls = None
+    """The client's side of it, if the server has TLS."""
+    headers = {}
+    """Sent with every request."""
 
     def __init__(self, command, **options):
         self._folder = tempfile.TemporaryDirectory()
@@ -108,10 +112,15 @@ class Process:
             self.__exit__()
             raise
 
+    def connect(self, port=None):
+        if self.tls and port != self.metrics:
+            return http.client.HTTPSConnection("127.0.0.1", port or self.http, timeout=120, context=self.tls)
+        return http.client.HTTPConnection("127.0.0.1", port or self.http, timeout=120)
+
     def request(self, method, path, body=None, headers=None, port=None):
-        connection = http.client.HTTPConnection("127.0.0.1", port or self.http, timeout=120)
+        connection, headers = self.connect(port), self.headers | (headers or {})
         try:
-            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
             reply = connection.getresponse()
             return Answer(
                 reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read(), reply.reason
@@ -146,8 +155,8 @@ class Server(Process):
     def has_loaded(self):
         return "Metrics  http" in self.log
 
-    def control(self, name, action):
-        return self.request("POST", f"/v2/repository/models/{name}/{action}", {})
+    def control(self, name, action, **parameters):
+        return self.request("POST", f"/v2/repository/models/{name}/{action}", {"parameters": parameters})
 
     def index(self):
         return {row["name"]: row for row in self.request("POST", "/v2/repository/index").json}
@@ -219,11 +228,11 @@ class PlainTorchServe(Process):
         return answer.json[0]["workers"] if answer.status == 200 else []
 
 
-def write_torchserve_config(path, **properties):
+def write_torchserve_config(path, secured=(), **properties):
     """The top-level config.properties on free ports. Returns those for inference, management, metrics and gRPC."""
     ports = free_ports(5)
     places = {
-        f"{api}_address": f"http://127.0.0.1:{port}"
+        f"{api}_address": f"http{'s' * (api in secured)}://127.0.0.1:{port}"
         for api, port in zip(("inference", "management", "metrics"), ports, strict=False)
     }
     places |= {"grpc_inference_port": str(ports[3]), "grpc_management_port": str(ports[4])}

@@ -27,7 +27,7 @@ FAILURES = {
     "refuse": PredictionException("not this one", 422),
     "large": PredictionException("too large", 413),
 }
-SEEN = ("Content-Type", "explain", "url_path", "X-Tenant", "x-tenant")
+SEEN = ("Content-Type", "explain", "url_path", "X-Tenant", "x-tenant", "Authorization")
 
 
 def handle(data, context):

@@ -1,0 +1,100 @@
+"""A running server, as the commands that call one reach it."""
+
+import http.client
+import json
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote, urlsplit
+
+from typer import Option
+
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+from v2serve.server.keys import read_keys
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+Url = Annotated[str, Option(help="The server.")]
+ApiKeyFile = Annotated[Path | None, Option(help="Its first key is sent.  [default: the variable V2SERVE_API_KEY]")]
+CaFile = Annotated[Path | None, Option(help="The certificate that signed the server's.  [default: the system's]")]
+ClientCert = Annotated[Path | None, Option(help="This client's certificate, where the server asks for one.")]
+ClientKey = Annotated[Path | None, Option(help="[default: the certificate's file]")]
+
+
+def model_path(model: str, version: str | None) -> str:
+    return f"/v2/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
+
+
+class Remote:
+    def __init__(
+        self,
+        url: str,
+        api_key_file: Path | None,
+        ca_file: Path | None,
+        client_cert: Path | None,
+        client_key: Path | None,
+    ) -> None:
+        self.url = url
+        self.headers = {"Authorization": f"Bearer {key}"} if (key := _key(api_key_file)) else {}
+        try:
+            self.address = urlsplit(url if "://" in url else f"{'https' if ca_file or client_cert else 'http'}://{url}")
+            self.tls = ssl.create_default_context(cafile=ca_file) if self.address.scheme == "https" else None
+            if self.tls and client_cert:
+                self.tls.load_cert_chain(client_cert, client_key)
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(f"--url, --ca-file, --client-cert or --client-key cannot be used: {error}") from None
+        self.prefix = self.address.path.rstrip("/")
+
+    def ask(self, path: str, document: object = None) -> Any:
+        with self.reply(path, None if document is None else json.dumps(document).encode()) as reply:
+            return json.load(reply)
+
+    @contextmanager
+    def reply(
+        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        try:
+            if self.tls:
+                connection: Any = http.client.HTTPSConnection(self.address.netloc, timeout=600, context=self.tls)
+            else:
+                connection = http.client.HTTPConnection(self.address.netloc, timeout=600)
+            with closing(connection):
+                connection.request(
+                    "GET" if body is None else "POST", self.prefix + path, body, self.headers | (headers or {})
+                )
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise _refusal(response.status, response.read())
+                    yield response
+        except BrokenPipeError:  # of standard output, as under `head`
+            raise
+        except ssl.SSLError as error:
+            raise V2Error(
+                Kind.UNAVAILABLE, f"no TLS with {self.url} ({error}): see --ca-file and --client-cert"
+            ) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise V2Error(
+                Kind.UNAVAILABLE, f"no answer from {self.url} ({error}): is `v2serve start` running?"
+            ) from None
+
+
+def _key(file: Path | None) -> str:
+    if file is None:
+        if not ((key := os.environ.get("V2SERVE_API_KEY", "").strip()).isascii() and key.isprintable()):
+            raise InvalidRequest("V2SERVE_API_KEY: expected one key, in ASCII")
+        return key
+    keys, problem = read_keys(file)
+    if problem:
+        raise InvalidRequest(problem)
+    return keys[0]
+
+
+def _refusal(status: int, reply: bytes) -> V2Error:
+    try:
+        message = json.loads(reply)["error"]
+    except (ValueError, KeyError, TypeError):
+        message = reply[:200].decode(errors="replace")
+    hint = ": give --api-key-file, or set V2SERVE_API_KEY" * (status == 401)
+    return V2Error(Kind.from_http(status), f"{message} (HTTP {status}){hint}")

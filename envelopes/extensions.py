@@ -1,0 +1,35 @@
+"""The parameters that Triton's clients add to a request: each either acts, or is refused by name."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from .classification import class_count
+from .errors import InvalidRequest, show
+from .messages import Request
+
+_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
+
+
+def refuse_shared_memory(role: str, name: str, parameters: Container[str]) -> None:
+    if "shared_memory_region" in parameters:
+        problem = "Triton's shared memory extension is not supported: send tensors as binary data"
+        raise InvalidRequest(f"{role} {show(name)} has a shared_memory_region, but {problem}")
+
+
+def take_extensions(request: Request, described: Mapping[str, Any]) -> None:
+    """Before the model runs. A handler that declares one of these parameters has it as its own."""
+    for name, parameters in request.outputs.items():
+        if parameters:
+            refuse_shared_memory("output", name, parameters)
+            class_count(name, parameters)
+    if not (described and request.parameters):  # a bare envelope's function reads what it likes
+        return
+    declared = described.get("parameters", ())
+    if request.parameters.get("sequence_id") not in (None, 0, "", "0") and "sequence_id" not in declared:
+        raise InvalidRequest(
+            f"{', '.join(_SEQUENCE)}: Triton's sequence extension is not supported, and no request is kept with "
+            "another; a handler that reads sequence_id itself declares it in its params"
+        )
+    for name in described.get("scheduling", ()):  # the queue has acted on them
+        if name not in declared:
+            request.parameters.pop(name, None)

@@ -1,0 +1,65 @@
+"""What `v2serve status` and `v2serve bench` read. The counts run from the start, so two readings give rates."""
+
+import time
+from typing import Any
+
+from v2serve.server.engines.meters import OUTCOMES
+from v2serve.server.models.model import Model
+from v2serve.server.models.repository import Repository
+from v2serve.server.options import STATUS_PATH
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
+
+from .routing import Route
+
+
+class StatusApi:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._started = time.monotonic()
+
+    def routes(self) -> list[Route]:
+        return [Route("GET", STATUS_PATH, self._status)]
+
+    async def _status(self, request: HttpRequest) -> HttpResponse:
+        repository = self._repository
+        loaded = {(model.name, model.version): model for model in repository.models}
+        models = []
+        for row in await repository.index(only_ready=False):
+            model = loaded.get((row["name"], row["version"]))
+            models.append(row | (_described(model, model is repository.default_of(model.name)) if model else {}))
+        server = {"ready": repository.ready, "seconds": time.monotonic() - self._started}
+        return json_response(server | {"front_seconds": time.thread_time(), "models": models})
+
+
+def _described(model: Model, is_default: bool) -> dict[str, Any]:
+    if model.instance is None:
+        return {}
+    info, plan, metrics = model.instance.runner.info, model.instance.plan, model.metrics
+    workers = model.instance.runner.workers
+    counts = {
+        **{OUTCOMES[status]: count for status, count in metrics.outcomes.items()},
+        **{stage: seconds.sum for stage, seconds in metrics.stage_seconds.items()},
+        "request_seconds": metrics.request_seconds.sum,
+        "queue": metrics.queue_wait.sum,
+        "forwards": metrics.forward_rows.count,
+        "forward_rows": metrics.forward_rows.sum,
+        "forward_requests": metrics.forward_requests.sum,
+        **{
+            role: sum(own.total for (_, whose), own in metrics.busy.items() if whose == role)
+            for role in ("runner", "feeders")
+        },
+    }
+    return {
+        "is_default": is_default,
+        "devices": ["cpu" if own.gpu is None or info.device == "cpu" else f"cuda:{own.gpu}" for own in workers],
+        "precision": info.precision,
+        "feeders": plan.feeders,
+        "window": plan.window,
+        "delay_ms": plan.delay_ms,
+        "queued": model.instance.runner.queued,
+        "inputs": info.inputs,
+        "optional": info.optional,
+        "example": info.example,
+        "takes_feeders": not info.takes_rows,
+        "counts": counts,
+    }

@@ -1,0 +1,90 @@
+"""The log's level and form, for the front and the embedded workers alike."""
+
+import json
+import logging
+import os
+import sys
+from datetime import UTC, datetime
+from typing import Any, TextIO
+
+from v2serve.common.logs import keep_lines_honest
+
+ACCESS_LOGGER = "v2serve.access"
+# They carry the flags to the workers.
+_LEVEL, _FORMAT = "V2SERVE_LOG_LEVEL", "V2SERVE_LOG_FORMAT"
+_FIELDS = ("request_id", "model", "version", "peer", "method", "path", "status", "ms")
+
+
+class Current:
+    """The request that this process is working on alone, so that a handler's own lines can name it."""
+
+    request_id = ""
+
+
+def choose_logging(level: str, form: str) -> None:
+    os.environ[_LEVEL], os.environ[_FORMAT] = level, form
+    configure_logging()
+
+
+def configure_logging() -> None:
+    level = logging.getLevelNamesMapping()[os.environ.get(_LEVEL, "info").upper()]
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_JsonLines() if is_json() else _TextLines("%(asctime)s %(levelname)s %(message)s"))
+    handler.addFilter(keep_lines_honest)
+    logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler])
+    logging.getLogger("v2serve").setLevel(level)
+    logging.captureWarnings(is_json())
+
+
+def is_json() -> bool:
+    return os.environ.get(_FORMAT) == "json"
+
+
+def show_always(text: str) -> None:
+    """On standard output, whatever the level."""
+    record = logging.LogRecord("v2serve", logging.INFO, "", 0, text, None, None)
+    print(_JsonLines().format(record) if is_json() else text, flush=True)
+
+
+def log_what_is_printed() -> None:
+    """For a worker, so that its handler's `print` leaves every line JSON."""
+    if is_json():
+        sys.stdout, sys.stderr = _Printed(sys.stdout, "stdout"), _Printed(sys.stderr, "stderr")
+
+
+class _TextLines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        is_unnamed = Current.request_id and not hasattr(record, "request_id")
+        return super().formatMessage(record) + (f" (request {Current.request_id!r})" if is_unnamed else "")
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": moment, "level": record.levelname, "logger": record.name, "message": record.getMessage()}
+        line |= {"request_id": Current.request_id} if Current.request_id else {}
+        line |= {name: vars(record)[name] for name in _FIELDS if name in vars(record)}
+        return json.dumps(line | ({"traceback": record.exc_text} if record.exc_text else {}), default=str)
+
+
+class _Printed:
+    def __init__(self, stream: TextIO, name: str) -> None:
+        self._stream = stream
+        self._name = name
+        self._begun: list[str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._begun.append(text)
+        if text.endswith(("\n", "\r")):
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        text, self._begun = "".join(self._begun).strip(), []
+        if text:
+            record = logging.LogRecord(self._name, logging.INFO, "", 0, text, None, None)
+            self._stream.write(_JsonLines().format(record) + "\n")
+        self._stream.flush()

@@ -1,0 +1,151 @@
+"""The parameters of a load: what its `config`, which is Triton's model configuration, may change."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from google.protobuf import json_format
+
+from v2serve.common.settings import truth, whole_number
+from v2serve.envelopes.codecs.descriptors import message_class
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
+
+from .model import Model
+from .model_config import config_of
+from .store import Source, version_order
+
+MAX_WORKERS = 128
+_APPLIED = "version_policy, max_batch_size, instance_group and dynamic_batching"
+# A client may send back the configuration that it has read, so these are taken if they are as they were.
+_DESCRIBING = ("platform", "backend", "input", "output", "model_transaction_policy")
+_POLICIES = '{"latest": {"num_versions": 1}}, {"specific": {"versions": [1]}} or {"all": {}}'
+_DEVICE_TYPES = {1: "gpu", 2: "cpu"}
+
+
+@dataclass(frozen=True)
+class LoadConfig:
+    policy: dict[str, Any] | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """By the names of the model's YAML, and `max_rows` and `workers_each`."""
+
+    def applied(self, sources: list[Source]) -> list[Source]:
+        """The versions that are to serve."""
+        ordered = sorted(sources, key=lambda own: version_order(own.version))
+        ((kind, settings),) = (self.policy or {"all": {}}).items()
+        if kind == "latest":
+            ordered = ordered[-settings["num_versions"] :]
+        elif kind == "specific":
+            ordered = [_of_version(ordered, version) for version in settings["versions"]]
+            numbers = [whole_number(own.version) for own in ordered]
+            settings = None if None in numbers else {"versions": numbers}  # Triton's form has only whole numbers
+        policy = None if settings is None else {kind: settings}
+        return [replace(own, overrides=own.overrides | self.overrides, version_policy=policy) for own in ordered]
+
+
+def read_load_config(name: str, parameters: Mapping[str, Any], loaded: Model | None, gpus: int) -> LoadConfig:
+    for parameter in parameters.keys() - {"config"}:
+        why = "models are loaded only from the store" if parameter.startswith("file:") else 'a load takes only "config"'
+        raise InvalidRequest(f"the parameter {show(parameter)} is not supported: {why}")
+    if (given := parameters.get("config")) is None or given == "":
+        return LoadConfig()
+    try:
+        fields = _in_snake_case(json.loads(given) if isinstance(given, str | bytes) else given)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"config is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest(f"config: expected a JSON object, got {show(fields)}")
+    policy = _policy(fields.pop("version_policy", None))
+    config = _as_message(fields)
+    if config.name not in ("", name):
+        raise InvalidRequest(f"config: its name is {show(config.name)}, but the model is {name!r}")
+    now = _as_message(config_of(loaded) if loaded else {})
+    for key in _DESCRIBING:
+        if fields.get(key) and getattr(config, key) != getattr(now, key):
+            raise InvalidRequest(f"config: {key} is the archive's own, and cannot be changed; only {_APPLIED} can")
+    overrides = _instances(config.instance_group, gpus) | _queueing(config.dynamic_batching, fields)
+    if fields.get("max_batch_size") is not None:
+        if config.max_batch_size < 0 or (loaded and bool(config.max_batch_size) != bool(now.max_batch_size)):
+            expected = "0, as the model has no axis of rows" if loaded and not now.max_batch_size else "at least 1"
+            raise InvalidRequest(f"config: max_batch_size: expected {expected}, got {config.max_batch_size}")
+        overrides |= dict.fromkeys(("batchSize", "max_rows") if config.max_batch_size else (), config.max_batch_size)
+    return LoadConfig(policy, overrides)
+
+
+def check_unload(parameters: Mapping[str, Any]) -> None:
+    """No model has dependents, so either value of `unload_dependents` is met."""
+    for name, value in parameters.items():
+        if name != "unload_dependents" or truth(value) is None:
+            raise InvalidRequest(f"an unload takes only unload_dependents, true or false, got {show({name: value})}")
+
+
+def _in_snake_case(value: Any) -> Any:
+    """Protobuf's JSON may spell a field either way."""
+    if isinstance(value, dict):
+        return {re.sub(r"(?<=[a-z])[A-Z]", r"_\g<0>", key).lower(): _in_snake_case(own) for key, own in value.items()}
+    return list(map(_in_snake_case, value)) if isinstance(value, list) else value
+
+
+def _as_message(fields: dict[str, Any]) -> Any:
+    """Our descriptor has only the fields that mean something here."""
+    try:
+        return json_format.ParseDict(fields, message_class("ModelConfig")())
+    except (json_format.ParseError, TypeError, ValueError) as error:
+        if unknown := re.search(r'no field named "(.*?)" at', str(error), re.DOTALL):
+            raise InvalidRequest(f"config: {show(unknown[1])} is not supported; a load applies {_APPLIED}") from None
+        raise InvalidRequest(f"config: {error}") from None
+
+
+def _policy(given: Any) -> dict[str, Any] | None:
+    match given:
+        case None:
+            return None
+        case {"all": {**rest}, **others} if not (rest or others):
+            return {"all": {}}
+        case {"latest": {**rest}, **others} if not (others or rest.keys() - {"num_versions"}):
+            if 0 < (count := whole_number(rest.get("num_versions", 1)) or 0) < 1 << 32:
+                return {"latest": {"num_versions": count}}
+        case {"specific": {"versions": [_, *_] as versions, **rest}, **others} if not (rest or others):
+            return {"specific": {"versions": list(dict.fromkeys(map(str, versions)))}}
+    raise InvalidRequest(f"config: version_policy: expected {_POLICIES}, got {show(given)}")
+
+
+def _of_version(sources: list[Source], version: str) -> Source:
+    by_version = {own.version: own for own in sources}
+    if source := by_version.get(version) or by_version.get(f"{version}.0"):
+        return source
+    raise V2Error(Kind.NOT_FOUND, f"config: version_policy names {show(version)}, but the store has {list(by_version)}")
+
+
+def _instances(groups: Any, gpus: int) -> dict[str, Any]:
+    """As in Triton, the count is for each GPU."""
+    if not groups:
+        return {}
+    first, count = groups[0], sum(group.count or 1 for group in groups)
+    if any((group.kind, group.gpus) != (first.kind, first.gpus) for group in groups):
+        raise InvalidRequest("config: instance_group: groups that differ in kind or gpus are not supported")
+    if not all(group.count >= 0 for group in groups) or count > MAX_WORKERS:
+        raise InvalidRequest(f"config: instance_group: expected a count from 1 to {MAX_WORKERS}")
+    if first.kind not in (0, *_DEVICE_TYPES):
+        raise InvalidRequest("config: instance_group: KIND_MODEL is not supported")
+    device_type = _DEVICE_TYPES.get(first.kind)
+    if (device_type == "gpu" and not gpus) or set(first.gpus) - set(range(0 if device_type == "cpu" else gpus)):
+        raise InvalidRequest(f"config: instance_group asks for a GPU that the model cannot have; the server has {gpus}")
+    chosen = {"workers_each": count, "deviceType": device_type, "deviceIds": list(first.gpus)}
+    return {key: value for key, value in chosen.items() if value}
+
+
+def _queueing(batching: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    given = fields.get("dynamic_batching") or {}
+    given, policy = given | (given.get("default_queue_policy") or {}), batching.default_queue_policy
+    if batching.default_priority_level > batching.priority_levels:
+        raise InvalidRequest("config: dynamic_batching: default_priority_level is above priority_levels")
+    settings = {
+        "max_queue_delay_microseconds": ("maxBatchDelay", -(-batching.max_queue_delay_microseconds // 1000)),
+        "priority_levels": ("priorityLevels", batching.priority_levels),
+        "default_priority_level": ("defaultPriorityLevel", batching.default_priority_level),
+        "allow_timeout_override": ("allowTimeoutOverride", policy.allow_timeout_override),
+        "max_queue_size": ("jobQueueSize", policy.max_queue_size),
+    }
+    return dict(own for name, own in settings.items() if name in given)

@@ -1,0 +1,38 @@
+"""A model's settings as Triton's model configuration."""
+
+from typing import Any
+
+from .model import Model
+
+
+def config_of(model: Model) -> dict[str, Any]:
+    """Of a model that batches, `dims` leave out the axis of rows."""
+    instance = model.loaded()
+    info, plan, workers = instance.runner.info, instance.plan, instance.runner.workers
+    gpus = sorted({own.gpu for own in workers if own.gpu is not None and info.device != "cpu"})
+
+    def tensor(spec: dict[str, Any]) -> dict[str, Any]:
+        datatype = "STRING" if spec["datatype"] == "BYTES" else spec["datatype"]
+        return {"name": spec["name"], "data_type": f"TYPE_{datatype}", "dims": spec["shape"][info.batched :]}
+
+    batching = {
+        "max_queue_delay_microseconds": 1000 * plan.delay_ms,
+        "priority_levels": plan.priority_levels,
+        "default_priority_level": plan.default_priority,
+        "default_queue_policy": {"allow_timeout_override": plan.takes_timeout, "max_queue_size": plan.queue_size},
+    }
+    group = {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": -(-len(workers) // (len(gpus) or 1)), "gpus": gpus}
+    return {
+        "name": model.name,
+        "platform": "pytorch",
+        "backend": "python",
+        **({"version_policy": policy} if (policy := model.source.version_policy) else {}),
+        "max_batch_size": min(plan.window, info.max_rows or plan.window) if info.batched else 0,
+        "input": [
+            tensor(own) | {"format": "FORMAT_NONE", "optional": own["name"] in info.optional} for own in info.inputs
+        ],
+        "output": list(map(tensor, info.outputs)),
+        "instance_group": [group],
+        **({"dynamic_batching": batching} if info.batched else {}),
+        "model_transaction_policy": {"decoupled": False},  # even one that streams answers a plain call
+    }

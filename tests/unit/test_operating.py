@@ -1,0 +1,212 @@
+"""The parts of access, classification, statistics and advice that need no server."""
+
+import json
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.certificates import certify
+from v2serve.archives.server_config import read_server_config
+from v2serve.cli.bench.advice import Level, advise
+from v2serve.cli.bench.clients import Load
+from v2serve.cli.readings import STAGES, Work
+from v2serve.envelopes import InvalidRequest, Tensor
+from v2serve.envelopes.classification import classified
+from v2serve.envelopes.codecs.peeking import peek_parameters
+from v2serve.envelopes.datatypes import DTYPES
+from v2serve.envelopes.limits import RequestLimits
+from v2serve.handlers.placement import gpu_bytes
+from v2serve.server import keys as keys_module
+from v2serve.server.addresses import choose_addresses
+from v2serve.server.api.origins import Origins
+from v2serve.server.engines.meters import Totals
+from v2serve.server.keys import Keys
+from v2serve.server.models.metrics import Metrics
+from v2serve.server.options import Options, StartError
+from v2serve.server.transport.certificates import Certificates
+from v2serve.server.worker.report import Report
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_key_file_as_editors_save_it(tmp_path, encoding, end):
+    (tmp_path / "keys").write_bytes(end.join(["one", "", "# café", "\ttwo= \xa0"]).encode(encoding))
+    keys = Keys(tmp_path / "keys")
+    assert [keys.accepts(key) for key in (b"one", b"two=", b"", b"on", b"# caf\xc3\xa9")] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("", "no key"),
+        ("# none", "no key"),
+        ("a\nBearer secret", "line 2"),
+        ('"secret"', "line 1"),
+        ("secret é", "line 1"),
+    ],
+)
+def test_a_key_file_that_is_not_clear_is_refused_without_being_quoted(tmp_path, text, problem):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(StartError, match=problem) as raised:
+        Keys(tmp_path / "keys")
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("revoke", [lambda file: file.write_text(""), lambda file: file.unlink()])
+def test_a_key_file_that_stays_empty_or_gone_lets_nobody_in(tmp_path, monkeypatch, revoke):
+    (file := tmp_path / "keys").write_text("one")
+    keys = Keys(file)
+    revoke(file)
+    assert keys.accepts(b"one")
+    monkeypatch.setattr(keys_module, "_SAVING_SECONDS", 0)
+    time.sleep(0.01)
+    assert not keys.accepts(b"one")
+    file.write_text("one")
+    assert keys.accepts(b"one")
+
+
+def test_certificates_that_cannot_be_used_are_named(tmp_path):
+    (certificate, key), (_, other) = certify(tmp_path, "a"), certify(tmp_path, "b")
+    subprocess.run(
+        ["openssl", "pkey", "-in", key, "-aes128", "-passout", "pass:word", "-out", tmp_path / "locked"], check=True
+    )
+    for files, problem in [
+        ((certificate, tmp_path / "absent"), "absent: No such file"),
+        ((certificate, other), "MISMATCH"),
+        ((key, certificate), "a.key as a certificate"),
+        ((certificate, tmp_path / "locked"), "has a password"),
+        ((certificate, key, key), "sign clients"),
+    ]:
+        with pytest.raises(StartError, match=problem):
+            Certificates(*files)
+    with pytest.raises(StartError, match="expected \\* or an origin"):
+        Origins(["app.example"])
+
+
+@pytest.mark.parametrize(
+    ("lines", "secured"),
+    [
+        ("inference_address=https://127.0.0.1:8443", ["TorchServe gRPC", "grpc", "http"]),
+        ("inference_address=https://127.0.0.1:8443\nenable_grpc_ssl=false", ["http"]),
+        (
+            "management_address=https://127.0.0.1:8444\nmetrics_address=https://127.0.0.1:8445",
+            ["management", "metrics"],
+        ),
+        ("management_address=https://127.0.0.1:8081", ["TorchServe gRPC", "grpc"]),
+        ("", []),
+    ],
+)
+def test_which_ports_have_tls(tmp_path, lines, secured):
+    certify(tmp_path, "a")
+    (file := tmp_path / "config.properties").write_text(f"certificate_file=a.pem\nprivate_key_file=a.key\n{lines}")
+    addresses, _ = choose_addresses(Options(), read_server_config(file))
+    assert sorted(role for role, own in addresses.items() if own.tls) == secured
+
+
+def test_an_https_address_is_never_served_in_the_clear(tmp_path):
+    for key in ("inference", "management", "metrics"):
+        (file := tmp_path / "config.properties").write_text(f"{key}_address=https://127.0.0.1:8443\nkeystore=a.p12")
+        config = read_server_config(file)
+        if key == "management":  # the server starts without it
+            assert 8443 not in [own.port for own in choose_addresses(Options(), config)[0].values()]
+            continue
+        with pytest.raises(StartError, match="certificate_file"):
+            choose_addresses(Options(), config)
+
+
+@pytest.mark.parametrize(
+    ("datatype", "values", "best"),
+    [
+        ("UINT8", [0, 255, 7], ["255:1", "7:2", "0:0"]),
+        ("INT64", [-(2**63), 2**63 - 1, 0], [f"{2**63 - 1}:1", "0:2", f"{-(2**63)}:0"]),
+        ("FP16", [np.nan, -1, 0.5], ["0.500000:2", "-1.000000:1", "nan:0"]),
+        ("BF16", [2, 2, 3], ["3.000000:2", "2.000000:0", "2.000000:1"]),
+    ],
+)
+def test_classes_of_each_datatype(datatype, values, best):
+    tensor = Tensor("y", datatype, np.array(values, DTYPES[datatype]))
+    assert classified(tensor, 5, False, None, True).data.astype(str).tolist() == best
+
+
+def test_classes_flatten_a_row_and_take_torchserves_labels(tmp_path):
+    (tmp_path / "index_to_name.json").write_text('{"0": ["n01", "tench"], "3": "cat"}')
+    tensor = Tensor("y", "INT32", np.int32([[[5, 1], [2, 9]]]))
+    assert classified(tensor, 3, True, str(tmp_path), True).data.tolist() == [[b"9:3:cat", b"5:0:tench", b"2:2"]]
+    assert classified(Tensor("y", "INT32", np.zeros((0, 4), np.int32)), 2, True, None, True).shape == (0, 2)
+    with pytest.raises(InvalidRequest, match="needs numbers"):
+        classified(Tensor("y", "BYTES", np.array([b"a"], object)), 1, False, None, True)
+
+
+TRICKY = st.sampled_from(["parameters", "priority", '"parameters": {', "}", "{", "\\", '\\"', "é"])
+NESTED = st.recursive(
+    TRICKY | st.integers(0, 3), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=8
+)
+
+
+@given(NESTED, NESTED, st.dictionaries(TRICKY, NESTED))
+def test_the_front_finds_the_requests_own_parameters(before, after, own):
+    text = json.dumps({"inputs": before, "parameters": own | {"priority": 1}, "outputs": after}).encode()
+    assert peek_parameters("rest", text + b'"{', str(len(text)), RequestLimits()) == own | {"priority": 1}
+    assert peek_parameters("rest", json.dumps({"inputs": before}).encode(), None, RequestLimits()) == {}
+
+
+def test_a_forwards_time_counts_for_each_request_in_it():
+    totals = Totals()
+    totals.add({"prepare": 4}, [])
+    totals.add({"forward": 8, "encode": 2}, [(3, 6, 6, 6), (1, 2, 2, 2)])
+    assert (totals.compute_seconds, dict(totals.by_rows)) == ([4, 20, 2], {6: [1, 3, 6, 1.5], 2: [1, 1, 2, 0.5]})
+
+
+def test_gpu_memory_goes_from_a_worker_to_the_metrics(monkeypatch):
+    for name, value in {"mem_get_info": (70, 80), "memory_allocated": 3, "memory_reserved": 4}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda gpu_id, value=value: value)
+    report, metrics = Report(lambda: gpu_bytes(0)), Metrics()
+    own = metrics.of("m", "1.0")
+    own.gpu_bytes[0], own.processes = report.take().gpu_bytes, lambda: {(0, "runner"): 1}
+    assert report.take().gpu_bytes is None  # at most once a second
+    shown = {s.labels["kind"]: s.value for f in metrics.collect() for s in f.samples if "gpu_memory" in s.name}
+    assert shown == {"allocated": 3, "reserved": 4, "device_used": 10, "device_total": 80}
+
+
+@pytest.mark.gpu
+def test_gpu_memory_on_a_gpu():
+    held = torch.empty(1 << 24, dtype=torch.uint8, device="cuda")
+    seen = gpu_bytes(0)
+    assert held.numel() <= seen["allocated"] <= seen["reserved"] <= seen["device_total"]
+
+
+@pytest.mark.parametrize(
+    ("generator", "front", "counts", "settings", "said"),
+    [
+        (0.97, 0.5, {"runner": 0.9, "forward": 0.9}, {}, "load generator itself"),
+        (0.3, 0.95, {"runner": 0.4, "forward": 0.4}, {}, "front process"),
+        (0.1, 0.1, {"runner": 0.1, "forward": 0.1}, {"delay_ms": 100}, "lower maxBatchDelay"),
+        (0.1, 0.1, {"runner": 0.1, "forward": 0.1}, {}, "--max-clients"),
+        (
+            0.1,
+            0.1,
+            {"runner": 0.9, "decode": 0.8, "forward": 0.1},
+            {},
+            "feeders: 8 in the model's YAML, or send tensors as binary",
+        ),
+        (0.1, 0.1, {"runner": 0.9, "finish": 0.8}, {"takes_feeders": False}, "raise minWorkers"),
+        (0.1, 0.1, {"runner": 0.4, "feeders": 1.9, "prepare": 1.9, "forward": 0.4}, {"feeders": 2}, "feeders: 5"),
+        (0.1, 0.1, {"runner": 0.9, "forward": 0.9}, {"devices": ["cuda:0"]}, "precision: fp16"),
+    ],
+)
+def test_advice(generator, front, counts, settings, said):
+    model = {"devices": ["cpu"], "feeders": 0, "window": 32, "delay_ms": 0, "takes_feeders": True, "precision": "fp32"}
+    counts = dict.fromkeys((*STAGES, "feeders"), 0) | {"forwards": 10, "forward_requests": 40} | counts
+    level = Level(Load(4, 1, [0.1] * 40, generator_share=generator), Work(model | settings, counts, 1, front))
+    assert said in " ".join(advise([level], is_json=True))
