@@ -1,5 +1,6 @@
 """The model's YAML: TorchServe's keys, and ours."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -71,16 +72,24 @@ def read_yaml(path: Path, strict: bool = False) -> dict[str, Any]:
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ArchiveError(f"{path.name}{line}: not valid YAML: {error.problem}") from None
+        raise ArchiveError(f"{path.name}{line}: not valid YAML: {error.problem}{_unseen_cause(path)}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ArchiveError(f"{path.name}: not valid YAML: {error}") from None
     if more or not isinstance(settings, dict):
-        raise ArchiveError(f"{path.name}: expected one document of keys and values, like 'batchSize: 32'")
+        raise ArchiveError(
+            f"{path.name}: expected one document of keys and values, like 'batchSize: 32'" + _unseen_cause(path)
+        )
     return settings
 
 
+def _unseen_cause(path: Path) -> str:
+    """Text that is pasted from a web page has these."""
+    before, found, _ = path.read_bytes().partition("\N{NO-BREAK SPACE}".encode())
+    return f" (line {len((before + found).splitlines())} has a no-break space: type a plain one)" if found else ""
+
+
 def read_checked_yaml(path: Path) -> dict[str, Any]:
-    """For `pack`: refuses what a server would ignore or misread, and writes numbers as TorchServe needs them."""
+    """For `pack`: refuses what a server would ignore or misread, and writes numbers and switches in their plain form."""
     settings = {key: value for key, value in read_yaml(path, strict=True).items() if value is not None}
     try:
         _check(settings)
@@ -109,8 +118,11 @@ def _check(settings: dict[str, Any]) -> None:
         if (ids := whole_numbers(settings["deviceIds"])) is None or min(ids, default=0) < 0:
             raise ValueError(f"deviceIds: expected a list of GPU numbers, like [0, 1], got {settings['deviceIds']!r}")
         settings["deviceIds"] = ids
-    if truth(settings.get("json_output", False)) is None:
-        raise ValueError(f"json_output: expected true or false, got {settings['json_output']!r}")
+    if "json_output" in settings:
+        if (flag := truth(settings["json_output"])) is None:
+            raise ValueError(f"json_output: expected true or false, got {settings['json_output']!r}")
+        settings["json_output"] = flag
     if not isinstance(settings.get("handler", {}), dict):
         raise ValueError(f"handler: expected a section of keys and values, got {settings['handler']!r}")
-    Limits.parse(settings.get("batching", {}))
+    limits = asdict(Limits.parse(batching := settings.get("batching", {})))
+    batching |= {key: limits[key] for key in batching if isinstance(limits[key], bool)}

@@ -8,7 +8,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -20,7 +20,7 @@ from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
 from .entry_module import ENTRY_FILE, write_entry
 from .errors import ArchiveError
 from .model_yaml import read_yaml
-from .sources import walk_files
+from .sources import link_or_copy, walk_files
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
@@ -44,6 +44,8 @@ class UnpackedModel:
     info: ArchiveInfo
     settings: dict[str, Any]
     """The model's YAML."""
+    hints: dict[str, Any] = field(default_factory=dict)
+    """What its worker is told besides, by whoever opened it."""
 
     @property
     def version(self) -> str:
@@ -60,7 +62,7 @@ class UnpackedModel:
         (self.folder / MANIFEST).write_text(json.dumps(self.manifest), encoding="utf-8")
 
     def tell_worker(self, serving: dict[str, Any]) -> None:
-        write_entry(self.folder, replace(self.info, serving=serving))
+        write_entry(self.folder, replace(self.info, serving=self.hints | serving))
 
 
 def check_name(name: str) -> None:
@@ -69,6 +71,11 @@ def check_name(name: str) -> None:
             f"model name {name!r}: expected up to 200 letters, digits, dots, dashes or underscores, "
             "the first a letter or a digit"
         )
+
+
+def version_order(version: str) -> list[tuple[int, str]]:
+    """So that 1.10 follows 1.9."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d+|[^\d.]+", version)]
 
 
 def is_model(path: Path) -> bool:
@@ -91,25 +98,28 @@ def peek(source: Path) -> tuple[str | None, str]:
         return None, "1.0"
 
 
-def unpack(source: Path, folder: Path) -> UnpackedModel:
+def unpack(source: Path, folder: Path, links: bool = False) -> UnpackedModel:
     """Only reads the source. A handler may write to its folder, and the source may change while it is served."""
     try:
         folder.mkdir()
-        _copy(source, folder) if source.is_dir() else (_untar if source.name.endswith(TAR_SUFFIXES) else _extract)(
-            source, folder
-        )
-        return _open(folder)
+        if source.is_dir():
+            _copy(source, folder, links)
+        elif source.name.endswith(TAR_SUFFIXES):
+            _untar(source, folder)
+        else:
+            _extract(source, folder)
+        return open_folder(folder)
     except (ArchiveError, ValueError) as error:
         raise ArchiveError(f"{source.name}: {error}") from None
     except OSError as error:
         raise ArchiveError(f"{source.name}: {error.strerror}: {error.filename}") from None
 
 
-def _copy(source: Path, folder: Path) -> None:
+def _copy(source: Path, folder: Path, links: bool) -> None:
     for file in walk_files(source, hidden=True):
         target = folder / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target)
+        (link_or_copy if links else shutil.copyfile)(file, target)
 
 
 def _extract(source: Path, folder: Path) -> None:
@@ -145,16 +155,21 @@ def _untar(source: Path, folder: Path) -> None:
     (inside := folder.with_name(f"{folder.name}-tar")).mkdir()
     top = inside
     try:
-        with tarfile.open(source, "r|gz") as archive:
+        with gzip.open(source) as inflated, tarfile.open(fileobj=inflated, mode="r|") as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
             for member in archive:
                 _check_inside(member.name)
                 _check_inside(member.linkname if member.islnk() else "")
                 if not (member.isfile() or member.isdir() or member.islnk()):
                     raise ArchiveError(f"the path {member.name!r} is a symbolic link or a device, not a file")
                 _check_room(member.size, folder)
-                archive.extract(member, inside, set_attrs=False, filter="data")
+                archive.extract(member, inside, set_attrs=False)
                 top = (inside / member.name).parents[1] if _is_manifest(member) else top
-    except _DAMAGE as error:
+            while inflated.read(
+                1 << 20
+            ):  # the only checksum of the files is at gzip's end, which tarfile leaves unread
+                pass
+    except (*_DAMAGE, KeyError) as error:
         raise ArchiveError(f"the archive is damaged: {error}") from None
     top.replace(folder)
 
@@ -170,7 +185,8 @@ def _check_inside(name: str) -> None:
         raise ArchiveError(f"the path {name!r} leaves the archive's folder")
 
 
-def _open(folder: Path) -> UnpackedModel:
+def open_folder(folder: Path) -> UnpackedModel:
+    """Rewrites the manifest, so the folder must be a private one."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         model = manifest["model"]

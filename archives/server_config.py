@@ -74,15 +74,16 @@ def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:
     properties = {key: value.strip() for key, value in read_properties(path).items()}
     used = (*_COUNTS, *_MODELS, *_BEHAVIOUR, *(_PLACES if with_places else ()))
     try:
-        if _flag(
-            {key: _expanded(key, properties.get(key, "")) for key in ["enable_envvars_config"]}, "enable_envvars_config"
-        ):
+        switch = "enable_envvars_config"
+        if _flag({switch: _expanded(properties.get(switch, ""))}, switch):
             properties |= {key: os.environ[f"TS_{key.upper()}"] for key in used if f"TS_{key.upper()}" in os.environ}
-        taken = {key: _expanded(key, value) for key, value in properties.items() if key in used and value}
+        taken = {key: _expanded(value) for key, value in properties.items() if key in used and value}
         hosts, ports, problems = _addresses(taken)
         warnings = [
             f"workflow_store is {taken[key]}, but workflows are not served" for key in taken.keys() & {"workflow_store"}
         ]
+        unset = [(key, name) for key in taken for name in _VARIABLE.findall(properties[key]) if name not in os.environ]
+        warnings += [f"{key}: the environment variable {name} is not set" for key, name in unset]
         if (envelope := taken.get("service_envelope", "")) not in ("", *_ENVELOPES):
             warnings.append(f"service_envelope is {envelope}, but only {', '.join(_ENVELOPES)} are applied")
         return ServerConfig(
@@ -106,11 +107,9 @@ def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:
         raise ArchiveError(f"{path.name}: {error}") from None
 
 
-def _expanded(key: str, value: str) -> str:
-    try:
-        return _VARIABLE.sub(lambda found: os.environ[found[1]], value)
-    except KeyError as error:
-        raise ValueError(f"{key}: the environment variable {error.args[0]} is not set") from None
+def _expanded(value: str) -> str:
+    """A variable that is not set stays as typed: a flag may replace the value, and otherwise the error shows it."""
+    return _VARIABLE.sub(lambda found: os.environ.get(found[1], found[0]), value)
 
 
 def _metrics(properties: dict[str, str], folder: Path, warnings: list[str]) -> MetricsConfig:

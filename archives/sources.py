@@ -7,28 +7,33 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder, all_suffixes
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 
 from .errors import ArchiveError
+from .kinds import WEIGHTS
 
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
-_MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".bin", ".safetensors", ".py", ".ckpt", ".onnx")
+_MODEL_SUFFIXES = (*WEIGHTS, ".py", ".onnx", ".gguf", ".mar", ".tar.gz", ".tgz")
 _OTHER_FRAMEWORKS = (
     *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.mlmodel"),
     *("onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*", "original/*", ".*"),
 )
 _BUNDLED = ("common", "envelopes", "batching", "handlers")
+_MOST_BYTES_TO_COPY = 1 << 20
 
 
 class Staging:
     """A folder being filled. Two different files under one name are an error, never a silent overwrite."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, links: bool = False) -> None:
+        """With `links`, weights and other large files stay where they are."""
         self.folder = folder
-        self._origins: dict[str, Path] = {}
+        self.origins: dict[str, Path] = {}
+        self._put = link_or_copy if links else shutil.copyfile
+        self._checks_syntax = not links  # else a worker is about to, with a traceback
 
     def add(self, source: Path, name: str) -> None:
         if source.is_dir():
@@ -38,14 +43,14 @@ class Staging:
         if not source.is_file():
             raise ArchiveError(f"{source}: no such file or folder")
         name = os.path.normpath(name)
-        if name in self._origins:
-            if not self._origins[name].samefile(source):
-                raise ArchiveError(f"{self._origins[name]} and {source} would both be {name} in the archive")
+        if name in self.origins:
+            if not self.origins[name].samefile(source):
+                raise ArchiveError(f"{self.origins[name]} and {source} would both be {name} in the archive")
             return
-        self._origins[name] = source
+        self.origins[name] = source
         target = self.folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
+        self._put(source, target)
 
     def add_code(self, file: Path) -> None:
         """A Python file, and those modules and packages beside it that it imports, at any remove."""
@@ -70,7 +75,8 @@ class Staging:
         while pending:
             source = pending.pop()
             for file in walk_files(source) if source.is_dir() else [source]:
-                for name in sorted(_imports(file, is_main=file == source)) if file.suffix == ".py" else ():
+                must_parse = self._checks_syntax and file == source
+                for name in sorted(_imports(file, must_parse)) if file.suffix == ".py" else ():
                     top = name.partition(".")[0]
                     if top not in seen and (found := _find_local(name, code.parent, others)):
                         seen.add(top)
@@ -85,18 +91,41 @@ class Staging:
             return path.name
         if path.is_dir():
             self.add(path, "")
-        elif _HUB_ID.fullmatch(model) and not model.startswith(".") and not model.endswith(_MODEL_SUFFIXES):
-            for name, file in download(model).items():
-                self.add(file, name)
+        elif is_hub_id(model):
+            snapshot, names = download(model)
+            for name in names:
+                self.add(snapshot / name, name)
         else:
             raise ArchiveError(f"--model {model}: no such file or folder")
         return None
+
+    def remove_code(self, names: set[str]) -> list[str]:
+        """Takes out those of these files that Python could import, and returns their names."""
+        code = sorted(name for name in names if name.endswith(tuple(all_suffixes())))
+        for name in code:
+            (self.folder / name).unlink()
+            del self.origins[name]
+        return code
 
     def add_v2serve(self) -> None:
         for folder in _BUNDLED:
             spec = find_spec(f"v2serve.{folder}")
             assert spec is not None and spec.origin is not None
             self.add(Path(spec.origin).parent, f"v2serve/{folder}")
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Code and settings are always copied: they may be edited while they serve, and we rewrite some."""
+    is_ours = target.parent.name == "MAR-INF" or target.name.startswith("v2serve")
+    may_change = is_ours or target.name.endswith((".yaml", ".yml", *all_suffixes()))
+    if not may_change and (target.suffix in WEIGHTS or source.stat().st_size > _MOST_BYTES_TO_COPY):
+        target.symlink_to(source.resolve())
+    else:
+        shutil.copyfile(source, target)
+
+
+def is_hub_id(model: str) -> bool:
+    return bool(_HUB_ID.fullmatch(model)) and not model.startswith(".") and not model.endswith(_MODEL_SUFFIXES)
 
 
 def walk_files(folder: Path, hidden: bool = False) -> Iterator[Path]:
@@ -116,13 +145,13 @@ def walk_files(folder: Path, hidden: bool = False) -> Iterator[Path]:
     return visit(folder, frozenset())
 
 
-def download(model_id: str) -> dict[str, Path]:
-    """The files of a hub model that PyTorch needs, by name. The hub's client shows progress."""
+def download(model_id: str) -> tuple[Path, list[str]]:
+    """A hub model's folder in the cache, and those of its files that PyTorch needs. The hub's client shows progress."""
     try:
         import huggingface_hub
     except ImportError:
         raise ArchiveError(
-            f"--model {model_id}: no such file or folder. To download it from Hugging Face, "
+            f"{model_id}: no such file or folder. To download it from Hugging Face, "
             "install v2serve's 'transformers' extra (pip install 'transformers>=5')"
         ) from None
     try:
@@ -137,10 +166,8 @@ def download(model_id: str) -> dict[str, Path]:
             names = _needed([file.relative_to(snapshot).as_posix() for file in walk_files(snapshot)])
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise ArchiveError(
-            f"--model {model_id}: no such file or folder, and Hugging Face did not serve it: {reason}"
-        ) from None
-    return {name: snapshot / name for name in names}
+        raise ArchiveError(f"{model_id}: no such file or folder, and Hugging Face did not serve it: {reason}") from None
+    return snapshot, names
 
 
 def _needed(names: list[str]) -> list[str]:
@@ -171,11 +198,11 @@ def _is_installed(name: str, root: Path) -> bool:
     return PathFinder.find_spec(name, [own for own in sys.path if Path(own).resolve() != root.resolve()]) is not None
 
 
-def _imports(file: Path, is_main: bool) -> set[str]:
+def _imports(file: Path, must_parse: bool) -> set[str]:
     try:
         tree = ast.parse(file.read_bytes(), file.name)
     except (SyntaxError, ValueError) as error:
-        if not is_main:  # a package may hold files that nothing imports
+        if not must_parse:  # a package may hold files that nothing imports
             return set()
         raise ArchiveError(f"{file.name}, line {getattr(error, 'lineno', '?')}: SyntaxError: {error.args[0]}") from None
     names = set()

@@ -4,6 +4,7 @@ import json
 import os
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -12,7 +13,7 @@ from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from .errors import ArchiveError
 from .model_yaml import CONFIG_FILE
 from .properties import format_properties, read_properties
-from .reader import peek
+from .reader import peek, version_order
 
 MODELS_FOLDER = "model-store"
 CONFIG_PATH = "config/config.properties"
@@ -42,9 +43,10 @@ def list_in_config(folder: Path, archive: Path) -> Path:
         snapshot = json.loads(properties.get("model_snapshot", '{"name": "startup.cfg", "models": {}}'))
         keys = ("minWorkers", "maxWorkers", "batchSize", "maxBatchDelay", "responseTimeout")
         entry = {"defaultVersion": True, "marName": archive.name, "responseTimeout": 120}
-        snapshot["models"][name] = {version: entry | {key: settings[key] for key in keys if key in settings}}
-        snapshot["modelCount"] = len(snapshot["models"])
-    except (ValueError, KeyError, TypeError) as error:
+        entry |= {key: settings[key] for key in keys if key in settings}
+        snapshot["models"][name] = _with_version(snapshot["models"].get(name, {}), version, entry, archive)
+        snapshot["modelCount"] = sum(map(len, snapshot["models"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ArchiveError(
             f"{path}: model_snapshot is damaged, so {archive.name} is not listed in it: {error!r}"
         ) from None
@@ -54,3 +56,14 @@ def list_in_config(folder: Path, archive: Path) -> Path:
     partial.write_text(format_properties(properties), encoding="ascii")
     partial.replace(path)
     return path
+
+
+def _with_version(listed: dict[str, Any], version: str, entry: dict[str, Any], archive: Path) -> dict[str, Any]:
+    """A new highest version becomes the default, as in a store. Otherwise the default stays."""
+    files = {own: archive.with_name(Path(values.get("marName") or archive.name).name) for own, values in listed.items()}
+    versions = {own: listed[own] for own, file in files.items() if file != archive and file.exists()} | {version: entry}
+    default = highest = max(versions, key=version_order)
+    if version in listed or version != highest:
+        chosen = (own for own, values in listed.items() if str(values.get("defaultVersion")).lower() == "true")
+        default = next((own for own in chosen if own in versions), highest)
+    return {own: versions[own] | {"defaultVersion": own == default} for own in sorted(versions, key=version_order)}

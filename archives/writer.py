@@ -17,15 +17,17 @@ from v2serve.common.settings import closest
 
 from .entry_module import ENTRY_FILE, write_entry
 from .errors import ArchiveError
+from .kinds import guess_kind
 from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
-from .reader import MANIFEST, check_name
+from .reader import MANIFEST, check_name, peek, version_order
 from .sources import Staging
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     name: str
-    handler: str
+    handler: str | None = None
+    """None leaves it to the model's own files."""
     model: str | None = None
     model_file: Path | None = None
     config: Path | None = None
@@ -36,39 +38,59 @@ class Recipe:
     batch_multi_input: bool = False
 
 
-def pack(recipe: Recipe, store: Path, check: Callable[[Path], None], force: bool = False) -> Path:
+def pack(
+    recipe: Recipe, store: Path, check: Callable[[Path], None], force: bool = False, say: Callable[[str], None] = print
+) -> Path:
     """`check` is given the staged folder, and raises ArchiveError if it would not serve."""
     check_name(recipe.name)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", recipe.version):
         raise ArchiveError(
             f"version {recipe.version!r}: expected letters, digits, dots, dashes or underscores, like 1.0"
         )
-    target = store / f"{recipe.name}.mar"
-    exists = ArchiveError(f"{target} exists: add --force to replace it")
-    if os.path.lexists(target) and not force:
-        raise exists
+    target = _target(recipe, store, force)
     try:
         with tempfile.TemporaryDirectory(prefix="v2serve-pack-") as scratch:
             folder = Path(scratch).resolve() / "model"
-            manifest = _stage(recipe, folder)
+            manifest = stage(recipe, Staging(folder), say)
             _try_out(folder, manifest, check)
             store.mkdir(parents=True, exist_ok=True)
             # Beside the target, so that the move is atomic; hidden, so that a server does not list it.
             with tempfile.TemporaryDirectory(prefix=".pack-", dir=store) as partial:
                 ModelExportUtils.archive(partial, recipe.name, str(folder), manifest, "zip-store")
-                if os.path.lexists(target) and not force:
-                    raise exists
-                os.replace(Path(partial, target.name), target)
+                target = _target(recipe, store, force)  # another may have been packed meanwhile
+                os.replace(Path(partial, f"{recipe.name}.mar"), target)
     except OSError as error:
         raise ArchiveError(f"{error.filename or target}: {error.strerror}") from None
+    if higher := _higher_version(recipe, store):
+        say(f"note: {higher.name} has a higher version, and a store's highest is its default")
     return target
 
 
-def _stage(recipe: Recipe, folder: Path) -> str:
-    """Fills the folder, and returns the manifest."""
+def _higher_version(recipe: Recipe, store: Path) -> Path | None:
+    found = {file: peek(file) for file in store.glob(f"{recipe.name}*.mar")}
+    versions = {file: version_order(version) for file, (name, version) in found.items() if name == recipe.name}
+    highest = max(versions, key=versions.__getitem__, default=None)
+    return highest if highest and versions[highest] > version_order(recipe.version) else None
+
+
+def _target(recipe: Recipe, store: Path, force: bool) -> Path:
+    """NAME.mar, unless another version has that: then NAME-VERSION.mar."""
+    first, later = store / f"{recipe.name}.mar", store / f"{recipe.name}-{recipe.version}.mar"
+    name, version = peek(first)
+    is_later = peek(later) == (recipe.name, recipe.version) or (name == recipe.name and version != recipe.version)
+    target = later if is_later else first
+    name, version = peek(target)
+    if name not in (None, recipe.name) and (is_later or target.stem == f"{name}-{version}"):
+        raise ArchiveError(f"{target} holds version {version} of the model {name}: rename that file first")
+    if os.path.lexists(target) and not force:
+        raise ArchiveError(f"{target} exists: add --force to replace it, or give another --version to keep both")
+    return target
+
+
+def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
+    """Fills the staging folder, and returns the manifest."""
     settings = read_checked_yaml(recipe.config) if recipe.config else {}
-    folder.mkdir()
-    staging = Staging(folder)
+    (folder := staging.folder).mkdir()
     handler = _stage_handler(recipe, staging)
     if recipe.model_file:
         staging.add_code(recipe.model_file)
@@ -78,12 +100,22 @@ def _stage(recipe: Recipe, folder: Path) -> str:
             staging.add_imports_of(path)
     if recipe.requirements:
         staging.add(recipe.requirements, "requirements.txt")
+    own_files = set(staging.origins)
     serialized_file = staging.add_model(recipe.model) if recipe.model else None
     for reserved in (ENTRY_FILE, INFO_FILE, MANIFEST):
         if (folder / reserved).exists():
             raise ArchiveError(f"{reserved} is among the files, but pack writes its own: leave it out")
     if (folder / CONFIG_FILE).exists() and not recipe.config:
         settings = read_checked_yaml(folder / CONFIG_FILE)
+    if handler is None:
+        handler, evidence, task = guess_kind(folder, serialized_file)
+        if task:
+            settings["handler"] = {"task": task, **settings.get("handler", {})}
+        say(f"using the {handler} handler, as {evidence}; --handler chooses another")
+    # The folder is first on the worker's path, so a hub model's `transformers.py` would be run.
+    wants_no_code = handler in READY_MADE and recipe.handler != "module" and not (recipe.model_file or serialized_file)
+    if wants_no_code and (code := staging.remove_code(staging.origins.keys() - own_files)):
+        say(f"leaving out {', '.join(code)}, as a ready-made handler runs none of a model's code")
     if recipe.bundle:
         staging.add_v2serve()
 
@@ -104,7 +136,11 @@ def _stage(recipe: Recipe, folder: Path) -> str:
     return str(ModelExportUtils.generate_manifest_json(config))
 
 
-def _stage_handler(recipe: Recipe, staging: Staging) -> str:
+def _stage_handler(recipe: Recipe, staging: Staging) -> str | None:
+    if recipe.handler is None:
+        if not recipe.model:
+            raise ArchiveError("give --model, with a path or a Hugging Face id, or --handler, with your FILE.py")
+        return None
     if recipe.handler in READY_MADE:
         if not recipe.model:
             raise ArchiveError(f"the {recipe.handler} handler needs --model, with a path or a Hugging Face id")

@@ -12,22 +12,30 @@ from typer import Argument, BadParameter, Option
 
 from v2serve.archives import upload, writer
 from v2serve.archives.errors import ArchiveError
+from v2serve.common.archive_info import READY_MADE
 
 LOADED_SUFFIX = ".loaded"
+
+HandlerOption = Annotated[
+    str | None,
+    Option(help=f"FILE.py, FILE.py:NAME, or {', '.join(READY_MADE)}.  [default: what the model's files say]"),
+]
+ModelOption = Annotated[str | None, Option(help="A file, a folder, or a Hugging Face id.")]
+ModelFileOption = Annotated[Path | None, Option(help="The Python file of the module whose weights the model holds.")]
+ConfigOption = Annotated[Path | None, Option(help="The model's YAML.")]
+ExtraFilesOption = Annotated[
+    list[Path] | None, Option(metavar="PATHS", help="Files or folders to add, with commas between. May be repeated.")
+]
 
 
 def pack(
     name: Annotated[str, Argument(help="The model's name.")],
-    handler: Annotated[str, Option(help="FILE.py, FILE.py:NAME, or module, embedding, pipeline, generation, image.")],
-    model: Annotated[str | None, Option(help="A file, a folder, or a Hugging Face id.")] = None,
-    model_file: Annotated[
-        Path | None, Option(help="The Python file of the module whose weights --model holds.")
-    ] = None,
-    config: Annotated[Path | None, Option(help="The model's YAML.")] = None,
+    handler: HandlerOption = None,
+    model: ModelOption = None,
+    model_file: ModelFileOption = None,
+    config: ConfigOption = None,
     version: Annotated[str, Option(help="The model's version.")] = "1.0",
-    extra_files: Annotated[
-        list[Path] | None, Option(help="Files or folders to add, with commas between. May be repeated.")
-    ] = None,
+    extra_files: ExtraFilesOption = None,
     requirements: Annotated[Path | None, Option(help="A requirements.txt to add.")] = None,
     model_store: Annotated[Path | None, Option(help="Where the archive goes.  [default: model_store]")] = None,
     upload_folder: Annotated[
@@ -38,7 +46,7 @@ def pack(
         bool, Option("--batch-multi-input", help="For a stock handler: batch requests that have several inputs.")
     ] = False,
     load: Annotated[bool, Option(help="Load the model and warm it up, as a check.")] = True,
-    force: Annotated[bool, Option("--force", help="Replace an archive of the same name.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace an archive of the same name and version.")] = False,
 ) -> None:
     """Write a model archive, after checking that it serves."""
     if upload_folder and model_store:
@@ -50,7 +58,7 @@ def pack(
         model_file=model_file,
         config=config,
         version=version,
-        extra_files=[path for given in extra_files or () for path in _listed(given)],
+        extra_files=all_listed(extra_files),
         requirements=requirements,
         bundle=bundle,
         batch_multi_input=batch_multi_input,
@@ -61,6 +69,10 @@ def pack(
     print(f"wrote {archive} ({f'{size / 1e6:.1f} MB' if size >= 1e5 else f'{size / 1e3:.0f} kB'})")
     if upload_folder:
         print(f"wrote {upload.list_in_config(upload_folder, archive)}")
+
+
+def all_listed(extra_files: list[Path] | None) -> list[Path]:
+    return [path for given in extra_files or () for path in _listed(given)]
 
 
 def _listed(given: Path) -> list[Path]:

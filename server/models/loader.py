@@ -10,7 +10,7 @@ from functools import cache
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import TORCHSERVE_ONLY
-from v2serve.archives.reader import check_name, unpack
+from v2serve.archives.reader import check_name
 from v2serve.archives.server_config import ServerConfig
 from v2serve.common.settings import word
 from v2serve.envelopes.limits import RequestLimits
@@ -70,7 +70,7 @@ class Loader:
         try:
             check_name(source.name)
             scratch.mkdir()
-            model = await asyncio.to_thread(unpack, source.path, scratch / "model")
+            model = await asyncio.to_thread(source.open, scratch / "model")
             embedded = self._options.engine == "embedded"
             plan = plan_model(model, source, self._config, self._machine, self._options.workers, number, embedded)
             if not embedded and model.settings.get("feeders"):

@@ -1,13 +1,20 @@
 """Finds the models in whatever was mounted. It only ever reads."""
 
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.reader import is_model, peek
+from v2serve.archives.in_place import name_for, open_in_place, tidy_name
+from v2serve.archives.kinds import is_pretrained
+from v2serve.archives.reader import UnpackedModel, is_model, peek, unpack
+from v2serve.archives.reader import version_order as version_order
 from v2serve.archives.server_config import NamedModel
+from v2serve.archives.sources import Staging
 from v2serve.archives.upload import CONFIG_PATH, MODELS_FOLDER
+from v2serve.archives.writer import Recipe
 
 
 @dataclass(frozen=True)
@@ -22,15 +29,19 @@ class Source:
     is_registered: bool = False
     initial_workers: int | None = None
     """Of a registered one, unless its archive says. As in TorchServe it has none if nothing says."""
+    opener: Callable[[Path], UnpackedModel] | None = None
 
-
-def version_order(version: str) -> list[tuple[int, str]]:
-    """So that 1.10 follows 1.9."""
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d+|[^\d.]+", version)]
+    def open(self, folder: Path) -> UnpackedModel:
+        """Makes the private folder that its workers load from."""
+        if self.opener:
+            return self.opener(folder)
+        if not is_model(self.path) and is_pretrained(self.path):
+            return open_in_place(Recipe(name=self.name, model=str(self.path)), Staging(folder, links=True))
+        return unpack(self.path, folder)
 
 
 class Store:
-    """A `.mar`, a model folder, a folder of those, or TorchServe's layout as KServe mounts it."""
+    """An archive, a model's folder, a folder of those, or TorchServe's layout as KServe mounts it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -52,9 +63,13 @@ class Store:
         root = self._root()
         if is_model(root):
             return [_source(root)]
+        if _is_plain_model(root):  # under KServe it is /mnt/models
+            return [_source(root, tidy_name(os.environ.get("INFERENCE_SERVICE_NAME") or name_for(root)))]
         sources = []
         for entry in _entries(root):
-            if is_model(entry):
+            if _is_plain_model(entry):
+                sources.append(_source(entry, tidy_name(entry.name)))
+            elif is_model(entry):
                 # A folder is named by whoever put it there, as KServe's agent does; a file, by its manifest.
                 sources.append(_source(entry, entry.name if entry.is_dir() else None))
             elif entry.is_dir():
@@ -63,24 +78,22 @@ class Store:
                 sources += [_source(path, entry.name) for path in own or inside]
         # A copy of an archive repeats its name and version: it goes by its file's name.
         claimed = [(source.name, source.version) for source in sources]
-        return [replace(s, name=s.path.stem) if claimed.count((s.name, s.version)) > 1 else s for s in sources]
+        sources = [replace(s, name=_stem(s.path)) if claimed.count((s.name, s.version)) > 1 else s for s in sources]
+        chosen = {(s.name, s.version): s for s in sorted(sources, key=lambda own: own.path.suffix == ".mar")}
+        return [source for source in sources if chosen[source.name, source.version] is source]
 
     def skipped(self, sources: list[Source]) -> list[str]:
         """What `scan` passed over, each with the reason."""
-        root, used = self._root(), {path for source in sources for path in (source.path, *source.path.parents)}
-        used |= {self.config_file.parent} if self.config_file else set()
-        entries = [] if root in {source.path for source in sources} else _entries(root) if root.is_dir() else [root]
-        entries += [
-            inner
-            for own in entries
-            if own in used and own.is_dir() and not is_model(own) and own.name != Path(CONFIG_PATH).parts[0]
-            for inner in _entries(own)
-        ]
-        return [
-            f"{own.relative_to(root.parent)} ({_why_skipped(own)})"
-            for own in entries
-            if own not in used and own.name != "lost+found"
-        ]
+        used = {source.path for source in sources} | ({self.config_file.parent} if self.config_file else set())
+        entered = {self.path, self._root(), *(parent for source in sources for parent in source.path.parents)}
+
+        def visit(path: Path) -> list[Path]:
+            if path in used or path.name == "lost+found":
+                return []
+            is_entered = path in entered and path.is_dir()
+            return [own for entry in _entries(path) for own in visit(entry)] if is_entered else [path]
+
+        return [f"{own.relative_to(self.path.parent)} ({_why_skipped(own, sources)})" for own in visit(self.path)]
 
     def at(self, url: str, name: str) -> Source | None:
         """`url` is a path inside the store."""
@@ -113,10 +126,26 @@ class Store:
         return self.path / MODELS_FOLDER if (self.path / MODELS_FOLDER).is_dir() else self.path
 
 
-def _why_skipped(path: Path) -> str:
+def _is_plain_model(path: Path) -> bool:
+    """A folder that holds archives is a store, whatever else lies in it."""
+    return is_pretrained(path) and not any(map(is_model, [path, *_entries(path)]))
+
+
+def _why_skipped(path: Path, sources: list[Source]) -> str:
+    if (path.parent / MODELS_FOLDER).is_dir() and path.name != MODELS_FOLDER:
+        return f"only what is in {MODELS_FOLDER}/ beside it is served"
     if path.suffix == ".war":
         return "workflows are not served"
-    return "it has no MAR-INF/MANIFEST.json" if path.is_dir() else "not a .mar or a .tar.gz"
+    if not path.exists():
+        return "a link to nothing"
+    if is_model(path) or _is_plain_model(path):
+        twins = [own.path for own in sources if own.path.parent == path.parent and _stem(own.path) == _stem(path)]
+        return f"{twins[0].name} has the same name and version" if twins else "its folder holds another model"
+    return "it has no MAR-INF/MANIFEST.json, nor a model's config.json" if path.is_dir() else "not a .mar or a .tar.gz"
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"\.(mar|tar\.gz|tgz)$", "", path.name)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -130,4 +159,4 @@ def _entries(folder: Path) -> list[Path]:
 
 def _source(path: Path, name: str | None = None) -> Source:
     own_name, version = peek(path)
-    return Source(name or own_name or re.sub(r"\.(mar|tar\.gz|tgz)$", "", path.name), version, path)
+    return Source(name or own_name or _stem(path), version, path)

@@ -41,7 +41,7 @@ def pack_by_command(store, name, *arguments, settings=None):
 
 def archive_for_torchserve(store, name, handler, settings=None, version="1.0", file=None, **options):
     """As torch-model-archiver makes it."""
-    store.mkdir(exist_ok=True)
+    store.mkdir(parents=True, exist_ok=True)
     if settings:
         (config := store.parent / f"{name}.yaml").write_text(yaml.safe_dump(settings))
         options["config_file"] = str(config)

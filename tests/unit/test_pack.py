@@ -130,6 +130,8 @@ def test_modules_beside_the_handler_come_along_whatever_the_paths_are_called(tmp
         ("batchSize: 1\nbatchSize: 2", "line 2.*repeated"),
         ("batchSize:4", "keys and values"),
         ("handler:\n\ta: 1", "line 2"),
+        ("batchSize:\xa04\nfeeders: 1", "line 1 has a no-break space"),
+        ("# a\nbatchSize:\xa04", "line 2 has a no-break space"),
         ("deviceType: cuda", "cpu, gpu"),
     ],
 )

@@ -1,0 +1,113 @@
+"""Tells from a model's own files which ready-made kind serves it. It imports no library of models."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from v2serve.common.archive_info import READY_MADE
+
+from .errors import ArchiveError
+
+WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
+_FOR_A_PIPELINE = (
+    *("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM", "ForObjectDetection"),
+    *("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
+)
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_OF_A_CROSS_ENCODER = ("sentence_transformers", "sbert_ce_default_activation_function")
+
+
+class Guess(NamedTuple):
+    kind: str
+    evidence: str
+    task: str | None = None
+    """For `pipeline`, where that would itself guess otherwise."""
+
+
+def is_pretrained(folder: Path) -> bool:
+    """Whether transformers or sentence-transformers saved it, even if its files are damaged or some are missing."""
+    with suppress(OSError, ArchiveError):
+        if (folder / "modules.json").is_file() or {"model_type", "architectures"} & _read(folder, "config.json").keys():
+            return True
+    with suppress(OSError):
+        return (folder / "config.json").is_file() and any(path.suffix in WEIGHTS for path in folder.iterdir())
+    return False
+
+
+def guess_kind(folder: Path, file: str | None = None) -> Guess:
+    """`file` is the model's only file, if it was given as one."""
+    if file:
+        if Path(file).suffix not in WEIGHTS:
+            raise _unknown(f"{file}, as PyTorch's weights end in {', '.join(WEIGHTS)}")
+        return Guess("module", f"it is a {Path(file).suffix} file")
+    if (folder / "modules.json").is_file():
+        saved_as = _read(folder, "config_sentence_transformers.json").get("model_type") or "SentenceTransformer"
+        if saved_as not in ("SentenceTransformer", "CrossEncoder"):
+            raise _unknown(f"a {saved_as}")
+        return Guess("rerank" if saved_as == "CrossEncoder" else "embedding", f"it is a {saved_as}")
+    config = _read(folder, "config.json")
+    if config.get("model_type") or config.get("architectures"):
+        return _of_transformers(config, folder)
+    if "pretrained_cfg" in config:
+        raise _unknown("a model of timm's")
+    if (folder / "adapter_config.json").is_file():
+        raise _unknown("an adapter that is not merged into its base model")
+    weights = sorted(path.name for path in folder.iterdir() if path.suffix in WEIGHTS)
+    if len(weights) != 1:
+        raise _unknown(f"a folder with no config.json of transformers', and {', '.join(weights) or 'no weights'} in it")
+    return Guess("module", f"it holds only {weights[0]}")
+
+
+def _of_transformers(config: dict[str, Any], folder: Path) -> Guess:
+    listed = config.get("architectures")
+    architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
+    name = architecture or f"{config.get('model_type')} model"
+    evidence = f"it is a {name}"
+    processor = _read(folder, "preprocessor_config.json") or _read(folder, "processor_config.json")
+    is_bare = not architecture or architecture.endswith(("Model", "ForPreTraining"))
+    if config.get("model_type") == "whisper" and (not architecture or architecture.endswith(_GENERATIVE)):
+        return Guess("speech", evidence)
+    if "sampling_rate" in processor:
+        raise _unknown(f"a {name}, as of models for sound only Whisper is followed")
+    if architecture.endswith("ForSequenceClassification") and _is_cross_encoder(config):
+        return Guess("rerank", f"{evidence} that scores pairs")
+    if architecture.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):
+        return Guess("image", evidence)
+    if architecture.endswith(_FOR_A_PIPELINE):
+        return Guess("pipeline", evidence)
+    if architecture.endswith(_GENERATIVE) or architecture.endswith("MTModel"):
+        return Guess("generation", evidence)
+    if not is_bare or "text_config" in config or (config.get("is_encoder_decoder") and "Encoder" not in architecture):
+        raise _unknown(f"a {name}")
+    if processor:
+        if config.get("is_encoder_decoder"):
+            raise _unknown(f"a {name}")
+        return Guess("pipeline", evidence, "image-feature-extraction")
+    return Guess("embedding", evidence)
+
+
+def _is_cross_encoder(config: dict[str, Any]) -> bool:
+    """Else one score that has no name of its own, unless it was trained to rate a single text."""
+    if any(key in config for key in _OF_A_CROSS_ENCODER):
+        return True
+    labels = config.get("id2label") or ({"0": "LABEL_0"} if config.get("num_labels") == 1 else {})
+    return labels == {"0": "LABEL_0"} and config.get("problem_type") != "regression"
+
+
+def _read(folder: Path, name: str) -> dict[str, Any]:
+    if not (folder / name).is_file():
+        return {}
+    try:
+        values = json.loads((folder / name).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ArchiveError(f"the model's {name} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ArchiveError(f"the model's {name} is not a JSON object")
+    return values
+
+
+def _unknown(what: str) -> ArchiveError:
+    return ArchiveError(
+        f"no ready-made handler is known for {what}: give --handler your own FILE.py, or one of {', '.join(READY_MADE)}"
+    )
