@@ -13,10 +13,11 @@ from v2serve.server.options import StartError
 from .infer import infer
 from .manifest import manifest
 from .pack import pack
+from .serve import serve
 from .start import start
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (pack, start, infer, manifest):
+for command in (serve, pack, start, infer, manifest):
     app.command()(command)
 
 

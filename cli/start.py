@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
 from v2serve.server.options import Options
 
@@ -16,6 +16,7 @@ class EngineName(StrEnum):
 
 
 def start(
+    context: Context,
     model_store: Annotated[
         Path | None, Option(help="A folder of models, or one model.  [default: model_store]")
     ] = None,
@@ -56,7 +57,7 @@ def start(
 
     if more_models and not models:  # TorchServe's --models takes several
         raise BadParameter(f"unexpected argument {more_models[0]!r}")
-    serve(
+    (context.obj or serve)(  # `v2serve serve` takes these flags, and then the options
         Options(
             model_store=model_store,
             ts_config=ts_config,

@@ -23,14 +23,14 @@ from v2serve.common.allocator import keep_freed_memory
 from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
 from v2serve.common.settings import truth
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
-from v2serve.envelopes.codecs.json_writer import dumps
-from v2serve.envelopes.codecs.rest import encode_tensor
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.isolation import in_this_process
 from v2serve.envelopes.outputs import to_input
 
-from . import stock_server
+from . import developing, stock_server
 from .blame import fails_every_request, is_no_fault_of_the_input
+from .compiler import checking_for_a_compiler, is_failure_to_compile
+from .examples import shown_request
 from .handler import Handler, overrides, precision_of, stages_of
 from .stages import Stages
 
@@ -78,14 +78,17 @@ class Entry:
         model_dir = Path(context.system_properties["model_dir"])
         info = ArchiveInfo.parse((model_dir / INFO_FILE).read_text(encoding="utf-8"))
         try:
-            self.envelope, self.handler = in_this_process(_load, info, model_dir, context, self.is_on_trial)
+            developing.set_up(info.serving, model_dir)
+            strict = self.is_on_trial or info.serving.get("is_on_trial", False)
+            with checking_for_a_compiler(model_dir, on_gpu=context.system_properties.get("gpu_id") is not None):
+                self.envelope, self.handler = in_this_process(_load, info, model_dir, context, strict)
         except (Exception, SystemExit) as error:
             if report := info.serving.get("error_file"):  # TorchServe itself would only say that a worker died
                 reason = explain(error).encode(errors="backslashreplace")
                 draft = Path(f"{report}.{os.getpid()}")  # the front may read, and another worker write, at any time
                 draft.write_bytes(reason)
                 draft.replace(report)
-                raise _NotLoaded(reason.decode()) from error
+                raise _NotLoaded(reason.decode()) from developing.from_own_code_on(error, info.serving)
             raise
         self.stages = stages_of(self.handler) if self.handler and not overrides(self.handler, "handle") else None
         return None
@@ -166,7 +169,7 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
     root.setLevel(level)
     handler = found()
     handler.initialize(context)
-    example = _warm_up(handler, context, strict)
+    example = _warm_up(handler, context, strict, info.serving.get("was_warmed_up", False))
     stages = stages_of(handler)
     metadata = {**stages.signature.describe(), "retry": handler.retry}
     metadata |= {
@@ -174,7 +177,8 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
         "batched": handler.batched,
     }
     metadata["parameters"] = {name: param.maximum for name, param in handler.params.items()}
-    metadata |= {"device": str(handler.device), "precision": precision_of(handler).name, "example": _as_json(example)}
+    metadata |= {"device": str(handler.device), "precision": precision_of(handler).name}
+    metadata["example"] = example and shown_request(example, handler.inputs, info.serving.get("example_file"))
     envelope = KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
     return envelope, handler
 
@@ -188,8 +192,8 @@ def _load_stock(found: Any, context: Any) -> Callable[[Any, Any], Any]:
     return instance.handle  # type: ignore[no-any-return]
 
 
-def _warm_up(handler: Handler, context: Any, strict: bool) -> Request | None:
-    """Returns the request, if it was answered."""
+def _warm_up(handler: Handler, context: Any, strict: bool, worked_before: bool) -> Request | None:
+    """Returns the request, if it was answered. `worked_before` is for an edit of code that answered it."""
     if handler.example is not None:
         inputs = {name: to_input(name, value) for name, value in handler.example.items()}
     elif handler.inputs and handler.retry:  # a handler with side effects is not run on made-up data
@@ -203,6 +207,11 @@ def _warm_up(handler: Handler, context: Any, strict: bool) -> Request | None:
         is_certain = is_no_fault_of_the_input if strict else fails_every_request
         if handler.example is not None or isinstance(result, CODE_FAULTS) or is_certain(handler, result):
             raise result
+        if is_failure_to_compile(result):
+            raise result
+        if worked_before and not isinstance(result, InvalidRequest):
+            result.add_note("(If the made-up request of the warm-up is at fault, give the handler an `example`.)")
+            raise result
         logger.warning(
             "model %s was not warmed up, as a made-up request failed with %s. Give the handler an `example`.",
             context.model_name,
@@ -210,17 +219,6 @@ def _warm_up(handler: Handler, context: Any, strict: bool) -> Request | None:
         )
         return None
     return request
-
-
-def _as_json(request: Request | None) -> str | None:
-    """A request that is known to work, if it is short enough to show to a person."""
-    if request is None or sum(tensor.data.size for tensor in request.inputs.values()) > 32:
-        return None
-    try:
-        document = {"inputs": [encode_tensor(tensor, None) for tensor in request.inputs.values()]}
-        return dumps({**document, "parameters": request.parameters} if request.parameters else document).decode()
-    except InvalidRequest:  # it is not text
-        return None
 
 
 def _import(file: str, model_dir: Path) -> ModuleType:
@@ -234,7 +232,8 @@ def _import(file: str, model_dir: Path) -> ModuleType:
     if getattr(sys.modules.get(name), "__file__", None) == os.fspath(path):
         return sys.modules[name]
     # By path: an installed or already imported module of the same name must not take its place.
-    spec = importlib.util.spec_from_file_location(f"archived_{name}" if name in sys.modules else name, path)
+    name = f"archived_{name}" if name in sys.modules else name
+    spec = importlib.util.spec_from_file_location(name, path, loader=developing.CopyLoader(name, os.fspath(path)))
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

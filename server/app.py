@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from .options import Options, StartError
 from .process import allow_connections, configure_logging, suit_any_user
 from .transport.limits import SizeLimits
 from .transport.listeners import Address, Listeners
+from .workbench import Workbench
 
 logger = logging.getLogger("v2serve")
 
@@ -40,27 +42,27 @@ MAX_DEFAULT_QUEUE_BYTES = 1 << 30
 SHUTDOWN_SECONDS = 24
 
 
-def serve(options: Options) -> None:
+def serve(options: Options, store: Store | None = None) -> None:
     """Returns after SIGTERM or SIGINT. Raises StartError or ArchiveError if it cannot start."""
     configure_logging()
     keep_freed_memory()
     children = Children()
     try:
         suit_any_user(children.scratch)
-        uvloop.run(_Server(options, children).run())
+        uvloop.run(_Server(options, children, store).run())
     finally:
         children.close()
 
 
 class _Server:
-    def __init__(self, options: Options, children: Children) -> None:
+    def __init__(self, options: Options, children: Children, store: Store | None) -> None:
         self._options = options
         self._children = children
         self._machine = Machine.detect()
         if problem := self._machine.gpu_problem:
             logger.warning("THIS MACHINE'S GPU CANNOT BE USED, so models run on the CPU: %s", problem)
         self._config = read_server_config(options.ts_config) if options.ts_config else ServerConfig()
-        self._store = Store((options.model_store or self._config.model_store or DEFAULT_STORE).absolute())
+        self._store = store or Store((options.model_store or self._config.model_store or DEFAULT_STORE).absolute())
         if not options.wait_for_store:
             if not self._store.path.exists():
                 raise StartError(f"the model store {self._store.path} does not exist: name one with --model-store")
@@ -125,7 +127,15 @@ class _Server:
         loader = Loader(
             engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
         )
-        await self._repository.open(loader, sources)
+        opening = self._repository.open(loader, sources)
+        if isinstance(self._store, Workbench):
+            return await self._store.run(
+                opening, self._repository, self._children.scratch, partial(self._announce, addresses)
+            )
+        await opening
+        return self._announce(addresses)
+
+    def _announce(self, addresses: dict[str, Address]) -> None:
         print_banner(self._repository.models, addresses, self._options.engine, self._machine.gpu_problem)
         gc.collect()
         gc.freeze()

@@ -124,6 +124,10 @@ class Repository:
         if failures := await self.detached(self._load(name, sources, "as a client asked")):
             raise V2Error(Kind.INTERNAL, f"model {name!r} did not load: {failures[0]}")
 
+    async def reload(self, source: Source, cause: str) -> list[str]:
+        """Returns the failures, after which what was loaded goes on serving."""
+        return await self.detached(self._load(source.name, [source], cause))
+
     async def unload(self, name: str) -> None:
         self._allow_control(name)
         self.find(name)
