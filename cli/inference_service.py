@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 _SCHEMES = ("s3", "gs", "pvc", "hf", "oci", "oci+native", "oci+fetch", "https", "http", "hdfs", "webhdfs", "file")
@@ -14,6 +15,13 @@ _PORTS = {
     "grpc": {"name": "h2c", "containerPort": 8081, "protocol": "TCP"},
 }
 _DEFAULT_TARGETS = {"cpu": 70, "concurrency": 32, "rps": 100, "queue": 16}
+MODE = "serving.kserve.io/deploymentMode"
+# KServe reads a name that it does not know as the cluster's default mode. 0.15 knows only these.
+_OLD_MODES = {"standard": "RawDeployment", "knative": "Serverless"}
+_OLDEST_KSERVE, _RENAMED_IN = (0, 15), (0, 16)
+_SECRETS = "/var/run/secrets/v2serve"
+# Of the torch that constraints.txt names, which deploy/Dockerfile installs.
+GPU_NEEDS = "CUDA 13.0, so its nodes need NVIDIA's driver 580 or later, and a Turing or newer GPU"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,9 @@ class Service:
     canary_percent: int | None
     image: str | None
     service_account: str | None
+    kserve_version: str | None = None
+    api_key_secret: str | None = None
+    admin_key_secret: str | None = None
 
 
 def render(service: Service) -> dict[str, Any]:
@@ -41,17 +52,25 @@ def render(service: Service) -> dict[str, Any]:
     _check_names(service)
     _check_storage(service.storage_uri)
     mode = _mode(service)
-    annotations = {"serving.kserve.io/deploymentMode": mode.capitalize()} if mode else {}
+    has_new_names = _kserve_version(service.kserve_version) >= _RENAMED_IN
+    annotations = {}
+    if mode:
+        annotations[MODE] = mode.capitalize() if has_new_names else _OLD_MODES[mode]
     if service.scale_on == "queue":
         annotations["serving.kserve.io/autoscalerClass"] = "keda"
     elif service.scale_on == "cpu" and mode == "knative":
         annotations["autoscaling.knative.dev/class"] = "hpa.autoscaling.knative.dev"
+    arguments, mounts, volumes = _keys(service)
     model = {
         "modelFormat": {"name": "v2serve"},
         "runtime": "v2serve-knative-grpc" if (mode, service.protocol) == ("knative", "grpc") else "v2serve",
         "protocolVersion": "grpc-v2" if service.protocol == "grpc" else "v2",
         "storageUri": service.storage_uri,
         "image": service.image,
+        # It replaces the tag of the runtime's image. KServe chooses a GPU image only for runtimes of its own.
+        "runtimeVersion": gpu_tag() if service.gpus and not service.image else None,
+        "args": arguments or None,
+        "volumeMounts": mounts or None,
         "ports": {"grpc": [_PORTS["grpc"]], "both": list(_PORTS.values())}.get(service.protocol),
         "resources": _resources(service),
     }
@@ -60,6 +79,7 @@ def render(service: Service) -> dict[str, Any]:
         **_scaling(service),
         "canaryTrafficPercent": service.canary_percent,
         "model": _without_none(model),
+        "volumes": volumes or None,
     }
     metadata = {"name": service.name, "namespace": service.namespace, "annotations": annotations or None}
     return {
@@ -68,6 +88,43 @@ def render(service: Service) -> dict[str, Any]:
         "metadata": _without_none(metadata),
         "spec": {"predictor": _without_none(predictor)},
     }
+
+
+def gpu_tag() -> str:
+    return f"{version('v2serve')}-cuda"
+
+
+def _kserve_version(given: str | None) -> tuple[int, int]:
+    if given is None:
+        return _OLDEST_KSERVE
+    if not (found := re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})(\.\d+)?(-rc\d+)?", given.strip(), re.ASCII)):
+        raise ValueError(f"--kserve-version {given!r}: expected one like 0.16 or v0.16.0")
+    if (numbers := (int(found[1]), int(found[2]))) < _OLDEST_KSERVE:
+        raise ValueError(f"--kserve-version {given}: v2serve supports KServe 0.15 and later")
+    return numbers
+
+
+def _keys(service: Service) -> tuple[list[str], list[dict[str, Any]], list[dict[str, Any]]]:
+    """Flags, mounts and volumes. Each is mounted as a folder, as Kubernetes never updates a lone file."""
+    arguments, mounts, volumes = [], [], []
+    for role, given in (("api", service.api_key_secret), ("admin", service.admin_key_secret)):
+        if given is None:
+            continue
+        secret, colon, entry = given.partition(":")
+        entry = entry if colon else f"{role}-keys"
+        if not (re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", secret) and len(secret) <= 253):
+            raise ValueError(
+                f"--{role}-key-secret: expected a Secret's name, of lower-case letters, digits, dashes and dots"
+            )
+        if not re.fullmatch(r"(?!\.$|\.\.)[\w.-]{1,253}", entry, re.ASCII):
+            raise ValueError(
+                f"--{role}-key-secret: expected NAME:ENTRY, with letters, digits, dashes, dots or _ in ENTRY"
+            )
+        name = f"v2serve-{role}-keys"
+        arguments.append(f"--{role}-key-file={_SECRETS}/{role}/keys")
+        mounts.append({"name": name, "mountPath": f"{_SECRETS}/{role}", "readOnly": True})
+        volumes.append({"name": name, "secret": {"secretName": secret, "items": [{"key": entry, "path": "keys"}]}})
+    return arguments, mounts, volumes
 
 
 def _without_none(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """`v2serve manifest`."""
 
+import sys
 from enum import StrEnum
 from typing import Annotated
 
 import yaml
 from typer import Argument, BadParameter, Option
 
-from .inference_service import Service, render
+from .inference_service import GPU_NEEDS, MODE, Service, gpu_tag, render
 
 
 class Protocol(StrEnum):
@@ -31,7 +32,7 @@ def manifest(
     name: Annotated[str, Argument(help="The service's name.")],
     storage_uri: Annotated[str, Option(help="Where the models are, like s3://bucket/path or pvc://claim/path.")],
     namespace: Annotated[str | None, Option()] = None,
-    gpus: Annotated[int, Option(min=0, help="GPUs for each replica.")] = 0,
+    gpus: Annotated[int, Option(min=0, help="GPUs for each replica. Chooses the CUDA image.")] = 0,
     cpu: Annotated[str | None, Option(help="Cores for each replica, like 4 or 500m.")] = None,
     memory: Annotated[str | None, Option(help="Memory for each replica, like 8Gi.")] = None,
     min_replicas: Annotated[int, Option(min=0)] = 1,
@@ -46,6 +47,15 @@ def manifest(
     canary_percent: Annotated[int | None, Option(min=0, max=100, help="Traffic for this revision (Knative).")] = None,
     image: Annotated[str | None, Option(help="In place of the runtime's image.")] = None,
     service_account: Annotated[str | None, Option(help="One that can read the storage.")] = None,
+    kserve_version: Annotated[
+        str | None, Option(help="The cluster's, like 0.16.  [default: write what every version from 0.15 reads]")
+    ] = None,
+    api_key_secret: Annotated[
+        str | None, Option(help="SECRET or SECRET:ENTRY, with clients' keys, one a line.  [default entry: api-keys]")
+    ] = None,
+    admin_key_secret: Annotated[
+        str | None, Option(help="Likewise, for calls that load, unload or scale.  [default entry: admin-keys]")
+    ] = None,
 ) -> None:
     """Print a KServe InferenceService."""
     service = Service(
@@ -65,8 +75,19 @@ def manifest(
         canary_percent=canary_percent,
         image=image,
         service_account=service_account,
+        kserve_version=kserve_version,
+        api_key_secret=api_key_secret,
+        admin_key_secret=admin_key_secret,
     )
     try:
-        print(yaml.safe_dump(render(service), sort_keys=False, width=1000), end="")
+        document = render(service)
     except ValueError as error:
         raise BadParameter(str(error)) from None
+    if gpus and (image is None or image.endswith(f":{gpu_tag()}")):
+        print(f"note: the image tagged {gpu_tag()} must have been pushed. It has {GPU_NEEDS}.", file=sys.stderr)
+    elif gpus:
+        print(f"warning: {image} will use its GPU only if it was built with VARIANT=cuda.", file=sys.stderr)
+    if kserve_version is None and MODE in document["metadata"].get("annotations", {}):
+        problem = "KServe 0.16.0 creates a service with this name for its mode, but refuses to update it"
+        print(f"note: {problem}. From 0.16 on, give --kserve-version.", file=sys.stderr)
+    print(yaml.safe_dump(document, sort_keys=False, width=1000), end="")

@@ -9,6 +9,7 @@ FROM python:3.11.13-slim-bookworm AS base
 FROM base AS cpu
 ENV TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 
+# PyPI's torch 2.13 has CUDA 13.0, which needs driver 580 or later. cli/inference_service.py says so too.
 FROM base AS cuda
 ENV TORCH_SOURCE="" NVIDIA_DRIVER_CAPABILITIES=compute,utility
 

@@ -8,4 +8,5 @@ resources:
   - services/gpu.yaml
   - services/keda.yaml
   - services/canary.yaml
+  - services/hub-with-keys.yaml
   - services/from-torchserve.yaml

@@ -5,7 +5,7 @@ kind: InferenceService
 metadata:
   name: iris-canary
   annotations:
-    serving.kserve.io/deploymentMode: Knative
+    serving.kserve.io/deploymentMode: Serverless
 spec:
   predictor:
     minReplicas: 1

@@ -1,11 +1,11 @@
 # A GPU for each replica, with REST and gRPC together.
-# v2serve manifest embed --storage-uri s3://my-bucket/embed --gpus 1 --cpu 4 --memory 8Gi --protocol both --image v2serve:0.1.0-cuda
+# v2serve manifest embed --storage-uri s3://my-bucket/embed --gpus 1 --cpu 4 --memory 8Gi --protocol both
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:
   name: embed
   annotations:
-    serving.kserve.io/deploymentMode: Standard
+    serving.kserve.io/deploymentMode: RawDeployment
 spec:
   predictor:
     minReplicas: 1
@@ -15,7 +15,7 @@ spec:
       runtime: v2serve
       protocolVersion: v2
       storageUri: s3://my-bucket/embed
-      image: v2serve:0.1.0-cuda
+      runtimeVersion: 0.1.0-cuda
       ports:
       - name: http1
         containerPort: 8080

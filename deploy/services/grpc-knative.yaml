@@ -5,7 +5,7 @@ kind: InferenceService
 metadata:
   name: iris-grpc
   annotations:
-    serving.kserve.io/deploymentMode: Knative
+    serving.kserve.io/deploymentMode: Serverless
 spec:
   predictor:
     minReplicas: 0

@@ -6,7 +6,7 @@ metadata:
   name: sentiment
   namespace: default
   annotations:
-    serving.kserve.io/deploymentMode: Standard
+    serving.kserve.io/deploymentMode: RawDeployment
     serving.kserve.io/autoscalerClass: keda
 spec:
   predictor:

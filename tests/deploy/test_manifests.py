@@ -35,6 +35,7 @@ def services():
     """The examples, and every combination of options that is not refused."""
     uris = itertools.cycle(["s3://b/a path: #1", "gs://b/m", "pvc://claim/m", "hf://org/m:rev", "oci://r.example/m:1"])
     sizes = ["", "--gpus 2 --cpu 500m --memory 8Gi --image r.example/v2serve:1 --service-account reader"]
+    sizes += ["--kserve-version 0.16 --gpus 1 --api-key-secret keys --admin-key-secret keys:ops.txt"]
     combinations = itertools.product(
         ["rest", "grpc", "both"], ["", "--mode standard", "--mode knative"], SCALINGS, sizes
     )
@@ -65,12 +66,64 @@ def services():
         ("m --scale-on queue --max-replicas 2", "--prometheus-url"),
         ("m --memory 8GB", "quantity"),
         ("m --memory 8", "unit"),
+        ("m --kserve-version latest", "like 0.16"),
+        ("m --kserve-version 0.14.1", "0.15 and later"),
+        ("m --api-key-secret My_Keys", "a Secret's name"),
+        ("m --api-key-secret ''", "a Secret's name"),
+        ("m --admin-key-secret keys:a/b", "ENTRY"),
+        ("m --admin-key-secret keys:..", "ENTRY"),
     ],
 )
 def test_what_kubernetes_or_kserve_would_refuse_is_refused(arguments, words):
     result = manifest(f"--storage-uri s3://bucket/m {arguments}")
     assert (result.exit_code, result.stdout) == (2, "")
     assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "names"),
+    [
+        ("", ["RawDeployment", "Serverless"]),
+        ("--kserve-version 0.15.2", ["RawDeployment", "Serverless"]),
+        ("--kserve-version v0.16.0", ["Standard", "Knative"]),
+        ("--kserve-version 0.20", ["Standard", "Knative"]),
+        ("--kserve-version 1.0", ["Standard", "Knative"]),
+    ],
+)
+def test_a_mode_has_a_name_that_the_clusters_version_knows(version, names):
+    for options in (["--mode standard", "--mode knative"], ["--protocol both", "--min-replicas 0"]):
+        services = [yaml.safe_load(manifest(f"m --storage-uri s3://b {version} {own}").stdout) for own in options]
+        assert [own["metadata"]["annotations"]["serving.kserve.io/deploymentMode"] for own in services] == names
+    assert ("--kserve-version" in manifest(f"m --storage-uri s3://b {version} --mode standard").stderr) == (not version)
+
+
+def test_a_gpu_gets_the_tag_that_the_dockerfile_builds_for_cuda_and_the_driver_is_named():
+    def model_and_note(options):
+        result = manifest(f"m --storage-uri s3://b {options}")
+        return yaml.safe_load(result.stdout)["spec"]["predictor"]["model"], result.stderr
+
+    model, note = model_and_note("--gpus 1")
+    assert f"-t v2serve:{model['runtimeVersion']} --build-arg VARIANT=cuda" in (ROOT / "deploy/Dockerfile").read_text()
+    assert "image" not in model and "driver 580" in note
+    assert "\ntorch==2.13." in (ROOT / "constraints.txt").read_text(), "another torch may need another driver"
+    model, note = model_and_note("--gpus 1 --image r.example/mine:7")  # a runtimeVersion would replace its tag
+    assert "runtimeVersion" not in model and "VARIANT=cuda" in note
+    model, note = model_and_note("")
+    assert "runtimeVersion" not in model and not note
+
+
+def test_keys_come_from_a_secret_that_can_be_rotated():
+    printed = manifest("m --storage-uri s3://b --api-key-secret ours --admin-key-secret theirs:ops.txt").stdout
+    predictor = yaml.safe_load(printed)["spec"]["predictor"]
+    volumes, files = {own["name"]: own["secret"] for own in predictor["volumes"]}, {}
+    for mount in predictor["model"]["volumeMounts"]:
+        assert "subPath" not in mount
+        secret = volumes[mount["name"]]
+        files |= {f"{mount['mountPath']}/{own['path']}": (secret["secretName"], own["key"]) for own in secret["items"]}
+    assert {flag: files[file] for flag, file in (own.split("=") for own in predictor["model"]["args"])} == {
+        "--api-key-file": ("ours", "api-keys"),
+        "--admin-key-file": ("theirs", "ops.txt"),
+    }
 
 
 def test_a_name_that_yaml_would_misread_stays_a_string():
@@ -114,12 +167,12 @@ def test_the_mistakes_that_the_crds_let_through_in_a_service(services):
         assert model["protocolVersion"] in runtime["protocolVersions"]
         assert model["modelFormat"]["name"] in [entry["name"] for entry in runtime["supportedModelFormats"]]
         mode, ports = annotations.get("serving.kserve.io/deploymentMode"), model.get("ports", [])
-        if mode != "Standard":
+        if mode not in ("Standard", "RawDeployment"):
             assert len(ports) <= 1 and "autoScaling" not in predictor
             assert not ports or (
                 ports[0]["name"] == "h2c" and "httpGet" not in runtime["containers"][0]["livenessProbe"]
             )
-        if mode != "Knative":
+        if mode not in ("Knative", "Serverless"):
             assert "canaryTrafficPercent" not in predictor and predictor.get("minReplicas") != 0
         assert ("autoScaling" in predictor) == (annotations.get("serving.kserve.io/autoscalerClass") == "keda")
 
