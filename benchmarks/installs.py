@@ -11,7 +11,7 @@ WORK = ROOT / "build" / "bench"
 
 _PIP_CALLS = {
     # Triton's own wheels need a newer glibc than many machines have; PyTriton's carries the same server.
-    "triton": [["numpy<2"], ["--no-deps", "nvidia-pytriton==0.7.0"]],
+    "triton": [["numpy<2", "sentence-transformers==6.3.0"], ["--no-deps", "nvidia-pytriton==0.7.0"]],
     "mlserver": [["mlserver==1.7.1", "uvloop==0.21.0", "httptools"]],
     "kserve": [["kserve==0.21.0"]],
     "gguf": [["gguf"]],
@@ -22,7 +22,8 @@ _PIP_CALLS = {
 def install(peer: str) -> Path:
     """Returns the environment's folder."""
     folder = WORK / peer
-    if not (folder / "installed").exists():
+    marker = folder / "installed"
+    if not marker.exists() or marker.read_text() != repr(_PIP_CALLS[peer]):
         print(f"installing {peer}", flush=True)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         shared = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")]
@@ -33,7 +34,7 @@ def install(peer: str) -> Path:
             server = triton_home(folder)
             stub = f"python_backend_stubs/{sys.version_info.major}.{sys.version_info.minor}/triton_python_backend_stub"
             shutil.copy(server / stub, server / "backends/python")
-        (folder / "installed").touch()
+        marker.write_text(repr(_PIP_CALLS[peer]))
     return folder
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 INFO_FILE = "v2serve.json"
 FORMAT_VERSION = 1
-READY_MADE = ("module", "embedding", "pipeline", "generation", "image")
+READY_MADE = ("module", "embedding", "pipeline", "generation", "image", "rerank", "speech")
 
 
 @dataclass(frozen=True)

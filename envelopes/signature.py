@@ -28,6 +28,7 @@ class Spec:
 
     For BYTES, `encoding="utf-8"` gives `str`, `"base64"` decodes what came as JSON text, and None gives `bytes`.
     `minimum` and `maximum` bound an input's values. Where chunks are joined, `join="last"` keeps only an output's last.
+    With `any_name`, an input that has others beside it still takes a request's only tensor, whatever that is called.
     """
 
     datatype: str
@@ -38,6 +39,7 @@ class Spec:
     minimum: float | None = None
     maximum: float | None = None
     join: Literal["all", "last"] = "all"
+    any_name: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -157,6 +159,9 @@ class Signature:
         if len(given) == 1 == len(self.inputs):
             ((only_name,), (only_tensor,)) = self.inputs, given.values()
             given = {only_name: only_tensor}
+        elif len(given) == 1 and given.keys().isdisjoint(self.inputs):
+            (only_tensor,) = given.values()
+            given = {self._meant_name(only_tensor): only_tensor}
         for name in given:
             if name not in self.inputs:
                 raise InvalidRequest(f"unknown input {show(name)}: the model takes {list(self.inputs)}")
@@ -171,6 +176,17 @@ class Signature:
             elif not spec.optional:
                 raise InvalidRequest(f"missing input {name!r}: expected {spec.datatype} {spec.shape}")
         return bound
+
+    def _meant_name(self, tensor: Tensor) -> str:
+        """Of the inputs that take any name, the one that is most like it: in being text, in shape, then in datatype."""
+
+        def likeness(name: str) -> tuple[bool, ...]:
+            spec = self.inputs[name]
+            fits = spec.fits(tensor.shape) or spec.fits((1, *tensor.shape))
+            is_text, is_float = ({tensor.datatype in own, spec.datatype in own} for own in (["BYTES"], FLOATS))
+            return len(is_text) == 1, fits, len(is_float) == 1
+
+        return max((name for name, spec in self.inputs.items() if spec.any_name), key=likeness, default=tensor.name)
 
 
 def empty_output(name: str, spec: Spec) -> Tensor:

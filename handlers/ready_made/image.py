@@ -9,9 +9,10 @@ from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Request, Spe
 from v2serve.handlers.handler import overrides, precision_of
 
 from .halving import weights_dtype
-from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels
+from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels, has_more_frames, note_frames
 from .pixels import Pixels
 from .pretrained import load_model, read_options, require
+from .truncation import TRUNCATE, with_cuts
 
 transformers = require("transformers", "image")
 
@@ -26,24 +27,27 @@ class ImageHandler(Handler):
         ).to(self.device)
         if precision_of(self).on_gpu and self.batching is ImageHandler.batching:
             self.batching = {"max_rows": 256}
-        self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir, trust_remote_code=False)
         # A subclass's own hooks expect what the processor makes.
         as_made = not any(overrides(self, hook, ImageHandler) for hook in ("prepare", "forward"))
         self._pixels = Pixels(self.processor, self.device, may_split=as_made)
         grey = np.full((1, 64, 64, 3), 128, np.uint8)
         self.example = {"pixels": grey}
         self.inputs = {
-            "image": Spec("BYTES", [-1], optional=True, encoding="base64"),
-            "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True),
+            "image": Spec("BYTES", [-1], optional=True, encoding="base64", any_name=True),
+            "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True, any_name=True),
             "pixel_values": Spec(
-                "FP32", [-1, *self._pixels.processed(from_pixels(grey[0], grey.size, "")).shape], optional=True
+                "FP32",
+                [-1, *self._pixels.processed(from_pixels(grey[0], grey.size, "")).shape],
+                optional=True,
+                any_name=True,
             ),
         }
         self.outputs = {"label": Spec("BYTES", [-1, -1]), "score": Spec("FP32", [-1, -1])}
-        self.params = {"top_k": Param(5, per_row=True, minimum=1)}
+        self.params = {"top_k": Param(5, per_row=True, minimum=1), "truncate": TRUNCATE}
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
-        if len(request.inputs) > 1:
+        if len(request.inputs) != 1:
             raise InvalidRequest(f"expected one of the inputs {list(self.inputs)}, got {list(request.inputs)}")
         ((name, tensor),) = request.inputs.items()
         if len(tensor.data) > self.options["max_images"]:
@@ -52,19 +56,23 @@ class ImageHandler(Handler):
             )
         if name == "pixel_values":
             return {"pixel_values": tensor.data}
-        rows = [self._pixels.prepare(image) for image in self._images(name, tensor.data)]
+        read = [(self._pixels.prepare(image), has_more_frames(image)) for image in self._images(name, tensor.data)]
+        note_frames(request, [has_more for _, has_more in read])
+        rows = [row for row, _ in read]
         return {"pixel_values": np.stack(rows) if rows else rows}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         pixels = self._pixels.normalize(batch["pixel_values"]).to(self.model.dtype)
         logits = self.model(pixel_values=pixels).logits.float()
+        if self.model.config.problem_type == "regression":
+            return {"score": logits}
         independent = self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
         return {"score": logits.sigmoid() if independent else logits.softmax(-1)}
 
-    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Any:
         scores, indices = outputs["score"].topk(min(request.params["top_k"], outputs["score"].shape[1]))
         labels = self.model.config.id2label
-        return {"label": [[labels[index] for index in row] for row in indices.tolist()], "score": scores}
+        return with_cuts(request, {"label": [[labels[i] for i in row] for row in indices.tolist()], "score": scores})
 
     def _images(self, name: str, rows: Any) -> Iterator[Any]:
         """One at a time, as each may be far larger than what the processor makes of it."""

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -36,6 +37,13 @@ class TokenRows:
         rows, positions = (torch.arange(size, device=mask.device) for size in mask.shape)
         owners = torch.where(mask, rows[:, None], count).reshape(-1)
         return cls(rows * width, mask.sum(1), owners, positions.repeat(count), width)
+
+    def without_first(self, counts: torch.Tensor) -> "TokenRows":
+        """Positions still count from each row's first token. A row may be left with none."""
+        rows, counts = len(self.starts), counts.minimum(self.lengths)
+        owners = self.owners.masked_fill(self.positions < counts[self.owners.clamp(max=rows - 1)], rows)
+        starts = self.starts + counts * (counts < self.lengths)
+        return TokenRows(starts, self.lengths - counts, owners, self.positions, self.width)
 
     @cached_property
     def host_lengths(self) -> list[int]:
@@ -87,22 +95,36 @@ def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
     offsets = [0, 3, 5, 11]
     ids = torch.arange(1, offsets[-1] + 1 + on_gpu, device=encoder.device)  # under a graph, some are in no row
 
+    types = ids % encoder.config.type_vocab_size
+
     def check(attend: Attention) -> None:
-        expected = torch.cat([encoder(row[None]).last_hidden_state[0] for row in ids.tensor_split(offsets[1:])[:-1]])
+        each = [(ids[None, start:end], types[None, start:end]) for start, end in pairwise(offsets)]
+        expected = torch.cat([encoder(row, token_type_ids=own).last_hidden_state[0] for row, own in each])
         rows = TokenRows.packed(torch.tensor(offsets, dtype=torch.int32, device=encoder.device), len(ids), 8)
-        require_same(encode_packed(encoder, attend, ids, rows)[: offsets[-1]], expected, 4e-2 if is_half else 1e-4)
+        whole, firsts = (encode_packed(encoder, attend, ids, rows, types, only) for only in (False, True))
+        require_same([whole[: offsets[-1]], firsts], [expected, expected[offsets[:-1]]], 4e-2 if is_half else 1e-4)
 
     return next((way for name, way in ways.items() if proves_itself(name, partial(check, way))), None)
 
 
-def encode_packed(encoder: Any, attend: Attention, ids: torch.Tensor, rows: TokenRows) -> Any:
-    """A vector for each token, from the encoder's own layers."""
+def encode_packed(
+    encoder: Any,
+    attend: Attention,
+    ids: torch.Tensor,
+    rows: TokenRows,
+    types: torch.Tensor | None = None,
+    only_firsts: bool = False,
+) -> Any:
+    """A vector for each token, from the encoder's own layers. For `only_firsts`, most of the last layer is spared."""
     first, heads = encoder.embeddings, (len(ids), encoder.config.num_attention_heads, -1)
-    tokens = first.word_embeddings(ids) + first.token_type_embeddings.weight[0]
+    kinds = first.token_type_embeddings
+    tokens = first.word_embeddings(ids) + (kinds.weight[0] if types is None else kinds(types))
     tokens = first.LayerNorm(tokens.add_(first.position_embeddings(rows.positions)))
     for layer in encoder.encoder.layer:
         own, after, last = layer.attention.self, layer.attention.output, layer.output
         mixed = attend(own.query(tokens).view(heads), own.key(tokens).view(heads), own.value(tokens).view(heads), rows)
+        if only_firsts and layer is encoder.encoder.layer[-1]:
+            mixed, tokens = mixed[rows.starts], tokens[rows.starts]
         tokens = after.LayerNorm(after.dense(mixed.flatten(1)).add_(tokens))
         tokens = last.LayerNorm(last.dense(layer.intermediate(tokens)).add_(tokens))
     return tokens

@@ -8,21 +8,43 @@ from typing import Any
 
 from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
+from v2serve.handlers.handler import overrides
 
+from .classes import Classes
+from .entities import Entities
+from .frames import Frame
 from .halving import weights_dtype
+from .own_rows import OwnRows
 from .pipeline_tasks import TASKS, check_labels, guess_task, labels_of
-from .pretrained import context_length, ignores_padding, load_model, load_tokenizer, read_config, read_options, require
-from .tokens import shorten, tokenize
+from .pretrained import (
+    context_length,
+    ignores_padding,
+    load_model,
+    load_tokenizer,
+    read_config,
+    read_options,
+    require,
+    within_positions,
+)
+from .questions import Questions
+from .tokens import check_repeats, shorten, tokenize
+from .truncation import TRUNCATE, note_cuts, with_cuts
 
 transformers = require("transformers", "transformers")
 
 _ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
 # Zero-shot runs a sequence for each text and label, and this many at once at the most.
 _MAX_SEQUENCES = 256
+_ON_OWN_ROWS: dict[str, type[OwnRows]] = {
+    "text-classification": Classes,
+    "token-classification": Entities,
+    "question-answering": Questions,
+}
 
 
 class PipelineHandler(Handler):
     batching = {"max_rows": 64, "max_tokens": 4096}
+    _own_rows: OwnRows | None = None
 
     def load(self) -> None:
         options = read_options(self.config, task="", defaults={})
@@ -30,25 +52,35 @@ class PipelineHandler(Handler):
         self.name = _ALIASES.get(options["task"], options["task"]) or guess_task(config)
         if self.name not in TASKS:
             raise ValueError(f"handler.task: expected one of {list(TASKS)}, got {self.name!r}")
+        if self.name in getattr(config, "custom_pipelines", ()):
+            raise ValueError(f"the model has code of its own for {self.name}, which a ready-made handler does not run")
         self.task = task = TASKS[self.name]
         model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",), dtype=weights_dtype(self))
         if task.takes_images:
             self.pictures = importlib.import_module("v2serve.handlers.ready_made.pictures")
-            parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(self.model_dir)}
+            parts = {
+                "image_processor": transformers.AutoImageProcessor.from_pretrained(
+                    self.model_dir, trust_remote_code=False
+                )
+            }
             self.inputs = {"image": Spec("BYTES", [-1], encoding="base64")}
             self.example = {"image": [self.pictures.grey_png()]}
         else:
             self.tokenizer = tokenizer = load_tokenizer(self.model_dir)
-            self.context = context_length(config, tokenizer)
+            self.context = within_positions(model, context_length(config, tokenizer))
             tokenizer.model_max_length = self.context or tokenizer.model_max_length
-            tokenizer.padding_side = "right"  # the text-generation pipeline turns it to the left itself
+            if self.name != "question-answering":  # there it says which text comes first
+                tokenizer.padding_side = "right"  # the text-generation pipeline turns it to the left itself
             if tokenizer.pad_token is None:
                 tokenizer.pad_token = tokenizer.eos_token
                 model.config.pad_token_id = tokenizer.pad_token_id
             parts = {"tokenizer": tokenizer}
             self.inputs = {"text": Spec("BYTES", [-1], encoding="utf-8")}
             self.example = {"text": [f"What a lovely {tokenizer.mask_token if self.name == 'fill-mask' else 'day'}."]}
-        self.pipeline = transformers.pipeline(self.name, model=model, device=self.device, **parts)
+        has_pipeline = self.name != "question-answering"  # transformers 5 has dropped it
+        self.pipeline: Any = (
+            transformers.pipeline(self.name, model=model, device=self.device, **parts) if has_pipeline else None
+        )
         # Generation pads on the left. An encoder-decoder classifier reads its end token, which the probe lacks.
         is_probed = not (task.takes_images or config.is_encoder_decoder or self.name == "text-generation")
         self._can_pad = not is_probed or ignores_padding(model, self.tokenizer.pad_token_id or 0)
@@ -56,23 +88,42 @@ class PipelineHandler(Handler):
             if self.pipeline.entailment_id == -1:
                 raise ValueError("zero-shot classification needs a model trained for entailment, like one on MNLI")
             self.example_parameters = {"candidate_labels": ["weather", "sport"]}
+            self._pair = Frame(self.tokenizer, 2)
         self.outputs = task.outputs or {"json": Spec("BYTES", [-1])}
-        read_options(options["defaults"], **dict.fromkeys(task.params))
-        self.params = {name: _with_default(param, options["defaults"].get(name)) for name, param in task.params.items()}
+        params = dict(task.params)
+        # A subclass's own hooks expect a row for each text, and the pipeline's results.
+        as_made = not any(overrides(self, hook, PipelineHandler) for hook in ("prepare", "forward", "finish"))
+        if self.name in _ON_OWN_ROWS and (as_made or not has_pipeline):
+            kind = _ON_OWN_ROWS[self.name]
+            self._own_rows = own = kind(
+                model.to(self.device), self.tokenizer, self.context, self._can_pad, self.pipeline
+            )
+            self.inputs, self.example = own.inputs, own.example
+            params = {name: replace(param, per_row=True) for name, param in (params | own.params).items()}
+        params |= {"truncate": TRUNCATE} if task.cuts or task.takes_images else {}
+        read_options(options["defaults"], **dict.fromkeys(params))
+        self.params = {name: _with_default(param, options["defaults"].get(name)) for name, param in params.items()}
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         if self.task.takes_images:
             return self._prepare_images(request)
+        if self._own_rows:
+            return self._own_rows.prepare(request)
         texts = shorten(self.tokenizer, request["text"].tolist(), self.context)
         room = request.params["max_new_tokens"] if self.name == "text-generation" else 0
-        cuts = self.name not in ("fill-mask", "text-generation")  # as the pipeline itself does
-        ids = tokenize(self.tokenizer, texts, self.context and self.context - room, truncate=cuts)
+        cuts = self.task.cuts  # then one token more shows which will be
+        ids = tokenize(self.tokenizer, texts, self.context and self.context - room + cuts, truncate=cuts)
         if not all(ids):
             raise InvalidRequest(f"input 'text': text {ids.index([])} has no tokens")
         if self.name == "zero-shot-classification":
             check_labels(request.params)
             if "" in texts:
                 raise InvalidRequest(f"input 'text': text {texts.index('')} is empty")
+            room = self._room_for_labels(request.params)
+        if cuts and (most := self.context and self.context - room):
+            cut = [index for index, row in enumerate(ids) if len(row) > most]
+            note_cuts(request, cut, lambda row: f"input 'text': text {row} is longer than the model's {most} tokens")
+            ids = [row[: self.context] for row in ids]
         if self.name == "fill-mask":
             if any(row.count(self.tokenizer.mask_token_id) != 1 for row in ids):
                 raise InvalidRequest(f"input 'text': expected one {self.tokenizer.mask_token} in each text")
@@ -82,6 +133,8 @@ class PipelineHandler(Handler):
         return {"items": objects(texts), "ids": Ragged(ids)}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
+        if self._own_rows:
+            return self._own_rows.forward(batch)
         items = batch["items"].tolist()
         options = {name: list(value) if isinstance(value, tuple) else value for name, value in batch.params.items()}
         options = {name: value for name, value in options.items() if value is not None} | dict(self.task.fixed)
@@ -101,14 +154,26 @@ class PipelineHandler(Handler):
             ]
         return {"results": results}
 
-    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Any:
+        results = self._own_rows.results(request, outputs) if self._own_rows else outputs["results"]
         if self.task.name_results:
-            return self.task.name_results(outputs["results"], request.params)
-        return {
-            "json": [
-                json.dumps(row, ensure_ascii=False, default=lambda array: array.tolist()) for row in outputs["results"]
-            ]
-        }
+            named = self.task.name_results(results, request.params)
+        else:
+            named = {"json": [json.dumps(row, ensure_ascii=False, default=lambda own: own.tolist()) for row in results]}
+        return with_cuts(request, named)
+
+    def _room_for_labels(self, params: Mapping[str, Any]) -> int:
+        """The tokens that the longest hypothesis adds to a text."""
+        template, labels = params["hypothesis_template"], labels_of(params)
+        check_repeats(len(template), len(labels), "parameter 'hypothesis_template'")
+        hypotheses = tokenize(self.tokenizer, [template.format(own) for own in labels], self.context, True, False)
+        room = max(map(len, hypotheses)) + self._pair.size
+        if self.context and room >= self.context:
+            raise InvalidRequest(
+                f"parameter 'candidate_labels': in its template, a label leaves a text none of the model's "
+                f"{self.context} tokens"
+            )
+        return room - int(self.tokenizer.num_special_tokens_to_add())
 
     def _calls(self, items: list[Any]) -> list[list[int]]:
         """One call, but for detectors: they keep an image's proportions, and the pipeline cannot pad images."""
@@ -123,6 +188,7 @@ class PipelineHandler(Handler):
         for index, encoded in enumerate(request["image"]):
             images.append(self.pictures.decode_image(encoded, limit, f"input 'image', image {index}"))
             limit -= images[-1].width * images[-1].height  # they are all held until the forward
+        self.pictures.note_frames(request, [self.pictures.has_more_frames(image) for image in images])
         return {"items": images}
 
 

@@ -23,6 +23,8 @@ class Task:
     name_results: Callable[[list[Any], Mapping[str, Any]], dict[str, Any]] | None = None
     fixed: Mapping[str, Any] = field(default_factory=dict)
     takes_images: bool = False
+    cuts: bool = False
+    """Whether the pipeline shortens a text that is too long. The other tasks refuse it."""
 
 
 def _table(results: list[Any], **keys: str) -> dict[str, Any]:
@@ -44,6 +46,14 @@ def _entities(results: list[Any], params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: Ragged(rows) for name, rows in table.items()}
 
 
+def _answers(results: list[Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: Ragged(rows) for name, rows in _table(results, **{name: name for name in _ANSWER_OUTPUTS}).items()}
+
+
+def _with_lengths(outputs: Mapping[str, Spec]) -> dict[str, Spec]:
+    return {**outputs, **{f"{name}_lengths": Spec("INT64", [-1]) for name in outputs}}
+
+
 def _zero_shot(results: list[Any], params: Mapping[str, Any]) -> dict[str, Any]:
     return {"label": [row["labels"] for row in results], "score": [row["scores"] for row in results]}
 
@@ -63,6 +73,7 @@ def labels_of(params: Mapping[str, Any]) -> list[str]:
 
 
 _ENTITY_OUTPUTS = {"entity": _TEXTS, "word": _TEXTS, "score": _SCORES, "start": _COUNTS, "end": _COUNTS}
+_ANSWER_OUTPUTS = {"answer": _TEXTS, "score": _SCORES, "start": _COUNTS, "end": _COUNTS}
 _MAX_FILLINGS = 50
 
 TASKS = {
@@ -76,6 +87,7 @@ TASKS = {
         },
         {"label": _TEXTS, "score": _SCORES},
         _zero_shot,
+        cuts=True,
     ),
     "text-classification": Task(
         "AutoModelForSequenceClassification",
@@ -87,6 +99,7 @@ TASKS = {
         {"label": _TEXTS, "score": _SCORES},
         _classes,
         {"top_k": None, "truncation": True},
+        cuts=True,
     ),
     "token-classification": Task(
         "AutoModelForTokenClassification",
@@ -95,8 +108,22 @@ TASKS = {
             "aggregation_strategy": Param("none", choices=("none", "simple", "first", "average", "max")),
             "ignore_labels": Param(["O"]),
         },
-        {**_ENTITY_OUTPUTS, **{f"{name}_lengths": Spec("INT64", [-1]) for name in _ENTITY_OUTPUTS}},
+        _with_lengths(_ENTITY_OUTPUTS),
         _entities,
+        cuts=True,
+    ),
+    "question-answering": Task(
+        "AutoModelForQuestionAnswering",
+        ("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
+        {
+            "top_k": Param(1, minimum=1, maximum=50),
+            "max_answer_len": Param(15, minimum=1),
+            "handle_impossible_answer": Param(False),
+            "align_to_words": Param(True),
+        },
+        _with_lengths(_ANSWER_OUTPUTS),
+        _answers,
+        cuts=True,
     ),
     "fill-mask": Task(
         "AutoModelForMaskedLM",
@@ -106,7 +133,7 @@ TASKS = {
         _fillings,
         {"top_k": _MAX_FILLINGS},
     ),
-    "feature-extraction": Task("AutoModel", ("Model",), fixed={"truncation": True}),
+    "feature-extraction": Task("AutoModel", ("Model",), fixed={"truncation": True}, cuts=True),
     "text-generation": Task(
         "AutoModelForCausalLM",
         ("ForCausalLM", "LMHeadModel"),

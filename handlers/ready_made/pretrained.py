@@ -1,7 +1,8 @@
 """What the ready-made handlers share: extras, their settings, and Hugging Face folders."""
 
 import importlib
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from .tokens import try_backend
 
 # Tokenizers say this, or more, where they have no limit.
 _NO_LIMIT = 1_000_000
+# Left unsaid, transformers asks on standard input.
+_NO_CODE = {"trust_remote_code": False}
 
 
 def require(module: str, extra: str) -> Any:
@@ -45,23 +48,50 @@ def read_options(config: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
     return options
 
 
-def read_config(folder: Path) -> Any:
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def refuse_own_code(file: Path, unless_adopted: bool) -> None:
+    """transformers would run its own class for that `model_type` in the place of the model's, without a word.
+
+    `unless_adopted` lets a class pass whose name transformers has since taken in, as it did Falcon's and Phi's.
+    """
+    transformers, named = require("transformers", "transformers"), read_json(file).get("auto_map") or {}
+    for entry in named.values() if isinstance(named, dict) else [named]:
+        for reference in filter(None, entry if isinstance(entry, list) else [entry]):
+            if not (unless_adopted and reference.rpartition(".")[2] in dir(transformers)):
+                raise ValueError(
+                    f"the model has code of its own ({reference}, in the auto_map of {file.name}), which a "
+                    "ready-made handler does not run: write a handler that loads it with trust_remote_code=True"
+                )
+
+
+def read_config(folder: Path, **changes: Any) -> Any:
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError("the model is a PEFT adapter: merge it into its base with merge_and_unload(), and save that")
     if not (folder / "config.json").is_file():
         raise ValueError(
             "the model has no config.json: give --model a Hugging Face id, or a folder from save_pretrained"
         )
-    return require("transformers", "transformers").AutoConfig.from_pretrained(folder)
+    refuse_own_code(folder / "config.json", unless_adopted=True)
+    return require("transformers", "transformers").AutoConfig.from_pretrained(folder, **changes | _NO_CODE)
 
 
 def load_model(
-    auto_class: str, folder: Path, purpose: str, unused: tuple[str, ...] = (), dtype: torch.dtype = torch.float32
+    auto_class: str,
+    folder: Path,
+    purpose: str,
+    unused: tuple[str, ...] = (),
+    dtype: torch.dtype = torch.float32,
+    config: Any = None,
 ) -> Any:
     """Refuses a model that lacks weights for the purpose, where transformers would make up random ones."""
-    config = read_config(folder)
+    config = config or read_config(folder)
     kind = (config.architectures or [config.model_type])[0]
     try:
         auto = getattr(require("transformers", "transformers"), auto_class)
-        model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        model, report = auto.from_pretrained(folder, config=config, dtype=dtype, output_loading_info=True, **_NO_CODE)
     except ValueError as error:
         if "Unrecognized configuration class" not in str(error):
             raise
@@ -73,8 +103,9 @@ def load_model(
     return model.eval()
 
 
-def load_tokenizer(folder: Path) -> Any:
-    tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(folder)
+def load_tokenizer(folder: Path, **changes: Any) -> Any:
+    refuse_own_code(folder / "tokenizer_config.json", unless_adopted=True)
+    tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(folder, **changes | _NO_CODE)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds from no files at all
         raise ValueError("the model has no tokenizer files: save the tokenizer into the same folder")
     try_backend(tokenizer)
@@ -84,6 +115,25 @@ def load_tokenizer(folder: Path) -> Any:
 def context_length(config: Any, tokenizer: Any) -> int | None:
     limits = (getattr(config, "max_position_embeddings", None), tokenizer.model_max_length)
     return min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
+
+
+def within_positions(model: Any, length: int | None) -> int | None:
+    """A table of positions may be shorter than the config says: RoBERTa's begins after its padding index."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if not length or not isinstance(table, torch.nn.Embedding):
+        return length
+    return min(length, table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1))
+
+
+def by_length(run: Callable[..., torch.Tensor], mask: torch.Tensor, *inputs: Any, by_token: bool = False) -> Any:
+    """`run(mask, *inputs)` for a model that cannot be padded: once for each length. An input may be None."""
+    lengths, results = mask.sum(1), []
+    alike = {length: (lengths == length).nonzero()[:, 0] for length in set(lengths.tolist())}
+    for length, own in alike.items():
+        picked = [None if x is None else x[own, :length] if x.ndim > 1 else x[own] for x in (mask, *inputs)]
+        result = run(*picked)
+        results.append(torch.nn.functional.pad(result, (0, 0, 0, mask.shape[1] - length)) if by_token else result)
+    return torch.cat(results)[torch.cat(list(alike.values())).argsort()]
 
 
 def ignores_padding(model: Any, pad: int) -> bool:

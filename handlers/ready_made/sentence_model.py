@@ -1,111 +1,132 @@
-"""A sentence-transformers folder, read without that library: transformer, pooling, dense layers, normalisation."""
+"""A sentence-transformers model, run without that library: its transformer, and the modules after it."""
 
-import importlib
-import json
-from collections.abc import Callable
+import inspect
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .packed_encoder import TokenRows
-from .pretrained import context_length, load_model, load_tokenizer, read_config
+from .packed_encoder import Attention, TokenRows, encode_packed
+from .pretrained import load_model, read_config
+from .sentence_files import Saved, cannot_follow
+from .sentence_layers import LAST_LOGITS, SCORES, SENTENCE, TOKENS, Layer, LogitScore, Normalize, Pooling, load_layers
+from .sentence_texts import SentenceTexts
 
-Pooling = Callable[[torch.Tensor, TokenRows], torch.Tensor]
-
-
-def _sum(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
-    return tokens.new_zeros(len(rows.starts) + 1, tokens.shape[1]).index_add_(0, rows.owners, tokens)[:-1]
-
-
-def _max(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
-    lowest = tokens.new_full((len(rows.starts) + 1, tokens.shape[1]), -torch.inf)
-    return lowest.scatter_reduce_(0, rows.owners[:, None].expand_as(tokens), tokens, "amax")[:-1]
-
-
-def _weighted_mean(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
-    return _sum(tokens * (rows.positions[:, None] + 1), rows) / (rows.lengths * (rows.lengths + 1) / 2)[:, None]
-
-
-# Each with its flag in the older config format, in the order in which that format joins them.
-_POOLINGS: dict[str, tuple[str, Pooling]] = {
-    "cls": ("cls_token", lambda tokens, rows: tokens[rows.starts]),
-    "max": ("max_tokens", _max),
-    "mean": ("mean_tokens", lambda tokens, rows: _sum(tokens, rows) / rows.lengths[:, None]),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda t, rows: _sum(t, rows) / rows.lengths[:, None].sqrt()),
-    "weightedmean": ("weightedmean_tokens", _weighted_mean),
-    "lasttoken": ("lasttoken", lambda tokens, rows: tokens[rows.starts + rows.lengths - 1]),
+# For each of the library's tasks: the class, the output that is read, and the name of that feature.
+_TASKS = {
+    "feature-extraction": ("AutoModel", "last_hidden_state", TOKENS),
+    "sequence-classification": ("AutoModelForSequenceClassification", "logits", SCORES),
+    "text-generation": ("AutoModelForCausalLM", "logits", LAST_LOGITS),
 }
-
-
-class _Normalize(torch.nn.Module):
-    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.normalize(vectors, dim=-1)
+_ENCODER_ALONE = ("t5", "mt5", "umt5", "t5gemma")
 
 
 class SentenceModel(torch.nn.Module):
-    """Its own last normalisation is left to the caller, as `normalizes`. A plain transformer is mean-pooled."""
+    """An embedding model, or with `is_cross` a cross-encoder. A last normalisation is left to the caller."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype = torch.float32, is_cross: bool = False) -> None:
         super().__init__()
-        listed = _read_json(folder / "modules.json") or [{"type": "Transformer", "path": ""}]
-        (first, root), *rest = [(module["type"].rpartition(".")[2], folder / module["path"]) for module in listed]
-        if first != "Transformer":
-            raise ValueError(f"the model starts with a {first} module: this handler needs a Transformer")
-        config = read_config(root)
+        self.saved = saved = Saved(folder, "CrossEncoder" if is_cross else "SentenceTransformer")
+        layers = load_layers(saved.modules)
+        self._result = SCORES if is_cross else SENTENCE
+        self._load_transformer(saved, dtype, is_cross)
+        self.texts = texts = SentenceTexts(saved, self.transformer, is_cross)
+        self.tokenizer, self.max_length, self.lower_case = texts.tokenizer, texts.max_length, texts.lower_case
+        self.prompt = texts.prompts.get(texts.params["prompt_name"].default, "")
+
+        if self._feature == TOKENS and not any(isinstance(layer, Pooling) for layer in layers):
+            layers.append(Pooling({}))
+        if self._feature == LAST_LOGITS and saved.is_plain:
+            yes, no = self.tokenizer.convert_tokens_to_ids(["yes", "no"])
+            if {yes, no} & {None, self.tokenizer.unk_token_id}:
+                raise ValueError("a language model ranks by its tokens 'yes' and 'no', and this one lacks them")
+            layers.append(LogitScore({"true_token_id": yes, "false_token_id": no}))
+        self._check_features(layers)
+        last = layers[-1] if layers else None
+        self.normalizes = isinstance(last, Normalize) and last.source == last.target == SENTENCE == self._result
+        self.layers = torch.nn.ModuleList(layers[: -1 if self.normalizes else None])
+        self.skips_prompt = any(isinstance(layer, Pooling) and not layer.includes_prompt for layer in layers)
+
+    def _load_transformer(self, saved: Saved, dtype: torch.dtype, is_cross: bool) -> None:
+        config = read_config(saved.root, **saved.arguments("config_kwargs"))
         kind = (config.architectures or [""])[0]
-        if len(listed) == 1 and (
+        task = saved.settings.get("transformer_task", "feature-extraction")
+        if is_cross and saved.is_plain:
+            task = "text-generation" if kind.endswith("ForCausalLM") else "sequence-classification"
+        elif not (is_cross or saved.modules or "modality_config" in saved.settings) and (
             config.is_encoder_decoder or kind.endswith(("Classification", "CausalLM", "LMHeadModel"))
         ):
             raise ValueError(
                 f"a {kind} is not an embedding model: choose one from sentence-transformers, or another handler"
             )
-        auto_class = "AutoModelForTextEncoding" if config.is_encoder_decoder or "T5" in kind else "AutoModel"
-        self.transformer = load_model(auto_class, root, "embedding", unused=("pooler.",), dtype=dtype)
-        if hasattr(self.transformer, "pooler"):
+        if task not in _TASKS:
+            raise cannot_follow(f"the transformer_task {task!r}")
+        auto_class, self._output, self._feature = _TASKS[task]
+        if modalities := saved.settings.get("modality_config"):
+            way = modalities.get("message") or modalities.get("text") or {}
+            readable = ("last_hidden_state", "pooler_output") if auto_class == "AutoModel" else ("logits",)
+            if way.get("method") != "forward" or way.get("method_output_name") not in readable:
+                raise cannot_follow(f"the modality_config {modalities}")
+            self._output, self._feature = way["method_output_name"], saved.settings["module_output_name"]
+        if auto_class == "AutoModel" and config.model_type in _ENCODER_ALONE:
+            auto_class, config.is_encoder_decoder = "AutoModelForTextEncoding", False
+        elif auto_class == "AutoModel" and config.is_encoder_decoder and config.model_type not in ("bart", "mbart"):
+            raise cannot_follow(f"the encoder of a {kind}")
+        if hasattr(config, "use_cache"):
+            config.use_cache = False
+        if task == "sequence-classification" and getattr(config, "pad_token_id", 0) is None:
+            config.pad_token_id = -1  # with none, a decoder refuses two rows
+        unused = ("pooler.",) if self._output == "last_hidden_state" else ()
+        purpose = "reranking" if is_cross else "embedding"
+        self.transformer = load_model(auto_class, saved.root, purpose, unused, dtype, config)
+        if unused and "add_pooling_layer" in inspect.signature(type(self.transformer)).parameters:
             self.transformer.pooler = None  # computed for nothing
-        self.tokenizer = load_tokenizer(root)
-        own = _read_json(root / "sentence_bert_config.json")
-        self.max_length: int = own.get("max_seq_length") or context_length(config, self.tokenizer) or 512
-        self.lower_case = bool(own.get("do_lower_case"))
-        general = _read_json(folder / "config_sentence_transformers.json")
-        self.prompt: str = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
-        self.normalizes = bool(rest) and rest[-1][0] == "Normalize"
-        self._poolings = [_POOLINGS["mean"][1]]
-        self.head = torch.nn.Sequential()
-        for name, path in rest[: -1 if self.normalizes else None]:
-            self._add(name, path)
+        if hasattr(self.transformer, "get_text_features"):
+            raise cannot_follow(f"a {kind}, whose text is one of several towers")
+        self._has_head = self._output == "logits" and self._feature != LAST_LOGITS
+        self.can_pack = self._output == "last_hidden_state" or self._has_head
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-        tokens = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state
-        return self.pool(tokens.flatten(0, 1), TokenRows.padded(mask.bool()))
+    def _check_features(self, layers: list[Layer]) -> None:
+        features = {self._feature}
+        for layer in layers:
+            if layer.source not in features:
+                raise cannot_follow(f"a {type(layer).__name__} module that reads {layer.source!r}")
+            features.add(layer.target)
+        if self._result not in features:
+            raise cannot_follow(f"modules that give {sorted(features)} and no {self._result!r}")
 
-    def pool(self, tokens: torch.Tensor, rows: TokenRows) -> Any:
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, types: Any = None, skipped: Any = None) -> Any:
+        """Of rows that are padded on the right. `skipped` is the length of each one's prompt."""
+        inputs = {"input_ids": ids, "attention_mask": mask} | ({} if types is None else {"token_type_ids": types})
+        rows = TokenRows.padded(mask.bool())
+        if self._feature == LAST_LOGITS:
+            return self.pool(self._last_logits(inputs, rows), rows)
+        values = self.transformer(**inputs)[self._output]
+        return self.pool(values.flatten(0, -2), rows, skipped)
+
+    def packed(self, attend: Attention, ids: torch.Tensor, rows: TokenRows, types: Any, skipped: Any) -> Any:
+        encoder = self.transformer.base_model
+        values = encode_packed(encoder, attend, ids, rows, types, only_firsts=self._has_head)
+        if self._has_head:
+            values = self.transformer.classifier(encoder.pooler(values[:, None]))
+        return self.pool(values, rows, skipped)
+
+    def pool(self, values: torch.Tensor, rows: TokenRows, skipped: Any = None) -> Any:
         """In FP32, whatever the transformer's precision."""
-        return self.head(torch.cat([pool(tokens.float(), rows) for pool in self._poolings], -1))
+        features = {self._feature: values.float()}
+        for layer in self.layers:
+            if isinstance(layer, Pooling):
+                pooled = rows if skipped is None or layer.includes_prompt else rows.without_first(skipped)
+                features[SENTENCE] = layer(features[TOKENS], pooled)
+            elif isinstance(layer, Layer):
+                features[layer.target] = layer(features[layer.source])
+        return features[self._result]
 
-    def _add(self, name: str, path: Path) -> None:
-        config = _read_json(path / "config.json")
-        if name == "Pooling":
-            if self.prompt and not config.get("include_prompt", True):
-                raise ValueError("the model leaves its default prompt out of the pooling, which this handler cannot")
-            modes = config.get("pooling_mode") or [
-                m for m, (flag, _) in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")
-            ]
-            self._poolings = [_POOLINGS[mode][1] for mode in ([modes] if isinstance(modes, str) else modes)]
-        elif name == "Normalize":
-            self.head.append(_Normalize())
-        elif name == "Dense":
-            linear = torch.nn.Linear(config["in_features"], config["out_features"], config["bias"])
-            if (path / "model.safetensors").is_file():
-                state = importlib.import_module("safetensors.torch").load_file(path / "model.safetensors")
-            else:
-                state = torch.load(path / "pytorch_model.bin", map_location="cpu", weights_only=True)
-            linear.load_state_dict({key.removeprefix("linear."): value for key, value in state.items()})
-            self.head.extend([linear, getattr(torch.nn, config["activation_function"].rpartition(".")[2])()])
-        else:
-            raise ValueError(f"the model has a {name} module; this handler knows Pooling, Dense and Normalize")
+    def _last_logits(self, inputs: dict[str, torch.Tensor], rows: TokenRows) -> Any:
+        """The head is given each row's last token alone: logits for all would take gigabytes."""
 
+        def only_lasts(head: object, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            return arguments[0].flatten(0, 1)[rows.starts + rows.lengths - 1, None]
 
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+        with self.transformer.get_output_embeddings().register_forward_pre_hook(only_lasts):
+            return self.transformer(**inputs).logits[:, 0]

@@ -23,10 +23,10 @@ def try_backend(tokenizer: Any) -> None:
 
 
 def tokenize(
-    tokenizer: Any, texts: list[str], limit: int | None, truncate: bool, specials: bool = True
+    tokenizer: Any, texts: list[str], limit: int | None, truncate: bool, specials: bool = True, name: str = "text"
 ) -> list[list[int]]:
     """Token ids, at most `limit` a text: cut to that if `truncate`, else refused."""
-    texts = shorten(tokenizer, texts, limit)
+    texts = shorten(tokenizer, texts, limit, name)
     ids: list[list[int]] = []
     for start in range(0, len(texts), _TEXTS_A_CALL):
         ids += _encode(
@@ -34,15 +34,13 @@ def tokenize(
         )
     for index, row in enumerate(ids):
         if limit and len(row) > limit:
-            raise InvalidRequest(f"input 'text': text {index} is longer than the model's {limit} tokens")
+            raise InvalidRequest(f"input {name!r}: text {index} is longer than the model's {limit} tokens")
     return ids
 
 
-def shorten(tokenizer: Any, texts: list[str], limit: int | None) -> list[str]:
+def shorten(tokenizer: Any, texts: list[str], limit: int | None, name: str = "text") -> list[str]:
     """The texts, less what lies well past `limit` tokens: a tokenizer reads all before it truncates."""
-    allowed = active_limits.get().request_bytes
-    most, most_of_one = allowed // _BYTES_FOR_EACH_CHARACTER, allowed // _BYTES_FOR_EACH_OF_ONE_TEXT
-    most, most_of_one = max(most, 1 << 20), max(most_of_one, 1 << 20)
+    most, most_of_one = _most(_BYTES_FOR_EACH_CHARACTER), _most(_BYTES_FOR_EACH_OF_ONE_TEXT)
     enough = (limit or most) + _MARGIN_TOKENS
     first_size = enough * _CHARACTERS_FOR_EACH_TOKEN
     if sum(map(len, texts)) <= min(first_size, most_of_one):
@@ -60,11 +58,25 @@ def shorten(tokenizer: Any, texts: list[str], limit: int | None) -> list[str]:
         if total > most or len(text) > most_of_one:
             raise V2Error(
                 Kind.TOO_LARGE,
-                f"input 'text': more than the limit of {most} characters would have to be tokenised, "
+                f"input {name!r}: more than the limit of {most} characters would have to be tokenised, "
                 f"or {most_of_one} of one text (both grow with --max-request-bytes)",
             )
         kept.append(text)
     return kept
+
+
+def check_repeats(size: int, rows: int, what: str) -> None:
+    """For what is sent once and then read with every row."""
+    if size * rows > (most := _most(_BYTES_FOR_EACH_CHARACTER)):
+        raise V2Error(
+            Kind.TOO_LARGE,
+            f"{what}, once for each of {rows} texts, comes to more than the limit of {most} characters "
+            "(which grows with --max-request-bytes)",
+        )
+
+
+def _most(bytes_for_each: int) -> int:
+    return max(active_limits.get().request_bytes // bytes_for_each, 1 << 20)
 
 
 def _encode(tokenizer: Any, texts: list[str], limit: int | None, specials: bool = True) -> list[list[int]]:

@@ -1,0 +1,135 @@
+"""Decodes an uploaded recording: one channel, at the model's rate, whole or not at all."""
+
+import io
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from v2serve.envelopes.datatypes import Array
+from v2serve.handlers import InvalidRequest
+
+from .pretrained import require
+
+soundfile = require("soundfile", "speech")
+soxr = require("soxr", "speech")
+
+_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG")
+_RATES = range(1000, 768_001)
+# Silence packs into almost nothing, and costs as much to decode. A second may hold this many samples on average.
+_SAMPLES_A_SECOND = 8 * 48_000
+_BLOCK_SAMPLES = 1 << 18
+_UNKNOWN_LENGTH = 1 << 62
+_MAX_PARTS = 256
+_FIRST_OGG_PAGE = re.compile(rb"OggS\x00\x02")
+_MP3_START = re.compile(rb"ID3[\x02-\x04]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
+# libsndfile reads on past these, and only notes them. A WAV from a pipe declares about 2 or 4 GB.
+_OGG_DAMAGE = re.compile(r"reports a hole|lacks an end-of-stream bit.*Junk after", re.DOTALL)
+_SHORT_WAV = re.compile(r"^data : (\d{1,9}) \(should be (\d+)\)", re.MULTILINE)
+
+
+class _InOrder(soundfile.SoundFile):  # type: ignore[misc, name-defined]
+    def seekable(self) -> bool:
+        """Else soundfile seeks after each read, which is inexact in an MP3 and fails in a FLAC of unknown length."""
+        return False
+
+
+class Listener:
+    """Decodes one request's files, which share its limit."""
+
+    def __init__(self, rate: int, max_seconds: int) -> None:
+        self._rate, self._max_seconds = rate, max_seconds
+        self._seconds = self._samples = 0.0
+
+    def decode(self, encoded: bytes, label: str) -> Array:
+        try:
+            samples = np.concatenate([np.empty(0, np.float32), *self._blocks(encoded)])
+        except soundfile.LibsndfileError as error:
+            problem = f"it is damaged: {error.error_string}"
+            if error.code == 1:  # not a format that it knows
+                problem = f"expected a WAV, FLAC, MP3 or Ogg file, got bytes that start {encoded[:12]!r}"
+        except _Refused as error:
+            problem = str(error)
+        else:
+            if len(samples) and np.abs(samples).max() < 1e6:
+                return samples
+            problem = (
+                "it is damaged: some samples are not finite, or far out of range" if len(samples) else "it has no sound"
+            )
+        raise InvalidRequest(f"{label}: {problem}")
+
+    def _blocks(self, encoded: bytes) -> Iterator[Array]:
+        """libsndfile stops after the first of several joined files, and where it guessed that an MP3 would end."""
+        found = _FIRST_OGG_PAGE.finditer(encoded, 1) if encoded.startswith(b"OggS") else ()
+        edges = [0, *(own.start() for own, _ in zip(found, range(_MAX_PARTS), strict=False)), len(encoded)]
+        parts = [encoded[start:end] for start, end in pairwise(edges)]
+        for _ in range(_MAX_PARTS):
+            file = io.BytesIO(part := parts.pop(0))
+            with _InOrder(file) as sound:
+                yield from self._read(sound, sound.format != "MP3" or _states_its_length(part))
+                if sound.format == "MP3" and (rest := _more_mp3(part, file.tell())):
+                    parts.append(rest)
+            if not parts:
+                return
+        raise _Refused(f"it is made of more than the limit of {_MAX_PARTS} joined files")
+
+    def _read(self, sound: Any, is_stated: bool) -> Iterator[Array]:
+        if sound.format not in _FORMATS:
+            raise _Refused(f"expected a WAV, FLAC, MP3 or Ogg file, got {sound.format}")
+        if sound.samplerate not in _RATES:
+            raise _Refused(f"expected {_RATES[0]} to {_RATES[-1]} samples a second, got {sound.samplerate}")
+        stated = sound.frames if is_stated and sound.frames < _UNKNOWN_LENGTH else 0
+        self._check(sound, stated)  # from the header, before a sample is decoded
+        resampler = soxr.ResampleStream(sound.samplerate, self._rate, 1) if sound.samplerate != self._rate else None
+        frames = 0
+        while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
+            self._check(sound, frames := frames + len(block))
+            with np.errstate(all="ignore"):
+                mono = block @ np.full(sound.channels, 1 / sound.channels, np.float32)
+            yield resampler.resample_chunk(mono) if resampler else mono
+        if resampler:
+            yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+        short = _SHORT_WAV.search(sound.extra_info)
+        # Encoders differ by a frame or two in what they count.
+        if frames < stated - sound.samplerate // 8 or (short and int(short[1]) > int(short[2]) + 64):
+            raise _Refused("it is damaged: it ends before the length that its header gives")
+        if sound.format == "OGG" and _OGG_DAMAGE.search(sound.extra_info):
+            raise _Refused("it is damaged: a page is missing or incomplete")
+        self._seconds += frames / sound.samplerate
+        self._samples += frames * sound.channels
+
+    def _check(self, sound: Any, frames: int) -> None:
+        if (seconds := self._seconds + frames / sound.samplerate) > self._max_seconds:
+            limit = f"{self._max_seconds} seconds (the setting max_seconds)"
+            raise _Refused(f"the request's audio lasts at least {seconds:.1f} seconds, more than the limit of {limit}")
+        if self._samples + frames * sound.channels > (most := self._max_seconds * _SAMPLES_A_SECOND):
+            raise _Refused(f"the request holds more than the limit of {most} samples: lower its rate or its channels")
+
+
+class _Refused(Exception):
+    """A file's fault, to which `decode` adds its name."""
+
+
+def _states_its_length(mp3: bytes) -> bool:
+    start = (
+        10 + sum(byte << shift for byte, shift in zip(mp3[6:10], (21, 14, 7, 0), strict=False))
+        if mp3[:3] == b"ID3"
+        else 0
+    )
+    return any(mark in mp3[start : start + 64] for mark in (b"Xing", b"Info"))
+
+
+def _more_mp3(mp3: bytes, position: int) -> bytes:
+    """What is left, if it is sound and not only tags."""
+    position += 128 * mp3.startswith(b"TAG", position)
+    is_more = position > 0 and len(mp3) - position > 2048 and _MP3_START.match(mp3, position)
+    return mp3[position:] if is_more else b""
+
+
+def quiet_wav() -> bytes:
+    """For a warm-up."""
+    file = io.BytesIO()
+    soundfile.write(file, np.zeros(160), 16_000, format="WAV")
+    return file.getvalue()

@@ -1,0 +1,28 @@
+"""Nothing is cut without a word: the reply names the rows that were, and a request may forbid it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from v2serve.handlers import InvalidRequest, Param, Request, Response
+
+TRUNCATE = Param(True, per_row=True)
+# Among the request's params, which reach `finish` from any process and through a subclass's `forward`.
+_NOTE = "truncated rows"
+
+
+def note_cuts(request: Request, rows: Sequence[int], problem: Callable[[int], str]) -> None:
+    if rows and not request.params.get("truncate", True):
+        raise InvalidRequest(f"{problem(rows[0])}, and 'truncate' is false")
+    if rows:
+        request.params[_NOTE] = sorted({*rows, *request.params.get(_NOTE, ())})
+
+
+def noted_cuts(request: Request) -> dict[str, Any]:
+    """For `finish`: the reply's parameters."""
+    rows = request.params.get(_NOTE)
+    return {"truncated": True, "truncated_rows": ",".join(map(str, rows))} if rows else {}
+
+
+def with_cuts(request: Request, outputs: dict[str, Any]) -> Any:
+    """Likewise for a `finish` that has no other parameters: a subclass expects a dict from it, and mostly gets one."""
+    return Response(outputs, parameters) if (parameters := noted_cuts(request)) else outputs
