@@ -76,9 +76,8 @@ def read_yaml(path: Path, strict: bool = False) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ArchiveError(f"{path.name}: not valid YAML: {error}") from None
     if more or not isinstance(settings, dict):
-        raise ArchiveError(
-            f"{path.name}: expected one document of keys and values, like 'batchSize: 32'" + _unseen_cause(path)
-        )
+        expected = "expected one document of keys and values, like 'batchSize: 32'"
+        raise ArchiveError(f"{path.name}: {expected}{_unseen_cause(path)}")
     return settings
 
 
@@ -89,7 +88,7 @@ def _unseen_cause(path: Path) -> str:
 
 
 def read_checked_yaml(path: Path) -> dict[str, Any]:
-    """For `pack`: refuses what a server would ignore or misread, and writes numbers and switches in their plain form."""
+    """For `pack`: refuses what a server would ignore or misread, and puts numbers and switches in plain form."""
     settings = {key: value for key, value in read_yaml(path, strict=True).items() if value is not None}
     try:
         _check(settings)

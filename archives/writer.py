@@ -115,6 +115,8 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
     # The folder is first on the worker's path, so a hub model's `transformers.py` would be run.
     wants_no_code = handler in READY_MADE and recipe.handler != "module" and not (recipe.model_file or serialized_file)
     if wants_no_code and (code := staging.remove_code(staging.origins.keys() - own_files)):
+        if handler == "module" and "model.py" in code:
+            raise ArchiveError("the model has code of its own, model.py: to have it run, give --handler module")
         say(f"leaving out {', '.join(code)}, as a ready-made handler runs none of a model's code")
     if recipe.bundle:
         staging.add_v2serve()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from v2serve.batching.transfer import to_torch
+from v2serve.common.settings import truth
 from v2serve.handlers import Batch, Handler, Request, Spec
 from v2serve.handlers.handler import accept_only, precision_of
 from v2serve.handlers.precision import Precision, saved_precision
@@ -63,7 +64,7 @@ class ModuleHandler(Handler):
             precision.name = "fp32"  # a program runs in the dtypes that it was saved with
         if precision.half:
             self._halve()
-        if options["compile"]:
+        if options["compile"] and truth(options["compile"]) is not False:
             self.model = torch.compile(
                 self.model, **(options["compile"] if isinstance(options["compile"], dict) else {})
             )

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import transformers
 import yaml
 from kserve_storage import Storage
 
@@ -17,6 +18,7 @@ from support import MODELS, ROOT, grpc_client
 from support.bodies import body, tensor
 from support.packing import pack, v2serve
 from support.servers import PlainTorchServe, Server, wait_until
+from support.tiny_models import tiny_bert
 from v2serve.archives.properties import read_properties
 
 pytestmark = pytest.mark.slow
@@ -45,6 +47,7 @@ def start_pod(node, *service_args, env=None, **options):
     environment |= {
         "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
         "INFERENCE_SERVICE_NAME": "other",
+        **{name: os.environ[name] for name in os.environ.keys() & {"PYTHONPATH"}},  # a checkout that is not installed
         **(env or {}),
     }
     # The host and the ports follow the runtime's own, as a service's args do, and must win.
@@ -101,6 +104,19 @@ def test_a_torchserve_users_storage_under_the_runtime(node, shared):
             assert probe(server, "liveness") == 200
         assert min(client.result() for client in clients) > 3
         assert server.process.wait(30) == 0
+
+
+def test_a_plain_hugging_face_folder_is_served_under_the_services_name(node):
+    """As `hf://` leaves it."""
+    folder = tiny_bert(node / "models", "BertForSequenceClassification")
+    (node / "models/transformers.py").write_text("raise SystemExit('the code of the model was run')")
+    (node / "models/.cache/huggingface").mkdir(parents=True)
+    (expected,) = transformers.pipeline("text-classification", folder)("A fine film.")
+    make_read_only(node / "models")
+    with start_pod(node, "--drain-delay=0", "--workers=1") as server:
+        assert probe(server, "readiness") == 200
+        answer = server.infer("other", body(tensor("text", ["A fine film."])))
+        assert (answer["label"].item(), answer["score"].item()) == (expected["label"], pytest.approx(expected["score"]))
 
 
 def test_kserves_agent_loads_and_unloads_from_an_empty_store(node):

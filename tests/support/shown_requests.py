@@ -1,0 +1,31 @@
+"""Loads each folder as `v2serve serve` does, and sends it the request that would be printed.
+
+A script, as a worker changes its whole process. One for all, as each would spend seconds on the same imports.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from support.window import run_window
+from v2serve.archives.context import make_context
+from v2serve.archives.in_place import open_in_place
+from v2serve.archives.sources import Staging
+from v2serve.archives.writer import Recipe
+from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.handlers.entry import Entry
+
+
+def try_out(path, scratch):
+    model = open_in_place(Recipe(name="m", model=path), Staging(scratch, links=True))
+    model.tell_worker({"example_file": str(scratch / "request.json")})
+    entry, context = Entry(), make_context(scratch)
+    entry(None, context)
+    shown = EnvelopeStages(entry.envelope, context).model.describe()["example"]
+    (answer,) = run_window(entry, [Path(shown[1:]).read_bytes() if shown[0] == "@" else shown.encode()], None, context)
+    return model.info.handler, next(iter(answer.outputs))
+
+
+if __name__ == "__main__":
+    top, *paths = sys.argv[1:]
+    print(json.dumps([try_out(path, Path(top, str(number))) for number, path in enumerate(paths)]))
