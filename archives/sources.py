@@ -1,9 +1,7 @@
 """Gathers what goes into an archive: the handler's code and the model's files."""
 
 import ast
-import fnmatch
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -13,14 +11,9 @@ from itertools import takewhile
 from pathlib import Path
 
 from .errors import ArchiveError
+from .hub import download, is_hub_id
 from .kinds import WEIGHTS
 
-_HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
-_MODEL_SUFFIXES = (*WEIGHTS, ".py", ".onnx", ".gguf", ".mar", ".tar.gz", ".tgz")
-_OTHER_FRAMEWORKS = (
-    *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.mlmodel"),
-    *("onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*", "original/*", ".*"),
-)
 _BUNDLED = ("common", "envelopes", "batching", "handlers")
 _MOST_BYTES_TO_COPY = 1 << 20
 
@@ -124,10 +117,6 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def is_hub_id(model: str) -> bool:
-    return bool(_HUB_ID.fullmatch(model)) and not model.startswith(".") and not model.endswith(_MODEL_SUFFIXES)
-
-
 def walk_files(folder: Path, hidden: bool = False) -> Iterator[Path]:
     """Every file, through symlinks but not round a loop of them. Caches and archives are left out."""
 
@@ -143,41 +132,6 @@ def walk_files(folder: Path, hidden: bool = False) -> Iterator[Path]:
                 yield entry
 
     return visit(folder, frozenset())
-
-
-def download(model_id: str) -> tuple[Path, list[str]]:
-    """A hub model's folder in the cache, and those of its files that PyTorch needs. The hub's client shows progress."""
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise ArchiveError(
-            f"{model_id}: no such file or folder. To download it from Hugging Face, "
-            "install v2serve's 'transformers' extra (pip install 'transformers>=5')"
-        ) from None
-    try:
-        try:
-            names = _needed(huggingface_hub.list_repo_files(model_id))
-            snapshot = Path(huggingface_hub.snapshot_download(model_id, allow_patterns=names))
-        except Exception as online_error:
-            try:  # offline, the cache may have it
-                snapshot = Path(huggingface_hub.snapshot_download(model_id, local_files_only=True))
-            except Exception:
-                raise online_error from None
-            names = _needed([file.relative_to(snapshot).as_posix() for file in walk_files(snapshot)])
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ArchiveError(f"{model_id}: no such file or folder, and Hugging Face did not serve it: {reason}") from None
-    return snapshot, names
-
-
-def _needed(names: list[str]) -> list[str]:
-    safe_folders = {os.path.dirname(name) for name in names if name.endswith(".safetensors")}
-    return [
-        name
-        for name in names
-        if not any(fnmatch.fnmatch(name, pattern) for pattern in _OTHER_FRAMEWORKS)
-        and not (os.path.basename(name).startswith("pytorch_model") and os.path.dirname(name) in safe_folders)
-    ]
 
 
 def _find_local(name: str, home: Path, others: list[Path]) -> Path | None:

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Context, Option
 
 from v2serve.archives.errors import ArchiveError
+from v2serve.archives.hub import download, is_hub_id
 from v2serve.archives.in_place import name_for, tidy_name
 from v2serve.archives.kinds import is_pretrained
 from v2serve.archives.reader import check_name, is_model, peek
-from v2serve.archives.sources import download, is_hub_id
 from v2serve.archives.upload import MODELS_FOLDER
 from v2serve.archives.writer import Recipe
 from v2serve.server.options import Options

@@ -5,16 +5,21 @@ import os
 import re
 import shlex
 import subprocess
+import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
+from sentence_transformers import SentenceTransformer
 
 from support import ROOT
 from support.bodies import body, tensor
-from support.servers import Process, Server, free_ports, write_torchserve_config
+from support.servers import Process, Server, write_torchserve_config
 from v2serve.archives.model_yaml import read_checked_yaml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ACTIVATED = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def blocks(page, language):
@@ -22,7 +27,7 @@ def blocks(page, language):
 
 
 def shell(line, cwd=ROOT):
-    done = subprocess.run(["sh", "-ec", line], cwd=cwd, capture_output=True, text=True)
+    done = subprocess.run(["sh", "-ec", line], cwd=cwd, env=ACTIVATED, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -41,14 +46,39 @@ def store(tmp_path_factory):
     return tmp_path_factory.mktemp("examples")
 
 
-def test_the_readmes_first_screen(store):
-    run, requests, _ = blocks("README.md", "sh")
-    http, grpc = free_ports(2)
-    with make(run, STORE=store, ARGS=f"--http-port={http} --grpc-port={grpc} --metrics-port=0") as server:
+def test_the_readmes_first_screen():
+    install, serve = blocks("README.md", "sh")[0].splitlines()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.fullmatch(r"pip install '\.\[(.*)\]'", install)[1].split(",")) <= extras.keys()
+    with Server(None, "--drain-delay=0", command=shlex.split(serve), env=ACTIVATED) as server:
+        server.wait_for(lambda: "Try:" in server.log)
+        curl = blocks("README.md", "sh")[1].replace("\\\n  ", "").replace(":8080", f":{server.http}")
+        assert f"Try:\n  {curl}" in server.log
+        expected = SentenceTransformer(serve.split()[-1], device="cpu").encode("What a lovely day.")
+        assert outputs(shell(curl))["embedding"] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_the_readmes_handler_is_served(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    export, serve = blocks("README.md", "sh")[2].splitlines()
+    shell(export, cwd=tmp_path)
+    with Server(None, "--drain-delay=0", command=shlex.split(serve), cwd=tmp_path, env=ACTIVATED) as server:
+        printed = shell(f"{blocks('README.md', 'sh')[3].strip()} --url 127.0.0.1:{server.http}")
+        assert re.search(r"probabilities +FP32 \[1, 3\]\s+\[\[0\.99", printed)
+
+
+def test_the_readmes_store(tmp_path):
+    pack, start = blocks("README.md", "sh")[4].splitlines()
+    assert "using the pipeline handler" in shell(pack, cwd=tmp_path)
+    with Server(None, "--drain-delay=0", command=shlex.split(start), cwd=tmp_path, env=ACTIVATED) as server:
+        answer = server.infer("sentiment", body(tensor("text", ["A fine film.", "Dull."])))
+        assert answer["label"].tolist() == [["POSITIVE"], ["NEGATIVE"]]
+
+
+def test_make_run(store):
+    flags = "--http-port=0 --grpc-port=0 --metrics-port=0 --workers=1 --drain-delay=0"
+    with make("make run", STORE=store, ARGS=flags) as server:
         server.wait_for(lambda: "Try:" in server.log, 500)
-        curl, infer = requests.replace("\\\n", "").splitlines()
-        assert outputs(shell(curl.replace(":8080", f":{http}")))["label"] == ["POSITIVE", "NEGATIVE"]
-        assert re.search(r"probabilities +FP32 \[1, 3\]\s+\[\[0\.99", shell(f"{infer} --url 127.0.0.1:{http}"))
         printed = [outputs(shell(line)) for line in re.findall(r"^  (curl .*)", server.log, re.MULTILINE)]
         embed, iris, sentiment = printed
         assert len(embed["embedding"]) == 384 and sum(iris["probabilities"]) == pytest.approx(1)
@@ -63,13 +93,6 @@ def test_make_run_torchserve(java, store, tmp_path):
         server.wait_for(lambda: server.infer("sentiment", request).status == 200, 500)
         assert server.infer("sentiment", request)["label"].tolist() == ["POSITIVE", "NEGATIVE"]
         assert server.infer("iris", body(tensor("features", [[6.6, 3.0, 5.6, 2.0]])))["probabilities"].argmax() == 2
-
-
-def test_the_readmes_own_model(tmp_path):
-    pack, start = blocks("README.md", "sh")[2].replace(".venv/", f"{ROOT}/.venv/").splitlines()
-    shell(pack, cwd=tmp_path)
-    with Server(None, command=shlex.split(start), cwd=tmp_path) as server:
-        assert server.infer("ner", body(tensor("text", ["She lives in Paris."])))["entity"].tolist() == [["B-LOC"]]
 
 
 def test_the_readmes_handler_is_the_example():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -20,9 +21,10 @@ from support.packing import V2SERVE, pack
 from support.servers import Server
 from support.tiny_models import RESNET, labels, tiny_bert, tiny_decoder, tiny_resnet
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.sources import download
+from v2serve.archives.hub import download
 from v2serve.cli.main import app
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SCALER = """import factor
 from v2serve.handlers import Handler, Spec
 
@@ -138,7 +140,7 @@ def test_each_kind_is_guessed_and_answers_the_request_that_is_printed(tmp_path):
         return tiny_bert(tmp_path / name, f"Bert{head}", **config)
 
     models = {
-        tmp_path / "net.pt2": ["module", "output"],
+        tmp_path / "net.pt2": ["module", "predictions"],
         bert("bare", "Model"): ["embedding", "embedding"],
         bert("cross", "ForSequenceClassification", num_labels=1): ["rerank", "score"],
         bert("classes", "ForSequenceClassification"): ["pipeline", "label"],
@@ -184,10 +186,13 @@ def test_without_reload_a_model_that_does_not_load_ends_the_command(project):
     assert re.search(r"^error: .* did not load: no ready-made handler is known", done.stderr, re.MULTILINE)
 
 
-def test_a_cached_model_is_found_with_no_network_and_another_is_named(monkeypatch):
-    online = download("sentence-transformers/all-MiniLM-L6-v2")
+def test_with_no_network_a_cached_model_is_used_but_not_half_of_one(monkeypatch, tmp_path, capsys):
+    folder, names = download(MINILM)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    folder, names = download("sentence-transformers/all-MiniLM-L6-v2")
-    assert (folder, sorted(names)) == (online[0], sorted(online[1]))
-    with pytest.raises(ArchiveError, match=r"nobody/nothing: no such file.*offline"):
-        download("nobody/nothing")
+    assert download(MINILM) == (folder, sorted(names))
+    assert f"using the cached {MINILM}" in capsys.readouterr().err
+    model = folder.parents[1]
+    shutil.copytree(model, tmp_path / model.name, ignore=shutil.ignore_patterns("blobs", "*.safetensors"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(ArchiveError, match=f"{MINILM}: no such file.*offline"):
+        download(MINILM)

@@ -1,0 +1,73 @@
+"""Fetches a model from Hugging Face into the hub's own cache. The hub's client shows the progress."""
+
+import fnmatch
+import glob
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+
+from .errors import ArchiveError
+from .kinds import WEIGHTS
+
+_HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
+_MODEL_SUFFIXES = (*WEIGHTS, ".py", ".onnx", ".gguf", ".mar", ".tar.gz", ".tgz")
+_OTHER_FRAMEWORKS = (
+    *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.mlmodel"),
+    *("onnx/*", "openvino/*", "coreml/*", "*.mlpackage/*", "original/*", ".*"),
+)
+
+
+def is_hub_id(model: str) -> bool:
+    return bool(_HUB_ID.fullmatch(model)) and not model.startswith(".") and not model.endswith(_MODEL_SUFFIXES)
+
+
+def download(model_id: str) -> tuple[Path, list[str]]:
+    """The model's folder in the cache, and those of its files that PyTorch needs."""
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ArchiveError(
+            f"{model_id}: no such file or folder. To download it from Hugging Face, "
+            "install v2serve's 'transformers' extra (pip install 'transformers>=5')"
+        ) from None
+    try:
+        return _fetch(huggingface_hub, model_id)
+    except Exception as error:  # each version of the client has errors of its own
+        reason = str(error).strip().partition("\n")[0]
+    if not (cached := _cached(huggingface_hub, model_id)):
+        raise ArchiveError(f"{model_id}: no such file or folder, and Hugging Face did not serve it: {reason}")
+    print(f"using the cached {model_id}, as Hugging Face did not serve it: {reason}", file=sys.stderr)
+    return cached
+
+
+def _fetch(hub: ModuleType, model_id: str) -> tuple[Path, list[str]]:
+    if not (names := _needed(hub.list_repo_files(model_id))):
+        raise ValueError("it has no files for PyTorch")
+    # The commit is that of a file, as in transformers: a mirror's index may name one that it does not hold.
+    first = min(names, key=lambda name: (name != "config.json", name.endswith(WEIGHTS)))
+    commit = Path(hub.hf_hub_download(model_id, first)).parents[first.count("/")].name
+    return Path(hub.snapshot_download(model_id, revision=commit, allow_patterns=list(map(glob.escape, names)))), names
+
+
+def _cached(hub: ModuleType, model_id: str) -> tuple[Path, list[str]] | None:
+    """None unless it has weights: a download may have been cut short."""
+    with suppress(OSError, ValueError):
+        # With no pattern, the client would miss the files of other frameworks.
+        folder = Path(hub.snapshot_download(model_id, local_files_only=True, allow_patterns=["config.json"]))
+        names = _needed(sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()))
+        if any(name.endswith(WEIGHTS) for name in names):
+            return folder, names
+    return None
+
+
+def _needed(names: list[str]) -> list[str]:
+    safe_folders = {os.path.dirname(name) for name in names if name.endswith(".safetensors")}
+    return [
+        name
+        for name in names
+        if not any(fnmatch.fnmatch(name, pattern) for pattern in _OTHER_FRAMEWORKS)
+        and not (os.path.basename(name).startswith("pytorch_model") and os.path.dirname(name) in safe_folders)
+    ]
