@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-costs bench-decode gpu-check gpu-kit soak
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-decode gpu-check gpu-kit soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -72,6 +72,7 @@ bench: install
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.predictions)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.generation)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.costs)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.ready)
 
 bench-generation: install
 	$(BIN)/python -m benchmarks.generation $(ARGS)
@@ -84,6 +85,9 @@ bench-costs: install
 
 bench-path: install
 	$(BIN)/python -m benchmarks.path $(ARGS)
+
+bench-ready: install
+	$(BIN)/python -m benchmarks.ready $(ARGS)
 
 bench-decode: install
 	$(BIN)/python -m benchmarks.decode
