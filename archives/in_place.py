@@ -39,6 +39,10 @@ def open_in_place(recipe: Recipe, staging: Staging) -> UnpackedModel:
         model = open_folder(folder)
         if not recipe.model and (handler := staging.origins.get(model.info.handler.partition(":")[0])):
             _link_neighbours(handler, folder)
+            if not recipe.config and CONFIG_FILE not in staging.origins and handler.with_name(CONFIG_FILE).exists():
+                logger.warning(
+                    "model %s: the %s beside its handler is read only with --config", recipe.name, CONFIG_FILE
+                )
     except OSError as error:
         raise ArchiveError(f"{error.filename}: {error.strerror}") from None
     code = {name: os.path.abspath(path) for name, path in staging.origins.items() if name.endswith(".py")}

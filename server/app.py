@@ -193,7 +193,7 @@ class _Server:
         try:
             if named is not None:
                 return self._store.named(named)
-            for skipped in self._store.skipped(sources := self._store.scan()):
+            for skipped in self._store.skipped(sources := self._store.at_start()):
                 logger.warning("the model store: skipping %s", skipped)
         except OSError as error:
             raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None

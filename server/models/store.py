@@ -79,14 +79,21 @@ class Store:
                 inside = [path for path in _entries(Store(entry)._root()) if is_model(path)]
                 own = [path for path in inside if _source(path).name == entry.name]
                 sources += [_source(path, entry.name) for path in own or inside]
+        packed = {source.name for source in sources if is_model(source.path)}
+        sources = [source for source in sources if is_model(source.path) or source.name not in packed]
         # A copy of an archive repeats its name and version: it goes by its file's name.
         claimed = [(source.name, source.version) for source in sources]
         sources = [replace(s, name=_stem(s.path)) if claimed.count((s.name, s.version)) > 1 else s for s in sources]
         chosen = {(s.name, s.version): s for s in sorted(sources, key=lambda own: own.path.suffix == ".mar")}
         return [source for source in sources if chosen[source.name, source.version] is source]
 
+    def at_start(self) -> list[Source]:
+        """A plain folder beside archives may be only what one was packed from, so it waits to be asked for."""
+        sources = self.scan()
+        return [source for source in sources if is_model(source.path)] or sources
+
     def skipped(self, sources: list[Source]) -> list[str]:
-        """What `scan` passed over, each with the reason."""
+        """What `at_start` passed over, each with the reason."""
         used = {source.path for source in sources} | ({self.config_file.parent} if self.config_file else set())
         entered = {self.path, self._root(), *(parent for source in sources for parent in source.path.parents)}
 
@@ -141,6 +148,8 @@ def _why_skipped(path: Path, sources: list[Source]) -> str:
         return "workflows are not served"
     if not path.exists():
         return "a link to nothing"
+    if _is_plain_model(path) and any(is_model(own.path) for own in sources):
+        return "beside archives, a plain Hugging Face folder is loaded only by name: pack it, or give --models"
     if is_model(path) or _is_plain_model(path):
         twins = [own.path for own in sources if own.path.parent == path.parent and _stem(own.path) == _stem(path)]
         return f"{twins[0].name} has the same name and version" if twins else "its folder holds another model"

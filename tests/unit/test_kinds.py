@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from support.packing import pack
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.in_place import name_for, open_in_place
 from v2serve.archives.kinds import guess_kind
+from v2serve.archives.server_config import NamedModel
 from v2serve.archives.sources import Staging
 from v2serve.archives.writer import Recipe
 from v2serve.server.models.store import Store
@@ -88,7 +90,7 @@ def test_a_plain_folder_is_a_store_and_its_weights_are_not_copied(tmp_path, monk
     (folder / "model-config.yaml").write_text("batchSize: '4'")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     for store in (Store(folder), Store(folder.parent)):
-        (source,) = store.scan()
+        (source,) = store.at_start()
         assert (source.name, store.skipped([source])) == ("My-Model", [])
     model = source.open(tmp_path / "out")
     model.tell_worker({})
@@ -97,6 +99,18 @@ def test_a_plain_folder_is_a_store_and_its_weights_are_not_copied(tmp_path, monk
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     monkeypatch.setenv("INFERENCE_SERVICE_NAME", "search")
     assert [own.name for own in Store(folder).scan()] == ["search"]
+
+
+def test_beside_archives_a_plain_folder_is_loaded_only_by_name_and_takes_no_archives_name(tmp_path):
+    for name in ("words", "other"):
+        saved(tmp_path / name, "BertModel")
+    archive = pack(tmp_path, "words", "words.py", version="0.1")
+    store = Store(tmp_path)
+    assert [own.path for own in store.at_start()] == [archive]
+    assert [own.path for own in store.scan()] == [tmp_path / "other", archive]
+    assert ["only by name" in line for line in store.skipped(store.at_start())] == [True, True]
+    (named,) = store.named([NamedModel("other")])
+    assert (named.name, named.open(tmp_path / "out").info.handler) == ("other", "embedding")
 
 
 def test_a_plain_folder_with_a_damaged_config_fails_and_is_not_passed_over(tmp_path):
