@@ -150,7 +150,7 @@ def _row_count(exchange: Exchange) -> int:
 def _copied(row: Any) -> Any:
     if type(row) is dict:
         return {name: bytearray(own) if type(own) is bytearray else _copied(own) for name, own in row.items()}
-    return marshal.loads(marshal.dumps(row)) if type(row) is list else copy.copy(row)
+    return marshal.loads(marshal.dumps(row, 2)) if type(row) is list else copy.copy(row)
 
 
 def _check_results(results: Any, count: int | None, needs_list: bool) -> None:

@@ -16,6 +16,8 @@ from .messages import Head, Reply, Request
 from .outputs import is_torch_tensor
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+# With `indent`, json does without its encoder in C.
+_ONE_ON_EACH_LINE = json.JSONEncoder(separators=(",\n  ", ": ")).encode
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _OF_THE_CONNECTION = (
     "content-length",
@@ -58,6 +60,8 @@ def as_sent(result: Any) -> bytes:
             # A copy, as a row that is a view would be saved with the whole batch, its neighbours' results too.
             sys.modules["torch"].save(result.clone(), file := io.BytesIO())
             return file.getvalue()
+        if type(result) is list and result and set(map(type, result)) <= {float, int, str}:
+            return f"[\n  {_ONE_ON_EACH_LINE(result)[1:-1]}\n]".encode()
         return json.dumps(result, indent=2).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise TorchServeError(503, "InternalServer", "Unsupported model output data type.") from error
@@ -66,7 +70,9 @@ def as_sent(result: Any) -> bytes:
 def head_of(processor: Any) -> tuple[int, Head]:
     """The status, its phrase and the headers that the handler set."""
     status, phrase = processor.get_response_status_code() or 200, str(processor.get_response_status_phrase() or "")
-    headers = {str(name): str(value) for name, value in processor.get_response_headers().items()}
+    if not (headers := processor.get_response_headers()) and not phrase and status == 200:
+        return 200, ("", {})
+    headers = {str(name): str(value) for name, value in headers.items()}
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name) or _CONTROLS.search(value):
             raise V2Error(

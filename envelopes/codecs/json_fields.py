@@ -1,6 +1,5 @@
 """A body that is one JSON object of plain fields, as OpenAI's and V2's generation routes take."""
 
-import json
 from typing import Any
 
 from v2serve.envelopes.errors import Kind, V2Error, show
@@ -8,6 +7,7 @@ from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Buffer
 
 from .json_census import check_counts
+from .json_reader import loads
 
 
 class BadField(V2Error):
@@ -20,7 +20,7 @@ def parse_json(body: Buffer) -> Any:
     limits = active_limits.get()
     check_counts(body := bytes(body), limits, most_lists=limits.strings)
     try:
-        return json.loads(body)
+        return loads(body)
     except (ValueError, RecursionError) as error:
         raise BadField(None, f"the body is not valid JSON: {error}") from None
 

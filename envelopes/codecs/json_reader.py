@@ -229,6 +229,16 @@ def _cut_out_numbers(text: bytes) -> tuple[bytes, list[tuple[int, int]]]:
     return b"".join([*rest, text[kept_from:]]) if rest else text, spans
 
 
+def loads(text: bytes) -> Any:
+    """As `json.loads`. What simdjson refuses, such as NaN or a huge integer, is left to that."""
+    if FAST and len(text) <= _MAX_BYTES_FOR_KEPT_PARSER:
+        try:
+            return _parse(text, True)
+        except (ValueError, RuntimeError):
+            pass
+    return json.loads(text)
+
+
 def _parse(text: Buffer, to_python: bool) -> Any:
     if len(text) <= _MAX_BYTES_FOR_KEPT_PARSER:
         try:

@@ -63,6 +63,7 @@ class Dispatcher:
         """Workers that are given nothing more."""
         self.retries = True
         self.last_delivery = 0
+        self._last_run_seconds = 0.0
         self._name = name
         self._plan = plan
         self._observe_wait = observe_wait
@@ -75,6 +76,12 @@ class Dispatcher:
     @property
     def held(self) -> int:
         return sum([len(taker.held) for taker in self.takers])
+
+    @property
+    def wants_full_windows(self) -> bool:
+        """A delay asks for them. On a CPU, one that is shorter than a window's run is not worth an idle worker."""
+        delay = self._plan.front_delay_ms / 1000
+        return bool(delay and (self._plan.gpus or delay > self._last_run_seconds))
 
     def enrol(self, taker: Taker) -> None:
         self.takers.add(taker)
@@ -128,6 +135,8 @@ class Dispatcher:
         if type(message) is Done:
             if ticket := taker.held.pop(message.id, None):
                 ticket.taker = None
+                if not taker.held:
+                    self._last_run_seconds = time.monotonic() - taker.busy_since
                 if ticket.losses:
                     self._end_trial(taker, ticket, has_passed=True)
                 if not ticket.caller.done():
@@ -274,7 +283,7 @@ class Dispatcher:
 
     def _fair_share(self, taker: Taker) -> int:
         """A taker that took every open request would leave its fellows, and then the front, idle in turn."""
-        if len(self.queue) == 1 or self._plan.front_delay_ms:  # there is no choice, or the model asks for full windows
+        if len(self.queue) == 1 or self.wants_full_windows:
             return len(self.queue)
         return max(1, -(-(len(self.queue) + self.held) // len(self.takers)) - len(taker.held))
 

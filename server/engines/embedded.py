@@ -171,6 +171,8 @@ class Pool:
         """False while the model's own maxBatchDelay says to wait for more requests."""
         if not (delay_ms := self._plan.front_delay_ms) or len(self._queue) >= self._plan.window:
             return True
+        if not self._dispatcher.wants_full_windows and self._dispatcher.held:  # under load, batches form by themselves
+            return True
         wait = next(iter(self._queue)).queued_at + delay_ms / 1000 - time.monotonic()
         if self._timer:
             self._timer.cancel()

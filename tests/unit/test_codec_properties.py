@@ -14,6 +14,7 @@ from v2serve.envelopes.codecs import json_reader, json_writer, layouts, protobuf
 from v2serve.envelopes.codecs.descriptors import message_class
 from v2serve.envelopes.datatypes import DTYPES, cast, objects, widen
 from v2serve.envelopes.messages import Answer
+from v2serve.envelopes.stock_rows import as_sent
 
 
 @st.composite
@@ -280,3 +281,25 @@ def test_bf16_rounds_as_ml_dtypes_does():
     values = np.random.default_rng(0).integers(0, 0x7F00_0000, 100_000, np.uint32).view(np.float32)
     values = np.concatenate([values, -values, np.float32([1.00390625, 1.01171875, np.inf])])  # two exact ties
     assert cast(values, "BF16").tobytes() == values.astype(ml_dtypes.bfloat16).tobytes()
+
+
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters() | st.sampled_from("\0\ud800"))
+)
+DOCUMENTS = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(SCALARS.map(str), inner), max_leaves=10
+)
+
+
+@given(DOCUMENTS | st.lists(SCALARS))
+def test_a_stock_handlers_json_is_read_and_written_as_the_standard_library_does(document):
+    assert repr(json_reader.loads(text := json.dumps(document).encode())) == repr(json.loads(text))
+    assert as_sent([document]) == json.dumps([document], indent=2).encode()
+    assert isinstance(document, str) or as_sent(document) == json.dumps(document, indent=2).encode()
+
+
+@pytest.mark.parametrize(
+    "text", ['{"a": 1, "a": 2}', "-0", "-0.0", "1e400", "1E-400", "18446744073709551616", "\ufeff[1]", "1" * 30]
+)
+def test_and_likewise_what_it_would_not_write(text):
+    assert repr(json_reader.loads(text.encode())) == repr(json.loads(text.encode()))

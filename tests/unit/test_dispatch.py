@@ -109,6 +109,21 @@ def test_workers_share_what_waits_and_a_full_queue_leaves_out_what_they_ask_for(
         submit(dispatcher, b"a")
 
 
+@pytest.mark.parametrize(("delay_ms", "gpus", "shares"), [(1, (), [2, 2]), (9000, (), [0, 4]), (1, (0, 1), [0, 4])])
+def test_on_a_cpu_a_delay_shorter_than_a_run_leaves_no_worker_idle(delay_ms, gpus, shares):
+    dispatcher = Dispatcher("m", ModelPlan([None], 0, 1, 4, 100, delay_ms, 5, 120, 600, None, gpus), lambda _: None)
+    workers = [Played(dispatcher) for _ in range(2)]
+    (first,) = submit(dispatcher, b"a")
+    workers[0].settle(room=4)
+    workers[0].busy_since -= 1
+    workers[0].answer(first.id)
+    for worker in workers:
+        worker.settle(room=4)
+    submit(dispatcher, *[b"a"] * 4)
+    dispatcher.deliver()
+    assert sorted(len(worker.settle()) for worker in workers) == shares
+
+
 def test_small_requests_pass_a_large_one_only_until_it_is_the_oldest(dispatcher):
     worker, large = Played(dispatcher), b"L" * 500
     first, *_ = submit(dispatcher, b"F" * 500, large, b"a")
