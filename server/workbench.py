@@ -14,6 +14,7 @@ from v2serve.archives.server_config import NamedModel
 from v2serve.archives.sources import Staging
 from v2serve.archives.writer import Recipe
 
+from .logs import show_always
 from .models.repository import Repository
 from .models.store import Source, Store
 from .options import StartError
@@ -94,10 +95,11 @@ class Workbench(Store):
         announce()
         model = repository.find(self._name)
         if model.takes_rows:
-            print(f"\nIts handler declares no inputs. Send it a file at /predictions/{model.name}, with curl -T.")
+            show_always(f"\nIts handler declares no inputs. Send it a file: curl -T FILE to /predictions/{model.name}")
         elif model.instance and not _example(repository):
-            print("\nNo request in JSON is known to work. One is shown here once the handler has such an `example`.")
-        print("\nWatching for edits.\n" if self._reloads else "", end="", flush=True)
+            show_always("\nNo request in JSON is known to work. One is shown once the handler has such an `example`.")
+        if self._reloads:
+            show_always("\nWatching for edits.")
 
     @contextmanager
     def _showing_progress(self) -> Iterator[None]:

@@ -106,17 +106,35 @@ def test_a_torchserve_users_storage_under_the_runtime(node, shared):
         assert server.process.wait(30) == 0
 
 
-def test_a_plain_hugging_face_folder_is_served_under_the_services_name(node):
-    """As `hf://` leaves it."""
+def test_a_plain_hugging_face_folder_is_served_under_the_services_name_with_keys_from_a_secret(node):
+    """The folder is as `hf://` leaves it, and the Secret as the kubelet mounts and swaps it."""
     folder = tiny_bert(node / "models", "BertForSequenceClassification")
     (node / "models/transformers.py").write_text("raise SystemExit('the code of the model was run')")
     (node / "models/.cache/huggingface").mkdir(parents=True)
     (expected,) = transformers.pipeline("text-classification", folder)("A fine film.")
     make_read_only(node / "models")
-    with start_pod(node, "--drain-delay=0", "--workers=1") as server:
-        assert probe(server, "readiness") == 200
-        answer = server.infer("other", body(tensor("text", ["A fine film."])))
+    service = yaml.safe_load((ROOT / "deploy/services/hub-with-keys.yaml").read_text())["spec"]["predictor"]
+    (mount,), (item,) = service["model"]["volumeMounts"], service["volumes"][0]["secret"]["items"]
+
+    def set_secret(key):
+        (node / f"secret/..{key}").mkdir(parents=True)
+        (node / f"secret/..{key}" / item["path"]).write_text(key)
+        (node / "secret/..next").symlink_to(f"..{key}")
+        (node / "secret/..next").replace(node / "secret/..data")
+
+    def ask(key):
+        return server.infer("other", body(tensor("text", ["A fine film."])), {"Authorization": f"Bearer {key}"})
+
+    set_secret("first-key-of-the-test")
+    (node / "secret" / item["path"]).symlink_to(f"..data/{item['path']}")
+    flags = [own.replace(mount["mountPath"], str(node / "secret")) for own in service["model"]["args"]]
+    with start_pod(node, *flags, "--drain-delay=0", "--workers=1") as server:
+        assert (probe(server, "readiness"), ask("second-key-of-the-test").status) == (200, 401)
+        answer = ask("first-key-of-the-test")
         assert (answer["label"].item(), answer["score"].item()) == (expected["label"], pytest.approx(expected["score"]))
+        set_secret("second-key-of-the-test")
+        wait_until(lambda: ask("second-key-of-the-test").status == 200, 20)
+        assert ask("first-key-of-the-test").status == 401
 
 
 def test_kserves_agent_loads_and_unloads_from_an_empty_store(node):
