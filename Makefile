@@ -30,15 +30,15 @@ $(STORE)/sentiment.mar: examples/sentiment/handler.py | $(VENV)/.serving
 $(STORE)/embed.mar: | $(VENV)/.serving
 	$(PACK) embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
 
-# The unit tests use the second core while the others begin, with an install that needs only one.
+# Two lanes. The servers' tests wait for much of their time, and some time a probe, so the others yield to them.
 test: install
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	mkdir -p build
-	$(BIN)/pytest -p no:cacheprovider tests/unit >build/unit-tests.log 2>&1 & unit=$$!; \
-		$(BIN)/pytest --ignore tests/unit; others=$$?; \
-		wait $$unit; status=$$?; cat build/unit-tests.log; exit $$((status | others))
+	nice $(BIN)/pytest -p no:cacheprovider --ignore tests/serving >build/other-tests.log 2>&1 & lane=$$!; \
+		$(BIN)/pytest tests/serving; serving=$$?; \
+		wait $$lane; others=$$?; cat build/other-tests.log; exit $$((serving | others))
 endif
 
 quick: install

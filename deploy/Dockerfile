@@ -18,7 +18,7 @@ COPY constraints.txt /src/
 RUN python -m venv /opt/venv
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps --constraint /src/constraints.txt $TORCH_SOURCE torch
 COPY . /src
-RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[image,speech]'
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[image,speech,otel]'
 # TorchServe's Java half, and what only building against torch needs.
 RUN cd /opt/venv/lib/python3.*/site-packages && rm -rf ts/frontend torch/include torch/test
 

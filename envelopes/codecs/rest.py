@@ -21,7 +21,8 @@ from v2serve.envelopes.messages import (
 from v2serve.envelopes.params import parse_bool
 from v2serve.envelopes.shapes import parse_shape
 
-from . import Codec, layouts
+from . import Codec, Served, layouts
+from .bare import decode_bare
 from .json_reader import JsonBody, decode_data
 from .json_writer import as_event, dumps, encode_data
 from .raw import decode_raw, encode_raw
@@ -234,5 +235,11 @@ def _wants_binary(request: Request, output: str | None) -> bool:
         raise InvalidRequest(f"parameter {name!r}: expected true or false, got {show(flag)}") from None
 
 
-CODEC = Codec(lambda body, headers, _: (decode_request(body, headers.get(JSON_LENGTH_HEADER)), encode_reply))
-STREAM_CODEC = Codec(lambda body, headers, _: (decode_request(body, headers.get(JSON_LENGTH_HEADER)), _Events()))
+def _decode(body: Any, headers: dict[str, str], model: Served) -> Request:
+    if (json_length := headers.get(JSON_LENGTH_HEADER)) == "0" and isinstance(body, Buffer):
+        return decode_bare(body, model.describe())
+    return decode_request(body, json_length)
+
+
+CODEC = Codec(lambda body, headers, model: (_decode(body, headers, model), encode_reply))
+STREAM_CODEC = Codec(lambda body, headers, model: (_decode(body, headers, model), _Events()))

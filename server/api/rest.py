@@ -9,6 +9,7 @@ from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.models.statistics import statistics_of
 from v2serve.server.transport.bodies import Body
+from v2serve.server.transport.deflating import ASKED_FOR, compressed
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
 from v2serve.server.transport.inflating import inflated, joined
 from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
@@ -44,7 +45,9 @@ class RestApi:
         model, limits = self._repository.find(name, version), self._repository.limits
         headers = handler_headers.on_v2(model, request)
         if request.headers.get(b"accept") != b"text/event-stream":
-            return plain_response(await admit(model, limits, "rest", request, headers, None, version))
+            response = plain_response(await admit(model, limits, "rest", request, headers, None, version))
+            accepted = request.headers.get(b"accept-encoding")
+            return await compressed(response, accepted) if accepted in ASKED_FOR else response
         events = Events(request)
         return await events.respond(admit(model, limits, "rest_stream", request, headers, events, version))
 

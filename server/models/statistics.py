@@ -36,6 +36,11 @@ def _of_a_model(model: Model) -> dict[str, Any]:
         "inference_count": totals.rows,
         "execution_count": metrics.forward_rows.count,
         "inference_stats": durations,
+        "memory_usage": [
+            {"type": "GPU", "id": own.gpu, "byte_size": metrics.gpu_bytes[own.slot]["reserved"]}
+            for own in (model.instance.runner.workers if model.instance else ())
+            if own.slot in metrics.gpu_bytes and own.gpu is not None
+        ],
         "batch_stats": [
             {
                 "batch_size": rows,

@@ -97,6 +97,25 @@ def test_classification(client, binary):
     assert result.as_numpy("whole").astype(str).tolist() == [["3:1", "1:0"], ["4:0", "-3:1"]]
 
 
+def test_a_raw_binary_request_is_one_row_of_the_only_input(server):
+    send = partial(server.infer, headers={"Inference-Header-Content-Length": "0"})
+    answer = send("scores", SCORES[0].tobytes())
+    assert answer.outputs["scores"]["shape"] == [1, 4]
+    assert answer.body.endswith(SCORES[0].tobytes() + np.int32([1, 3]).tobytes())
+    assert "input 'x'" in send("scores", SCORES.tobytes()).error
+
+
+@pytest.mark.parametrize(("encoding", "rows"), [("gzip", 1), ("deflate", 1), ("gzip", 50_000), ("deflate", 50_000)])
+def test_a_reply_is_compressed_for_a_client_that_asks_for_just_that(server, client, encoding, rows):
+    values = np.arange(rows)
+    given = triton.InferInput("x", [rows], "INT64").set_data_from_numpy(values)
+    assert np.array_equal(
+        client.infer("lab", [given], response_compression_algorithm=encoding).as_numpy("y"), 20 * values
+    )
+    assert server.infer("lab", ONE, {"Accept-Encoding": encoding}).headers["content-encoding"] == encoding
+    assert "content-encoding" not in server.infer("lab", ONE, {"Accept-Encoding": "gzip, deflate"}).headers
+
+
 def test_what_is_not_supported_is_refused_by_name(client):
     shared_input, shared_output = triton.InferInput("x", [2, 4], "FP32"), triton.InferRequestedOutput("scores")
     shared_input.set_shared_memory("region", 32)
@@ -198,16 +217,19 @@ def test_a_load_sets_the_batch_size_and_the_workers(server, client):
     config = {"version_policy": {"latest": {"num_versions": 1}}, "max_batch_size": 2, "instance_group": [{"count": 2}]}
     client.load_model("lab", config=json.dumps(config))
     assert client.get_model_metadata("lab")["versions"] == ["2.0"]
-    ask = partial(server.infer, "lab", body(tensor("x", [1, 2, 3]), sleep=0.05))
+
+    def forwards():
+        (counted,) = client.get_inference_statistics("lab")["model_stats"]
+        return {own["batch_size"]: own["compute_infer"]["count"] for own in counted["batch_stats"]}
+
+    before, ask = forwards(), partial(server.infer, "lab", body(tensor("x", [1, 2, 3]), sleep=0.05))
     answers = []
     wait_until(lambda: answers.extend(together([ask] * 6)) or len({answer["pid"][0] for answer in answers}) == 2)
     assert {tuple(answer["y"]) for answer in answers} == {(20, 40, 60)}
-    assert (
-        max(own["batch_size"] for own in client.get_inference_statistics("lab")["model_stats"][0]["batch_stats"]) <= 3
-    )
+    assert (after := forwards())[2] > before.get(2, 0)
+    assert {rows: n for rows, n in after.items() if rows > 2} == {rows: n for rows, n in before.items() if rows > 2}
     now = client.get_model_config("lab")
     assert (now["max_batch_size"], now["instance_group"][0]["count"]) == (2, 2)
-    assert 2 in [own["batch_size"] for own in client.get_inference_statistics("lab")["model_stats"][0]["batch_stats"]]
 
 
 @pytest.mark.parametrize("version", ["v1", "v1alpha"])
