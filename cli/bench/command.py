@@ -75,7 +75,8 @@ def bench(
         print(_row(levels[-1]), flush=True)
     if not (best := knee(levels).load).rate:
         raise InvalidRequest(f"no request was answered under load: {dict(best.failures)}")
-    print(f"\n{best.clients} clients get {best.rate:.1f} requests a second, and more gain little.")
+    more = "it may not be the most: raise --max-clients" if best.clients == most else "more gain little"
+    print(f"\n{best.clients} clients get {best.rate:.1f} requests a second, and {more}.")
     print(*advise(levels, is_json=JSON_LENGTH_HEADER not in headers), sep="\n")
     if plot and plotter:
         plotter.draw(levels, f"{model} {described['version']}", plot)

@@ -32,12 +32,12 @@ class GrpcApi:
 
     def methods(self) -> dict[str, Method]:
         repository = self._repository
-        small: dict[str, Callable[[Any], Any]] = {
-            "ServerLive": lambda request: {"live": True},
-            "ServerReady": lambda request: {"ready": repository.ready},
-            "ServerMetadata": lambda request: repository.server_metadata(),
+        small: dict[str, Callable[[Any, Call], Any]] = {
+            "ServerLive": lambda request, call: {"live": True},
+            "ServerReady": lambda request, call: {"ready": repository.ready},
+            "ServerMetadata": lambda request, call: repository.server_metadata(),
             "ModelReady": self._model_ready,
-            "ModelMetadata": lambda request: repository.model_metadata(request.name, request.version),
+            "ModelMetadata": lambda request, call: repository.model_metadata(request.name, request.version),
             "RepositoryIndex": self._index,
             "RepositoryModelLoad": partial(_control, repository.load),
             "RepositoryModelUnload": partial(_control, repository.unload),
@@ -85,10 +85,10 @@ class GrpcApi:
                 return  # an open stream would hold up the shutdown
             await asyncio.sleep(0.2)
 
-    async def _index(self, request: Any) -> dict[str, Any]:
+    async def _index(self, request: Any, call: Call) -> dict[str, Any]:
         return {"models": await self._repository.index(request.ready)}
 
-    def _model_ready(self, request: Any) -> dict[str, bool]:
+    def _model_ready(self, request: Any, call: Call) -> dict[str, bool]:
         try:
             return {"ready": self._repository.find(request.name, request.version).ready}
         except V2Error:  # tritonclient's is_model_ready would raise
@@ -103,17 +103,19 @@ class GrpcApi:
         return _Health.SERVING if ready and not self._repository.draining else _Health.NOT_SERVING
 
 
-def small_methods(answers: dict[str, Callable[[Any], Any]]) -> dict[str, Method]:
-    """Each answer takes the request, and returns the response's fields, or a coroutine that does."""
+def small_methods(answers: dict[str, Callable[[Any, Call], Any]]) -> dict[str, Method]:
+    """Each answer takes the request and its call, and returns the response's fields, or a coroutine that does."""
     return {f"/{SERVICE_NAME}/{name}": partial(_answer_small, name, answer) for name, answer in answers.items()}
 
 
-def _control(action: Callable[[str, dict[str, Any]], Awaitable[None]], request: Any) -> Awaitable[None]:
+def _control(action: Callable[[str, dict[str, Any]], Awaitable[None]], request: Any, call: Call) -> Awaitable[None]:
     return action(request.model_name or request.repository_name, read_parameters(request.parameters))
 
 
-async def _answer_small(name: str, answer: Callable[[Any], Any], call: Call) -> bytes:
-    fields = answer(parse(message_class(f"{name}Request"), await call.receive_only(call.limits.small_message_bytes)))
+async def _answer_small(name: str, answer: Callable[[Any, Call], Any], call: Call) -> bytes:
+    fields = answer(
+        parse(message_class(f"{name}Request"), await call.receive_only(call.limits.small_message_bytes)), call
+    )
     if isinstance(fields, Awaitable):
         fields = await fields or {}
     return bytes(message_class(f"{name}Response")(**fields).SerializeToString())

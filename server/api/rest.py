@@ -7,7 +7,6 @@ from v2serve.envelopes.compression import is_compressed
 from v2serve.envelopes.errors import InvalidRequest, show
 from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
-from v2serve.server.models.statistics import statistics_of
 from v2serve.server.transport.bodies import Body
 from v2serve.server.transport.deflating import ASKED_FOR, compressed
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
@@ -77,8 +76,6 @@ class RestApi:
         return json_response({"name": name, "ready": False, "error": model.reason}, 503)
 
     async def _model_metadata(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        if name == "stats" and not (version or self._repository.versions(name)):  # Triton's route for all models
-            return json_response(statistics_of(self._repository, "", ""))
         return json_response(self._repository.model_metadata(name, version))
 
     async def _index(self, request: HttpRequest) -> HttpResponse:

@@ -144,7 +144,7 @@ def test_real_clients(server):
         assert "lab" in [
             model.id for model in openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, http_client=own).models.list()
         ]
-        with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+        with pytest.raises(openai.AuthenticationError, match="the key is not valid"):
             openai.OpenAI(base_url=f"{url}/v1", api_key="wrong", http_client=own).models.list()
     # It offers HTTP/2 as well.
     curl = ["curl", "-sS", "--cacert", files[0], "--cert", files[1], "--key", files[2], "--oauth2-bearer", KEY]

@@ -84,6 +84,14 @@ def test_the_configuration(client):
     assert {"model_configuration", "statistics", "classification"} < set(client.get_server_metadata()["extensions"])
 
 
+def test_perf_analyzer_gets_whole_versions_and_no_input_without_dims(server):
+    ask = partial(server.request, "GET", headers={"User-Agent": "libcurl-agent/1.0"})
+    assert [own["version"] for own in ask("/v2/models/lab/stats").json["model_stats"]] == ["2", "1"]
+    config = ask("/v2/models/lab/config").json
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [-1])
+    assert ask("/v2/models/scores/config").json == server.get("/v2/models/scores/config").json
+
+
 @pytest.mark.parametrize("binary", [True, False])
 def test_classification(client, binary):
     wanted = [
