@@ -32,6 +32,13 @@ _BEHAVIOUR = (
 _ADDRESSES = {"inference_address": "http", "management_address": "management", "metrics_address": "metrics"}
 _TLS = ("certificate_file", "private_key_file", "enable_grpc_ssl")
 _PLACES = ("model_store", *_ADDRESSES, "grpc_inference_port", "grpc_inference_address", *_TLS)
+_SWITCHES = (
+    "decode_input_request",
+    "enable_model_api",
+    "disable_token_authorization",
+    "enable_grpc_ssl",
+    "model_metrics_auto_detect",
+)
 _ENVELOPES = ("kservev2", "kserve", "json", "body")
 _VARIABLE = re.compile(r"\$\$([^$]{2,})\$\$")
 _MODEL_COUNTS = ("minWorkers", "maxWorkers", "batchSize", "maxBatchDelay", "responseTimeout", "startupTimeout")
@@ -93,6 +100,11 @@ def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:
         warnings += [f"{key}: the environment variable {name} is not set" for key, name in unset]
         if (envelope := taken.get("service_envelope", "")) not in ("", *_ENVELOPES):
             warnings.append(f"service_envelope is {envelope}, but only {', '.join(_ENVELOPES)} are applied")
+        warnings += [
+            f"{key} is {taken[key]!r}, which is taken as false, as TorchServe takes all but true"
+            for key in _SWITCHES
+            if word(taken.get(key, "true")) not in ("true", "false")
+        ]
         return ServerConfig(
             counts={key: _count(key, taken[key]) for key in _COUNTS if key in taken},
             named=_named(taken),

@@ -196,7 +196,7 @@ def test_unread_grpc_replies_likewise(server):
     peer.initiate_connection()
     headers = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": f"/{SERVICE_NAME}/ModelInfer"}
     for stream in range(1, 60, 2):
-        peer.send_headers(stream, list(headers.items()))
+        peer.send_headers(stream, [*headers.items(), ("content-type", "application/grpc")])
         peer.send_data(stream, grpc_client.message(request.SerializeToString()), end_stream=True)
     answered = server.metric("requests_total", model="lab")
     with socket.create_connection(("127.0.0.1", server.grpc)) as connection:

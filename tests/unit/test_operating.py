@@ -210,3 +210,10 @@ def test_advice(generator, front, counts, settings, said):
     counts = dict.fromkeys((*STAGES, "feeders"), 0) | {"forwards": 10, "forward_requests": 40} | counts
     level = Level(Load(4, 1, [0.1] * 40, generator_share=generator), Work(model | settings, counts, 1, front))
     assert said in " ".join(advise([level], is_json=True))
+
+
+def test_a_switch_that_torchserve_would_misread_is_named(tmp_path):
+    (file := tmp_path / "config.properties").write_text("enable_model_api=yes\ndecode_input_request=False")
+    config = read_server_config(file)
+    assert (config.model_api, config.decodes_bodies) == (False, False)
+    assert [own.partition(",")[0] for own in config.warnings] == ["enable_model_api is 'yes'"]
