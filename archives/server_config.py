@@ -22,7 +22,6 @@ _MODELS = ("model_snapshot", "models", "load_models", "install_py_dep_per_model"
 _BEHAVIOUR = (
     "service_envelope",
     "decode_input_request",
-    "enable_model_api",
     "disable_token_authorization",
     "metrics_config",
     "model_metrics_auto_detect",
@@ -31,7 +30,7 @@ _BEHAVIOUR = (
 )
 _ADDRESSES = {"inference_address": "http", "management_address": "management", "metrics_address": "metrics"}
 _TLS = ("certificate_file", "private_key_file", "enable_grpc_ssl")
-_PLACES = ("model_store", *_ADDRESSES, "grpc_inference_port", "grpc_inference_address", *_TLS)
+_PLACES = ("model_store", *_ADDRESSES, "grpc_inference_port", "grpc_inference_address", "enable_model_api", *_TLS)
 _SWITCHES = (
     "decode_input_request",
     "enable_model_api",

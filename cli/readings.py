@@ -48,4 +48,6 @@ class Work:
 
     def busy(self, role: str) -> float:
         processes = len(self.model["devices"]) * (self.model["feeders"] if role == "feeders" else 1)
-        return min(1.0, self.counts[role] / self.seconds / processes) if processes else 0.0
+        # TorchServe's workers report only their stages.
+        seconds = self.counts[role] or (sum(map(self.counts.__getitem__, STAGES)) if not self.model["feeders"] else 0)
+        return min(1.0, seconds / self.seconds / processes) if processes else 0.0

@@ -40,6 +40,7 @@ class Remote:
         self.headers = {"Authorization": f"Bearer {key}"} if (key := _key(api_key_file)) else {}
         try:
             self.address = urlsplit(url if "://" in url else f"{'https' if ca_file or client_cert else 'http'}://{url}")
+            self.port = self.address.port or (443 if self.address.scheme == "https" else 80)
             self.tls = ssl.create_default_context(cafile=ca_file) if self.address.scheme == "https" else None
             if self.tls and client_cert:
                 self.tls.load_cert_chain(client_cert, client_key)

@@ -67,9 +67,7 @@ def status(
 
 def load(
     model: Annotated[str, Argument(help="A model in the server's store.")],
-    version: Annotated[
-        list[str] | None, Option(help="Serve only this one. Repeat it for more.  [default: all]")
-    ] = None,
+    version: Annotated[list[str] | None, Option(help="Serve only this one. Repeat it for more.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="The most requests, and rows, in one forward.")] = None,
     workers: Annotated[int | None, Option(min=1, help="For each GPU, or on the CPU.")] = None,
     url: Url = DEFAULT_URL,
@@ -86,7 +84,10 @@ def load(
         "instance_group": workers and [{"count": workers}],
     }
     config = {name: value for name, value in asked.items() if value}
-    server.ask(f"/v2/repository/models/{quote(model, safe='')}/load", {"parameters": {"config": json.dumps(config)}})
+    server.ask(
+        f"/v2/repository/models/{quote(model, safe='')}/load",
+        {"parameters": {"config": json.dumps(config)} if config else {}},
+    )
     serving = [own["version"] for own in server.ask("/v2/repository/index", {"ready": True}) if own["name"] == model]
     print(f"{model} is loaded, and serves version {' and '.join(serving)}")
 

@@ -141,7 +141,7 @@ class KServeV2Envelope:
             body = b"".join(inflate(body, self._limits.request_bytes))
         exchange.request, exchange.encode = codec_named(exchange.codec).decode(body, headers, model)
         if exchange.request.parameters or exchange.request.outputs:
-            take_extensions(exchange.request, model.describe())
+            take_extensions(exchange.request, exchange.codec, model.describe())
 
     def _write(self, exchange: Exchange, model: Served, context: Any) -> Reply:
         if isinstance(exchange.result, BaseException):

@@ -7,6 +7,7 @@ from .classification import class_count
 from .errors import InvalidRequest, show
 from .messages import Request
 
+SCHEDULED_CODECS = ("rest", "rest_stream", "generate", "generate_stream", "grpc", "grpc_stream")
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
 
@@ -16,7 +17,7 @@ def refuse_shared_memory(role: str, name: str, parameters: Container[str]) -> No
         raise InvalidRequest(f"{role} {show(name)} has a shared_memory_region, but {problem}")
 
 
-def take_extensions(request: Request, described: Mapping[str, Any]) -> None:
+def take_extensions(request: Request, codec: str, described: Mapping[str, Any]) -> None:
     """Before the model runs. A handler that declares one of these parameters has it as its own."""
     for name, parameters in request.outputs.items():
         if parameters:
@@ -30,6 +31,6 @@ def take_extensions(request: Request, described: Mapping[str, Any]) -> None:
             f"{', '.join(_SEQUENCE)}: Triton's sequence extension is not supported, and no request is kept with "
             "another; a handler that reads sequence_id itself declares it in its params"
         )
-    for name in described.get("scheduling", ()):  # the queue has acted on them
+    for name in described.get("scheduling", ()) if codec in SCHEDULED_CODECS else ():  # the queue has acted on them
         if name not in declared:
             request.parameters.pop(name, None)

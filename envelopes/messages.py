@@ -23,6 +23,19 @@ ROWS_PARAMETER = "chunk_rows"
 """Of a chunk that holds only some of its request's rows: their numbers, as in "0,2"."""
 
 
+BATCH_WIDE_HEADERS = ("explain", "describe")
+"""A stock handler reads these of its first request, for the whole batch."""
+
+
+def in_lower_case(headers: Mapping[str, str]) -> dict[str, str]:
+    """A batch-wide header that is true in any spelling stays true: the handler may read that one."""
+    lowered = {name.lower(): value for name, value in headers.items()}
+    if len(lowered) < len(headers):
+        true = {name.lower() for name, value in headers.items() if value.lower() == "true"}
+        lowered |= dict.fromkeys(true.intersection(BATCH_WIDE_HEADERS), "True")
+    return lowered
+
+
 @dataclass(slots=True)
 class Tensor:
     """One named array. BYTES are an object array of `bytes`, or of `str` where a Spec asks for text."""

@@ -16,14 +16,12 @@ from .datatypes import widen
 from .envelope import KServeV2Envelope, is_sequence, refusal
 from .errors import BadOutput, Kind, Mismatch, V2Error
 from .isolation import HANDLER_FAULTS
-from .messages import Exchange, Reply, Request, Response, Tensor
+from .messages import BATCH_WIDE_HEADERS, Exchange, Reply, Request, Response, Tensor
 from .outputs import to_plain, to_tensor
 from .stock_call import SendChunk, StockCall
 from .stock_rows import HandlerFailure, RowsRequest, as_torchserve_fails, head_of, reply_of
 
 # BaseHandler reads these from the first request and applies them to the whole batch.
-# TorchServe adds `explain: False` to every request.
-_BATCH_WIDE_HEADERS = ("explain", "describe")
 
 
 class StockHandlerEnvelope(KServeV2Envelope):
@@ -63,7 +61,7 @@ class StockHandlerEnvelope(KServeV2Envelope):
         groups: dict[object, list[list[Exchange]]] = {}
         for exchange in exchanges:
             request = exchange.request
-            special = any(exchange.headers.get(name, "").lower() == "true" for name in _BATCH_WIDE_HEADERS)
+            special = any(exchange.headers.get(name, "").lower() == "true" for name in BATCH_WIDE_HEADERS)
             key = exchange.codec if type(request) is RowsRequest else len(request.inputs)
             own = groups.setdefault((exchange.index,) if special or self._is_spread(request) else key, [[]])
             is_listed = type(request) is RowsRequest and request.listed_as

@@ -7,7 +7,7 @@ from typing import Any
 
 from .codecs import CODECS, Served
 from .errors import InvalidRequest
-from .messages import Exchange, Reply
+from .messages import Exchange, Reply, in_lower_case
 from .stats import WindowStats
 
 # Set by v2serve's own front, to a codec's name. Replies to it carry it back, which tells them from TorchServe's.
@@ -27,7 +27,9 @@ def read_rows(data: Sequence[Any], context: Any) -> tuple[list[Any], list[dict[s
     """Each request's body, and its headers with their names in lower case."""
     bodies = [row.get("body", row.get("data")) if isinstance(row, dict) else row for row in data]
     given: list[Any] = [context.get_all_request_header(i) if _has_headers(context) else {} for i in range(len(data))]
-    return bodies, [{name.lower(): value for name, value in own.items() if isinstance(value, str)} for own in given]
+    return bodies, [
+        in_lower_case({name: value for name, value in own.items() if isinstance(value, str)}) for own in given
+    ]
 
 
 def begin(index: int, body: Any, headers: dict[str, str], model: Served) -> Exchange:

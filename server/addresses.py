@@ -13,16 +13,15 @@ logger = logging.getLogger("v2serve")
 
 _DEFAULT_PORTS = {"http": 8080, "grpc": 8081, "metrics": 8082}
 _TORCHSERVE_MANAGEMENT_PORT, _TORCHSERVE_GRPC_PORT = 8081, 7070
+_EVERYWHERE = {"0.0.0.0", "::"}
 _TORCHSERVE_GRPC = "TorchServe gRPC"
 
 
 def choose_addresses(options: Options, config: ServerConfig) -> tuple[dict[str, Address], Management]:
     certificates = _certificates(options, config)
     config = config if certificates else _without_tls(config)
-    addresses, management = _places(options, config)
     secured = config.secured | ({"http", "grpc", "management"} if options.tls_cert_file else set())
-    if "management" in secured:  # it may share another's port
-        secured |= {role for role in management.roles if not management.is_elsewhere_too}
+    addresses, management = _places(options, config, secured)
     for role, address in addresses.items():
         if ("grpc" if role == _TORCHSERVE_GRPC else role) in secured:
             addresses[role] = replace(address, tls=certificates)
@@ -55,7 +54,7 @@ def _without_tls(config: ServerConfig) -> ServerConfig:
     return replace(config, secured=set(), hosts=hosts, ports=ports, address_problems=problems)
 
 
-def _places(options: Options, config: ServerConfig) -> tuple[dict[str, Address], Management]:
+def _places(options: Options, config: ServerConfig, secured: set[str]) -> tuple[dict[str, Address], Management]:
     flags = {"http": options.http_port, "grpc": options.grpc_port, "metrics": options.metrics_port}
     flags |= {"management": options.management_port}
     for role, problem in config.address_problems.items():
@@ -79,7 +78,21 @@ def _places(options: Options, config: ServerConfig) -> tuple[dict[str, Address],
     if port is None:
         is_apart = options.grpc_port is None and _TORCHSERVE_MANAGEMENT_PORT not in taken
         addresses |= {"management": Address(host, _TORCHSERVE_MANAGEMENT_PORT, False)} if is_apart else {}
-        return addresses, Management(("management", "grpc", "http"), host, is_elsewhere_too=True)
-    if taken.get(port, "metrics") == "metrics":
-        addresses["management"] = Address(host, port, is_needed=options.management_port is not None)
-    return addresses, Management(("management", taken.get(port, "management")), host)
+        return addresses, Management(("management", "grpc"), host, is_elsewhere_too=True)
+    own, sharer = Address(host, port, is_needed=options.management_port is not None), taken.get(port, "metrics")
+    hosts = {host, addresses[sharer].host}
+    is_apart = sharer == "metrics" or (len({_resolved(name) for name in hosts}) == 2 and not hosts & _EVERYWHERE)
+    if not is_apart and (sharer in secured) != ("management" in secured):
+        if sharer != "grpc" or _TORCHSERVE_GRPC not in addresses:
+            raise StartError(f"management shares port {port} with {sharer}, but only one of them has TLS")
+        logger.warning("port %d is management's, which differs from gRPC in TLS: gRPC is only on 7070", port)
+        addresses["grpc"], is_apart = replace(addresses.pop(_TORCHSERVE_GRPC), is_needed=True), True
+    if is_apart:
+        return addresses | {"management": own}, Management(("management",), host)
+    if host in _EVERYWHERE and addresses[sharer].host not in _EVERYWHERE:
+        logger.warning("management shares port %d with %s, so it listens only on %s", port, sharer, addresses[sharer])
+    return addresses, Management((sharer,), host)
+
+
+def _resolved(host: str) -> str:
+    return LOOPBACK if host == "localhost" else host

@@ -72,8 +72,9 @@ def _tracer() -> "Tracer | None":
         from .tracing import Tracer
 
         return Tracer()
-    except ModuleNotFoundError as error:  # a cluster may set these for every pod, so it is no reason not to serve
-        logger.warning("NO TRACES ARE SENT, as %s is missing: in the clone, pip install '.[otel]'", error.name)
+    except Exception as error:  # a cluster may set these for every pod, so they are no reason not to serve
+        cure = ": in the clone, pip install '.[otel]'" if isinstance(error, ImportError) else ""
+        logger.warning("NO TRACES ARE SENT: %s%s", error, cure)
         return None
 
 
@@ -186,7 +187,12 @@ class _Server:
             logger.warning("every API key may load and unload models, as there is no --admin-key-file")
 
     def _allow_origins(self) -> None:
-        self._gate.origins = Origins(self._options.cors_origins or [self._config.cors_origin])
+        try:
+            self._gate.origins = Origins(self._options.cors_origins or [self._config.cors_origin])
+        except ValueError as error:
+            if self._options.cors_origins:
+                raise StartError(f"--cors-origin: {error}") from None
+            logger.warning("config.properties: cors_allowed_origin is not used: %s", error)
 
     def _sources(self) -> list[Source]:
         named = self._config.named if self._options.models is None else listed_models(self._options.models)

@@ -29,6 +29,7 @@ def print_banner(
     console = Console(highlight=False, markup=False, emoji=False, width=1000)  # a narrower table would cut names short
     with console.capture() as drawn:
         console.print(table if models else "No models are loaded. `v2serve pack` puts one in the store.")
+    grpc = [str(own) + " (TLS)" * bool(own.tls) for role, own in addresses.items() if "grpc" in role.lower()]
     lines = [
         drawn.get().rstrip("\n"),
         *(f"{model.name} did not load: {model.failure}" for model in models if model.failure),
@@ -36,7 +37,7 @@ def print_banner(
         "",
         f"Engine   {engine}",
         f"REST     {addresses['http'].url}",
-        f"gRPC     {' and '.join(str(address) for role, address in addresses.items() if 'grpc' in role.lower())}",
+        f"gRPC     {' and '.join(grpc)}",
         *([f"Manage   {addresses['management'].url}/models"] if "management" in addresses else []),
         f"Metrics  {addresses['metrics'].url}/metrics",
     ]

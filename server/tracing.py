@@ -16,8 +16,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from v2serve.common.tags import Tag
 from v2serve.envelopes.messages import Span
 
-from .options import StartError
-
 _PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
 # A collector that is down must not take the shutdown past its 30 s.
 _FLUSH_SECONDS = 2
@@ -94,11 +92,11 @@ def _exporter(name: str) -> SpanExporter:
     if name == "otlp":
         given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
         if not (protocol := _PROTOCOLS.get((given or "http/protobuf").strip().lower())):
-            raise StartError(f"OTEL_EXPORTER_OTLP_PROTOCOL: expected http/protobuf or grpc, got {given!r}")
+            raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL: expected http/protobuf or grpc, got {given!r}")
         kind = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter").OTLPSpanExporter
     elif found := tuple(entry_points(group="opentelemetry_traces_exporter", name=name)):
         kind = found[0].load()
     else:
-        raise StartError(f"OTEL_TRACES_EXPORTER: no exporter named {name!r} is installed")
+        raise ValueError(f"OTEL_TRACES_EXPORTER: no exporter named {name!r} is installed")
     exporter: SpanExporter = kind()
     return exporter

@@ -39,7 +39,7 @@ def on_the_wire(server: Remote, path: str, body: bytes, headers: dict[str, str])
 async def make_load(server: Remote, request: bytes, count: int, seconds: float) -> Load:
     """Each client sends its next request when the last is answered."""
     loop, load, clients = asyncio.get_running_loop(), Load(count), []
-    host, port = server.address.hostname or "", server.address.port or (443 if server.tls else 80)
+    host, port = server.address.hostname or "", server.port
     try:
         for _ in range(count):
             clients.append(

@@ -123,6 +123,9 @@ def _measure(server: Remote, request: bytes, clients: int, seconds: float, model
     work = Work.between(before, after, _find(after, model["name"], model["version"]))
     if load.latencies and not work.requests:
         raise BadParameter(f"the requests do not go to version {model['version']} of {model['name']!r}")
+    if (unseen := min(len(load.latencies), int(work.failed) - load.failures.total())) > 0:
+        load.failures["an error in the middle of a stream"] = unseen
+        del load.latencies[-unseen:]
     return Level(load, work, machine_share * (server.address.hostname in _LOCAL))
 
 

@@ -46,6 +46,13 @@ class Gate:
             # A stock handler is given the headers, and may log them.
             request.fields = [field for field in request.fields if field[0].lower() != _AUTHORIZATION]
 
+    def is_stranger(self, request: HttpRequest) -> bool:
+        try:
+            self._check(request.headers, Access.USE)
+        except V2Error:
+            return True
+        return False
+
     def guarded(self, method: Method, access: Access) -> Method:
         async def guard(call: Call) -> bytes | None:
             call.check = partial(self._check, call.headers, access)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable
 
 from v2serve.envelopes.errors import Kind, V2Error, show
-from v2serve.server.options import StartError
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://((\[[0-9a-f:.]+\]|[a-z0-9._-]+)(?::\d+)?)")
@@ -21,7 +20,7 @@ class Origins:
         for given in filter(None, (own.strip() for listed in allowed for own in listed.split(","))):
             origin = _DEFAULT_PORT.sub(r"\1\2", given.lower().rstrip("/"))  # as a browser sends it
             if origin != "*" and not _ORIGIN.fullmatch(origin):
-                raise StartError(f"CORS: expected * or an origin, like https://app.example:3000, got {given!r}")
+                raise ValueError(f"expected * or an origin, like https://app.example:3000, got {given!r}")
             self._allowed.add(origin)
 
     def __bool__(self) -> bool:

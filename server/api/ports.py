@@ -41,7 +41,7 @@ class Ports:
         arriving = Allowance()  # for the bodies whose model is not known until they are whole, or that have none
         self._openai = OpenAiApi(repository, arriving)
         triton = TritonApi(repository)
-        self._routes = [*triton.routes(), *RestApi(repository, arriving).routes(), *self._openai.routes()]
+        self._routes = [*triton.routes(), *RestApi(repository, arriving, gate).routes(), *self._openai.routes()]
         self._routes += StatusApi(repository).routes()
         self._methods = GrpcApi(repository).methods() | triton.methods()
         self._management: tuple[Registry, Management] | None = None

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from v2serve.envelopes.compression import is_compressed
-from v2serve.envelopes.errors import InvalidRequest, show
+from v2serve.envelopes.errors import InvalidRequest, V2Error, show
 from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.bodies import Body
@@ -15,14 +15,15 @@ from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
 from . import handler_headers
 from .events import Events, plain_response
-from .gate import Access
+from .gate import Access, Gate
 from .routing import Route
 
 MODEL_PATH = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 
 
 class RestApi:
-    def __init__(self, repository: Repository, arriving: Allowance) -> None:
+    def __init__(self, repository: Repository, arriving: Allowance, gate: Gate) -> None:
+        self._gate = gate
         self._repository = repository
         self._arriving = arriving
 
@@ -70,10 +71,16 @@ class RestApi:
         return json_response(self._repository.server_metadata())
 
     async def _model_ready(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        model = self._repository.find(name, version)
+        is_stranger = self._gate.is_stranger(request)  # it is not told the other models' names, or a load's error
+        try:
+            model = self._repository.find(name, version)
+        except V2Error as error:
+            raise V2Error(error.kind, "no such model is loaded") if is_stranger else error from None
         if model.ready:
             return json_response({"name": name, "ready": True})
-        return json_response({"name": name, "ready": False, "error": model.reason}, 503)
+        return json_response(
+            {"name": name, "ready": False, "error": "it is not ready" if is_stranger else model.reason}, 503
+        )
 
     async def _model_metadata(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         return json_response(self._repository.model_metadata(name, version))
@@ -110,7 +117,7 @@ def _parameters(body: bytes, repository: Repository) -> dict[str, Any]:
         raise InvalidRequest(f"expected a body of at most {most} bytes: a load takes no file: parameters")
     try:
         fields = json.loads(body)
-        parameters = dict(fields.pop("parameters", None) or {})
+        parameters = {**(fields.pop("parameters", None) or {})}
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise InvalidRequest('expected no body, or one like {"parameters": {"config": "{...}"}}') from None
     if misplaced := [name for name, value in fields.items() if value is not None]:

@@ -85,7 +85,7 @@ async def admit(
             raise V2Error(Kind.UNAVAILABLE, "the server has too many connections (--max-connections): try again later")
         timeout = request.timeout
         pieces, size = await request.read(limits.request_bytes, claim.hold)
-        if version and model.is_replaced:
+        if version and model.successor:
             raise V2Error(Kind.NOT_FOUND, f"version {model.version} of model {model.name!r} has just been unloaded")
         instance = model.loaded()
         if instance.plan.deadline is not None:

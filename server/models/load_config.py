@@ -12,8 +12,7 @@ from v2serve.common.settings import truth, whole_number
 from v2serve.envelopes.codecs.descriptors import message_class
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 
-from .model import Model
-from .model_config import config_of
+from .model_config import ALWAYS
 from .store import Source, version_order
 
 MAX_WORKERS = 128
@@ -29,22 +28,26 @@ class LoadConfig:
     policy: dict[str, Any] | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
     """By the names of the model's YAML, and `max_rows` and `workers_each`."""
+    is_given: bool = False
 
     def applied(self, sources: list[Source]) -> list[Source]:
         """The versions that are to serve."""
         ordered = sorted(sources, key=lambda own: version_order(own.version))
-        ((kind, settings),) = (self.policy or {"all": {}}).items()
+        if self.policy is None:
+            return [replace(own, overrides=own.overrides | self.overrides) for own in ordered]
+        ((kind, settings),) = self.policy.items()
         if kind == "latest":
             ordered = ordered[-settings["num_versions"] :]
         elif kind == "specific":
-            ordered = [_of_version(ordered, version) for version in settings["versions"]]
+            ordered = [of_version(ordered, version) for version in settings["versions"]]
             numbers = [whole_number(own.version) for own in ordered]
             settings = None if None in numbers else {"versions": numbers}  # Triton's form has only whole numbers
         policy = None if settings is None else {kind: settings}
         return [replace(own, overrides=own.overrides | self.overrides, version_policy=policy) for own in ordered]
 
 
-def read_load_config(name: str, parameters: Mapping[str, Any], loaded: Model | None, gpus: int) -> LoadConfig:
+def read_load_config(name: str, parameters: Mapping[str, Any], known: dict[str, Any] | None, gpus: int) -> LoadConfig:
+    """`known` is the model's configuration, if it has ever been loaded."""
     for parameter in parameters.keys() - {"config"}:
         why = "models are loaded only from the store" if parameter.startswith("file:") else 'a load takes only "config"'
         raise InvalidRequest(f"the parameter {show(parameter)} is not supported: {why}")
@@ -60,17 +63,17 @@ def read_load_config(name: str, parameters: Mapping[str, Any], loaded: Model | N
     config = _as_message(fields)
     if config.name not in ("", name):
         raise InvalidRequest(f"config: its name is {show(config.name)}, but the model is {name!r}")
-    now = _as_message(config_of(loaded) if loaded else {})
+    now = _as_message(known or ALWAYS)
     for key in _DESCRIBING:
         if fields.get(key) and getattr(config, key) != getattr(now, key):
-            raise InvalidRequest(f"config: {key} is the archive's own, and cannot be changed; only {_APPLIED} can")
+            raise InvalidRequest(f"config: {key} is the archive's own: leave it out. A load applies {_APPLIED}")
     overrides = _instances(config.instance_group, gpus) | _queueing(config.dynamic_batching, fields)
     if fields.get("max_batch_size") is not None:
-        if config.max_batch_size < 0 or (loaded and bool(config.max_batch_size) != bool(now.max_batch_size)):
-            expected = "0, as the model has no axis of rows" if loaded and not now.max_batch_size else "at least 1"
+        if config.max_batch_size < 0 or (known and bool(config.max_batch_size) != bool(now.max_batch_size)):
+            expected = "0, as the model has no axis of rows" if known and not now.max_batch_size else "at least 1"
             raise InvalidRequest(f"config: max_batch_size: expected {expected}, got {config.max_batch_size}")
         overrides |= dict.fromkeys(("batchSize", "max_rows") if config.max_batch_size else (), config.max_batch_size)
-    return LoadConfig(policy, overrides)
+    return LoadConfig(policy, overrides, is_given=True)
 
 
 def check_unload(parameters: Mapping[str, Any]) -> None:
@@ -91,7 +94,7 @@ def _as_message(fields: dict[str, Any]) -> Any:
     """Our descriptor has only the fields that mean something here."""
     try:
         return json_format.ParseDict(fields, message_class("ModelConfig")())
-    except (json_format.ParseError, TypeError, ValueError) as error:
+    except (json_format.ParseError, TypeError, ValueError, OverflowError) as error:
         if unknown := re.search(r'no field named "(.*?)" at', str(error), re.DOTALL):
             raise InvalidRequest(f"config: {show(unknown[1])} is not supported; a load applies {_APPLIED}") from None
         raise InvalidRequest(f"config: {error}") from None
@@ -111,11 +114,11 @@ def _policy(given: Any) -> dict[str, Any] | None:
     raise InvalidRequest(f"config: version_policy: expected {_POLICIES}, got {show(given)}")
 
 
-def _of_version(sources: list[Source], version: str) -> Source:
+def of_version(sources: list[Source], version: str) -> Source:
     by_version = {own.version: own for own in sources}
     if source := by_version.get(version) or by_version.get(f"{version}.0"):
         return source
-    raise V2Error(Kind.NOT_FOUND, f"config: version_policy names {show(version)}, but the store has {list(by_version)}")
+    raise V2Error(Kind.NOT_FOUND, f"version {show(version)} is to serve, but the store has only {list(by_version)}")
 
 
 def _instances(groups: Any, gpus: int) -> dict[str, Any]:

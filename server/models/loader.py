@@ -100,7 +100,7 @@ class Loader:
                     "name": source.name,
                     "threads": plan.threads,
                     "max_rows": source.overrides.get("max_rows"),
-                    "scheduling": plan.scheduling,
+                    "scheduling": plan.scheduling if embedded else [],
                     "decodes_bodies": self._config.decodes_bodies,
                     "json_output": {**outside, **model.settings, **source.overrides}.get("json_output"),
                     "error_file": str(deployment.error_file),

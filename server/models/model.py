@@ -43,8 +43,8 @@ class Model:
     max_workers: int = 0
     is_parked: bool = False
     """It was asked to have no workers."""
-    is_replaced: bool = False
-    """A load left it out. A request that is still arriving, and named no version, goes to the new default."""
+    successor: "Model | None" = None
+    """Set when a load leaves it out. A request that is still arriving, and named no version, goes there."""
     loading: bool = True
     failure: str = ""
     allowance: Allowance = field(default_factory=Allowance)
@@ -64,7 +64,7 @@ class Model:
     @property
     def processes(self) -> dict[tuple[int, str], int]:
         """How many it has, by worker and role."""
-        if self.instance is None or self.is_replaced:
+        if self.instance is None:
             return {}
         counts = {"runner": 1, "feeders": self.instance.plan.feeders}
         return {(own.slot, role): n for own in self.instance.runner.workers for role, n in counts.items() if n}
@@ -81,6 +81,8 @@ class Model:
         return "" if self.ready else "its workers are restarting"
 
     def loaded(self) -> Instance:
+        if self.successor:
+            return self.successor.loaded()
         if self.instance is None:
             raise V2Error(Kind.UNAVAILABLE, f"model {self.name!r} is not ready: {self.reason}")
         return self.instance

@@ -4,6 +4,9 @@ from typing import Any
 
 from .model import Model
 
+# Even a model that streams answers a plain call.
+ALWAYS = {"platform": "pytorch", "backend": "python", "model_transaction_policy": {"decoupled": False}}
+
 
 def config_of(model: Model) -> dict[str, Any]:
     """Of a model that batches, `dims` leave out the axis of rows."""
@@ -24,8 +27,7 @@ def config_of(model: Model) -> dict[str, Any]:
     group = {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": -(-len(workers) // (len(gpus) or 1)), "gpus": gpus}
     return {
         "name": model.name,
-        "platform": "pytorch",
-        "backend": "python",
+        **ALWAYS,
         **({"version_policy": policy} if (policy := model.source.version_policy) else {}),
         "max_batch_size": min(plan.window, info.max_rows or plan.window) if info.batched else 0,
         "input": [
@@ -34,5 +36,4 @@ def config_of(model: Model) -> dict[str, Any]:
         "output": list(map(tensor, info.outputs)),
         "instance_group": [group],
         **({"dynamic_batching": batching} if info.batched else {}),
-        "model_transaction_policy": {"decoupled": False},  # even one that streams answers a plain call
     }

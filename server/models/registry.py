@@ -61,6 +61,8 @@ class Registry:
 
     async def _first_load(self, model: Model) -> None:
         async with self._repository.lock(model.name):
+            if model not in self._repository.versions(model.name):
+                raise LoadError("a load or an unload of the model took its place")
             try:
                 await self._repository.start(model, model.source, "as a client registered it")
             except LoadError:

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Coroutine, Mapping
+from dataclasses import replace
 from importlib.metadata import version as package_version
 from typing import Any, TypeVar
 
@@ -15,15 +16,17 @@ from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.server.engines.engine import LoadError, ModelPlan
 from v2serve.server.transport.limits import SizeLimits
 
-from .load_config import check_unload, read_load_config
+from .load_config import check_unload, of_version, read_load_config
 from .loader import Loader
 from .metrics import Metrics
 from .model import Instance, Model
+from .model_config import config_of
 from .store import Source, Store, version_order
 
 logger = logging.getLogger("v2serve")
 Result = TypeVar("Result")
 
+_SCHEDULING = ("priorityLevels", "allowTimeoutOverride")
 NO_WORKERS = "it was scaled to no workers"
 
 
@@ -45,6 +48,7 @@ class Repository:
         self._models: dict[str, dict[str, Model]] = {}
         self._defaults: dict[str, Model] = {}
         self._named_at_start: dict[str, list[Source]] = {}
+        self._last_configs: dict[str, dict[str, Any]] = {}
         self._required: set[str] | None = None
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._instances: set[Instance] = set()
@@ -125,8 +129,15 @@ class Repository:
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
         self.allow_control(name)
         assert self._loader is not None
-        loaded = next((own for own in [self.default_of(name), *self.versions(name)] if own and own.instance), None)
-        config = read_load_config(name, parameters, loaded, self._loader.gpus)
+        serving = [own for own in self.versions(name) if own.instance]
+        known = (
+            config_of(max(serving, key=lambda own: own is self._defaults[name]))
+            if serving
+            else self._last_configs.get(name)
+        )
+        config = read_load_config(name, parameters, known, self._loader.gpus)
+        if "schedule_policy" not in self.extensions and any(map(config.overrides.get, _SCHEDULING)):
+            raise InvalidRequest("config: priority_levels and allow_timeout_override need the embedded engine")
         scanned = await self._scan()
         named = self._named_at_start.get(name, [])
         sources = [source for source in scanned if source.name == name]
@@ -135,8 +146,17 @@ class Repository:
         sources = sources or [Source(name, s.version, s.path) for s in scanned if s.path.name == f"{name}.mar"]
         if not sources:
             raise V2Error(Kind.NOT_FOUND, f"the model store holds no model named {name!r}")
-        if config.policy:  # it may go back to a version that config.properties does not name
+        if config.is_given:  # it may go back to a version that config.properties does not name
             sources += [s for s in scanned if s.name == name and s.version not in {own.version for own in sources}]
+        if config.is_given and serving and not config.policy:  # tuning must not undo a rollback
+            sources = [
+                replace(
+                    of_version(sources, own.version),
+                    is_default=own is self.default_of(name),
+                    version_policy=own.source.version_policy,
+                )
+                for own in serving
+            ]
         cause = "as a client asked" + (
             f", with the version_policy {json.dumps(config.policy)}" if config.policy else ""
         )
@@ -220,6 +240,8 @@ class Repository:
 
     async def stop(self, model: Model, reason: str) -> None:
         """Returns once its requests are answered, and its workers have ended."""
+        if model.instance:
+            self._last_configs[model.name] = config_of(model)
         instance, model.instance, model.failure = model.instance, None, reason
         if instance:
             started = time.monotonic()
@@ -260,7 +282,7 @@ class Repository:
                 _settle(self._models[name][source.version], source, result)
             for model in before:
                 if model.version not in self._models[name]:  # replaced by another version: its uploads go there
-                    model.instance, model.is_replaced = self._defaults[name].instance, True
+                    model.instance, model.successor = None, self._defaults[name]
                     _log(model.source, "unloaded, as the load left it out")
             await self._retire(old)
             return failures

@@ -25,7 +25,7 @@ class Source:
     path: Path
     is_default: bool = False
     overrides: dict[str, Any] = field(default_factory=dict)
-    version_policy: dict[str, Any] | None = field(default_factory=lambda: {"all": {}})
+    version_policy: dict[str, Any] | None = None
     """That chose it, if Triton's form can say so."""
     workers: int | None = None
     """It outranks every other setting."""

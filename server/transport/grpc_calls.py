@@ -269,7 +269,7 @@ class Call(Stream):
 
     async def _run(self) -> None:
         path, encoding = self.headers.get(b":path", b""), self.headers.get(b"grpc-encoding", b"identity")
-        content_type = self.headers.get(b"content-type", b"")
+        content_type = self.headers.get(b"content-type", b"application/grpc" * (path in self._port.methods))
         if content_type != b"application/grpc" and not _IS_GRPC(content_type):
             return self._refuse_content(content_type)
         if path not in self._port.methods:

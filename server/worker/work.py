@@ -6,7 +6,7 @@ from ts.context import RequestProcessor
 
 from v2serve.batching.job import Job
 from v2serve.envelopes.envelope import EnvelopeStages
-from v2serve.envelopes.messages import StreamEncoder
+from v2serve.envelopes.messages import StreamEncoder, in_lower_case
 from v2serve.handlers.stages import Stages
 
 from .channel import Channel, let_the_device_work, readable
@@ -111,4 +111,4 @@ class WholeWindows:
         ids = [str(uuid.uuid4()) if held.is_id_given else held.request_id for held in window]
         context.request_ids = context.metrics.request_ids = dict(enumerate(ids))
         for index, held in enumerate(window):
-            held.index, held.headers = index, {name.lower(): value for name, value in held.headers.items()}
+            held.index, held.headers = index, in_lower_case(held.headers)

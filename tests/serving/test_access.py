@@ -122,6 +122,7 @@ def test_every_grpc_method_needs_its_key_but_the_probes(server):
 def test_probes_and_metrics_are_open(server):
     for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/lab/ready", "/ping", "/"):
         assert server.request("GET", path, headers={"Authorization": ""}).status == 200
+    assert "lab" not in server.request("GET", "/v2/models/absent/ready", headers={"Authorization": ""}).error
     for path in ("/metrics", "/v2/health/ready"):  # with no certificate either
         assert server.request("GET", path, headers={"Authorization": ""}, port=server.metrics).status == 200
 

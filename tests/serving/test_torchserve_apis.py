@@ -112,6 +112,14 @@ def test_a_stock_handlers_batch_holds_rows_of_one_api(server):
     assert (max(answer.json for answer in plain) <= 3, on_v2["x"].tolist()) == (True, ["1"])
 
 
+@pytest.mark.parametrize("path", ["/explanations/probe", "/models/probe/invoke"])
+def test_a_request_that_asks_for_explanations_in_any_spelling_runs_alone(server, path):
+    asks = {"X-Do": "batch"}
+    odd = partial(post, server, path, b"x", asks | {"explain": "True", "Explain": "no"})
+    for _ in range(5):
+        assert together([odd, *[partial(post, server, "/predictions/probe", b"x", asks)] * 3])[0].json == 1
+
+
 def test_a_stock_handler_sees_the_content_type_explain_and_grpc_metadata(server):
     seen = json.loads(server.infer("probe", body(tensor("x", [1])))["x"][0])
     assert (seen["Content-Type"], seen["explain"]) == ("application/json", "False")

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from email.utils import parsedate_to_datetime
 from functools import partial
 
@@ -187,6 +188,7 @@ def test_priority_and_timeout_act_only_where_the_yaml_says(server):
         ({"max_batch_size": 0}, "max_batch_size"),
         ({"instance_group": [{"count": 10000}]}, "count"),
         ({"instance_group": [{"kind": "KIND_GPU", "gpus": [99]}]}, "GPU"),
+        ('{"instance_group": [{"kind": 1e999}]}', "config"),
         ({"version_policy": {"newest": {}}}, "version_policy"),
         ({"version_policy": {"specific": {"versions": []}}}, "version_policy"),
         ({"version_policy": {"specific": {"versions": [1, 7]}}}, "'7'"),
@@ -219,6 +221,18 @@ def test_a_rollback_drops_no_request(server):
     assert server.request("POST", "/v2/models/lab/versions/2/infer", ONE).status == 404
     assert server.get("/v2/models/lab/config").json["version_policy"] == {"specific": {"versions": [1]}}
     assert "lab 2.0: unloaded" in server.log and "as a client asked, with the version_policy" in server.log
+
+
+def test_tuning_keeps_a_rollback_and_an_upload_outlasts_two_loads(server):
+    sent, only = json.dumps(ONE).encode(), '{"version_policy": {"specific": {"versions": ["%s"]}}}'
+    with closing(server.connect()) as connection:
+        connection.request("POST", "/v2/models/lab/infer", sent[:5], {"Content-Length": len(sent)})
+        wait_until(lambda: server.metric("requests_in_flight", model="lab") == 1)
+        assert server.control("lab", "load", config=only % "2.0").status == 200
+        assert server.control("lab", "load", config='{"max_batch_size": 3}').status == 200
+        connection.send(sent[5:])
+        assert json.load(connection.getresponse())["outputs"][0]["data"] == [20]
+    assert server.get("/v2/models/lab").json["versions"] == ["2.0"]
 
 
 def test_a_load_sets_the_batch_size_and_the_workers(server, client):
@@ -262,7 +276,7 @@ def test_reflection_finds_a_method_by_its_name(server, version):
     [
         ("application/json", b"415"),
         ("application/grpc-web", b"415"),
-        (None, b"415"),
+        ("", b"415"),
         ("application/grpc+proto", b"200"),
     ],
 )
@@ -275,7 +289,7 @@ def test_a_wrong_grpc_content_type_is_a_415(server, content_type, status):
         ":authority": "x",
         ":path": "/inference.GRPCInferenceService/ServerLive",
     }
-    peer.send_headers(1, [*opening.items(), *([("content-type", content_type)] if content_type else [])])
+    peer.send_headers(1, [*opening.items(), ("content-type", content_type)])
     peer.send_data(1, bytes(5), end_stream=True)
     (connection := server.connect(server.grpc)).connect()
     with connection.sock as own:

@@ -40,7 +40,7 @@ with triton.InferenceServerClient(sys.argv[1]) as client:
 
     # What a client has read, it may change and send back.
     config = client.get_model_config("scores", as_json=True)["config"] | {"max_batch_size": 2}
-    client.load_model("scores", config=json.dumps(config))
-    assert client.get_model_config("scores").config.max_batch_size == 2
     client.unload_model("scores", unload_dependents=True)
     assert not client.is_model_ready("scores")
+    client.load_model("scores", config=json.dumps(config))
+    assert client.get_model_config("scores").config.max_batch_size == 2

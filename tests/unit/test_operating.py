@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.certificates import certify
-from v2serve.archives.server_config import read_server_config
+from v2serve.archives.server_config import ServerConfig, read_server_config
 from v2serve.cli.bench.advice import Level, advise
 from v2serve.cli.bench.clients import Load
 from v2serve.cli.readings import STAGES, Work
@@ -90,7 +90,7 @@ def test_certificates_that_cannot_be_used_are_named(tmp_path):
     ]:
         with pytest.raises(StartError, match=problem):
             Certificates(*files)
-    with pytest.raises(StartError, match="expected \\* or an origin"):
+    with pytest.raises(ValueError, match="expected \\* or an origin"):
         Origins(["app.example"])
 
 
@@ -103,7 +103,8 @@ def test_certificates_that_cannot_be_used_are_named(tmp_path):
             "management_address=https://127.0.0.1:8444\nmetrics_address=https://127.0.0.1:8445",
             ["management", "metrics"],
         ),
-        ("management_address=https://127.0.0.1:8081", ["TorchServe gRPC", "grpc"]),
+        ("management_address=https://127.0.0.1:8081", ["management"]),
+        ("inference_address=https://127.0.0.1:8443\nmanagement_address=http://127.0.0.1:8081", ["grpc", "http"]),
         ("", []),
     ],
 )
@@ -112,6 +113,15 @@ def test_which_ports_have_tls(tmp_path, lines, secured):
     (file := tmp_path / "config.properties").write_text(f"certificate_file=a.pem\nprivate_key_file=a.key\n{lines}")
     addresses, _ = choose_addresses(Options(), read_server_config(file))
     assert sorted(role for role, own in addresses.items() if own.tls) == secured
+
+
+def test_management_on_another_interface_has_its_own_listener(tmp_path):
+    (file := tmp_path / "config.properties").write_text(
+        "inference_address=http://127.0.0.7:8080\nmanagement_address=http://127.0.0.8:8081"
+    )
+    addresses, _ = choose_addresses(Options(), read_server_config(file))
+    assert [str(addresses[role]) for role in ("grpc", "management")] == ["127.0.0.7:8081", "127.0.0.8:8081"]
+    assert "http" not in choose_addresses(Options(enable_model_api=True), ServerConfig())[1].roles
 
 
 def test_an_https_address_is_never_served_in_the_clear(tmp_path):
@@ -159,6 +169,8 @@ def test_the_front_finds_the_requests_own_parameters(before, after, own):
     text = json.dumps({"inputs": before, "parameters": own | {"priority": 1}, "outputs": after}).encode()
     assert peek_parameters("rest", text + b'"{', str(len(text)), RequestLimits()) == own | {"priority": 1}
     assert peek_parameters("rest", json.dumps({"inputs": before}).encode(), None, RequestLimits()) == {}
+    flat = json.dumps({"text": [before], "timeout": 5, "parameters": {"priority": 1}}).encode()
+    assert peek_parameters("generate", flat, None, RequestLimits()) == {"timeout": 5, "priority": 1}
 
 
 def test_a_forwards_time_counts_for_each_request_in_it():
