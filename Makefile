@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-decode gpu-check gpu-kit soak
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-rerank bench-decode gpu-check gpu-kit soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -60,7 +60,7 @@ $(VENV)/.serving: pyproject.toml setup.py constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.serving
-	$(PIP_INSTALL) --editable '.[image,dev]'
+	$(PIP_INSTALL) --editable '.[image,speech,dev]'
 	touch $@
 
 proto: install
@@ -71,6 +71,7 @@ bench: install
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.path)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.predictions)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.generation)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.rerank)
 
 bench-generation: install
 	$(BIN)/python -m benchmarks.generation $(ARGS)
@@ -80,6 +81,9 @@ bench-predictions: install
 
 bench-path: install
 	$(BIN)/python -m benchmarks.path $(ARGS)
+
+bench-rerank: install
+	$(BIN)/python -m benchmarks.rerank $(ARGS)
 
 bench-decode: install
 	$(BIN)/python -m benchmarks.decode

@@ -33,6 +33,7 @@ from . import stock_server
 from .blame import fails_every_request, is_no_fault_of_the_input
 from .handler import Handler, overrides, precision_of, stages_of
 from .stages import Stages
+from .strictness import note_as_stored
 
 logger = logging.getLogger("v2serve")
 
@@ -131,6 +132,8 @@ def _reseed() -> None:
 
 
 def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tuple[KServeV2Envelope, Handler | None]:
+    if not strict:
+        note_as_stored(model_dir)
     context.model_name = info.serving.get("name", context.model_name)
     if getattr(context, "metrics", None):
         context.metrics.model_name = context.model_name

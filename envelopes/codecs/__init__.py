@@ -27,6 +27,9 @@ CODECS = {
     "embeddings": ("openai_embeddings", "CODEC"),
     "completions": ("openai_text", "COMPLETIONS_CODEC"),
     "chat": ("openai_text", "CHAT_CODEC"),
+    "transcriptions": ("openai_audio", "TRANSCRIPTIONS_CODEC"),
+    "translations": ("openai_audio", "TRANSLATIONS_CODEC"),
+    "rerank": ("rerank", "CODEC"),
 }
 
 

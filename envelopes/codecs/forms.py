@@ -28,6 +28,11 @@ def read_urlencoded(body: bytes) -> dict[str, Part]:
 
 
 def read_multipart(body: bytes, content_type: str) -> dict[str, Part]:
+    return dict(list_multipart(body, content_type))
+
+
+def list_multipart(body: bytes, content_type: str) -> list[tuple[str, Part]]:
+    """With each of a repeated name's parts."""
     if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
         raise InvalidRequest("the multipart body's Content-Type names no boundary")
     if body.count(b"--" + boundary) > (most := active_limits.get().tensors) + 1:
@@ -52,7 +57,7 @@ def read_multipart(body: bytes, content_type: str) -> dict[str, Part]:
         raise InvalidRequest(f"the multipart body is malformed: {error}") from None
     if not ends:
         raise InvalidRequest("the multipart body is malformed: it has no closing boundary")
-    return dict(_field({name.lower(): value for name, value in headers}, bytes(data)) for headers, data in parts)
+    return [_field({name.lower(): value for name, value in headers}, bytes(data)) for headers, data in parts]
 
 
 def _field(headers: dict[bytes, bytes], data: bytes) -> tuple[str, Part]:

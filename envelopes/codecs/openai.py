@@ -2,30 +2,36 @@
 
 import json
 import re
+from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any
 
 from v2serve.envelopes.errors import Kind, V2Error, show
-from v2serve.envelopes.messages import Buffer, Reply
+from v2serve.envelopes.messages import Answer, Buffer, Reply
 
 from . import Served
 from .json_fields import BadField, parse_fields
 
 MAX_INPUTS = 2048
 _MODEL_FIELD = re.compile(rb'"model"[ \t\r\n]{0,256}+:[ \t\r\n]{0,256}+"([ !#-\[\]-~]{0,256}+)"')
+_GIVEN_MODEL = re.compile(rb'"(model)"[ \t\r\n]{0,256}+:[ \t\r\n]{0,256}+[^n]')  # not null
 _MAX_MODEL_FIELDS = 64
+_NOTES = ("truncated", "truncated_rows", "ignored_parameters")
 _STRETCH_BYTES = 256 << 10
 # Whatever such a body holds, parsing it takes a few milliseconds.
 _MAX_BYTES_PARSED_TO_ROUTE = 64 << 10
 
 
-def read_model_name(body: Buffer) -> str:
-    """For the front: one scan, which makes no objects of the texts. `read_fields` checks what it found."""
+def scan(pattern: re.Pattern[bytes], body: Buffer) -> set[str]:
+    """For the front: the first groups of the first matches, each under 1 KiB. It makes no objects of the rest."""
     # In stretches that overlap by more than a match, as other threads wait while a pattern is searched for.
-    stretches = (
-        _MODEL_FIELD.finditer(body, at, at + _STRETCH_BYTES + 1024) for at in range(0, len(body), _STRETCH_BYTES)
-    )
-    names = {found[1].decode() for found in islice(chain.from_iterable(stretches), _MAX_MODEL_FIELDS)}
+    stretches = (pattern.finditer(body, at, at + _STRETCH_BYTES + 1024) for at in range(0, len(body), _STRETCH_BYTES))
+    return {found[1].decode(errors="replace") for found in islice(chain.from_iterable(stretches), _MAX_MODEL_FIELDS)}
+
+
+def read_model_name(body: Buffer) -> str:
+    """For the front. `read_fields` checks what it found."""
+    names = scan(_MODEL_FIELD, body)
     if len(names) == 1:
         return names.pop()
     if len(body) <= _MAX_BYTES_PARSED_TO_ROUTE:
@@ -37,11 +43,31 @@ def read_model_name(body: Buffer) -> str:
     )
 
 
+def find_model_name(body: Buffer) -> str | None:
+    """Likewise, where it may be left out."""
+    return read_model_name(body) if scan(_GIVEN_MODEL, body) else None
+
+
 def read_fields(body: Buffer, model: Served, needed: str) -> dict[str, Any]:
-    fields = parse_fields(body, f'"model" and "{needed}"')
+    check_model_name(fields := parse_fields(body, f'"model" and "{needed}"'), model)
+    return fields
+
+
+def check_model_name(fields: dict[str, Any], model: Served) -> None:
     if (name := _model_name(fields)) != model.name:
         raise BadField("model", f'expected one "model" field, got {show([name, model.name])}')
-    return fields
+
+
+def refuse_unsupported(fields: Mapping[str, Any], unsupported: Mapping[str, tuple[Any, ...]]) -> None:
+    """`unsupported` has the options that would change the answer, each with the values that ask for nothing."""
+    for name, harmless in unsupported.items():
+        if name in fields and fields[name] not in harmless:
+            raise BadField(name, f'"{name}" is not supported, and was {show(fields[name])}: leave it out')
+
+
+def notes_of(answer: Answer) -> dict[str, Any]:
+    """What was cut or ignored, as further fields of a reply."""
+    return {key: answer.parameters[key] for key in _NOTES if key in answer.parameters}
 
 
 def refuse(error: V2Error) -> Reply:

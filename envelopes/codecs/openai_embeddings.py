@@ -13,9 +13,9 @@ from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
 
 from . import Codec, Served
-from .json_fields import BadField, utf8
+from .json_fields import BadField, read_field, utf8
 from .json_writer import dumps, encode_data
-from .openai import MAX_INPUTS, read_fields, refuse
+from .openai import MAX_INPUTS, notes_of, read_fields, refuse
 
 
 def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Callable[[Answer], Reply]]:
@@ -32,6 +32,7 @@ def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Reques
         if not isinstance(value, int) or abs(value) >= 1 << 63:
             expected = "a count" if key == "dimensions" else "a boolean"
             raise BadField(key, f'expected "{key}" as {expected}, got {show(value)}')
+    options |= {key: own for key in ("prompt_name", "prompt") if (own := read_field(fields, key, str)) is not None}
     texts = _texts(fields.get("input"))
     active_limits.get().check_strings(texts.data.size)
     request = Request({"text": texts}, None, options, {"embedding": {}})
@@ -44,7 +45,8 @@ def _encode(encoding: str, answer: Answer) -> Reply:
     data = [{"object": "embedding", "index": index, "embedding": spell(vector)} for index, vector in enumerate(vectors)]
     tokens = answer.parameters.get("prompt_tokens", 0)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return Reply(200, dumps({"object": "list", "data": data, "model": answer.model_name, "usage": usage}))
+    document = {"object": "list", "data": data, "model": answer.model_name, "usage": usage}
+    return Reply(200, dumps(document | notes_of(answer)))
 
 
 def _texts(given: Any) -> Tensor:
@@ -54,7 +56,11 @@ def _texts(given: Any) -> Tensor:
             "input", f'expected "input" as a string or a list of 1 to {MAX_INPUTS} strings, got {show(given)}'
         )
     if not all(isinstance(text, str) for text in texts):
-        raise BadField("input", 'expected "input" as text: token ids from another tokenizer mean nothing to this model')
+        raise BadField(
+            "input",
+            'expected "input" as text: token ids from another tokenizer mean nothing to this model. '
+            "LangChain's OpenAIEmbeddings sends them unless it is given check_embedding_ctx_length=False",
+        )
     return Tensor("text", "BYTES", objects([utf8("input", text) for text in texts]))
 
 

@@ -10,7 +10,7 @@ from v2serve.envelopes.messages import Buffer, Request, Tensor
 
 from . import Codec, Served
 from .json_fields import BadField, read_field, utf8
-from .openai import MAX_INPUTS, read_fields, refuse
+from .openai import MAX_INPUTS, read_fields, refuse, refuse_unsupported
 from .openai_choices import Choices, StreamedChoices
 from .plain import text_role
 
@@ -36,9 +36,7 @@ _OURS = ("prompt_format", "samples")
 def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Any]:
     given = "messages" if is_chat else "prompt"
     fields = {name: value for name, value in read_fields(body, model, given).items() if value is not None}
-    for name, harmless in (_UNSUPPORTED | dict.fromkeys(_OURS, ())).items():
-        if name in fields and fields[name] not in harmless:
-            raise BadField(name, f'"{name}" is not supported, and was {show(fields[name])}: leave it out')
+    refuse_unsupported(fields, _UNSUPPORTED | dict.fromkeys(_OURS, ()))
     described = model.describe()
     text, declared = text_role(described.get("inputs", ()), "text"), described.get("parameters", {})
     outputs = described.get("outputs")

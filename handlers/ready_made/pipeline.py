@@ -9,6 +9,7 @@ from typing import Any
 from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 from v2serve.handlers.handler import overrides
+from v2serve.handlers.strictness import refuse_unless_stored
 
 from .classes import Classes
 from .entities import Entities
@@ -53,7 +54,8 @@ class PipelineHandler(Handler):
         if self.name not in TASKS:
             raise ValueError(f"handler.task: expected one of {list(TASKS)}, got {self.name!r}")
         if self.name in getattr(config, "custom_pipelines", ()):
-            raise ValueError(f"the model has code of its own for {self.name}, which a ready-made handler does not run")
+            problem = f"the model has code of its own for {self.name}, which a ready-made handler does not run"
+            refuse_unless_stored(self.model_dir, ValueError(problem))
         self.task = task = TASKS[self.name]
         model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",), dtype=weights_dtype(self))
         if task.takes_images:

@@ -10,6 +10,7 @@ import torch
 
 from v2serve.batching.proof import proves_itself, require_same
 from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
+from v2serve.handlers.strictness import refuse_unless_stored
 
 from .tokens import tokenize as tokenize
 from .tokens import try_backend
@@ -61,10 +62,11 @@ def refuse_own_code(file: Path, unless_adopted: bool) -> None:
     for entry in named.values() if isinstance(named, dict) else [named]:
         for reference in filter(None, entry if isinstance(entry, list) else [entry]):
             if not (unless_adopted and reference.rpartition(".")[2] in dir(transformers)):
-                raise ValueError(
+                problem = (
                     f"the model has code of its own ({reference}, in the auto_map of {file.name}), which a "
                     "ready-made handler does not run: write a handler that loads it with trust_remote_code=True"
                 )
+                return refuse_unless_stored(file, ValueError(problem))
 
 
 def read_config(folder: Path, **changes: Any) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from v2serve.handlers.strictness import refuse_unless_stored
+
 from .pretrained import read_json, refuse_own_code
 
 _SETTINGS_FILES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -34,8 +36,10 @@ class Saved:
         if listed and (found := self.general.get("model_type", "SentenceTransformer")) != model_type:
             if model_type != "CrossEncoder" or found != "SentenceTransformer":
                 cure = "the rerank handler" if found == "CrossEncoder" else "a handler of your own"
-                raise ValueError(f"the model is a {found}, not a {model_type}: serve it with {cure}")
-            listed, self.general = [], {}  # as the library does, which then looks for a classifier
+                problem = f"the model is a {found}, not a {model_type}: serve it with {cure}"
+                refuse_unless_stored(folder, ValueError(problem))
+            else:
+                listed, self.general = [], {}  # as the library does, which then looks for a classifier
         self.is_plain = not listed
         (first, self.root), *self.modules = [_module(folder, own) for own in listed] or [("Transformer", folder)]
         if first != "Transformer":
@@ -46,8 +50,8 @@ class Saved:
         files = (read_json(self.root / f"sentence_{name}_config.json") for name in _SETTINGS_FILES if listed)
         own: dict[str, Any] = next(filter(None, files), {})
         self.settings = {_OLD_NAMES.get(key, key): value for key, value in own.items() if value is not None}
-        _refuse_others(self.settings, _FOLLOWED | _WITHOUT_BEARING, "")
-        _refuse_others(self.arguments("model_kwargs"), _OF_LOADING, "model_kwargs.")
+        self._refuse_others(self.settings, _FOLLOWED | _WITHOUT_BEARING, "")
+        self._refuse_others(self.arguments("model_kwargs"), _OF_LOADING, "model_kwargs.")
         processing = self.settings.get("processing_kwargs", {})
         self.template_arguments: dict[str, Any] = dict(processing.get("chat_template") or {})
         sizes = {
@@ -57,20 +61,19 @@ class Saved:
         }
         given = {**(processing.get("text") or {}), **(processing.get("common") or {}), **sizes}
         self.processing = {key: value for key, value in given.items() if value not in _USUAL_PROCESSING.get(key, ())}
-        _refuse_others(self.processing, {"max_length", "add_special_tokens", "logits_to_keep"}, "processing_kwargs.")
+        self._refuse_others(self.processing, {"max_length", "add_special_tokens", "logits_to_keep"}, "processing_kwargs.")
 
     def arguments(self, name: str) -> dict[str, Any]:
         return {key: value for key, value in self.settings.get(name, {}).items() if key not in _OF_THE_HUB}
 
+    def _refuse_others(self, settings: Mapping[str, Any], known: set[str], section: str) -> None:
+        for key in sorted(settings.keys() - known):
+            refuse_unless_stored(self.root, cannot_follow(f"the setting {section}{key} = {settings[key]!r}"))
+
 
 def _module(folder: Path, listed: Mapping[str, Any]) -> tuple[str, Path]:
     if not listed["type"].startswith("sentence_transformers."):
-        raise cannot_follow(f"a module with code of its own, {listed['type']}")
+        refuse_unless_stored(folder, cannot_follow(f"a module with code of its own, {listed['type']}"))
     if Path(listed["path"]).is_absolute() or ".." in Path(listed["path"]).parts:
         raise ValueError(f"modules.json: expected a path within the model's folder, got {listed['path']!r}")
     return listed["type"].rpartition(".")[2], folder / listed["path"]
-
-
-def _refuse_others(settings: Mapping[str, Any], known: set[str], section: str) -> None:
-    for key in sorted(settings.keys() - known):
-        raise cannot_follow(f"the setting {section}{key} = {settings[key]!r}")

@@ -1,24 +1,23 @@
-"""OpenAI's routes."""
+"""OpenAI's routes, and those for reranking, which its imitators have added."""
 
 import time
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from v2serve.envelopes.codecs import openai_audio
 from v2serve.envelopes.codecs.openai import read_model_name, refuse
-from v2serve.envelopes.compression import is_compressed
-from v2serve.envelopes.messages import Reply
-from v2serve.server.models.admission import Arrived, admit
+from v2serve.envelopes.messages import Buffer, Reply
+from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
-from v2serve.server.transport.inflating import inflated, joined, off_the_loop
-from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
+from v2serve.server.transport.limits import Allowance
 
 from .events import Events
+from .rerank import RerankApi
 from .routing import Route
-
-MAX_BODY_BYTES = 16 << 20
-_MAX_BYTES_SCANNED_AT_ONCE = 256 << 10
+from .torchserve import as_response
+from .whole_bodies import MAX_JSON_BYTES, read_whole
 
 
 class OpenAiApi:
@@ -29,24 +28,44 @@ class OpenAiApi:
 
     def routes(self) -> list[Route]:
         """KServe's V1 answers `/v1/models` for both."""
-        codecs = {"embeddings": "embeddings", "completions": "completions", "chat/completions": "chat"}
+        answers: dict[str, Callable[[HttpRequest], Awaitable[HttpResponse]]] = {
+            "embeddings": partial(self.answer, "embeddings"),
+            "completions": partial(self.answer, "completions"),
+            "chat/completions": partial(self.answer, "chat"),
+            "audio/transcriptions": partial(self._answer_form, "transcriptions"),
+            "audio/translations": partial(self._answer_form, "translations"),
+        }
         return [
-            *(
-                Route("POST", f"(?:/openai)?/v1/{path}", partial(self.answer, codec), refuse)
-                for path, codec in codecs.items()
-            ),
+            *(Route("POST", f"(?:/openai)?/v1/{path}", answer, refuse) for path, answer in answers.items()),
             Route("GET", "(?:/openai)?/v1/models", self._models, refuse),
             Route("GET", "(?:/openai)?/v1/models/([^/]+)", self._model, refuse),
+            *RerankApi(self._repository, self._arriving).routes(),
         ]
 
     async def answer(self, codec: str, request: HttpRequest) -> HttpResponse:
-        events = Events(request, refuse)
+        return await self._ask(codec, request, read_model_name, MAX_JSON_BYTES, {})
+
+    async def _answer_form(self, codec: str, request: HttpRequest) -> HttpResponse:
+        kind = request.header(b"content-type") or ""
+        headers = {openai_audio.FORM_TYPE_HEADER: kind if kind.isascii() and kind.isprintable() else ""}
+        most_bytes = self._repository.limits.request_bytes
+        return await self._ask(codec, request, openai_audio.read_model_name, most_bytes, headers)
+
+    async def _ask(
+        self, codec: str, request: HttpRequest, scan: Callable[[Buffer], str], most_bytes: int, headers: dict[str, str]
+    ) -> HttpResponse:
+        events, limits = Events(request, refuse), self._repository.limits
+        reply: Reply | None = None
 
         async def ask() -> Reply:
-            name, arrived = await self._read(request)
-            return await admit(self._repository.find(name), self._repository.limits, codec, arrived, {}, events)
+            nonlocal reply
+            name, arrived = await read_whole(request, limits, self._arriving, scan, most_bytes)
+            reply = await admit(self._repository.find(name), limits, codec, arrived, headers, events)
+            return reply
 
         response = await events.respond(ask())
+        if reply and reply.head:  # it is neither JSON nor events
+            return as_response(reply)
         if response.status == 500:  # its client would try twice more, to the same end
             response.headers += b"X-Should-Retry: false\r\n"
         return response
@@ -63,20 +82,3 @@ class OpenAiApi:
 
     def describe(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "v2serve"}
-
-    async def _read(self, request: HttpRequest) -> tuple[str, Arrived]:
-        """The model's name, and the body."""
-        limits, timeout = self._repository.limits, request.timeout
-        limit = min(MAX_BODY_BYTES, limits.request_bytes)
-        claim = Claim(self._arriving, replace(limits, request_bytes=limit), refuse_arrival)
-        try:
-            pieces, _ = await request.read(limit, claim.hold)  # it holds the size once inflated
-            body = await joined(pieces)
-            pieces.clear()
-            if is_compressed(request.header(b"content-encoding")):
-                body = await inflated(body, limit)
-            scan = partial(read_model_name, body)
-            name = scan() if len(body) <= _MAX_BYTES_SCANNED_AT_ONCE else await off_the_loop(scan)
-        finally:
-            claim.release()
-        return name, Arrived([body], request.arrived_at, timeout, request.connection, request.tag)
