@@ -178,11 +178,13 @@ class Signature:
         return bound
 
     def _meant_name(self, tensor: Tensor) -> str:
-        """Of the inputs that take any name, the one that is most like it: in being text, in shape, then in datatype."""
+        """Of the inputs that take any name, the one that is most like it: in being text, then in shape and datatype."""
 
         def likeness(name: str) -> tuple[bool, ...]:
             spec = self.inputs[name]
             fits = spec.fits(tensor.shape) or spec.fits((1, *tensor.shape))
+            if tensor.datatype in FLOATS and spec.datatype not in FLOATS:
+                fits = fits and bool((np.floor(values := widen(tensor.data)) == values).all())
             is_text, is_float = ({tensor.datatype in own, spec.datatype in own} for own in (["BYTES"], FLOATS))
             return len(is_text) == 1, fits, len(is_float) == 1
 

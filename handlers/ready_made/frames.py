@@ -82,11 +82,11 @@ class Rows:
 def read_columns(request: Request, *names: str) -> dict[str, list[str]]:
     """The texts of these inputs, side by side. Where one has a single text, that goes with each of the other's."""
     columns = {name: request[name].tolist() for name in names}
-    counts = {len(texts) for texts in columns.values()} - {1}
-    if len(counts) > 1:
+    counts = {len(texts) for texts in columns.values()}
+    if len(counts - {1}) > 1 or counts == {0, 1}:
         got = " and ".join(str(len(texts)) for texts in columns.values())
-        raise InvalidRequest(f"inputs {names[0]!r} and {names[1]!r}: expected as many of each, or one, got {got}")
-    rows = max(counts, default=1)
+        raise InvalidRequest(f"inputs {names[0]!r} and {names[1]!r}: expected as many of each, or one for several, got {got}")
+    rows = max(counts)
     return {name: texts * rows if len(texts) == 1 else texts for name, texts in columns.items()}
 
 

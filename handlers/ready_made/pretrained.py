@@ -145,6 +145,6 @@ def ignores_padding(model: Any, pad: int) -> bool:
         ids = torch.tensor([[5, 6, 7, 8, 9, *[pad] * 6]], device=model.device)
         mask = (torch.arange(11, device=model.device) < 5).long()[None]
         padded, alone = (model(input_ids=ids[:, :n], attention_mask=mask[:, :n])[0] for n in (11, 5))
-        require_same(padded[:, :5] if padded.ndim == 3 else padded, alone, max(1e-3, 8 * torch.finfo(model.dtype).eps))
+        require_same(padded[:, : alone.shape[1]], alone, max(1e-3, 8 * torch.finfo(model.dtype).eps))
 
     return proves_itself("padded batches", check)

@@ -26,7 +26,7 @@ _MAX_PARTS = 256
 _FIRST_OGG_PAGE = re.compile(rb"OggS\x00\x02")
 _MP3_START = re.compile(rb"ID3[\x02-\x04]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 # libsndfile reads on past these, and only notes them. A WAV from a pipe declares about 2 or 4 GB.
-_OGG_DAMAGE = re.compile(r"reports a hole|lacks an end-of-stream bit.*Junk after", re.DOTALL)
+_OGG_DAMAGE = re.compile(r"reports a hole")
 _SHORT_WAV = re.compile(r"^data : (\d{1,9}) \(should be (\d+)\)", re.MULTILINE)
 
 
@@ -67,6 +67,8 @@ class Listener:
         parts = [encoded[start:end] for start, end in pairwise(edges)]
         for _ in range(_MAX_PARTS):
             file = io.BytesIO(part := parts.pop(0))
+            if part.startswith(b"OggS") and not _ends_with_whole_page(part):
+                raise _Refused("it is damaged: its last page is incomplete")
             with _InOrder(file) as sound:
                 yield from self._read(sound, sound.format != "MP3" or _states_its_length(part))
                 if sound.format == "MP3" and (rest := _more_mp3(part, file.tell())):
@@ -96,7 +98,7 @@ class Listener:
         if frames < stated - sound.samplerate // 8 or (short and int(short[1]) > int(short[2]) + 64):
             raise _Refused("it is damaged: it ends before the length that its header gives")
         if sound.format == "OGG" and _OGG_DAMAGE.search(sound.extra_info):
-            raise _Refused("it is damaged: a page is missing or incomplete")
+            raise _Refused("it is damaged: a page is missing or corrupt")
         self._seconds += frames / sound.samplerate
         self._samples += frames * sound.channels
 
@@ -110,6 +112,12 @@ class Listener:
 
 class _Refused(Exception):
     """A file's fault, to which `decode` adds its name."""
+
+
+def _ends_with_whole_page(ogg: bytes) -> bool:
+    """A header of 27 bytes ends with a count of sizes. Those follow it, and then as many bytes as they come to."""
+    page = ogg[ogg.rfind(b"OggS\0") :]
+    return len(page) >= 27 and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
 def _states_its_length(mp3: bytes) -> bool:

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 from functools import partial
 
 import numpy as np
@@ -10,10 +11,14 @@ import tritonclient.http as triton
 from PIL import Image
 
 from support.bodies import body, tensor
+from support.crowds import alone_and_together, cut_rows, refusal
 from support.packing import pack_by_command
 from support.servers import Server
-from support.tiny_models import RESNET, encode, picture
+from support.tiny_models import RESNET, encode, picture, tiny_resnet
+from v2serve.handlers.ready_made.image import ImageHandler
+from v2serve.handlers.ready_made.pipeline import PipelineHandler
 from v2serve.handlers.ready_made.pixels import Pixels
+from v2serve.handlers.testing import Harness
 
 
 def as_json(*files, **parameters):
@@ -81,13 +86,63 @@ def test_every_form_equals_the_model_on_the_picture_as_a_person_sees_it(server):
     [
         (encode(Image.new("1", (2000, 2000))), "limit of 1000000 pixels"),
         (encode(Image.new("1", (5000, 1))), "sides within"),
-        (encode(Image.new("L", (8, 8)), "GIF"), "PNG, JPEG or WebP"),
+        (encode(Image.new("L", (8, 8)), "PPM"), "PNG, JPEG, WebP, GIF, BMP or TIFF"),
     ],
     ids=["pixels", "strip", "format"],
 )
 def test_refusals(server, file, words):
     answer = server.infer("resnet", as_json(file))
     assert answer.status == 400 and words in answer.error
+
+
+def test_a_request_is_taken_as_meant(server):
+    image = picture(40, 30, 0)
+    text, pixels = base64.b64encode(encode(image)).decode(), np.asarray(image)
+    values = transformers.AutoImageProcessor.from_pretrained(RESNET)(image, return_tensors="np").pixel_values
+    expected = server.infer("resnet", as_json(encode(image)))["score"]
+    for sent in [
+        tensor("input-0", [text]),
+        tensor("data", text, "bytes"),
+        tensor("image", [[f"data:image/png;base64,{text}"]]),
+        tensor("x", pixels),
+        tensor("x", pixels[None].astype(np.int64)),
+        tensor("x", pixels.astype(np.float32)),
+        tensor("input-0", values),
+        tensor("x", values[0].astype(np.float64)),
+    ]:
+        np.testing.assert_allclose(server.infer("resnet", body(sent))["score"], expected, atol=1e-4)
+    wrong = server.infer("resnet", body(tensor("x", values[:, :, :100])))
+    assert "expected shape [-1, 3, 224, 224]" in wrong.error
+
+
+@pytest.mark.parametrize("handler", [ImageHandler, PipelineHandler])
+def test_gif_bmp_and_tiff(tmp_path, handler):
+    harness, image = Harness(handler, tiny_resnet(tmp_path)), picture(60, 40, 0)
+    few, grey = image.quantize(64), image.convert("L")
+    frames = {"save_all": True, "append_images": [picture(60, 40, 1).quantize(64)]}
+    seen = {
+        encode(few, "GIF"): few,
+        encode(image, "BMP"): image,
+        encode(image, "TIFF", compression="tiff_lzw"): image,
+        encode(image.convert("CMYK"), "TIFF"): image,
+        encode(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), "TIFF"): grey,
+        encode(Image.fromarray(np.asarray(grey) / np.float32(255)), "TIFF"): grey,
+        (moving := encode(few, "GIF", **frames)): few,
+        (pages := encode(few, "TIFF", **frames)): few,
+    }
+    library = transformers.pipeline("image-classification", str(tmp_path))
+
+    def check(inputs, parameters, reply):
+        (file,), outputs = inputs["image"], reply.outputs
+        scores = outputs["score"][0] if "score" in outputs else [own["score"] for own in json.loads(outputs["json"][0])]
+        np.testing.assert_allclose(scores, [own["score"] for own in library(seen[file].convert("RGB"))], atol=1e-6)
+        assert cut_rows(reply) == [0] * (file in (moving, pages))
+
+    assert alone_and_together(harness, [({"image": [file]}, {}) for file in seen], check) == [8]
+    good = {"image": [encode(image)]}
+    assert "only the first of its frames" in refusal(harness, good, {"image": [moving]}, truncate=False)
+    for file in list(seen)[:3]:
+        assert "image 0: " in refusal(harness, good, {"image": [file[: len(file) // 2]]})
 
 
 @pytest.mark.parametrize(

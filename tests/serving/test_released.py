@@ -56,6 +56,12 @@ EMBEDDINGS = [
     b"[]",
     b'{"model": "embedding", ',
 ]
+ADDED = {"truncated", "truncated_rows", "text_pair"}
+REWORDED = {
+    "PNG, JPEG, WebP, GIF, BMP or TIFF": "PNG, JPEG or WebP",
+    ", and 'truncate' is false": "",
+    ". LangChain's OpenAIEmbeddings sends them unless it is given check_embedding_ctx_length=False": "",
+}
 
 
 @pytest.fixture(scope="module")
@@ -105,9 +111,21 @@ def assert_same(now, then):
         assert now == (pytest.approx(then, abs=1e-4) if isinstance(then, float) else then)
 
 
+def as_released(value):
+    """A reply without what has been added since."""
+    if isinstance(value, list):
+        return [as_released(own) for own in value if not (isinstance(own, dict) and own.get("name") in ADDED)]
+    if isinstance(value, dict):
+        kept = {key: as_released(own) for key, own in value.items() if key not in ADDED}
+        return {key: own for key, own in kept.items() if own or not value[key]}
+    for added, was in REWORDED.items() if isinstance(value, str) else ():
+        value = value.replace(added, was)
+    return value
+
+
 def ask_both(servers, method, path, sent=None):
     then, now = (server.request(method, path, sent) for server in servers)
-    assert_same([now.status, now.json], [then.status, then.json])
+    assert_same([now.status, as_released(now.json)], [then.status, then.json])
     return now.status
 
 

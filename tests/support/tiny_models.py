@@ -2,7 +2,11 @@
 
 import io
 import itertools
+import string
+from functools import cache
+from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import tokenizers
 import torch
@@ -13,9 +17,42 @@ RESNET = "microsoft/resnet-50"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
+@cache
+def from_the_hub(model):
+    """Its folder in the cache, without the weights for other frameworks."""
+    names = [name for name in huggingface_hub.list_repo_files(model) if name.endswith((".json", ".txt", ".safetensors"))]
+    files = {name: huggingface_hub.hf_hub_download(model, name) for name in names}
+    return str(Path(files["config.json"]).parent)
+
+
+@cache
+def _tokenizer_of(model):
+    """To be saved, never changed."""
+    return transformers.AutoTokenizer.from_pretrained(model)
+
+
+def letter_tokenizer(**options):
+    """As BERT's, with a token for each letter: it loads in a moment, and most words have several tokens."""
+    letters = string.ascii_letters + string.digits
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "yes", "no", "the", *".,:?", *letters]
+    vocabulary = {piece: id for id, piece in enumerate([*pieces, *(f"##{letter}" for letter in letters)])}
+    return transformers.BertTokenizer(vocabulary, **{"do_lower_case": False, **options})
+
+
+def tiny_text_model(folder, head, tokenizer=None, **config):
+    """`head` is a class of transformers', of any architecture that takes BERT's names for its sizes."""
+    torch.manual_seed(0)
+    tokenizer, kind = tokenizer or letter_tokenizer(), getattr(transformers, head)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "max_position_embeddings": 48}
+    kind(kind.config_class(**{**sizes, "initializer_range": 0.5, **config})).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def tiny_bert(folder, head, **config):
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SST2)
+    tokenizer = _tokenizer_of(SST2)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     model = getattr(transformers, head)(transformers.BertConfig(**sizes, initializer_range=0.5, **config)).eval()
     model.save_pretrained(folder)
@@ -25,7 +62,7 @@ def tiny_bert(folder, head, **config):
 
 def tiny_causal(folder, architecture):
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer = _tokenizer_of("distilbert/distilgpt2")
     shared = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2}
     shared |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos_token_id)
     own = {
