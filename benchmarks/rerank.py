@@ -88,7 +88,10 @@ def start_peer(folder: Path, instances: int, batching: bool) -> list[Entrant]:
     """One server, with an entrant for each size."""
     add_triton_model(folder, "model", np.empty((1, 2), object), instances, True, CLIENTS * DOCUMENTS, batching)
     shutil.copy(ROOT / "benchmarks/peers/cross_encoder.py", folder / "repository/model/1/model.py")
-    ports, threads = free_ports(3), dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, CORES // instances)))
+    ports, threads = (
+        free_ports(3),
+        dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, CORES // instances))),
+    )
     family = start_triton(install("triton"), folder, ports, threads)
     name = f"Triton, {instances} x {'batched' if batching else 'unbatched'}"
     return [Entrant(f"{name}, batch_size {size}", family, ports[0], instances, size) for size in _SIZES[batching]]

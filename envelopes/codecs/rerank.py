@@ -110,7 +110,9 @@ class _Ranking:
         scores = (logits if self.is_raw else np.exp(-np.logaddexp(0, -logits))).tolist()
         cut = set(str(answer.parameters.get("truncated_rows", "")).split(","))
         best = np.argsort(-logits, kind="stable")[: self.top_n or None].tolist()  # the sigmoid would make ties
-        results = [self._result(index, scores[index]) | ({"truncated": True} if str(index) in cut else {}) for index in best]
+        results = [
+            self._result(index, scores[index]) | ({"truncated": True} if str(index) in cut else {}) for index in best
+        ]
         if self.is_tei:
             return Reply(200, dumps(results))
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), answer.parameters.get("prompt_tokens", 0))

@@ -1,10 +1,10 @@
 """Search in two steps: embeddings find the candidates, and a reranker puts them in order.
 
-    pip install openai cohere
-    v2serve pack embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
-    v2serve pack rerank --handler rerank --model cross-encoder/ms-marco-MiniLM-L6-v2
-    v2serve start &
-    python examples/search/search.py "How many people live in Oslo?"
+pip install openai cohere
+v2serve pack embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
+v2serve pack rerank --handler rerank --model cross-encoder/ms-marco-MiniLM-L6-v2
+v2serve start &
+python examples/search/search.py "How many people live in Oslo?"
 """
 
 import argparse

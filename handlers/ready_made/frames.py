@@ -85,7 +85,9 @@ def read_columns(request: Request, *names: str) -> dict[str, list[str]]:
     counts = {len(texts) for texts in columns.values()}
     if len(counts - {1}) > 1 or counts == {0, 1}:
         got = " and ".join(str(len(texts)) for texts in columns.values())
-        raise InvalidRequest(f"inputs {names[0]!r} and {names[1]!r}: expected as many of each, or one for several, got {got}")
+        raise InvalidRequest(
+            f"inputs {names[0]!r} and {names[1]!r}: expected as many of each, or one for several, got {got}"
+        )
     rows = max(counts)
     return {name: texts * rows if len(texts) == 1 else texts for name, texts in columns.items()}
 

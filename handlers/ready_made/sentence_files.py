@@ -61,7 +61,9 @@ class Saved:
         }
         given = {**(processing.get("text") or {}), **(processing.get("common") or {}), **sizes}
         self.processing = {key: value for key, value in given.items() if value not in _USUAL_PROCESSING.get(key, ())}
-        self._refuse_others(self.processing, {"max_length", "add_special_tokens", "logits_to_keep"}, "processing_kwargs.")
+        self._refuse_others(
+            self.processing, {"max_length", "add_special_tokens", "logits_to_keep"}, "processing_kwargs."
+        )
 
     def arguments(self, name: str) -> dict[str, Any]:
         return {key: value for key, value in self.settings.get(name, {}).items() if key not in _OF_THE_HUB}

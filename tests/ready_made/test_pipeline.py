@@ -178,7 +178,9 @@ def test_a_model_without_weights_for_the_task_is_refused(tmp_path):
 
 
 def test_pairs(tmp_path):
-    folder = tiny_text_model(tmp_path, "BertForSequenceClassification", letter_tokenizer(model_max_length=48), **labels("a", "b", "c"))
+    folder = tiny_text_model(
+        tmp_path, "BertForSequenceClassification", letter_tokenizer(model_max_length=48), **labels("a", "b", "c")
+    )
     harness, library = Harness(PipelineHandler, folder), transformers.pipeline("text-classification", folder)
     asked = [
         {"text": TEXTS[:2]},
@@ -190,11 +192,15 @@ def test_pairs(tmp_path):
     def check(inputs, parameters, reply):
         rows = list(zip(*np.broadcast_arrays(*(np.array(own, object) for own in inputs.values())), strict=True))
         given = [dict(zip(("text", "text_pair"), row, strict=False)) for row in rows]
-        same_table(reply.outputs, [library(own, top_k=3, truncation=True) for own in given], label="label", score="score")
+        same_table(
+            reply.outputs, [library(own, top_k=3, truncation=True) for own in given], label="label", score="score"
+        )
         assert cut_rows(reply) == [index for index, row in enumerate(rows) if LONG in row]
 
     assert len(alone_and_together(harness, [(own, {"top_k": 3}) for own in asked], check)) < len(asked)
-    assert "text 1, with its pair, is longer than the model's 48" in refusal(harness, asked[0], asked[2], truncate=False)
+    assert "text 1, with its pair, is longer than the model's 48" in refusal(
+        harness, asked[0], asked[2], truncate=False
+    )
     assert "got 2 and 3" in refusal(harness, asked[0], asked[1] | asked[0])
 
 
@@ -211,7 +217,9 @@ def test_other_tasks_that_cut_say_so_from_the_first_token_lost(tmp_path, head, p
 
 
 def test_entities_of_long_texts_are_those_of_the_pipeline_with_a_stride(tmp_path):
-    folder = tiny_text_model(tmp_path, "BertForTokenClassification", letter_tokenizer(model_max_length=48), **labels("O", "B-X", "I-X"))
+    folder = tiny_text_model(
+        tmp_path, "BertForTokenClassification", letter_tokenizer(model_max_length=48), **labels("O", "B-X", "I-X")
+    )
     harness, library = Harness(PipelineHandler, folder), transformers.pipeline("token-classification", folder)
     ways = [{"aggregation_strategy": own} for own in ("simple", "first", "average", "max")]
     ways += [{}, {"stride": 0}, {"stride": 30, "ignore_labels": []}]
@@ -238,7 +246,14 @@ def answers_by_transformers(model, tokenizer, question, context, top_k=1, handle
             output = model(torch.tensor([window.ids]), token_type_ids=torch.tensor([window.type_ids]))
         barred = [[place > 0 and part != 1 for place, part in enumerate(window.sequence_ids)]]
         *spans, of_none = select_starts_ends(
-            output.start_logits, output.end_logits, barred, None, of_none, top_k * 2 + 10, True, given.get("max_answer_len", 15)
+            output.start_logits,
+            output.end_logits,
+            barred,
+            None,
+            of_none,
+            top_k * 2 + 10,
+            True,
+            given.get("max_answer_len", 15),
         )
         for first, last, score in zip(*spans, strict=True):
             start, end = (window.word_to_chars(window.word_ids[own], 1)[side] for side, own in enumerate((first, last)))
@@ -287,7 +302,10 @@ def test_the_answers_that_transformers_4s_pipeline_gave():
         ("Whom did we meet?", f"{RAINY} {'It was cold. ' * 80}", {"top_k": 3}, ("Maria Keller", 0.991038, 2413)),
     ]
     replies = harness.infer_batch(
-        [{"inputs": {"question": [question], "context": [context]}, "parameters": own} for question, context, own, _ in cases]
+        [
+            {"inputs": {"question": [question], "context": [context]}, "parameters": own}
+            for question, context, own, _ in cases
+        ]
     )
     for (*_, expected), reply in zip(cases, replies, strict=True):
         assert [reply.outputs[name][0, 0] for name in ("answer", "score", "start")] == pytest.approx(expected, abs=1e-4)

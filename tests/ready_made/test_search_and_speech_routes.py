@@ -167,7 +167,11 @@ def test_transcriptions_share_steps_and_a_damaged_file_fails_alone(server, clien
             partial(transcribe, flac[: len(flac) // 2]),
         ],
     )
-    assert (mp3.text.replace(",", ""), ogg.replace(",", ""), "it is damaged" in damaged) == (SENTENCE, f"{SENTENCE}\n", True)
+    assert (mp3.text.replace(",", ""), ogg.replace(",", ""), "it is damaged" in damaged) == (
+        SENTENCE,
+        f"{SENTENCE}\n",
+        True,
+    )
     library = transformers.pipeline("automatic-speech-recognition", from_the_hub(WHISPER))
     expected = library(long, return_timestamps=True, generate_kwargs={"language": "en", "num_beams": 1})
     assert timed.text == expected["text"].strip() and "Thank you very much" in timed.text

@@ -24,7 +24,13 @@ from v2serve.handlers.testing import Harness
 
 TEXTS = ["A Cat.", "", "  the Quick fox ", "été 猫 [SEP] x", "Long Words " * 30, "no"]
 PROMPTS = {"query": "Query: ", "passage": "the text is"}
-PROMPTINGS = [{}, {"prompt_name": "query"}, {"prompt": "Own, "}, {"prompt": ""}, {"prompt": "a", "prompt_name": "query"}]
+PROMPTINGS = [
+    {},
+    {"prompt_name": "query"},
+    {"prompt": "Own, "},
+    {"prompt": ""},
+    {"prompt": "a", "prompt_name": "query"},
+]
 CHAT = "{% for own in messages %}{{ own.role[0] }}: {{ own.content }} [SEP] {% endfor %}{{ ending }} yes?"
 PARTS = CHAT.replace("own.content", "own.content[0].text")
 SETTINGS, GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -142,7 +148,9 @@ def test_no_special_tokens(tmp_path):
 
 def test_the_models_own_pooler(tmp_path):
     way = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
-    same_vectors(save(tmp_path, first={"modality_config": way, "module_output_name": "sentence_embedding"}), packs=False)
+    same_vectors(
+        save(tmp_path, first={"modality_config": way, "module_output_name": "sentence_embedding"}), packs=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -241,7 +249,9 @@ def same_scores(folder, promptings=({}, {"prompt": "Own, "}), packs=False):
 
     def check(inputs, parameters, reply):
         pairs = list(zip(*np.broadcast_arrays(*(np.array(own, object) for own in inputs.values())), strict=True))
-        np.testing.assert_allclose(reply.outputs["score"], library.predict(pairs, batch_size=1, **parameters), atol=2e-4)
+        np.testing.assert_allclose(
+            reply.outputs["score"], library.predict(pairs, batch_size=1, **parameters), atol=2e-4
+        )
         assert cut_rows(reply) == [row for row, pair in enumerate(pairs) if TEXTS[4] in pair]
 
     for unpad in (True, False)[: 1 + packs]:

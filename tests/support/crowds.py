@@ -16,7 +16,9 @@ def alone_and_together(harness, asked, check):
 
 def refusal(harness, good, inputs, **parameters):
     """The message for a request that fails between two good ones."""
-    before, error, after = harness.infer_batch([{"inputs": good}, {"inputs": inputs, "parameters": parameters}, {"inputs": good}])
+    before, error, after = harness.infer_batch(
+        [{"inputs": good}, {"inputs": inputs, "parameters": parameters}, {"inputs": good}]
+    )
     assert [isinstance(own, V2Error) for own in (before, error, after)] == [False, True, False], (before, error)
     assert error.kind.http in (400, 413), error
     return error.message

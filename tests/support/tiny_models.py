@@ -20,7 +20,9 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 @cache
 def from_the_hub(model):
     """Its folder in the cache, without the weights for other frameworks."""
-    names = [name for name in huggingface_hub.list_repo_files(model) if name.endswith((".json", ".txt", ".safetensors"))]
+    names = [
+        name for name in huggingface_hub.list_repo_files(model) if name.endswith((".json", ".txt", ".safetensors"))
+    ]
     files = {name: huggingface_hub.hf_hub_download(model, name) for name in names}
     return str(Path(files["config.json"]).parent)
 
