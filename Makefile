@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-rerank bench-decode gpu-check gpu-kit soak
+.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -60,7 +60,7 @@ $(VENV)/.serving: pyproject.toml setup.py constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.serving
-	$(PIP_INSTALL) --editable '.[image,speech,dev]'
+	$(PIP_INSTALL) --editable '.[image,speech,otel,plot,dev]'
 	touch $@
 
 proto: install
@@ -72,6 +72,8 @@ bench: install
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.predictions)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.generation)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.rerank)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.costs)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.ready)
 
 bench-generation: install
 	$(BIN)/python -m benchmarks.generation $(ARGS)
@@ -79,8 +81,14 @@ bench-generation: install
 bench-predictions: install
 	$(BIN)/python -m benchmarks.predictions $(ARGS)
 
+bench-costs: install
+	$(BIN)/python -m benchmarks.costs $(ARGS)
+
 bench-path: install
 	$(BIN)/python -m benchmarks.path $(ARGS)
+
+bench-ready: install
+	$(BIN)/python -m benchmarks.ready $(ARGS)
 
 bench-rerank: install
 	$(BIN)/python -m benchmarks.rerank $(ARGS)

@@ -9,6 +9,7 @@ FROM python:3.11.13-slim-bookworm AS base
 FROM base AS cpu
 ENV TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 
+# PyPI's torch 2.13 has CUDA 13.0, which needs driver 580 or later. cli/inference_service.py says so too.
 FROM base AS cuda
 ENV TORCH_SOURCE="" NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
@@ -17,7 +18,7 @@ COPY constraints.txt /src/
 RUN python -m venv /opt/venv
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps --constraint /src/constraints.txt $TORCH_SOURCE torch
 COPY . /src
-RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[image]'
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[image,speech]'
 # TorchServe's Java half, and what only building against torch needs.
 RUN cd /opt/venv/lib/python3.*/site-packages && rm -rf ts/frontend torch/include torch/test
 

@@ -24,7 +24,7 @@ from v2serve.server.worker.messages import (
 )
 
 from .engine import ModelPlan, Payload, deadline_passed, queue_full, worker_lost
-from .fair_queue import Caller, FairQueue, Ticket
+from .fair_queue import Caller, FairQueue, LevelledQueue, Ticket
 
 logger = logging.getLogger("v2serve")
 
@@ -54,7 +54,7 @@ class Taker:
 
 class Dispatcher:
     def __init__(self, name: str, plan: ModelPlan, observe_wait: Callable[[float], None]) -> None:
-        self.queue = FairQueue()
+        self.queue = LevelledQueue() if plan.priority_levels else FairQueue()
         self.takers: set[Taker] = set()
         self.asking: dict[Taker, Credit] = {}
         self.suspects: dict[int, deque[Ticket]] = {}
@@ -63,6 +63,7 @@ class Dispatcher:
         """Workers that are given nothing more."""
         self.retries = True
         self.last_delivery = 0
+        self._last_run_seconds = 0.0
         self._name = name
         self._plan = plan
         self._observe_wait = observe_wait
@@ -75,6 +76,12 @@ class Dispatcher:
     @property
     def held(self) -> int:
         return sum([len(taker.held) for taker in self.takers])
+
+    @property
+    def wants_full_windows(self) -> bool:
+        """A delay asks for them. On a CPU, one that is shorter than a window's run is not worth an idle worker."""
+        delay = self._plan.front_delay_ms / 1000
+        return bool(delay and (self._plan.gpus or delay > self._last_run_seconds))
 
     def enrol(self, taker: Taker) -> None:
         self.takers.add(taker)
@@ -116,12 +123,20 @@ class Dispatcher:
             self._end_trial(ticket.taker, ticket)
             ticket.taker.send([Cancel(ticket.id)])
 
+    def expire(self, ticket: Ticket) -> None:
+        """As in Triton, a request's own `timeout` bounds only its wait."""
+        if ticket.taker is None and not ticket.losses:
+            self.queue.remove(ticket)
+            _fail(ticket, V2Error(Kind.DEADLINE, "the request's timeout expired while it waited in the queue"))
+
     def hear(self, taker: Taker, message: Message) -> None:
         if taker not in self.takers:
             return
         if type(message) is Done:
             if ticket := taker.held.pop(message.id, None):
                 ticket.taker = None
+                if not taker.held:
+                    self._last_run_seconds = time.monotonic() - taker.busy_since
                 if ticket.losses:
                     self._end_trial(taker, ticket, has_passed=True)
                 if not ticket.caller.done():
@@ -139,6 +154,7 @@ class Dispatcher:
                 taker.lent.pop(slot, None)
         elif type(message) is Digests and (ticket := taker.held.get(message.id)) and ticket.losses:
             ticket.digests = (message.exact, message.without_id)
+            ticket.payload.tag.id = message.request_id or ticket.payload.tag.id
 
     def lose(self, taker: Taker, hung: bool = False) -> None:
         """Its process is ending. What it has not asked for is still in the queue."""
@@ -267,7 +283,7 @@ class Dispatcher:
 
     def _fair_share(self, taker: Taker) -> int:
         """A taker that took every open request would leave its fellows, and then the front, idle in turn."""
-        if len(self.queue) == 1 or self._plan.front_delay_ms:  # there is no choice, or the model asks for full windows
+        if len(self.queue) == 1 or self.wants_full_windows:
             return len(self.queue)
         return max(1, -(-(len(self.queue) + self.held) // len(self.takers)) - len(taker.held))
 
@@ -285,6 +301,7 @@ class Dispatcher:
             if payload.deadline is not None and payload.deadline <= now:
                 _fail(ticket, deadline_passed())
             elif not ticket.caller.done():
+                payload.left_queue_at = now
                 payload.waited = waited = now - ticket.queued_at
                 self._observe_wait(waited)
                 taken.append(ticket)
@@ -316,6 +333,7 @@ class Dispatcher:
                     payload.arrived_at,
                     payload.tag.id,
                     payload.tag.is_given,
+                    payload.is_traced,
                     body,
                 )
             )
