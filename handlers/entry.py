@@ -135,7 +135,7 @@ def _reseed() -> None:
 
 
 def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tuple[KServeV2Envelope, Handler | None]:
-    if not strict:
+    if not strict and "origins" not in info.serving:  # it has those if it was never packed
         note_as_stored(model_dir)
     context.model_name = info.serving.get("name", context.model_name)
     if getattr(context, "metrics", None):

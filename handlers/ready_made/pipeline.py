@@ -79,15 +79,14 @@ class PipelineHandler(Handler):
             parts = {"tokenizer": tokenizer}
             self.inputs = {"text": Spec("BYTES", [-1], encoding="utf-8")}
             self.example = {"text": [f"What a lovely {tokenizer.mask_token if self.name == 'fill-mask' else 'day'}."]}
-        has_pipeline = self.name != "question-answering"  # transformers 5 has dropped it
-        self.pipeline: Any = (
-            transformers.pipeline(self.name, model=model, device=self.device, **parts) if has_pipeline else None
-        )
+        self.pipeline: Any = None
+        if has_pipeline := self.name != "question-answering":  # transformers 5 has dropped it
+            self.pipeline = transformers.pipeline(self.name, model=model, device=self.device, **parts)
         # Generation pads on the left. An encoder-decoder classifier reads its end token, which the probe lacks.
         is_probed = not (task.takes_images or config.is_encoder_decoder or self.name == "text-generation")
         self._can_pad = not is_probed or ignores_padding(model, self.tokenizer.pad_token_id or 0)
         if self.name == "zero-shot-classification":
-            if self.pipeline.entailment_id == -1:
+            if getattr(self.pipeline, "entailment_id", -1) == -1:
                 raise ValueError("zero-shot classification needs a model trained for entailment, like one on MNLI")
             self.example_parameters = {"candidate_labels": ["weather", "sport"]}
             self._pair = Frame(self.tokenizer, 2)

@@ -66,7 +66,8 @@ def refuse_own_code(file: Path, unless_adopted: bool) -> None:
                     f"the model has code of its own ({reference}, in the auto_map of {file.name}), which a "
                     "ready-made handler does not run: write a handler that loads it with trust_remote_code=True"
                 )
-                return refuse_unless_stored(file, ValueError(problem))
+                refuse_unless_stored(file, ValueError(problem))
+                return
 
 
 def read_config(folder: Path, **changes: Any) -> Any:

@@ -8,12 +8,13 @@ import torch
 import transformers
 
 from benchmarks import made_up, workloads
-from support.tiny_models import tiny_decoder
+from support.tiny_models import tiny_decoder, tiny_text_model
 from v2serve.handlers.ready_made.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.generation import GenerationHandler
 from v2serve.handlers.ready_made.image import ImageHandler
 from v2serve.handlers.ready_made.module import ModuleHandler
 from v2serve.handlers.ready_made.pipeline import PipelineHandler
+from v2serve.handlers.ready_made.rerank import RerankHandler
 from v2serve.handlers.testing import Harness
 
 TEXTS = workloads.texts(24)
@@ -52,6 +53,21 @@ def test_embedding(gpu, tmp_path, caplog, precision, tolerance, unpad):
         )
     assert "without CUDA graphs" not in caplog.text
     assert ("without flash" in caplog.text) == (unpad and precision != "fp32" and harness.handler.device.type == "cpu")
+
+
+@pytest.mark.parametrize("unpad", [True, False])
+def test_reranking(gpu, tmp_path, caplog, unpad):
+    folder = tiny_text_model(tmp_path, "BertForSequenceClassification", num_labels=1)
+    settings = {
+        "precision": "fp32",
+        "batching": {"buckets": [4], "cuda_graphs": True} if unpad else {},
+        "handler": {"unpad": unpad},
+    }
+    plain, harness = Harness(RerankHandler, folder), Harness(RerankHandler, folder, settings, gpu)
+    for query in ("Where?", "A cat", "Why?"):  # a graph is recorded, checked and replayed
+        inputs = {"query": [query], "document": TEXTS}
+        np.testing.assert_allclose(harness.infer(inputs)["score"], plain.infer(inputs)["score"], atol=1e-3)
+    assert harness.handler.unpadded == unpad and "running without" not in caplog.text
 
 
 def test_images_cross_as_uint8(gpu, tmp_path, monkeypatch):

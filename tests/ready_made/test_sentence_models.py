@@ -235,6 +235,10 @@ def test_an_archive_from_before_the_refusals_still_loads(tmp_path, caplog):
     at_pack.is_on_trial = True
     with pytest.raises(ValueError, match="code of its own"):
         at_pack(None, make_context(folder, gpu_id=None))
+    write_entry(folder, ArchiveInfo("embedding", serving={"origins": {}}))  # as `serve` opens a folder
+    with pytest.raises(ValueError, match="code of its own"):
+        served(None, make_context(folder, gpu_id=None))
+    write_entry(folder, ArchiveInfo("embedding"))
     served(None, make_context(folder, gpu_id=None))
     assert "`pack` would refuse it, as the model has code of its own" in caplog.text
 

@@ -65,6 +65,11 @@ def test_recordings_long_and_short_equal_the_pipeline(folder, harness):
     assert len(said) == 5
 
 
+def test_on_a_gpu(gpu, folder, harness):
+    on_gpu = Harness(SpeechHandler, folder, {"precision": "fp32"}, gpu)
+    assert on_gpu.infer(GOOD)["text"] == harness.infer(GOOD)["text"]
+
+
 def test_a_short_recording_does_not_wait_for_a_long_one(harness):
     long = harness.stream({"audio": [as_file(tone(95))]})
     next(long)

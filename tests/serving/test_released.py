@@ -56,8 +56,9 @@ EMBEDDINGS = [
     b"[]",
     b'{"model": "embedding", ',
 ]
-ADDED = {"truncated", "truncated_rows", "text_pair"}
+ADDED = {"truncated", "truncated_rows", "text_pair", "logprobs", "tokens"}
 REWORDED = {
+    'object with "model"': 'object with "model" and "input"',
     "PNG, JPEG, WebP, GIF, BMP or TIFF": "PNG, JPEG or WebP",
     ", and 'truncate' is false": "",
     ". LangChain's OpenAIEmbeddings sends them unless it is given check_embedding_ctx_length=False": "",

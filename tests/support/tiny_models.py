@@ -4,14 +4,14 @@ import io
 import itertools
 import string
 from functools import cache
-from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import tokenizers
 import torch
 import transformers
 from PIL import Image
+
+from v2serve.archives.hub import download
 
 RESNET = "microsoft/resnet-50"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -19,12 +19,8 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 @cache
 def from_the_hub(model):
-    """Its folder in the cache, without the weights for other frameworks."""
-    names = [
-        name for name in huggingface_hub.list_repo_files(model) if name.endswith((".json", ".txt", ".safetensors"))
-    ]
-    files = {name: huggingface_hub.hf_hub_download(model, name) for name in names}
-    return str(Path(files["config.json"]).parent)
+    """Its folder in the cache."""
+    return str(download(model)[0])
 
 
 @cache
