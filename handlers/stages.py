@@ -26,6 +26,7 @@ from v2serve.envelopes.stats import current_stats
 from .chunks import Chunks, Kept, Streamed
 from .hooks import DeviceHooks
 from .precision import Precision
+from .truncation import noted_cuts
 
 if TYPE_CHECKING:
     from .handler import Handler
@@ -136,6 +137,8 @@ class Stages:
     def _finished(self, request: Request, outputs: dict[str, Any]) -> Response:
         response = as_response(in_this_process(self._handler.finish, request, outputs), self._sole_output)
         parameters = response.parameters
+        if cuts := noted_cuts(request):
+            parameters = {**(parameters or {}), **cuts}
         if self._names_unused and (unused := self.signature.unused_parameters(request)):
             parameters = {**(parameters or {}), "ignored_parameters": ",".join(unused)}
         return Response(self.signature.check_outputs(pad_ragged(response.outputs), request), parameters)

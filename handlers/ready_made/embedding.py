@@ -11,7 +11,6 @@ from v2serve.handlers import Batch, Param, Request, Response, Spec
 
 from .pretrained import require
 from .sentence_handler import SentenceHandler
-from .truncation import noted_cuts
 
 require("transformers", "transformers")
 
@@ -45,7 +44,7 @@ class EmbeddingHandler(SentenceHandler):
                 request.parameters.get(n) is None for n in ("normalize", "dimensions")
             )
             vectors = vectors / _lengths(whole if as_saved else vectors)
-        parameters = {"prompt_tokens": sum(outputs["tokens"].tolist()), **noted_cuts(request)}
+        parameters = {"prompt_tokens": sum(outputs["tokens"].tolist())}
         return Response({"embedding": torch.from_numpy(vectors)}, parameters)
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Request, Spec
 from v2serve.handlers.handler import overrides, precision_of
+from v2serve.handlers.truncation import TRUNCATE
 
 from .halving import weights_dtype
 from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels, has_more_frames, note_frames
 from .pixels import Pixels
 from .pretrained import load_model, read_options, require
-from .truncation import TRUNCATE, with_cuts
 
 transformers = require("transformers", "image")
 
@@ -69,10 +69,10 @@ class ImageHandler(Handler):
         independent = self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
         return {"score": logits.sigmoid() if independent else logits.softmax(-1)}
 
-    def finish(self, request: Request, outputs: dict[str, Any]) -> Any:
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
         scores, indices = outputs["score"].topk(min(request.params["top_k"], outputs["score"].shape[1]))
         labels = self.model.config.id2label
-        return with_cuts(request, {"label": [[labels[i] for i in row] for row in indices.tolist()], "score": scores})
+        return {"label": [[labels[i] for i in row] for row in indices.tolist()], "score": scores}
 
     def _images(self, name: str, rows: Any) -> Iterator[Any]:
         """One at a time, as each may be far larger than what the processor makes of it."""

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from v2serve.handlers import InvalidRequest, Request
+from v2serve.handlers.truncation import note_cuts
 
 from .pretrained import require
-from .truncation import note_cuts
 
 Image = require("PIL.Image", "image")
 ImageOps = require("PIL.ImageOps", "image")

@@ -10,6 +10,7 @@ from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 from v2serve.handlers.handler import overrides
 from v2serve.handlers.strictness import refuse_unless_stored
+from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
 from .classes import Classes
 from .entities import Entities
@@ -29,7 +30,6 @@ from .pretrained import (
 )
 from .questions import Questions
 from .tokens import check_repeats, shorten, tokenize
-from .truncation import TRUNCATE, note_cuts, with_cuts
 
 transformers = require("transformers", "transformers")
 
@@ -155,13 +155,11 @@ class PipelineHandler(Handler):
             ]
         return {"results": results}
 
-    def finish(self, request: Request, outputs: dict[str, Any]) -> Any:
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
         results = self._own_rows.results(request, outputs) if self._own_rows else outputs["results"]
         if self.task.name_results:
-            named = self.task.name_results(results, request.params)
-        else:
-            named = {"json": [json.dumps(row, ensure_ascii=False, default=lambda own: own.tolist()) for row in results]}
-        return with_cuts(request, named)
+            return self.task.name_results(results, request.params)
+        return {"json": [json.dumps(row, ensure_ascii=False, default=lambda own: own.tolist()) for row in results]}
 
     def _room_for_labels(self, params: Mapping[str, Any]) -> int:
         """The tokens that the longest hypothesis adds to a text."""

@@ -11,7 +11,6 @@ from .frames import read_columns
 from .pretrained import require
 from .sentence_handler import SentenceHandler
 from .sentence_layers import activation
-from .truncation import noted_cuts
 
 require("transformers", "transformers")
 
@@ -48,5 +47,5 @@ class RerankHandler(SentenceHandler):
     def finish(self, request: Request, outputs: dict[str, Any]) -> Response:
         logits: torch.Tensor = outputs["logits"]
         scores = logits if request.params["raw_scores"] else self._activation(logits)
-        parameters = {"prompt_tokens": sum(outputs["tokens"].tolist()), **noted_cuts(request)}
+        parameters = {"prompt_tokens": sum(outputs["tokens"].tolist())}
         return Response({"score": scores.squeeze(1)}, parameters)

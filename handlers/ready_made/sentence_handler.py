@@ -8,13 +8,13 @@ import torch
 from v2serve.batching.plan import round_width
 from v2serve.handlers import Batch, Handler, Request
 from v2serve.handlers.handler import overrides, precision_of
+from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
 from .halving import weights_dtype
 from .packed_encoder import TokenRows, packed_attention
 from .prepack import keep_few_kernels, prepack
 from .pretrained import by_length, ignores_padding, read_options
 from .sentence_model import SentenceModel
-from .truncation import TRUNCATE, note_cuts
 
 # A forward on a CPU has enough tokens for efficient matrix products, and more only if they fit in the cache.
 _MIN_CPU_TOKENS = 512

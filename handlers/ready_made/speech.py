@@ -8,14 +8,14 @@ import numpy as np
 
 from v2serve.envelopes.datatypes import Array, objects
 from v2serve.envelopes.errors import show
-from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Response, Spec
+from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 from v2serve.handlers.handler import precision_of
+from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
 from .halving import weights_dtype
 from .pretrained import load_model, load_tokenizer, read_config, read_options, require
 from .sounds import Listener, quiet_wav
 from .tokens import tokenize
-from .truncation import TRUNCATE, note_cuts, noted_cuts
 from .whisper import Recording, Whisper
 
 transformers = require("transformers", "speech")
@@ -93,7 +93,7 @@ class SpeechHandler(Handler):
         for row in rows:
             self._recordings.pop(row, None)
 
-    def finish(self, request: Request, outputs: dict[str, Any]) -> Response:
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
         cut = [index for index in outputs["cut"] if index >= 0]
         note_cuts(
             request,
@@ -113,9 +113,7 @@ class SpeechHandler(Handler):
             "segment": Ragged([objects([text for text, _ in row]) for row in said]),
             "segment_times": Ragged([np.array([times for _, times in row], np.float32).reshape(-1, 2) for row in said]),
         }
-        return Response(
-            {name: named[name] if name in named else outputs[name] for name in self.outputs}, noted_cuts(request)
-        )
+        return {name: named[name] if name in named else outputs[name] for name in self.outputs}
 
     def _features(self, sound: Array) -> Any:
         whole = {"truncation": False, "padding": "longest"} if len(sound) > self.extractor.n_samples else {}

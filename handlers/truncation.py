@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from v2serve.handlers import InvalidRequest, Param, Request, Response
+from v2serve.envelopes import InvalidRequest, Param, Request
 
 TRUNCATE = Param(True, per_row=True)
-# Among the request's params, which reach `finish` from any process and through a subclass's `forward`.
+# Among the request's params, which outlast whatever hooks a subclass has of its own.
 _NOTE = "truncated rows"
 
 
@@ -18,11 +18,6 @@ def note_cuts(request: Request, rows: Sequence[int], problem: Callable[[int], st
 
 
 def noted_cuts(request: Request) -> dict[str, Any]:
-    """For `finish`: the reply's parameters."""
+    """For the reply's parameters."""
     rows = request.params.get(_NOTE)
     return {"truncated": True, "truncated_rows": ",".join(map(str, rows))} if rows else {}
-
-
-def with_cuts(request: Request, outputs: dict[str, Any]) -> Any:
-    """Likewise for a `finish` that has no other parameters: a subclass expects a dict from it, and mostly gets one."""
-    return Response(outputs, parameters) if (parameters := noted_cuts(request)) else outputs
