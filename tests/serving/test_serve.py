@@ -148,8 +148,8 @@ def test_each_kind_is_guessed_and_answers_the_request_that_is_printed(tmp_path):
         bert("tokens", "ForTokenClassification"): ["pipeline", "entity"],
         bert("answers", "ForQuestionAnswering"): ["pipeline", "answer"],
         bert("masks", "ForMaskedLM"): ["pipeline", "token"],
-        tmp_path / "vit": ["pipeline", "result"],
-        tiny_decoder(tmp_path / "llama"): ["generation", "generated_text"],
+        tmp_path / "vit": ["pipeline", "json"],
+        tiny_decoder(tmp_path / "llama"): ["generation", "text"],
         download("openai/whisper-tiny")[0]: ["speech", "text"],
     }
     command = [sys.executable, "-m", "support.shown_requests", tmp_path, *models]
