@@ -9,6 +9,8 @@ from typing import Any
 from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 from v2serve.handlers.handler import overrides
+from v2serve.handlers.strictness import refuse_unless_stored
+from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
 from .classes import Classes
 from .entities import Entities
@@ -28,7 +30,6 @@ from .pretrained import (
 )
 from .questions import Questions
 from .tokens import check_repeats, shorten, tokenize
-from .truncation import TRUNCATE, note_cuts, with_cuts
 
 transformers = require("transformers", "transformers")
 
@@ -53,7 +54,8 @@ class PipelineHandler(Handler):
         if self.name not in TASKS:
             raise ValueError(f"handler.task: expected one of {list(TASKS)}, got {self.name!r}")
         if self.name in getattr(config, "custom_pipelines", ()):
-            raise ValueError(f"the model has code of its own for {self.name}, which a ready-made handler does not run")
+            problem = f"the model has code of its own for {self.name}, which a ready-made handler does not run"
+            refuse_unless_stored(self.model_dir, ValueError(problem))
         self.task = task = TASKS[self.name]
         model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",), dtype=weights_dtype(self))
         if task.takes_images:
@@ -77,15 +79,14 @@ class PipelineHandler(Handler):
             parts = {"tokenizer": tokenizer}
             self.inputs = {"text": Spec("BYTES", [-1], encoding="utf-8")}
             self.example = {"text": [f"What a lovely {tokenizer.mask_token if self.name == 'fill-mask' else 'day'}."]}
-        has_pipeline = self.name != "question-answering"  # transformers 5 has dropped it
-        self.pipeline: Any = (
-            transformers.pipeline(self.name, model=model, device=self.device, **parts) if has_pipeline else None
-        )
+        self.pipeline: Any = None
+        if has_pipeline := self.name != "question-answering":  # transformers 5 has dropped it
+            self.pipeline = transformers.pipeline(self.name, model=model, device=self.device, **parts)
         # Generation pads on the left. An encoder-decoder classifier reads its end token, which the probe lacks.
         is_probed = not (task.takes_images or config.is_encoder_decoder or self.name == "text-generation")
         self._can_pad = not is_probed or ignores_padding(model, self.tokenizer.pad_token_id or 0)
         if self.name == "zero-shot-classification":
-            if self.pipeline.entailment_id == -1:
+            if getattr(self.pipeline, "entailment_id", -1) == -1:
                 raise ValueError("zero-shot classification needs a model trained for entailment, like one on MNLI")
             self.example_parameters = {"candidate_labels": ["weather", "sport"]}
             self._pair = Frame(self.tokenizer, 2)
@@ -154,13 +155,11 @@ class PipelineHandler(Handler):
             ]
         return {"results": results}
 
-    def finish(self, request: Request, outputs: dict[str, Any]) -> Any:
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
         results = self._own_rows.results(request, outputs) if self._own_rows else outputs["results"]
         if self.task.name_results:
-            named = self.task.name_results(results, request.params)
-        else:
-            named = {"json": [json.dumps(row, ensure_ascii=False, default=lambda own: own.tolist()) for row in results]}
-        return with_cuts(request, named)
+            return self.task.name_results(results, request.params)
+        return {"json": [json.dumps(row, ensure_ascii=False, default=lambda own: own.tolist()) for row in results]}
 
     def _room_for_labels(self, params: Mapping[str, Any]) -> int:
         """The tokens that the longest hypothesis adds to a text."""

@@ -10,6 +10,7 @@ import torch
 
 from v2serve.batching.proof import proves_itself, require_same
 from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
+from v2serve.handlers.strictness import refuse_unless_stored
 
 from .tokens import tokenize as tokenize
 from .tokens import try_backend
@@ -61,10 +62,12 @@ def refuse_own_code(file: Path, unless_adopted: bool) -> None:
     for entry in named.values() if isinstance(named, dict) else [named]:
         for reference in filter(None, entry if isinstance(entry, list) else [entry]):
             if not (unless_adopted and reference.rpartition(".")[2] in dir(transformers)):
-                raise ValueError(
+                problem = (
                     f"the model has code of its own ({reference}, in the auto_map of {file.name}), which a "
                     "ready-made handler does not run: write a handler that loads it with trust_remote_code=True"
                 )
+                refuse_unless_stored(file, ValueError(problem))
+                return
 
 
 def read_config(folder: Path, **changes: Any) -> Any:
@@ -143,6 +146,6 @@ def ignores_padding(model: Any, pad: int) -> bool:
         ids = torch.tensor([[5, 6, 7, 8, 9, *[pad] * 6]], device=model.device)
         mask = (torch.arange(11, device=model.device) < 5).long()[None]
         padded, alone = (model(input_ids=ids[:, :n], attention_mask=mask[:, :n])[0] for n in (11, 5))
-        require_same(padded[:, :5] if padded.ndim == 3 else padded, alone, max(1e-3, 8 * torch.finfo(model.dtype).eps))
+        require_same(padded[:, : alone.shape[1]], alone, max(1e-3, 8 * torch.finfo(model.dtype).eps))
 
     return proves_itself("padded batches", check)
