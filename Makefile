@@ -31,6 +31,8 @@ $(STORE)/embed.mar: | $(VENV)/.serving
 	$(PACK) embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
 
 # Two lanes. The servers' tests wait for much of their time, and some time a probe, so the others yield to them.
+# OpenMP's threads must not spin while they share the cores.
+test: export OMP_WAIT_POLICY = PASSIVE
 test: install
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)

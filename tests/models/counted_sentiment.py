@@ -12,4 +12,5 @@ class Counted(Sentiment):
         return {**super().forward(batch), "company": [len(batch.requests)] * batch.rows}
 
     def finish(self, request, outputs):
-        return Response(super().finish(request, outputs), parameters={"company": max(outputs["company"])})
+        answer = super().finish(request, outputs)
+        return Response(getattr(answer, "outputs", answer), parameters={"company": max(outputs["company"])})

@@ -83,6 +83,9 @@ def test_make_run(store):
         embed, iris, sentiment = printed
         assert len(embed["embedding"]) == 384 and sum(iris["probabilities"]) == pytest.approx(1)
         assert sentiment["label"] == ["POSITIVE"]
+        server.http, long = int(re.search(r"REST +http://\S+:(\d+)", server.log)[1]), tensor("text", ["Dull. " * 600])
+        assert server.infer("sentiment", body(long)).json["parameters"] == {"truncated": True}
+        assert "over 512 tokens" in server.infer("sentiment", body(long, truncate=False)).error
 
 
 def test_make_run_torchserve(java, store, tmp_path):
