@@ -10,10 +10,11 @@ from google.protobuf import json_format
 
 from v2serve.common.settings import truth, whole_number
 from v2serve.envelopes.codecs.descriptors import message_class
-from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
+from v2serve.envelopes.errors import InvalidRequest, show
 
 from .model_config import ALWAYS
-from .store import Source, version_order
+from .store import Source
+from .versions import as_now, by_policy
 
 MAX_WORKERS = 128
 _APPLIED = "version_policy, max_batch_size, instance_group and dynamic_batching"
@@ -30,20 +31,17 @@ class LoadConfig:
     """By the names of the model's YAML, and `max_rows` and `workers_each`."""
     is_given: bool = False
 
-    def applied(self, sources: list[Source]) -> list[Source]:
-        """The versions that are to serve."""
-        ordered = sorted(sources, key=lambda own: version_order(own.version))
-        if self.policy is None:
-            return [replace(own, overrides=own.overrides | self.overrides) for own in ordered]
-        ((kind, settings),) = self.policy.items()
-        if kind == "latest":
-            ordered = ordered[-settings["num_versions"] :]
-        elif kind == "specific":
-            ordered = [of_version(ordered, version) for version in settings["versions"]]
-            numbers = [whole_number(own.version) for own in ordered]
-            settings = None if None in numbers else {"versions": numbers}  # Triton's form has only whole numbers
-        policy = None if settings is None else {kind: settings}
-        return [replace(own, overrides=own.overrides | self.overrides, version_policy=policy) for own in ordered]
+    @property
+    def is_scheduling(self) -> bool:
+        return bool(self.overrides.get("priorityLevels") or self.overrides.get("allowTimeoutOverride"))
+
+    def applied(self, found: list[Source], serving: list[Source]) -> list[Source]:
+        """The versions that are to serve, with its settings."""
+        if self.policy:
+            found = by_policy(found, self.policy)
+        elif self.is_given and serving:  # tuning must not undo a rollback
+            found = as_now(found, serving)
+        return [replace(own, overrides=own.overrides | self.overrides) for own in found]
 
 
 def read_load_config(name: str, parameters: Mapping[str, Any], known: dict[str, Any] | None, gpus: int) -> LoadConfig:
@@ -112,13 +110,6 @@ def _policy(given: Any) -> dict[str, Any] | None:
         case {"specific": {"versions": [_, *_] as versions, **rest}, **others} if not (rest or others):
             return {"specific": {"versions": list(dict.fromkeys(map(str, versions)))}}
     raise InvalidRequest(f"config: version_policy: expected {_POLICIES}, got {show(given)}")
-
-
-def of_version(sources: list[Source], version: str) -> Source:
-    by_version = {own.version: own for own in sources}
-    if source := by_version.get(version) or by_version.get(f"{version}.0"):
-        return source
-    raise V2Error(Kind.NOT_FOUND, f"version {show(version)} is to serve, but the store has only {list(by_version)}")
 
 
 def _instances(groups: Any, gpus: int) -> dict[str, Any]:

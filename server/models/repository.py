@@ -6,7 +6,6 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Coroutine, Mapping
-from dataclasses import replace
 from importlib.metadata import version as package_version
 from typing import Any, TypeVar
 
@@ -16,17 +15,17 @@ from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.server.engines.engine import LoadError, ModelPlan
 from v2serve.server.transport.limits import SizeLimits
 
-from .load_config import check_unload, of_version, read_load_config
+from .load_config import check_unload, read_load_config
 from .loader import Loader
 from .metrics import Metrics
 from .model import Instance, Model
 from .model_config import config_of
 from .store import Source, Store, version_order
+from .versions import find_versions
 
 logger = logging.getLogger("v2serve")
 Result = TypeVar("Result")
 
-_SCHEDULING = ("priorityLevels", "allowTimeoutOverride")
 NO_WORKERS = "it was scaled to no workers"
 
 
@@ -51,6 +50,7 @@ class Repository:
         self._last_configs: dict[str, dict[str, Any]] = {}
         self._required: set[str] | None = None
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._choosing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._instances: set[Instance] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -128,39 +128,7 @@ class Repository:
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
         self.allow_control(name)
-        assert self._loader is not None
-        serving = [own for own in self.versions(name) if own.instance]
-        known = (
-            config_of(max(serving, key=lambda own: own is self._defaults[name]))
-            if serving
-            else self._last_configs.get(name)
-        )
-        config = read_load_config(name, parameters, known, self._loader.gpus)
-        if "schedule_policy" not in self.extensions and any(map(config.overrides.get, _SCHEDULING)):
-            raise InvalidRequest("config: priority_levels and allow_timeout_override need the embedded engine")
-        scanned = await self._scan()
-        named = self._named_at_start.get(name, [])
-        sources = [source for source in scanned if source.name == name]
-        if any(source.overrides for source in named) or not sources:  # config.properties says what the name means
-            sources = await asyncio.to_thread(self._store.again, named)
-        sources = sources or [Source(name, s.version, s.path) for s in scanned if s.path.name == f"{name}.mar"]
-        if not sources:
-            raise V2Error(Kind.NOT_FOUND, f"the model store holds no model named {name!r}")
-        if config.is_given:  # it may go back to a version that config.properties does not name
-            sources += [s for s in scanned if s.name == name and s.version not in {own.version for own in sources}]
-        if config.is_given and serving and not config.policy:  # tuning must not undo a rollback
-            sources = [
-                replace(
-                    of_version(sources, own.version),
-                    is_default=own is self.default_of(name),
-                    version_policy=own.source.version_policy,
-                )
-                for own in serving
-            ]
-        cause = "as a client asked" + (
-            f", with the version_policy {json.dumps(config.policy)}" if config.policy else ""
-        )
-        if failures := await self.detached(self._load(name, config.applied(sources), cause)):
+        if failures := await self.detached(self._load_as_asked(name, parameters)):
             raise V2Error(Kind.INTERNAL, f"model {name!r} did not load: {failures[0]}")
 
     async def reload(self, source: Source, cause: str) -> list[str]:
@@ -261,6 +229,21 @@ class Repository:
         known, ordered = self._models.get(name, {}), sorted(sources, key=lambda own: version_order(own.version))
         self._models[name] = versions = {own.version: known.get(own.version) or self._new(own) for own in ordered}
         self._defaults[name] = versions[next((own for own in sources if own.is_default), ordered[-1]).version]
+
+    async def _load_as_asked(self, name: str, parameters: Mapping[str, Any]) -> list[str]:
+        assert self._loader is not None
+        async with self._choosing[name]:  # what it chooses depends on what the last one left serving
+            default = self.default_of(name)
+            serving = sorted((own for own in self.versions(name) if own.instance), key=lambda own: own is not default)
+            known = config_of(serving[0]) if serving else self._last_configs.get(name)
+            config = read_load_config(name, parameters, known, self._loader.gpus)
+            if config.is_scheduling and "schedule_policy" not in self.extensions:
+                raise InvalidRequest("config: priority_levels and allow_timeout_override need the embedded engine")
+            scanned, named = await self._scan(), self._named_at_start.get(name, [])
+            found = await asyncio.to_thread(find_versions, self._store, name, scanned, named, config.is_given)
+            sources = config.applied(found, [own.source for own in serving])
+            policy = f", with the version_policy {json.dumps(config.policy)}" if config.policy else ""
+            return await self._load(name, sources, f"as a client asked{policy}")
 
     async def _load(self, name: str, sources: list[Source], cause: str) -> list[str]:
         """Returns the failures. A reload that fails changes nothing."""
