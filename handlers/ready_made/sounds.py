@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from v2serve.envelopes.datatypes import Array
 from v2serve.handlers import InvalidRequest
 
 from .pretrained import require
+from .sound_files import ENDS_EARLY, MAX_PARTS, Refused, mend, more_mp3, split_ogg, states_its_length
 
 soundfile = require("soundfile", "speech")
 soxr = require("soxr", "speech")
@@ -22,9 +22,6 @@ _RATES = range(1000, 768_001)
 _SAMPLES_A_SECOND = 8 * 48_000
 _BLOCK_SAMPLES = 1 << 18
 _UNKNOWN_LENGTH = 1 << 62
-_MAX_PARTS = 256
-_FIRST_OGG_PAGE = re.compile(rb"OggS\x00\x02")
-_MP3_START = re.compile(rb"ID3[\x02-\x04]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 # libsndfile reads on past these, and only notes them. A WAV from a pipe declares about 2 or 4 GB.
 _OGG_DAMAGE = re.compile(r"reports a hole")
 _SHORT_WAV = re.compile(r"^data : (\d{1,9}) \(should be (\d+)\)", re.MULTILINE)
@@ -50,7 +47,7 @@ class Listener:
             problem = f"it is damaged: {error.error_string}"
             if error.code == 1:  # not a format that it knows
                 problem = f"expected a WAV, FLAC, MP3 or Ogg file, got bytes that start {encoded[:12]!r}"
-        except _Refused as error:
+        except Refused as error:
             problem = str(error)
         else:
             if len(samples) and np.abs(samples).max() < 1e6:
@@ -61,27 +58,23 @@ class Listener:
         raise InvalidRequest(f"{label}: {problem}")
 
     def _blocks(self, encoded: bytes) -> Iterator[Array]:
-        """libsndfile stops after the first of several joined files, and where it guessed that an MP3 would end."""
-        found = _FIRST_OGG_PAGE.finditer(encoded, 1) if encoded.startswith(b"OggS") else ()
-        edges = [0, *(own.start() for own, _ in zip(found, range(_MAX_PARTS), strict=False)), len(encoded)]
-        parts = [encoded[start:end] for start, end in pairwise(edges)]
-        for _ in range(_MAX_PARTS):
-            file = io.BytesIO(part := parts.pop(0))
-            if part.startswith(b"OggS") and not _ends_with_whole_page(part):
-                raise _Refused("it is damaged: its last page is incomplete")
-            with _InOrder(file) as sound:
-                yield from self._read(sound, sound.format != "MP3" or _states_its_length(part))
-                if sound.format == "MP3" and (rest := _more_mp3(part, file.tell())):
+        """libsndfile stops after the first of several joined files."""
+        parts = split_ogg(encoded)
+        for _ in range(MAX_PARTS):
+            is_stated = states_its_length(part := parts.pop(0))
+            with _InOrder(file := io.BytesIO(part := mend(part))) as sound:
+                yield from self._read(sound, sound.format != "MP3" or is_stated)
+                if sound.format == "MP3" and (rest := more_mp3(part, file.tell())):
                     parts.append(rest)
             if not parts:
                 return
-        raise _Refused(f"it is made of more than the limit of {_MAX_PARTS} joined files")
+        raise Refused(f"it is made of more than the limit of {MAX_PARTS} joined files")
 
     def _read(self, sound: Any, is_stated: bool) -> Iterator[Array]:
         if sound.format not in _FORMATS:
-            raise _Refused(f"expected a WAV, FLAC, MP3 or Ogg file, got {sound.format}")
+            raise Refused(f"expected a WAV, FLAC, MP3 or Ogg file, got {sound.format}")
         if sound.samplerate not in _RATES:
-            raise _Refused(f"expected {_RATES[0]} to {_RATES[-1]} samples a second, got {sound.samplerate}")
+            raise Refused(f"expected {_RATES[0]} to {_RATES[-1]} samples a second, got {sound.samplerate}")
         stated = sound.frames if is_stated and sound.frames < _UNKNOWN_LENGTH else 0
         self._check(sound, stated)  # from the header, before a sample is decoded
         resampler = soxr.ResampleStream(sound.samplerate, self._rate, 1) if sound.samplerate != self._rate else None
@@ -96,44 +89,18 @@ class Listener:
         short = _SHORT_WAV.search(sound.extra_info)
         # Encoders differ by a frame or two in what they count.
         if frames < stated - sound.samplerate // 8 or (short and int(short[1]) > int(short[2]) + 64):
-            raise _Refused("it is damaged: it ends before the length that its header gives")
+            raise Refused(ENDS_EARLY)
         if sound.format == "OGG" and _OGG_DAMAGE.search(sound.extra_info):
-            raise _Refused("it is damaged: a page is missing or corrupt")
+            raise Refused("it is damaged: a page is missing or corrupt")
         self._seconds += frames / sound.samplerate
         self._samples += frames * sound.channels
 
     def _check(self, sound: Any, frames: int) -> None:
         if (seconds := self._seconds + frames / sound.samplerate) > self._max_seconds:
             limit = f"{self._max_seconds} seconds (the setting max_seconds)"
-            raise _Refused(f"the request's audio lasts at least {seconds:.1f} seconds, more than the limit of {limit}")
+            raise Refused(f"the request's audio lasts at least {seconds:.1f} seconds, more than the limit of {limit}")
         if self._samples + frames * sound.channels > (most := self._max_seconds * _SAMPLES_A_SECOND):
-            raise _Refused(f"the request holds more than the limit of {most} samples: lower its rate or its channels")
-
-
-class _Refused(Exception):
-    """A file's fault, to which `decode` adds its name."""
-
-
-def _ends_with_whole_page(ogg: bytes) -> bool:
-    """A header of 27 bytes ends with a count of sizes. Those follow it, and then as many bytes as they come to."""
-    page = ogg[ogg.rfind(b"OggS\0") :]
-    return len(page) >= 27 and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
-
-
-def _states_its_length(mp3: bytes) -> bool:
-    start = (
-        10 + sum(byte << shift for byte, shift in zip(mp3[6:10], (21, 14, 7, 0), strict=False))
-        if mp3[:3] == b"ID3"
-        else 0
-    )
-    return any(mark in mp3[start : start + 64] for mark in (b"Xing", b"Info"))
-
-
-def _more_mp3(mp3: bytes, position: int) -> bytes:
-    """What is left, if it is sound and not only tags."""
-    position += 128 * mp3.startswith(b"TAG", position)
-    is_more = position > 0 and len(mp3) - position > 2048 and _MP3_START.match(mp3, position)
-    return mp3[position:] if is_more else b""
+            raise Refused(f"the request holds more than the limit of {most} samples: lower its rate or its channels")
 
 
 def quiet_wav() -> bytes:

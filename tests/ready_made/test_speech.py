@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import sys
 
@@ -113,6 +114,49 @@ def test_each_format_at_any_rate_and_channel_count(kind, subtype):
             Listener(RATE, 10).decode(noise[: len(noise) // 2] + noise[len(noise) // 2 + 50 :], "it")
     if kind in ("MP3", "OGG"):  # as recorders join them
         assert len(Listener(RATE, 10).decode(file * 2, "it")) == 4 * RATE
+
+
+def without_its_length(samples, rate):
+    """An MP3 as an encoder writes it to a pipe. The first frame, which states the length, is gone."""
+    file = as_file(samples, rate, "MP3")
+    return file[file.index(file[:2], file.index(b"LAME")) :]
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (22_050, 2), (44_100, 1), (48_000, 2)])
+def test_an_mp3_that_states_no_length_is_heard_to_its_end(rate, channels):
+    noise = np.random.default_rng(0).normal(0, 0.2, rate // 4)  # so that its first frames are its largest
+    samples = np.concatenate([noise, np.zeros(4 * rate), tone(1, rate=rate)])
+    file = without_its_length(np.stack([samples] * channels, 1), rate)
+    tag = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+    for sent, seconds in [(file, 5.25), (tag + file, 5.25), (file + tag + without_its_length(tone(1), RATE), 6.25)]:
+        heard = Listener(RATE, 10).decode(sent, "it")
+        assert seconds <= len(heard) / RATE < seconds + 0.4
+        assert np.abs(np.fft.rfft(heard[-RATE:])).argmax() == 440
+    with pytest.raises(InvalidRequest, match="more than the limit of 4 seconds"):
+        Listener(RATE, 4).decode(file, "it")
+
+
+def test_files_from_pipes_recorders_and_taggers_equal_clean_ones():
+    wav, large, flac = (as_file(tone(1), kind=kind) for kind in ("WAV", "RF64", "FLAC"))
+    for clean, sent in [
+        (wav, wav[:4] + bytes(4) + wav[8:40] + bytes(4) + wav[44:]),
+        (large, large[:20] + bytes(24) + large[44:]),
+        (flac, flac + b"TAG" + bytes(125)),
+    ]:
+        np.testing.assert_array_equal(Listener(RATE, 2).decode(sent, "it"), Listener(RATE, 2).decode(clean, "it"))
+    with pytest.raises(InvalidRequest, match="it ends before"):
+        Listener(RATE, 2).decode(large[:-999], "it")
+
+
+@pytest.mark.parametrize(("kind", "subtype"), [*KINDS, ("RF64", None)])
+def test_a_damaged_header_is_never_the_servers_error(kind, subtype):
+    file, random = as_file(tone(0.5), RATE, kind, subtype), np.random.default_rng(0)
+    for size in range(60):
+        changed = bytearray(file)
+        changed[size] = random.integers(256)
+        for sent in (file[:size], bytes(changed)):
+            with contextlib.suppress(InvalidRequest):
+                assert 0 < len(Listener(RATE, 10).decode(sent, "it")) <= 10 * RATE
 
 
 @pytest.mark.parametrize(("kind", "subtype"), KINDS)
