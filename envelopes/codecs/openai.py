@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -41,6 +42,14 @@ def read_model_name(body: Buffer) -> str:
         f'expected one "model" field, in plain UTF-8, in a body of over {_MAX_BYTES_PARSED_TO_ROUTE} bytes, '
         f"got {show(sorted(names))}",
     )
+
+
+def parse_to_route(body: Buffer) -> dict[str, Any] | None:
+    """For the front: the fields of a small body in which a scan could take a nested field for one of the body's own."""
+    if len(body) <= _MAX_BYTES_PARSED_TO_ROUTE and bytes(body).count(b"{") > 1:
+        with suppress(V2Error):  # the worker says what is wrong
+            return parse_fields(body, '"model"')
+    return None
 
 
 def find_model_name(body: Buffer) -> str | None:

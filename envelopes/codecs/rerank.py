@@ -16,7 +16,16 @@ from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
 from . import Codec, Served
 from .json_fields import BadField, parse_fields, read_field, utf8
 from .json_writer import dumps
-from .openai import MAX_INPUTS, check_model_name, find_model_name, notes_of, refuse, refuse_unsupported, scan
+from .openai import (
+    MAX_INPUTS,
+    check_model_name,
+    find_model_name,
+    notes_of,
+    parse_to_route,
+    refuse,
+    refuse_unsupported,
+    scan,
+)
 
 Specs = Iterable[Mapping[str, Any]]
 
@@ -32,6 +41,8 @@ _TEI_ERRORS = {400: (422, "validation"), 500: (424, "backend"), 503: (429, "over
 
 def read_route(body: Buffer) -> tuple[str | None, bool]:
     """For the front: the model's name, if there is one, and whether errors take TEI's form."""
+    if (fields := parse_to_route(body)) is not None:  # a document may have a "model" of its own, as a car has
+        return read_field(fields, "model", str), fields.get("texts") is not None
     return find_model_name(body), bool(scan(_TEXTS_FIELD, body))
 
 

@@ -137,6 +137,16 @@ def test_refusals_of_reranking(server, fields, status, words):
     assert answer.status == status and words in answer.error["message"]
 
 
+def test_a_documents_own_fields_do_not_choose_the_model_or_the_form(server):
+    def ask(**fields):
+        sent = {"query": QUERY, "documents": [{"text": DOCUMENTS[0], **fields}]}
+        return server.request("POST", "/v1/rerank", sent).json["results"]
+
+    assert ask(model="embed", texts=["a"]) == ask()
+    refused = server.request("POST", "/v1/rerank", {"query": QUERY, "documents": [{"texts": ["a"]}]})
+    assert refused.status == 400 and "documents[0]" in refused.error["message"]
+
+
 def test_refusals_in_teis_form(server):
     for fields, status, kind in [
         ({"texts": []}, 400, "empty"),
