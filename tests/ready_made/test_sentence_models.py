@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -214,6 +215,8 @@ REFUSALS = {
     "processing_kwargs.padding": setting(SETTINGS, processing_kwargs={"text": {"padding": "max_length"}}),
     "a SparseEncoder": setting(GENERAL, model_type="SparseEncoder"),
     "with the rerank handler": setting(GENERAL, model_type="CrossEncoder"),
+    "lacks 1_Pooling/config.json": lambda folder: shutil.rmtree(folder / "1_Pooling"),
+    "lacks 2_Dense/config.json": lambda folder: shutil.rmtree(folder / "2_Dense"),
     "PEFT adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
 }
 
