@@ -14,7 +14,8 @@ _NEEDS = "with Inference-Header-Content-Length: 0 the body is one tensor's data,
 
 def decode_bare(body: Buffer, described: Mapping[str, Any]) -> Request:
     inputs = described.get("inputs", [])
-    needed = [own for own in inputs if own["name"] not in described.get("optional", ())] or inputs
+    # Where all are optional, as an image's forms are, the first.
+    needed = [own for own in inputs if own["name"] not in described.get("optional", ())] or inputs[:1]
     if len(needed) != 1:
         raise InvalidRequest(f"{_NEEDS} a model that declares one input; this has {[own['name'] for own in needed]}")
     name, datatype, shape = (needed[0][key] for key in ("name", "datatype", "shape"))

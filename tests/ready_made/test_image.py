@@ -111,6 +111,8 @@ def test_a_request_is_taken_as_meant(server):
         tensor("x", values[0].astype(np.float64)),
     ]:
         np.testing.assert_allclose(server.infer("resnet", body(sent))["score"], expected, atol=1e-4)
+    raw = server.request("POST", "/v2/models/resnet/infer", encode(image), {"Inference-Header-Content-Length": "0"})
+    assert raw.status == 200 and raw.body.endswith(expected.astype(np.float32).tobytes())
     wrong = server.infer("resnet", body(tensor("x", values[:, :, :100])))
     assert "expected shape [-1, 3, 224, 224]" in wrong.error
 
