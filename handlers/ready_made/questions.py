@@ -77,7 +77,8 @@ def _chances(window: Window, logits: torch.Tensor, nowhere: int) -> tuple[Any, A
 
 def _best_spans(window: Window, starts: Any, ends: Any, params: Mapping[str, Any]) -> Iterator[tuple[int, int, float]]:
     """In characters, with their scores. Several spans of tokens may be the same words, so more than `top_k` count."""
-    count = len(starts)
+    if not (count := len(starts)):  # a context of white space
+        yield 0, 0, 0.0
     firsts, extra = np.nonzero(np.add.outer(np.arange(count), np.arange(min(params["max_answer_len"], count))) < count)
     scores = starts[firsts] * ends[firsts + extra]
     offsets, words = window.offsets, window.words

@@ -310,6 +310,7 @@ def test_the_answers_that_transformers_4s_pipeline_gave():
     cases = [  # from 4.57.6
         ("Where was Ada born?", ada, {}, ("London", 0.988803, 25)),
         ("What colour?", ada, by_tokens, ("1815", 0.068319, 35)),
+        ("Who?", " ", {}, ("", 0, 0)),
         ("Whom did we meet?", f"{RAINY} {'It was cold. ' * 80}", {"top_k": 3}, ("Maria Keller", 0.991038, 2413)),
     ]
     replies = harness.infer_batch(
