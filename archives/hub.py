@@ -12,6 +12,7 @@ from types import ModuleType
 from .errors import ArchiveError
 from .kinds import WEIGHTS
 
+_SCHEME = "hf://"
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
 _MODEL_SUFFIXES = (*WEIGHTS, ".py", ".onnx", ".gguf", ".mar", ".tar.gz", ".tgz")
 _OTHER_FRAMEWORKS = (
@@ -21,11 +22,13 @@ _OTHER_FRAMEWORKS = (
 
 
 def is_hub_id(model: str) -> bool:
+    model = model.removeprefix(_SCHEME)
     return bool(_HUB_ID.fullmatch(model)) and not model.startswith(".") and not model.endswith(_MODEL_SUFFIXES)
 
 
 def download(model_id: str) -> tuple[Path, list[str]]:
     """The model's folder in the cache, and those of its files that PyTorch needs."""
+    model_id = model_id.removeprefix(_SCHEME)
     try:
         import huggingface_hub
     except ImportError:

@@ -1,6 +1,7 @@
 """Tells from a model's own files which ready-made kind serves it. It imports no library of models."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ _FOR_A_PIPELINE = (
     *("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
 )
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_POINTER = b"version https://git-lfs."
 _OF_A_CROSS_ENCODER = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 
@@ -57,6 +59,13 @@ def guess_kind(folder: Path, file: str | None = None) -> Guess:
     if len(weights) != 1:
         raise _unknown(f"a folder with no config.json of transformers', and {', '.join(weights) or 'no weights'} in it")
     return Guess("module", f"it holds only {weights[0]}")
+
+
+def refuse_pointers(files: Iterable[Path]) -> None:
+    """What `git clone` leaves without Git LFS. A loader would only say that it is damaged."""
+    weights = [file for file in files if file.suffix in WEIGHTS]
+    if weights and all(file.stat().st_size < 1024 and file.read_bytes().startswith(_POINTER) for file in weights):
+        raise ArchiveError(f"{weights[0]} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
 
 
 def _of_transformers(config: dict[str, Any], folder: Path) -> Guess:

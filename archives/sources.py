@@ -78,7 +78,7 @@ class Staging:
 
     def add_model(self, model: str) -> str | None:
         """A file, a folder's contents, or a Hugging Face model. Returns the file's name, if it is one."""
-        path = Path(model).expanduser()
+        path = Path(os.path.expanduser(model))
         if path.is_file():
             self.add(path, path.name)
             return path.name

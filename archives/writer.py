@@ -17,7 +17,7 @@ from v2serve.common.settings import closest
 
 from .entry_module import ENTRY_FILE, write_entry
 from .errors import ArchiveError
-from .kinds import guess_kind
+from .kinds import guess_kind, is_pretrained, refuse_pointers
 from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
 from .reader import MANIFEST, check_name, peek, version_order
 from .sources import Staging
@@ -107,7 +107,12 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
             raise ArchiveError(f"{reserved} is among the files, but pack writes its own: leave it out")
     if (folder / CONFIG_FILE).exists() and not recipe.config:
         settings = read_checked_yaml(folder / CONFIG_FILE)
+    if handler is None or handler in READY_MADE:
+        refuse_pointers(staging.origins.values())
     if handler is None:
+        is_part = serialized_file in ("model.safetensors", "pytorch_model.bin", "config.json") and not own_files
+        if is_part and is_pretrained(home := staging.origins[str(serialized_file)].parent):
+            raise ArchiveError(f"{serialized_file} is only one of the model's files: give its folder, {home}")
         handler, evidence, task = guess_kind(folder, serialized_file)
         if task:
             settings["handler"] = {"task": task, **settings.get("handler", {})}
@@ -154,7 +159,7 @@ def _stage_handler(recipe: Recipe, staging: Staging) -> str | None:
             f"--handler {recipe.handler}: expected FILE.py or one of {', '.join(READY_MADE)}"
             + (f"; did you mean {close}?" if close else "")
         )
-    file = Path(parts[1]).expanduser()
+    file = Path(os.path.expanduser(parts[1]))
     if ":" in file.name:
         raise ArchiveError(f"{file.name}: a handler's file name cannot hold a colon")
     staging.add_code(file)

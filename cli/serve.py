@@ -67,7 +67,7 @@ def _resolve(target: str, given: Recipe) -> tuple[str, Path, Recipe | None]:
     if code := _HANDLER.fullmatch(target):
         if given.handler:
             raise BadParameter(f"{target} is a handler, so --handler cannot name another")
-        if not (path := Path(code[1]).expanduser()).is_file():
+        if not (path := Path(os.path.expanduser(code[1]))).is_file():
             raise ArchiveError(f"{path}: no such file")
         return name_for(path), path, replace(given, handler=target, model=given.model and str(_fetch(given.model)))
     if given.model:
@@ -86,12 +86,12 @@ def _fetch(model: str) -> Path:
     """A hub model stays in the hub's own cache."""
     if not model:
         raise ArchiveError("expected a path or a Hugging Face id, got an empty word")
-    if os.path.exists(path := Path(model).expanduser()):
+    if os.path.exists(path := Path(os.path.expanduser(model))):
         return path
-    if not is_hub_id(model_id := model.removeprefix("hf://")):
+    if not is_hub_id(model):
         raise ArchiveError(f"{model}: no such file or folder, nor is it a Hugging Face id, like ORGANISATION/MODEL")
-    print(f"fetching {model_id} from Hugging Face, unless it is in the cache", file=sys.stderr)
-    return download(model_id)[0]
+    print(f"fetching {model} from Hugging Face, unless it is in the cache", file=sys.stderr)
+    return download(model)[0]
 
 
 def _with_the_flags_of_start(signature: inspect.Signature) -> inspect.Signature:

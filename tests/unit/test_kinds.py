@@ -123,3 +123,26 @@ def test_a_plain_folder_with_a_damaged_config_fails_and_is_not_passed_over(tmp_p
 
 def test_a_folder_of_the_hubs_cache_is_named_after_its_model(tmp_path):
     assert name_for(tmp_path / "models--org--mini.v2/snapshots/0a1b") == "mini.v2"
+
+
+def test_a_part_of_a_model_is_named_with_its_cure(tmp_path):
+    def opened(name, model):
+        return open_in_place(Recipe(name="m", model=str(model)), Staging(tmp_path / name, True))
+
+    folder = saved(tmp_path / "m", "BertModel")
+    (folder / "pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ArchiveError, match="git lfs pull"):
+        opened("a", folder)
+    (folder / "model.safetensors").write_bytes(b"weights")
+    assert opened("b", folder).info.handler == "embedding"
+    with pytest.raises(ArchiveError, match=f"give its folder, {folder}"):
+        opened("c", folder / "model.safetensors")
+
+
+def test_pack_reads_a_models_name_as_serve_does(tmp_path, monkeypatch):
+    folder, asked = saved(tmp_path / "m", "BertModel"), []
+    monkeypatch.setattr("v2serve.archives.hub._fetch", lambda _, own: asked.append(own) or (folder, ["config.json"]))
+    Staging(tmp_path / "a").add_model("hf://org/model")
+    assert asked == ["org/model"]
+    with pytest.raises(ArchiveError, match="no such file"):
+        Staging(tmp_path / "b").add_model("~nobody-at-all/model")
