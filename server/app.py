@@ -129,7 +129,8 @@ class _Server:
                 delay = self._options.drain_delay
         finally:
             self._repository.draining = True
-            await listeners.drain(delay, SHUTDOWN_SECONDS)
+            debugs = isinstance(self._store, Workbench) and self._store.debugs  # a request may be at a breakpoint
+            await listeners.drain(delay, delay + 1 if debugs else SHUTDOWN_SECONDS)
             opening.cancel()
             await asyncio.gather(opening, self._repository.close(), return_exceptions=True)
             await asyncio.gather(listeners.close(), engine.stop())

@@ -47,7 +47,14 @@ def named_beside(code: Path, with_data: bool) -> list[Path]:
         is_quoted = any(f"{path.name}{quote}" in text for quote in "'\"")
         return with_data and (path.suffix in WEIGHTS or (is_quoted and path.is_file() and not _is_log(path)))
 
-    return list(filter(is_named, neighbours))
+    return [*filter(is_named, neighbours), *(_quoted_below(code.parent, text) if with_data else ())]
+
+
+def _quoted_below(home: Path, text: str) -> list[Path]:
+    """Files in subfolders, written as "data/a.txt" or as "data" / "a.txt". No folder is listed: it may be huge."""
+    names = {name.lstrip("/") for name in re.findall(r"[\w./ -]+(?=['\"])", text) if ".." not in name}
+    folders = {home, *filter(os.path.isdir, (home / name for name in names))}
+    return [path for own in folders for name in names if os.path.isfile(path := own / name) and not _is_log(path)]
 
 
 async def next_change(before: Stamps, look: Callable[[], Stamps]) -> list[Path]:

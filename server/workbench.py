@@ -33,7 +33,7 @@ class Workbench(Store):
     def __init__(self, name: str, path: Path, recipe: Recipe | None, reloads: bool, debugs: bool) -> None:
         """`path` is an archive, unless there is a recipe."""
         super().__init__(path)
-        self._name, self._recipe, self._reloads, self._debugs = name, recipe, reloads, debugs
+        self._name, self._recipe, self._reloads, self.debugs = name, recipe, reloads, debugs
         self._hints: dict[str, object] = {}
         self._imported: set[Path] = set()
         self._stamps: Stamps = {}
@@ -45,7 +45,7 @@ class Workbench(Store):
     def scan(self) -> list[Source]:
         version = self._recipe.version if self._recipe else peek(self.path)[1]
         source = Source(self._name, version, self.path, opener=self._open)
-        return [replace(source, overrides=_WHILE_DEBUGGING, workers=1) if self._debugs else source]
+        return [replace(source, overrides=_WHILE_DEBUGGING, workers=1) if self.debugs else source]
 
     def named(self, models: list[NamedModel]) -> list[Source]:
         logger.warning("config.properties names models to load, but `serve` loads only its target")
@@ -66,7 +66,7 @@ class Workbench(Store):
         """Until it is cancelled. Raises StartError if the model does not load, unless an edit may yet mend it."""
         with ExitStack() as stack:
             self._hints = {"example_file": str(scratch / "request.json")}
-            if self._debugs:
+            if self.debugs:
                 stack.enter_context(lend_terminal(scratch / "terminal"))
                 self._hints["terminal"] = str(scratch / "terminal")
             with self._showing_progress():
@@ -109,7 +109,7 @@ class Workbench(Store):
                 logger.info("model %s: still loading, after %d s", self._name, seconds)
 
         logger.info("model %s: loading", self._name)
-        task = None if self._debugs else asyncio.create_task(show())  # it would write over the debugger's prompt
+        task = None if self.debugs else asyncio.create_task(show())  # it would write over the debugger's prompt
         try:
             yield
         finally:
@@ -135,7 +135,7 @@ class Workbench(Store):
             return stamp([self.path])
         named = [self.path, recipe.model, recipe.config, recipe.model_file, *recipe.extra_files, *self._imported]
         beside = [path for file in self._imported for path in named_beside(file, with_data=not recipe.model)]
-        return stamp([*(Path(path) for path in named if path), *beside])
+        return stamp(Path(path).absolute() for path in (*named, *beside) if path)
 
 
 def _example(repository: Repository) -> str | None:

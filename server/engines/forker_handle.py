@@ -17,6 +17,9 @@ from v2serve.server.worker.orders import Shape, order_fork
 from .children import Child, Children
 from .engine import Deployment
 
+# The loop holds tasks weakly, and a process that was killed may be let go of before its end is reported.
+_following: set[asyncio.Task[int]] = set()
+
 
 class Forker:
     def __init__(self, deployment: Deployment, children: Children) -> None:
@@ -73,6 +76,8 @@ class Forked:
         self._parent = parent
         self._process: psutil.Process | None = None
         self._status = asyncio.create_task(self._follow(report))
+        _following.add(self._status)
+        self._status.add_done_callback(_following.discard)
 
     @property
     def pid(self) -> int:

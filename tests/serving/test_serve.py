@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -23,6 +24,7 @@ from support.tiny_models import RESNET, labels, tiny_bert, tiny_decoder, tiny_re
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.hub import download
 from v2serve.cli.main import app
+from v2serve.server.watching import named_beside
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SCALER = """import factor
@@ -93,6 +95,17 @@ def test_edits_are_loaded_and_one_that_fails_leaves_the_old_code_serving(project
     assert sorted(path.name for path in project.iterdir()) == ["factor.py", "offset.txt", "scaler.py"]
 
 
+def test_files_that_a_handler_quotes_are_watched_in_subfolders_too(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in ("a.txt", "b c.json", "d.csv", "own.log", "other.txt"):
+        (data / name).touch()
+    (code := tmp_path / "h.py").write_text(
+        """d / "data/a.txt", d / 'data' / 'b c.json', f"{d}/data/d.csv", "own.log" """
+    )
+    assert {path.name for path in named_beside(code, with_data=True)} == {"a.txt", "b c.json", "d.csv"}
+    assert not named_beside(code, with_data=False)
+
+
 def test_debug_stops_at_a_breakpoint_for_longer_than_any_timeout(project):
     stop = '        if batch["x"][0] == 10:\n            breakpoint()\n        return {"y"'
     (project / "scaler.py").write_text(SCALER.replace('        return {"y"', stop))
@@ -107,6 +120,10 @@ def test_debug_stops_at_a_breakpoint_for_longer_than_any_timeout(project):
         assert server.get("/v2/health/live").status == 200
         os.write(keyboard, b"p self.offset + 4241\n!self.offset = 100\ncontinue\n")
         assert answer.result() == 120 and "4242" in server.log
+        pool.submit(scaled, server)
+        server.wait_for(lambda: server.log.count(f"> {project}/scaler.py(") == 2, 60)
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(15)
     os.close(keyboard)
     os.close(terminal)
 
@@ -163,6 +180,8 @@ def test_each_kind_is_guessed_and_answers_the_request_that_is_printed(tmp_path):
     [
         ("absent.py", "absent.py: no such file"),
         ("absent.mar", "absent.mar: no such file or folder"),
+        ("~nobody-at-all/a.py", "a.py: no such file"),
+        ("~nobody-at-all/model", "model: no such file"),
         ("./a/b/c", "nor is it a Hugging Face id"),
         ("store", "v2serve start --model-store store"),
         ("scaler.py --handler embedding", "is a handler"),
@@ -184,6 +203,14 @@ def test_without_reload_a_model_that_does_not_load_ends_the_command(project):
     done = subprocess.run([V2SERVE, "serve", project, *ports], capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert re.search(r"^error: .* did not load: no ready-made handler is known", done.stderr, re.MULTILINE)
+
+
+def test_a_failed_load_leaves_no_task_behind(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "model-config.yaml").write_text("handler: {unknown: 1}")
+    with Server(tmp_path) as server:
+        assert server.get("/v2/health/ready").status == 503
+        assert "did not load" in server.log and "Task was destroyed" not in server.log
 
 
 def test_with_no_network_a_cached_model_is_used_but_not_half_of_one(monkeypatch, tmp_path, capsys):
