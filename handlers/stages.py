@@ -140,7 +140,8 @@ class Stages:
         if cuts := noted_cuts(request):
             parameters = {**(parameters or {}), **cuts}
         if self._names_unused and (unused := self.signature.unused_parameters(request)):
-            parameters = {**(parameters or {}), "ignored_parameters": ",".join(unused)}
+            names = ",".join(unused).encode(errors="backslashreplace").decode()  # JSON lets a lone surrogate in
+            parameters = {**(parameters or {}), "ignored_parameters": names}
         return Response(self.signature.check_outputs(pad_ragged(response.outputs), request), parameters)
 
 

@@ -17,6 +17,8 @@ from .json_fields import BadField, read_field, utf8
 from .json_writer import dumps, encode_data
 from .openai import MAX_INPUTS, notes_of, read_fields, refuse
 
+_NOT_FOR_THE_HANDLER = ("model", "input", "encoding_format", "user")
+
 
 def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Callable[[Answer], Reply]]:
     fields, name = read_fields(body, model, "input"), model.name
@@ -36,17 +38,22 @@ def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Reques
     texts = _texts(fields.get("input"))
     active_limits.get().check_strings(texts.data.size)
     request = Request({"text": texts}, None, options, {"embedding": {}})
-    return request, partial(_encode, encoding)
+    ignored = [key for key, own in fields.items() if own is not None and key not in (*_NOT_FOR_THE_HANDLER, *options)]
+    return request, partial(_encode, encoding, ignored)
 
 
-def _encode(encoding: str, answer: Answer) -> Reply:
+def _encode(encoding: str, ignored: list[str], answer: Answer) -> Reply:
     vectors = np.ascontiguousarray(cast(answer.outputs[0].data, "FP32"))
     spell = encode_data if encoding == "float" else lambda vector: base64.b64encode(vector.tobytes()).decode()
     data = [{"object": "embedding", "index": index, "embedding": spell(vector)} for index, vector in enumerate(vectors)]
     tokens = answer.parameters.get("prompt_tokens", 0)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     document = {"object": "list", "data": data, "model": answer.model_name, "usage": usage}
-    return Reply(200, dumps(document | notes_of(answer)))
+    notes = notes_of(answer)
+    if ignored:
+        names = ",".join(filter(None, [notes.get("ignored_parameters"), *ignored]))
+        notes["ignored_parameters"] = names.encode(errors="backslashreplace").decode()
+    return Reply(200, dumps(document | notes))
 
 
 def _texts(given: Any) -> Tensor:

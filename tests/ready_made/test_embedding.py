@@ -82,6 +82,17 @@ def test_the_defaults_are_the_models_own(server, client, reference):
     np.testing.assert_allclose(one.embedding, reference.encode("A cat."), atol=1e-5)
 
 
+def test_fields_that_have_no_effect_are_named(server, client):
+    ask = partial(client.embeddings.create, model="embed", input="a", user="me")
+    assert not ask(extra_body={"prompt_name": "query", "prompt": None}).model_extra
+    assert ask(extra_body={"input_type": "query", "promptname": "query"}).ignored_parameters == "input_type,promptname"
+    odd, named = {"\ud800": 1}, {"ignored_parameters": "\\ud800"}
+    assert server.infer("embed", body(tensor("text", ["a"]), **odd)).json["parameters"].items() >= named.items()
+    assert (
+        server.request("POST", "/v1/embeddings", {"model": "embed", "input": "a"} | odd).json.items() >= named.items()
+    )
+
+
 def test_refusals(server, client):
     assert (
         "text 4 is longer than the model's 256"
