@@ -118,7 +118,7 @@ class Workbench(Store):
 
     def _open(self, folder: Path) -> UnpackedModel:
         # Before the files are read, so that an edit during the load is noticed after it.
-        self._stamps = self._look() if self._reloads else {}
+        self._stamps = self._look()
         if self._recipe is None:
             model = unpack(self.path, folder, links=True)
         else:
@@ -131,6 +131,8 @@ class Workbench(Store):
         return replace(model, hints=model.hints | self._hints)
 
     def _look(self) -> Stamps:
+        if not self._reloads:
+            return {}
         if (recipe := self._recipe) is None:
             return stamp([self.path])
         named = [self.path, recipe.model, recipe.config, recipe.model_file, *recipe.extra_files, *self._imported]

@@ -29,6 +29,7 @@ _MAX_GATHERED_BYTES = 256 << 10
 class Held(Exchange):
     id: int = 0
     size: int = 0
+    own_id: str = ""
     job: Any = None
     on_trial: bool = False
     arrived_at: float = 0.0
@@ -164,7 +165,7 @@ class Desk:
         try:
             while job.streams and job.chunks.ready:
                 if body := self._envelope.encode_chunk(held, job.chunks.ready.popleft()):
-                    self._outbox.append(Chunk(held.id, 200, None, own_id(held), (body,)))
+                    self._outbox.append(Chunk(held.id, 200, None, held.own_id, (body,)))
         except HANDLER_FAULTS as error:
             job.error, job.chunks.has_failed = error, True
         if job.chunks.has_failed:
@@ -218,7 +219,7 @@ class Desk:
         now = started = time.perf_counter()
         while self._decoded and now - started < _LISTEN_SECONDS:
             if (held := self._decoded.popleft()).id in self._held:
-                Current.request_id = own_id(held) or held.request_id
+                Current.request_id = held.own_id or held.request_id
                 self._work.add(held)
                 before, now = now, time.perf_counter()
                 if held.spans:
@@ -232,11 +233,12 @@ class Desk:
             self._front.send([Digests(held.id, exact := exact_digest(held.codec, held.headers, [body]), None)])
         if not (is_known := culprits.sizes and culprits.has_body(held.codec, held.headers, [body], submit.size)):
             self._envelope.decode(held, body)
+            held.own_id = own_id(held)
             is_known = culprits.any_id and held.reply is None and culprits.has_request(held.request, held.headers)
         if is_known:
             held.reply = codec_named(held.codec).refuse(known_culprit())
         elif submit.on_trial and held.reply is None:
-            self._front.send([Digests(held.id, exact, digest_without_id(held.request, held.headers), own_id(held))])
+            self._front.send([Digests(held.id, exact, digest_without_id(held.request, held.headers), held.own_id)])
 
     def _answer_some(self) -> None:
         ended, finished = self._ended, []
@@ -244,7 +246,7 @@ class Desk:
         while ended and now - started < _LISTEN_SECONDS:
             if self._held.pop((held := ended.popleft()).id, None):
                 if held.reply is None:
-                    Current.request_id = own_id(held) or held.request_id
+                    Current.request_id = held.own_id or held.request_id
                     self._work.finish(held)
                 finished.append(held)
                 before, now = now, time.perf_counter()
@@ -254,15 +256,10 @@ class Desk:
         Current.request_id = ""
         for held, reply in zip(finished, self._envelope.encode(finished), strict=True):
             spans = [*held.spans, ("encode", now, time.perf_counter())] if held.spans else ()
-            told = (
-                reply.json_length,
-                reply.head,
-                reply.is_refusal,
-                own_id(held),
-                held.job.rows if held.job else 1,
-                spans,
+            rows, body = held.job.rows if held.job else 1, (reply.body,)
+            done = Done(
+                held.id, reply.status, reply.json_length, reply.head, reply.is_refusal, held.own_id, rows, spans, body
             )
-            done = Done(held.id, reply.status, *told, (reply.body,))
             # Each large one is a frame of its own, so that the front never has to hold a window's worth.
             self._front.send([done]) if len(reply.body) > _MAX_GATHERED_BYTES else self._outbox.append(done)
         self._report.stats.add_time("finish", now - started)
