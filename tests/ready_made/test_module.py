@@ -229,3 +229,12 @@ def test_a_model_that_takes_one_row_only_is_not_tried_at_every_size():
     tried = []
     assert accepted_rows(lambda rows: tried.append(rows) or {"y": [0]}, 1, 512) == [1]
     assert tried == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(("typed", "compiles"), [("false", False), ("off", False), (False, False), ("true", True)])
+def test_compile_is_a_switch_however_it_is_typed(net, tmp_path, monkeypatch, typed, compiles):
+    torch.save(net.state_dict(), tmp_path / "net.pt")
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda model: compiled.append(model) or model)
+    load(tmp_path, inputs=DECLARED, compile=typed)
+    assert len(compiled) == compiles

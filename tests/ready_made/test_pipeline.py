@@ -307,7 +307,7 @@ def test_the_answers_that_transformers_4s_pipeline_gave():
     harness = Harness(PipelineHandler, from_the_hub("distilbert/distilbert-base-cased-distilled-squad"))
     ada = "Ada Lovelace was born in London in 1815. She worked with Charles Babbage on the Analytical Engine."
     by_tokens = {"align_to_words": False, "max_answer_len": 2, "handle_impossible_answer": True}
-    cases = [  # from 4.57.6
+    cases = [  # from 4.57
         ("Where was Ada born?", ada, {}, ("London", 0.988803, 25)),
         ("What colour?", ada, by_tokens, ("1815", 0.068319, 35)),
         ("Who?", " ", {}, ("", 0, 0)),
