@@ -165,9 +165,8 @@ def _untar(source: Path, folder: Path) -> None:
                 _check_room(member.size, folder)
                 archive.extract(member, inside, set_attrs=False)
                 top = (inside / member.name).parents[1] if _is_manifest(member) else top
-            while inflated.read(
-                1 << 20
-            ):  # the only checksum of the files is at gzip's end, which tarfile leaves unread
+            # The only checksum of the files is at gzip's end, which tarfile leaves unread.
+            while inflated.read(1 << 20):
                 pass
     except (*_DAMAGE, KeyError) as error:
         raise ArchiveError(f"the archive is damaged: {error}") from None

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-STAGES = ("decode", "prepare", "fill", "forward", "finish", "encode")
-_FAILURES = ("invalid", "forbidden", "not_found", "too_large", "internal", "unavailable", "deadline")
+from v2serve.envelopes.errors import Kind
+from v2serve.envelopes.stats import STAGES
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Work:
 
     @property
     def failed(self) -> float:
-        return sum(self.counts[outcome] for outcome in _FAILURES)
+        return sum(self.counts[kind.name.lower()] for kind in Kind)
 
     @property
     def requests(self) -> float:

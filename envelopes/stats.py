@@ -3,6 +3,8 @@
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+STAGES = ("decode", "prepare", "fill", "forward", "finish", "encode")
+
 
 @dataclass(slots=True)
 class WindowStats:

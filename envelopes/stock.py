@@ -21,8 +21,6 @@ from .outputs import to_plain, to_tensor
 from .stock_call import SendChunk, StockCall
 from .stock_rows import HandlerFailure, RowsRequest, as_torchserve_fails, head_of, reply_of
 
-# BaseHandler reads these from the first request and applies them to the whole batch.
-
 
 class StockHandlerEnvelope(KServeV2Envelope):
     """Hands `handle_fn` one item for each request: its input as a dict of name, shape, datatype, parameters, data.

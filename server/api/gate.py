@@ -42,8 +42,7 @@ class Gate:
         except Unauthenticated:
             request.more_headers += b"WWW-Authenticate: Bearer\r\n"
             raise
-        if self._keys or (self._admin_keys and self._admin_keys.accepts(_key(request.headers))):
-            # A stock handler is given the headers, and may log them.
+        if self._may_hold_a_key(request.headers):
             request.fields = [field for field in request.fields if field[0].lower() != _AUTHORIZATION]
 
     def is_stranger(self, request: HttpRequest) -> bool:
@@ -57,11 +56,15 @@ class Gate:
         async def guard(call: Call) -> bytes | None:
             call.check = partial(self._check, call.headers, access)
             call.check()
-            if self._keys or (self._admin_keys and self._admin_keys.accepts(_key(call.headers))):
+            if self._may_hold_a_key(call.headers):
                 call.headers = {name: value for name, value in call.headers.items() if name != _AUTHORIZATION}
             return await method(call)
 
         return guard if self.has_keys or access is Access.CHANGE else method
+
+    def _may_hold_a_key(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Then it is taken out: a stock handler is given the headers, and may log them."""
+        return bool(self._keys or (self._admin_keys and self._admin_keys.accepts(_key(headers))))
 
     def _check(self, headers: Mapping[bytes, bytes], access: Access) -> None:
         if access is Access.CHANGE:

@@ -1,4 +1,4 @@
-"""OpenAI's routes, and those for reranking, which its imitators have added."""
+"""OpenAI's routes."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,6 @@ from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, js
 from v2serve.server.transport.limits import Allowance
 
 from .events import Events
-from .rerank import RerankApi
 from .routing import Route
 from .torchserve import as_response
 from .whole_bodies import MAX_JSON_BYTES, read_whole
@@ -39,7 +38,6 @@ class OpenAiApi:
             *(Route("POST", f"(?:/openai)?/v1/{path}", answer, refuse) for path, answer in answers.items()),
             Route("GET", "(?:/openai)?/v1/models", self._models, refuse),
             Route("GET", "(?:/openai)?/v1/models/([^/]+)", self._model, refuse),
-            *RerankApi(self._repository, self._arriving).routes(),
         ]
 
     async def answer(self, codec: str, request: HttpRequest) -> HttpResponse:

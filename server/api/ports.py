@@ -19,6 +19,7 @@ from .management import ManagementApi
 from .openai import OpenAiApi
 from .prometheus import scrape
 from .reflection import reflection_methods
+from .rerank import RerankApi
 from .rest import RestApi
 from .routing import Router
 from .status import StatusApi
@@ -42,7 +43,7 @@ class Ports:
         self._openai = OpenAiApi(repository, arriving)
         triton = TritonApi(repository)
         self._routes = [*triton.routes(), *RestApi(repository, arriving, gate).routes(), *self._openai.routes()]
-        self._routes += StatusApi(repository).routes()
+        self._routes += [*RerankApi(repository, arriving).routes(), *StatusApi(repository).routes()]
         self._methods = GrpcApi(repository).methods() | triton.methods()
         self._management: tuple[Registry, Management] | None = None
 

@@ -3,20 +3,19 @@
 import json
 from typing import Any
 
-from v2serve.envelopes.compression import is_compressed
 from v2serve.envelopes.errors import InvalidRequest, V2Error, show
 from v2serve.server.models.admission import admit
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.bodies import Body
 from v2serve.server.transport.deflating import ASKED_FOR, compressed
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
-from v2serve.server.transport.inflating import inflated, joined
 from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
 from . import handler_headers
 from .events import Events, plain_response
 from .gate import Access, Gate
 from .routing import Route
+from .whole_bodies import read_inflated
 
 MODEL_PATH = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 
@@ -104,9 +103,7 @@ class RestApi:
     async def _read_whole(self, request: HttpRequest, limit: int) -> bytes:
         claim = Claim(self._arriving, self._repository.limits, refuse_arrival)
         try:
-            body = await joined((await request.read(limit, claim.hold))[0])
-            body = await inflated(body, limit) if is_compressed(request.header(b"content-encoding")) else body
-            return bytes(body).strip() or b"{}"
+            return bytes(await read_inflated(request, limit, claim)).strip() or b"{}"
         finally:
             claim.release()
 

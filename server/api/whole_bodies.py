@@ -1,21 +1,26 @@
-"""For the routes that name their model in the body, which must then be read before it can be admitted."""
+"""The bodies that the front reads itself: those that name their model, and those of calls that have none."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 from v2serve.envelopes.compression import is_compressed
 from v2serve.envelopes.messages import Buffer
 from v2serve.server.models.admission import Arrived
 from v2serve.server.transport.http_messages import HttpRequest
-from v2serve.server.transport.inflating import inflated, joined, off_the_loop
+from v2serve.server.transport.inflating import inflated, joined, scanned
 from v2serve.server.transport.limits import Allowance, Claim, SizeLimits, refuse_arrival
 
 Found = TypeVar("Found")
 
 MAX_JSON_BYTES = 16 << 20
-_MAX_BYTES_SCANNED_AT_ONCE = 256 << 10
+
+
+async def read_inflated(request: HttpRequest, limit: int, claim: Claim) -> Buffer:
+    pieces, _ = await request.read(limit, claim.hold)  # it holds the size once inflated
+    body = await joined(pieces)
+    pieces.clear()
+    return await inflated(body, limit) if is_compressed(request.header(b"content-encoding")) else body
 
 
 async def read_whole(
@@ -29,12 +34,7 @@ async def read_whole(
     timeout, limit = request.timeout, min(most_bytes, limits.request_bytes)
     claim = Claim(arriving, replace(limits, request_bytes=limit), refuse_arrival)
     try:
-        pieces, _ = await request.read(limit, claim.hold)  # it holds the size once inflated
-        body = await joined(pieces)
-        pieces.clear()
-        if is_compressed(request.header(b"content-encoding")):
-            body = await inflated(body, limit)
-        found = scan(body) if len(body) <= _MAX_BYTES_SCANNED_AT_ONCE else await off_the_loop(partial(scan, body))
+        found = await scanned(scan, body := await read_inflated(request, limit, claim))
     finally:
         claim.release()
     return found, Arrived([body], request.arrived_at, timeout, request.connection, request.tag)

@@ -12,11 +12,11 @@ from itertools import accumulate
 from operator import add
 
 from v2serve.envelopes.errors import Kind
+from v2serve.envelopes.stats import STAGES
 from v2serve.server.worker.messages import CANCELLED, Recorded
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
-_STAGES = ("decode", "prepare", "fill", "forward", "finish", "encode")
 BUSY_SECONDS = 10
 """The time over which a busy share is taken."""
 OUTCOMES = {200: "ok", CANCELLED: "cancelled"} | {kind.http: kind.name.lower() for kind in Kind}
@@ -107,7 +107,7 @@ class ModelMetrics:
         self.outcomes = dict.fromkeys(OUTCOMES, 0)
         self.request_seconds = Histogram(_SECONDS)
         self.queue_wait = Histogram(_SECONDS)
-        self.stage_seconds = {stage: Histogram(_SECONDS) for stage in _STAGES}
+        self.stage_seconds = {stage: Histogram(_SECONDS) for stage in STAGES}
         self.first_chunk_seconds = Histogram(_SECONDS)
         self.later_chunk_seconds = Histogram(_SECONDS)
         self.forward_rows = Histogram(_COUNTS)

@@ -21,7 +21,7 @@ from v2serve.server.options import Options
 
 from .machine import Machine
 from .model import Instance
-from .model_plan import plan_model
+from .model_plan import allowed_gpus, plan_model
 from .requirements import install_requirements
 from .store import Source
 
@@ -53,7 +53,7 @@ class Loader:
 
     @property
     def gpus(self) -> int:
-        return min(self._machine.gpus, self._config.counts.get("number_of_gpu", self._machine.gpus))
+        return allowed_gpus(self._machine, self._config)
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:

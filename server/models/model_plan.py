@@ -26,6 +26,10 @@ _WORKER_BASE_BYTES = 400 << 20
 _CPU_WINDOW_BYTES, _GPU_WINDOW_BYTES = 8 << 20, 128 << 20
 
 
+def allowed_gpus(machine: Machine, config: ServerConfig) -> int:
+    return min(machine.gpus, config.counts.get("number_of_gpu", machine.gpus))
+
+
 def plan_model(
     model: UnpackedModel,
     source: Source,
@@ -50,7 +54,7 @@ def plan_model(
             raise ArchiveError(f"{source.path.name}: {key}: expected a whole number, got {value!r}")
         return number
 
-    gpus = _gpus(settings, min(machine.gpus, config.counts.get("number_of_gpu", machine.gpus)), source)
+    gpus = _gpus(settings, allowed_gpus(machine, config), source)
     if machine.gpu_problem and word(settings.get("deviceType")) == "gpu":
         raise ArchiveError(f"{source.path.name} has deviceType: gpu, but the GPU cannot be used: {machine.gpu_problem}")
     asked = overrides.get("workers_each", 0) * (len(gpus) or 1)

@@ -10,7 +10,7 @@ from importlib.metadata import version as package_version
 from typing import Any, TypeVar
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.reader import check_name
+from v2serve.archives.reader import check_name, version_order
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.server.engines.engine import LoadError, ModelPlan
 from v2serve.server.transport.limits import SizeLimits
@@ -20,7 +20,7 @@ from .loader import Loader
 from .metrics import Metrics
 from .model import Instance, Model
 from .model_config import config_of
-from .store import Source, Store, version_order
+from .store import Source, Store
 from .versions import find_versions
 
 logger = logging.getLogger("v2serve")

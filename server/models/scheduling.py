@@ -8,9 +8,8 @@ from v2serve.envelopes.errors import InvalidRequest, show
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Parameters
 from v2serve.server.engines.engine import ModelPlan, Payload
-from v2serve.server.transport.inflating import inflated, joined, off_the_loop
+from v2serve.server.transport.inflating import inflated, joined, scanned
 
-_MAX_BYTES_SCANNED_AT_ONCE = 256 << 10
 _LONGEST_SECONDS = 1e6
 
 
@@ -19,8 +18,8 @@ async def schedule(payload: Payload, plan: ModelPlan, limits: RequestLimits) -> 
     body, headers = await joined(payload.chunks), payload.headers
     if payload.size != len(body):
         body = await inflated(body, limits.request_bytes)
-    peek = partial(peek_parameters, payload.codec, body, headers.get(JSON_LENGTH_HEADER), limits)
-    parameters = peek() if len(body) <= _MAX_BYTES_SCANNED_AT_ONCE else await off_the_loop(peek)
+    peek = partial(peek_parameters, payload.codec, json_length=headers.get(JSON_LENGTH_HEADER), limits=limits)
+    parameters = await scanned(peek, body)
     if plan.priority_levels:
         level = _count(parameters, "priority")
         payload.priority = level if 0 < level <= plan.priority_levels else plan.default_priority

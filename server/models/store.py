@@ -11,7 +11,6 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.in_place import name_for, open_in_place, tidy_name
 from v2serve.archives.kinds import is_pretrained
 from v2serve.archives.reader import UnpackedModel, is_model, peek, unpack
-from v2serve.archives.reader import version_order as version_order
 from v2serve.archives.server_config import NamedModel
 from v2serve.archives.sources import Staging
 from v2serve.archives.upload import CONFIG_PATH, MODELS_FOLDER

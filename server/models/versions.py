@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from v2serve.archives.reader import version_order
 from v2serve.common.settings import whole_number
 from v2serve.envelopes.errors import Kind, V2Error, show
 
-from .store import Source, Store, version_order
+from .store import Source, Store
 
 
 def find_versions(store: Store, name: str, scanned: list[Source], named: list[Source], wants_all: bool) -> list[Source]:

@@ -15,6 +15,7 @@ _SLICE_SECONDS = 0.004
 _THREADS = 2
 # Joining more than this would stall the loop.
 _MAX_JOINED_AT_ONCE = 4 << 20
+_MAX_SCANNED_AT_ONCE = 256 << 10
 _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
 
@@ -24,6 +25,10 @@ async def joined(pieces: list[Buffer]) -> Buffer:
     if sum(map(len, pieces)) <= _MAX_JOINED_AT_ONCE:
         return b"".join(pieces)
     return await off_the_loop(lambda: b"".join(pieces))
+
+
+async def scanned(scan: Callable[[Buffer], Result], body: Buffer) -> Result:
+    return scan(body) if len(body) <= _MAX_SCANNED_AT_ONCE else await off_the_loop(lambda: scan(body))
 
 
 async def off_the_loop(work: Callable[[], Result]) -> Result:

@@ -14,12 +14,13 @@ from benchmarks.certificates import certify
 from v2serve.archives.server_config import ServerConfig, read_server_config
 from v2serve.cli.bench.advice import Level, advise
 from v2serve.cli.bench.clients import Load
-from v2serve.cli.readings import STAGES, Work
+from v2serve.cli.readings import Work
 from v2serve.envelopes import InvalidRequest, Tensor
 from v2serve.envelopes.classification import classified
 from v2serve.envelopes.codecs.peeking import peek_parameters
 from v2serve.envelopes.datatypes import DTYPES
 from v2serve.envelopes.limits import RequestLimits
+from v2serve.envelopes.stats import STAGES
 from v2serve.handlers.placement import gpu_bytes
 from v2serve.server import keys as keys_module
 from v2serve.server.addresses import choose_addresses
