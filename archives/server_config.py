@@ -80,6 +80,8 @@ class ServerConfig:
     warnings: list[str] = field(default_factory=list)
     """Of what the file asks for, and v2serve does not do."""
     wants_tokens: bool = False
+    """Whether TorchServe, started with this file and these flags, would ask for its tokens."""
+    token_minutes: float = 60
 
 
 def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:

@@ -67,7 +67,13 @@ def start(
     log_format: Annotated[LogFormat, Option(case_sensitive=False)] = LogFormat.text,
     access_log: Annotated[bool, Option("--access-log", help="Log a line for each call.")] = False,
     disable_token_auth: Annotated[bool, Option("--disable-token-auth", hidden=True)] = False,
-    as_always: Annotated[bool, Option("--ncs", "--no-config-snapshots", "--foreground", hidden=True)] = False,
+    state_dir: Annotated[
+        Path | None, Option(help="Where rollbacks and other changes are kept.  [default: the user's state folder]")
+    ] = None,
+    no_config_snapshots: Annotated[
+        bool, Option("--ncs", "--no-config-snapshots", help="Ignore the kept changes, and keep no new ones.")
+    ] = False,
+    foreground: Annotated[bool, Option("--foreground", hidden=True)] = False,
 ) -> None:
     """Serve the store's models over REST and gRPC."""
     from v2serve.server.app import serve  # the other commands should not wait for its imports
@@ -95,6 +101,8 @@ def start(
             models=",".join([*models, *(more_models or ())]) if models else None,
             enable_model_api=enable_model_api,
             disable_token_auth=disable_token_auth,
+            state_dir=state_dir,
+            no_config_snapshots=no_config_snapshots,
             api_key_file=api_key_file,
             admin_key_file=admin_key_file,
             tls_cert_file=tls_cert_file,

@@ -174,6 +174,8 @@ class ModelInfo:
     batched: bool = True
     max_rows: int = 0
     """In one forward, where the handler has such a limit."""
+    unbatched_reason: str = ""
+    """Why each request gets a forward to itself, if the check of batching failed."""
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "ModelInfo":

@@ -33,7 +33,6 @@ from .compiler import checking_for_a_compiler, is_failure_to_compile
 from .examples import shown_request
 from .handler import Handler, overrides, precision_of, stages_of
 from .stages import Stages
-from .strictness import note_as_stored
 
 logger = logging.getLogger("v2serve")
 
@@ -135,8 +134,6 @@ def _reseed() -> None:
 
 
 def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tuple[KServeV2Envelope, Handler | None]:
-    if not strict and "origins" not in info.serving:  # it has those if it was never packed
-        note_as_stored(model_dir)
     context.model_name = info.serving.get("name", context.model_name)
     if getattr(context, "metrics", None):
         context.metrics.model_name = context.model_name

@@ -17,15 +17,13 @@ from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
 from .addresses import choose_addresses
-from .api.gate import Gate
-from .api.origins import Origins
+from .api.gate import gate_for
 from .api.ports import Ports
 from .api.witness import Witness
 from .banner import print_banner
 from .engines.children import Children
 from .engines.embedded import EmbeddedEngine
 from .engines.engine import Engine
-from .keys import Keys
 from .logs import choose_logging
 from .models.loader import Loader
 from .models.machine import Machine
@@ -91,10 +89,9 @@ class _Server:
             if not self._store.path.exists():
                 raise StartError(f"the model store {self._store.path} does not exist: name one with --model-store")
             self._read_mounted_config()
-        self._gate = Gate(*(Keys(file) if file else None for file in (options.api_key_file, options.admin_key_file)))
-        self._allow_origins()
+        self._gate = gate_for(options, self._config)
         self._metrics = Metrics()
-        self._repository = Repository(self._store, self._metrics, self._limits(), options.model_control)
+        self._repository = Repository(self._store, self._metrics, self._limits(), options)
         self._registry = Registry(self._repository, self._store)
 
     async def run(self) -> None:
@@ -110,6 +107,7 @@ class _Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
         addresses, management = choose_addresses(self._options, self._config)
+        self._gate.listen_at(addresses)
         tracer = _tracer()
         ports = Ports(self._repository, self._metrics, self._gate, Witness(self._options.access_log, tracer))
         if self._options.engine == "embedded":
@@ -149,7 +147,7 @@ class _Server:
         if self._options.wait_for_store:
             await self._wait_for_store()
             self._read_mounted_config()
-            self._allow_origins()
+            self._gate.configure(self._options, self._config)
             self._repository.limits = self._limits()
         config = self._config
         self._registry.is_enabled = config.model_api or self._options.enable_model_api
@@ -168,8 +166,7 @@ class _Server:
         return self._announce(addresses)
 
     def _announce(self, addresses: dict[str, Address]) -> None:
-        options, problem = self._options, self._machine.gpu_problem
-        print_banner(self._repository.models, addresses, options.engine, problem, bool(options.api_key_file))
+        print_banner(self._repository, addresses, self._options.engine, self._machine.gpu_problem, self._gate.key_hint)
         gc.collect()
         gc.freeze()
 
@@ -186,14 +183,6 @@ class _Server:
             )
         if options.api_key_file and not options.admin_key_file and (options.model_control or self._registry.is_enabled):
             logger.warning("every API key may load and unload models, as there is no --admin-key-file")
-
-    def _allow_origins(self) -> None:
-        try:
-            self._gate.origins = Origins(self._options.cors_origins or [self._config.cors_origin])
-        except ValueError as error:
-            if self._options.cors_origins:
-                raise StartError(f"--cors-origin: {error}") from None
-            logger.warning("config.properties: cors_allowed_origin is not used: %s", error)
 
     def _sources(self) -> list[Source]:
         named = self._config.named if self._options.models is None else listed_models(self._options.models)

@@ -9,13 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from .logs import show_always
-from .models.model import Model
+from .models.repository import Repository
 from .transport.listeners import Address
 
 
 def print_banner(
-    models: list[Model], addresses: dict[str, Address], engine: str, gpu_problem: str = "", needs_key: bool = False
+    repository: Repository, addresses: dict[str, Address], engine: str, gpu_problem: str, key_hint: str
 ) -> None:
+    models = repository.models
     columns = ("Model", "Version", "State", "Workers", "Precision", "Feeders", "Threads", "Window")
     table = Table(*columns, box=None, pad_edge=False)
     for model in models:
@@ -43,7 +44,7 @@ def print_banner(
     ]
     rest = addresses["http"]
     local = replace(rest, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(rest.host, rest.host))
-    key = ' -H "Authorization: Bearer $V2SERVE_API_KEY"' * needs_key
+    key = f' -H "Authorization: Bearer {key_hint}"' if key_hint else ""
     examples = [(m.name, m.instance.runner.info.example) for m in models if m.instance]
     tries = [
         f"  curl {local.url}/v2/models/{name}/infer -d {shlex.quote(example)}{key}"

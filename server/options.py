@@ -36,6 +36,9 @@ class Options:
     """As `load_models` is written."""
     enable_model_api: bool = False
     disable_token_auth: bool = False
+    state_dir: Path | None = None
+    no_config_snapshots: bool = False
+    """--ncs: what operators chose is neither read nor written."""
     api_key_file: Path | None = None
     admin_key_file: Path | None = None
     tls_cert_file: Path | None = None

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from functools import partial
 
+from v2serve.archives.server_config import ServerConfig
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.server.keys import Keys
+from v2serve.server.options import Options, StartError
 from v2serve.server.transport.grpc_calls import Call, GrpcError, Method
 from v2serve.server.transport.http_messages import HttpRequest
+from v2serve.server.transport.listeners import Address
 
 from .origins import Origins
 
@@ -35,6 +38,22 @@ class Gate:
         self.has_keys = bool(keys or admin_keys)
         self._keys = keys
         self._admin_keys = admin_keys
+
+    @property
+    def key_hint(self) -> str:
+        """What the banner's curl lines put after "Bearer". Empty if inference needs no key."""
+        return "$V2SERVE_API_KEY" if self._keys else ""
+
+    def configure(self, options: Options, config: ServerConfig) -> None:
+        """Called again if the store, with its config.properties, appears after the start."""
+        try:
+            self.origins = Origins(options.cors_origins or [config.cors_origin])
+        except ValueError as error:
+            setting = "--cors-origin" if options.cors_origins else "config.properties: cors_allowed_origin"
+            raise StartError(f"{setting}: {error}") from None
+
+    def listen_at(self, addresses: Mapping[str, Address]) -> None:
+        self.addresses = addresses
 
     def check(self, request: HttpRequest, access: Access) -> None:
         try:
@@ -79,6 +98,12 @@ class Gate:
         if self._keys and self._keys.accepts(key):
             raise V2Error(Kind.FORBIDDEN, "this key may not change models: that needs one from --admin-key-file")
         raise Unauthenticated("the key is not valid")
+
+
+def gate_for(options: Options, config: ServerConfig) -> Gate:
+    gate = Gate(*(Keys(file) if file else None for file in (options.api_key_file, options.admin_key_file)))
+    gate.configure(options, config)
+    return gate
 
 
 def _key(headers: Mapping[bytes, bytes]) -> bytes:

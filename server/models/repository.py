@@ -13,6 +13,7 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name, version_order
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.server.engines.engine import LoadError, ModelPlan
+from v2serve.server.options import Options
 from v2serve.server.transport.limits import SizeLimits
 
 from .load_config import check_unload, read_load_config
@@ -30,7 +31,7 @@ NO_WORKERS = "it was scaled to no workers"
 
 
 class Repository:
-    def __init__(self, store: Store, metrics: Metrics, limits: SizeLimits, model_control: bool) -> None:
+    def __init__(self, store: Store, metrics: Metrics, limits: SizeLimits, options: Options) -> None:
         self.limits = limits
         self.draining = False
         self.extensions = [
@@ -42,7 +43,7 @@ class Repository:
         ]
         self._store = store
         self._metrics = metrics
-        self.model_control = model_control
+        self.model_control = options.model_control
         self._loader: Loader | None = None
         self._models: dict[str, dict[str, Model]] = {}
         self._defaults: dict[str, Model] = {}
