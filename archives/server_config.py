@@ -23,6 +23,7 @@ _BEHAVIOUR = (
     "service_envelope",
     "decode_input_request",
     "disable_token_authorization",
+    "token_expiration_min",
     "metrics_config",
     "model_metrics_auto_detect",
     "workflow_store",
@@ -84,9 +85,11 @@ class ServerConfig:
     token_minutes: float = 60
 
 
-def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:
+def read_server_config(path: Path, with_places: bool = True, disable_token_auth: bool = False) -> ServerConfig:
     """Without `with_places`, the file's addresses and store path are ignored: under KServe they are wrong."""
     properties = {key: value.strip() for key, value in read_properties(path).items()}
+    if disable_token_auth:  # as in TorchServe, the flag outranks the file, and the variable outranks the flag
+        properties["disable_token_authorization"] = "true"
     used = (*_COUNTS, *_MODELS, *_BEHAVIOUR, *(_PLACES if with_places else ()))
     try:
         switch = "enable_envvars_config"
@@ -124,7 +127,8 @@ def read_server_config(path: Path, with_places: bool = True) -> ServerConfig:
             model_api=word(taken.get("enable_model_api")) == "true",
             metrics=_metrics(taken, path.parent, warnings),
             warnings=warnings,
-            wants_tokens=word(taken.get("disable_token_authorization", "true")) != "true",
+            wants_tokens=with_places and word(taken.get("disable_token_authorization")) != "true",
+            token_minutes=float(taken.get("token_expiration_min", 60)),
             ignored={key: value for key, value in properties.items() if key not in used},
         )
     except ValueError as error:

@@ -83,7 +83,7 @@ def start(
     (context.obj or serve)(  # `v2serve serve` takes these flags, and then the options
         Options(
             model_store=model_store,
-            ts_config=ts_config,
+            ts_config=Path(named) if (named := os.environ.get("TS_CONFIG_FILE")) else ts_config,
             engine=engine.value,
             host=host,
             http_port=http_port,

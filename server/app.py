@@ -83,7 +83,9 @@ class _Server:
         self._machine = Machine.detect()
         if problem := self._machine.gpu_problem:
             logger.warning("THIS MACHINE'S GPU CANNOT BE USED, so models run on the CPU: %s", problem)
-        self._config = read_server_config(options.ts_config) if options.ts_config else ServerConfig()
+        self._config = ServerConfig()
+        if options.ts_config:
+            self._config = read_server_config(options.ts_config, disable_token_auth=options.disable_token_auth)
         self._store = store or Store((options.model_store or self._config.model_store or DEFAULT_STORE).absolute())
         if not options.wait_for_store:
             if not self._store.path.exists():
@@ -176,11 +178,6 @@ class _Server:
             logger.info("config.properties: ignoring %s", ", ".join(config.ignored))
         for warning in config.warnings:
             logger.warning("config.properties: %s", warning)
-        if config.wants_tokens and not (options.disable_token_auth or options.api_key_file):
-            logger.warning(
-                "THIS SERVER IS OPEN TO ANYONE WHO CAN REACH IT: config.properties has "
-                "disable_token_authorization=false, but v2serve makes no tokens. Give it --api-key-file"
-            )
         if options.api_key_file and not options.admin_key_file and (options.model_control or self._registry.is_enabled):
             logger.warning("every API key may load and unload models, as there is no --admin-key-file")
 
