@@ -8,12 +8,14 @@ import stat
 import tarfile
 import zipfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
+from packaging.version import InvalidVersion, Version
 
 from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
 
@@ -73,9 +75,24 @@ def check_name(name: str) -> None:
         )
 
 
-def version_order(version: str) -> list[tuple[int, str]]:
-    """So that 1.10 follows 1.9."""
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d+|[^\d.]+", version)]
+def version_order(version: str) -> tuple[Any, ...]:
+    """A key that sorts any versions: by PEP 440, so 1.9 < 1.10 < 2.0-rc1 < 2.0.
+
+    Other versions sort by the longest part that PEP 440 can read. Text after that part marks a pre-release, as in
+    2.0-SNAPSHOT. Text before it, as in build-7, ranks below any plain number.
+    """
+    tokens = re.findall(r"[0-9]+|[a-z]+|.", version.lower().strip()[:200])
+    first_number = next((index for index, token in enumerate(tokens) if token.isdecimal()), len(tokens))
+    prefix = "".join(tokens[:first_number]).strip("-_. ").removesuffix("v")
+    # PEP 440 would read the date 2024-02 as a patch of 2024.
+    text = re.sub(r"^[0-9]+([-_][0-9]+)+", lambda date: re.sub("[-_]", ".", date[0]), "".join(tokens[first_number:]))
+    tokens = re.findall(r"[0-9]+|[a-z]+|.", text)
+    release, suffix = Version("0"), tokens
+    for end in range(1, len(tokens) + 1):
+        with suppress(InvalidVersion):
+            release, suffix = Version("".join(tokens[:end])), tokens[end:]
+    in_suffix = [(int(token), "") if token.isdecimal() else (-1, token) for token in suffix if token.isalnum()]
+    return not prefix, prefix, release, not suffix, in_suffix, version
 
 
 def is_model(path: Path) -> bool:
