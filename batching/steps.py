@@ -58,6 +58,8 @@ class StepLoop:
         self.launched: deque[_Step] = deque()
         self.chunks: list[Chunk] = []
         """Whoever turns the loop takes these, before the jobs that the turn returned."""
+        self.shares_forwards = True
+        """False gives each request forwards of its own."""
         self._forward = forward
         self._signature = signature
         self._limits = limits
@@ -78,7 +80,12 @@ class StepLoop:
         return bool(self.ready.waiting or self._again or self._ended) or (self.open.is_open and self.open.can_step())
 
     def add(self, job: Job) -> None:
-        self.ready.add(job) if job.error is None else self._ended.append(job)
+        if job.error is not None:
+            self._ended.append(job)
+            return
+        if not self.shares_forwards:
+            job.key = object()
+        self.ready.add(job)
 
     def drop(self, job: Job) -> None:
         """No further forward takes its rows, and no turn returns it."""
@@ -105,6 +112,8 @@ class StepLoop:
         return ended
 
     def _shared_params(self, job: Job) -> object:
+        if not self.shares_forwards:
+            return job
         return [exactly(job.request.params[name]) for name, own in self._signature.params.items() if not own.per_row]
 
     def _next(self) -> _Step | None:

@@ -14,7 +14,8 @@ from v2serve.common.settings import closest
 from v2serve.envelopes.signature import Signature
 from v2serve.handlers import Handler
 from v2serve.handlers.blame import failed_hook
-from v2serve.handlers.entry import CODE_FAULTS, Entry, explain, find_handler, is_native
+from v2serve.handlers.check_record import CheckRecord
+from v2serve.handlers.entry import CODE_FAULTS, Entry, explain, find_handler, is_checkable, is_native, unbatched_message
 from v2serve.handlers.in_process import check_batching
 
 from .pack import LOADED_SUFFIX
@@ -49,6 +50,7 @@ def main(folder: str, depth: str, report: str) -> None:
         if loading := depth == "load":
             entry, context = Entry(), make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None)
             entry.is_on_trial = True
+            record = CheckRecord(model_dir, context.model_yaml_config.get("handler"))
             entry(None, context)
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == model_dir]
@@ -63,7 +65,7 @@ def main(folder: str, depth: str, report: str) -> None:
         sys.exit(1)
     # The other ready-made kinds check their models as they load.
     if loading and entry.handler and (info.handler == "module" or info.handler not in READY_MADE):
-        _warn_of_broken_promises(entry.handler, context, Path(report).with_suffix(LOADED_SUFFIX))
+        _check_batching(entry.handler, context, record, Path(report).with_suffix(LOADED_SUFFIX))
 
 
 def _from_the_hook_on(error: BaseException, first: traceback.FrameSummary) -> list[str]:
@@ -71,13 +73,17 @@ def _from_the_hook_on(error: BaseException, first: traceback.FrameSummary) -> li
     return [*traceback.format_list(frames[frames.index(first) :]), *traceback.format_exception_only(error)]
 
 
-def _warn_of_broken_promises(handler: Handler, context: Any, marker: Path) -> None:
+def _check_batching(handler: Handler, context: Any, record: CheckRecord, marker: Path) -> None:
     """Made-up requests may hang or kill a sound handler, so from the marker on, nothing refuses the archive."""
+    if not is_checkable(handler):
+        return
     marker.touch()
     signal.alarm(_MOST_SECONDS)
-    if handler.inputs or handler.example:
-        for finding in check_batching(handler, context):
-            print(f"warning: {finding}.", file=sys.stderr)
+    findings = check_batching(handler, context)
+    record.store(findings)
+    for finding in findings:
+        message = f"the model {unbatched_message(finding.message)}" if finding.is_failure else finding.message
+        print(f"warning: {message}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

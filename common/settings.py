@@ -47,6 +47,8 @@ class Limits:
     length_buckets: tuple[int, ...] = ()
     interleave: bool = True
     """Whether several forwards that yield may be open at once."""
+    check: bool = True
+    """Whether a model that answers differently alone and in a batch gets a forward for each request."""
 
     @classmethod
     def parse(cls, section: object) -> "Limits":
@@ -59,7 +61,7 @@ class Limits:
                 if (sizes := whole_numbers(value)) is None or min(sizes, default=1) < 1:
                     raise ValueError(f"batching.{key}: expected a list of {_BUCKETS[key]}, got {value!r}")
                 values[key] = tuple(sorted(set(sizes)))
-            elif key in ("cuda_graphs", "retry", "interleave"):
+            elif key in ("cuda_graphs", "retry", "interleave", "check"):
                 if (flag := truth(value)) is None:
                     raise ValueError(f"batching.{key}: expected true or false, got {value!r}")
                 values[key] = flag
@@ -82,6 +84,16 @@ class Limits:
             usable = sorted({next((size for size in usable if size >= own), usable[-1]) for own in self.buckets})
         takes_any = not self.buckets and len(usable) == usable[-1]
         return replace(self, max_rows=usable[-1], buckets=() if takes_any else tuple(usable))
+
+
+def retry_setting(settings: Mapping[str, Any]) -> bool | None:
+    """The YAML's `retry`, which may stand at the top or under `batching`. None if it is in neither place."""
+    batching = settings.get("batching")
+    given = [settings.get("retry"), batching.get("retry") if isinstance(batching, Mapping) else None]
+    flags = {truth(value) for value in given if value is not None}
+    if None in flags or len(flags) > 1:
+        raise ValueError(f"retry: expected true or false, once, got {[value for value in given if value is not None]}")
+    return flags.pop() if flags else None
 
 
 def refuse_unknown_keys(section: str, given: Iterable[object], known: Iterable[str]) -> None:

@@ -49,6 +49,8 @@ class KServeV2Envelope:
         self._handle_fn = handle_fn
         self._describe = describe
         self._retry = retry
+        self.shares_calls = True
+        """False calls `handle_fn` with one request at a time."""
         self._limits = RequestLimits(max_request_bytes, max_request_strings, max_request_tensors, max_response_bytes)
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
@@ -109,7 +111,7 @@ class KServeV2Envelope:
 
     def _groups(self, exchanges: list[Exchange]) -> list[list[Exchange]]:
         """The requests that may share a call."""
-        return [exchanges]
+        return [exchanges] if self.shares_calls else [[exchange] for exchange in exchanges]
 
     def _call(self, exchanges: list[Exchange], context: Any) -> Any:
         return self._handle_fn([exchange.request for exchange in exchanges], context)

@@ -28,6 +28,8 @@ class StockHandlerEnvelope(KServeV2Envelope):
     During the call, `context.request_parameters[i]` holds the parameters of item i's request. A request with several
     inputs is handed over alone, one item for each input; with `batch_multi_input` it is batched instead, as one
     item that is a list of those dicts. With `json_output`, each result is one output that holds its JSON.
+
+    A request runs at most once, as on TorchServe. With `retry`, a failed batch is run again in parts to find the cause.
     """
 
     send_chunk: SendChunk | None = None
@@ -38,9 +40,10 @@ class StockHandlerEnvelope(KServeV2Envelope):
         *,
         batch_multi_input: bool = False,
         json_output: bool = False,
+        retry: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(handle_fn, **options)
+        super().__init__(handle_fn, retry=retry, **options)
         self._batch_multi_input = batch_multi_input
         self._json_output = json_output
         self._most_rows = 1 << 62

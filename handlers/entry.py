@@ -21,7 +21,7 @@ import torch
 
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
-from v2serve.common.settings import truth, whole_numbers
+from v2serve.common.settings import retry_setting, truth, whole_numbers
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Request, StockHandlerEnvelope
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.isolation import in_this_process
@@ -29,9 +29,11 @@ from v2serve.envelopes.outputs import to_input
 
 from . import developing, stock_server
 from .blame import fails_every_request, is_no_fault_of_the_input
+from .check_record import CheckRecord, check_in_one_worker
 from .compiler import checking_for_a_compiler, is_failure_to_compile
 from .examples import shown_request
 from .handler import Handler, overrides, precision_of, stages_of
+from .in_process import check_batching
 from .stages import Stages
 
 logger = logging.getLogger("v2serve")
@@ -79,9 +81,8 @@ class Entry:
         info = ArchiveInfo.parse((model_dir / INFO_FILE).read_text(encoding="utf-8"))
         try:
             developing.set_up(info.serving, model_dir)
-            strict = self.is_on_trial or info.serving.get("is_on_trial", False)
             with checking_for_a_compiler(model_dir, on_gpu=context.system_properties.get("gpu_id") is not None):
-                self.envelope, self.handler = in_this_process(_load, info, model_dir, context, strict)
+                self.envelope, self.handler = in_this_process(_load, info, model_dir, context, self.is_on_trial)
         except (Exception, SystemExit) as error:
             if report := info.serving.get("error_file"):  # TorchServe itself would only say that a worker died
                 reason = explain(error).encode(errors="backslashreplace")
@@ -133,7 +134,10 @@ def _reseed() -> None:
     np.random.seed()
 
 
-def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tuple[KServeV2Envelope, Handler | None]:
+def _load(
+    info: ArchiveInfo, model_dir: Path, context: Any, is_packing: bool
+) -> tuple[KServeV2Envelope, Handler | None]:
+    strict = is_packing or info.serving.get("is_on_trial", False)
     context.model_name = info.serving.get("name", context.model_name)
     if getattr(context, "metrics", None):
         context.metrics.model_name = context.model_name
@@ -152,8 +156,9 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
     found = find_handler(info.handler, model_dir)
     if not is_native(found):
         gpu_id = context.system_properties.get("gpu_id")
-        batching = (context.model_yaml_config or {}).get("batching")
-        retry = not isinstance(batching, dict) or truth(batching.get("retry")) is not False
+        retry = retry_setting(context.model_yaml_config or {})
+        if retry is None:  # only TorchServe's own handlers are known to have no side effects
+            retry = _built_in_module(info.handler.partition(":")[0], model_dir) is not None
         metadata = {"device": "cpu" if gpu_id is None else f"cuda:{gpu_id}", "reads_headers": True, "retry": retry}
         metadata |= {"takes_rows": True, "decodes_bodies": info.serving.get("decodes_bodies", True)}
         metadata["scheduling"] = info.serving.get("scheduling", [])
@@ -170,6 +175,8 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
     root.setLevel(level)
     if most := info.serving.get("max_rows"):
         _limit_rows(context, most)
+    is_checked = info.handler == "module" or info.handler not in READY_MADE  # the others prove themselves as they load
+    record = CheckRecord(model_dir, (context.model_yaml_config or {}).get("handler")) if is_checked else None
     handler = found()
     handler.initialize(context)
     example = _warm_up(handler, context, strict, info.serving.get("was_warmed_up", False))
@@ -185,7 +192,25 @@ def _load(info: ArchiveInfo, model_dir: Path, context: Any, strict: bool) -> tup
     metadata |= {"device": str(handler.device), "precision": precision_of(handler).name}
     metadata["example"] = example and shown_request(example, handler.inputs, info.serving.get("example_file"))
     envelope = KServeV2Envelope(handler.handle, describe=lambda: metadata, retry=handler.retry, **limits)
+    if record and is_checkable(handler) and not is_packing:
+        failure = record.stored_failure()
+        if failure is None:
+            failure = check_in_one_worker(model_dir, lambda: check_batching(handler, context))
+        if failure:
+            logger.warning("model %s %s", context.model_name, unbatched_message(failure))
+            metadata["unbatched_reason"] = failure
+            stages.steps.shares_forwards = envelope.shares_calls = False
     return envelope, handler
+
+
+def is_checkable(handler: Handler) -> bool:
+    """Requests can be made up only from a signature or an example."""
+    return bool(handler.inputs or handler.example) and stages_of(handler).limits.check
+
+
+def unbatched_message(failure: str) -> str:
+    cure = "To batch it all the same, put `batching: {check: false}` in its YAML"
+    return f"gets a forward for each request, as {failure}. {cure}"
 
 
 def _limit_rows(context: Any, most: int) -> None:
@@ -234,12 +259,19 @@ def _warm_up(handler: Handler, context: Any, strict: bool, worked_before: bool) 
     return request
 
 
+def _built_in_module(file: str, model_dir: Path) -> str | None:
+    """The module of TorchServe's own that the file names, unless the archive has a file of that name."""
+    name = file.removesuffix(".py").rpartition("/")[2]
+    if (model_dir / f"{name}.py").is_file() or not name.isidentifier():
+        return None
+    return f"ts.torch_handler.{name}" if importlib.util.find_spec(f"ts.torch_handler.{name}") else None
+
+
 def _import(file: str, model_dir: Path) -> ModuleType:
     name = file.removesuffix(".py").rpartition("/")[2]
     path = model_dir / f"{name}.py"
     if not path.is_file():
-        built_in = f"ts.torch_handler.{name}"
-        return importlib.import_module(built_in if name.isidentifier() and importlib.util.find_spec(built_in) else name)
+        return importlib.import_module(_built_in_module(file, model_dir) or name)
     if os.fspath(model_dir) not in sys.path:
         sys.path.insert(0, os.fspath(model_dir))
     if getattr(sys.modules.get(name), "__file__", None) == os.fspath(path):

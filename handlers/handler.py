@@ -9,7 +9,7 @@ import torch
 from v2serve.batching.batch import Batch
 from v2serve.batching.continuous import Stepper
 from v2serve.batching.transfer import Transfer
-from v2serve.common.settings import Limits
+from v2serve.common.settings import Limits, retry_setting
 from v2serve.envelopes import KServeV2Envelope, Param, Request, Spec
 
 from . import placement
@@ -73,12 +73,13 @@ class Handler:
         self.config = dict(settings.get("handler") or {})
         self.__precision = Precision.choose(settings.get("precision"), transfer.is_gpu, self.model_dir)
         self.__transfer = transfer
+        self.retry = self.retry and retry_setting(settings) is not False
         self.load()
 
         limits = _limits(self.batching, settings.get("batching") or {})
         if accepted := vars(self).get("_Handler__accepted_rows"):
             limits = limits.within(accepted)
-        self.retry = self.retry and limits.retry
+        self.retry = self.retry and limits.retry and retry_setting(settings) is not False
         self.__stages = Stages(
             self, limits, transfer, self.__precision, overrides(self, "finish"), vars(self).get("_Handler__stepper")
         )

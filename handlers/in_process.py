@@ -16,10 +16,10 @@ from v2serve.envelopes.messages import JSON_LENGTH_HEADER, STREAM_END, Exchange,
 from v2serve.envelopes.outputs import reply_parameters, to_input, wanted_tensors
 from v2serve.envelopes.stats import WindowStats
 
+from .batch_check import Finding, compare_batches
 from .blame import failed_hook
 from .handler import Handler, precision_of, stages_of
-from .promise import broken_promises
-from .trials import made_up_pairs
+from .sample_requests import made_up_pairs
 
 Requests = Sequence[Mapping[str, Any]]
 
@@ -87,7 +87,7 @@ def _encode(request: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
     return encode_request(inputs, request.get("parameters"), request.get("outputs", ()))
 
 
-def check_batching(handler: Handler, context: Any, requests: Requests | None = None) -> list[str]:
+def check_batching(handler: Handler, context: Any, requests: Requests | None = None) -> list[Finding]:
     if not (handler.retry and handler.batched):  # it must not run twice, or never shares a forward
         return []
 
@@ -105,7 +105,7 @@ def check_batching(handler: Handler, context: Any, requests: Requests | None = N
     logger.setLevel(logging.CRITICAL)
     try:
         with stages_of(handler).cutting_streams_short():
-            return broken_promises(run, groups, 5e-2 if precision_of(handler).half else 2e-3)
+            return compare_batches(run, groups, 5e-2 if precision_of(handler).half else 2e-3)
     finally:
         ready.forward_cost = before
         logger.setLevel(level)

@@ -64,4 +64,4 @@ class Harness:
 
         They are as for `infer_batch`, and by default made up. A handler with `retry = False` is not run.
         """
-        return check_batching(self.handler, self._context, requests)
+        return [finding.message for finding in check_batching(self.handler, self._context, requests)]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from v2serve.common.check_files import died_in_check
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ModelInfo, Reply
 
@@ -211,6 +212,8 @@ class Pool:
                     self._excused_until = time.monotonic() + _EXCUSED_SECONDS
                 problem = None
             except (LoadError, OSError) as error:
+                if died_in_check(self._deployment.model.folder, worker.state.pid):  # the next worker skips the check
+                    continue
                 failures += 1
                 problem = f"did not load: {error}"
                 self._failed_slots[slot] = str(error)

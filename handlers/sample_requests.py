@@ -13,7 +13,9 @@ from .handler import Handler
 
 # Each row's length, for each pair of requests.
 _LENGTHS = ((3,), (7, 2, 5), (12, 9), (21,))
-# Of one length, so that the two texts of a pair are too.
+# The first request of each pair has its floats scaled by these, as a handler may branch on a batch's range.
+_SCALES = (0.25, 1, -1, 8)
+# The words have one length, so that the two texts of a pair do too.
 _WORDS = ("good", "poor", "film", "rain", "city", "love", "dark", "time", "home", "best", "cold", "play")
 
 Inputs = dict[str, Array]
@@ -25,14 +27,16 @@ def made_up_pairs(handler: Handler) -> Iterator[tuple[Inputs, Inputs]]:
     example = {name: to_array(value) for name, value in (handler.example or {}).items()}
     specs = {name: spec for name, spec in handler.inputs.items() if name in example or not spec.optional}
     specs = specs or dict(list(handler.inputs.items())[:1])
-    for lengths in _LENGTHS:
+    for lengths, scale in zip(_LENGTHS, _SCALES, strict=True):
         if specs:
-            yield _from_specs(specs, lengths, random), _from_specs(specs, lengths, random)
+            yield _from_specs(specs, lengths, scale, random), _from_specs(specs, lengths, 1, random)
         if example and all(array.ndim and len(array) for array in example.values()):
             yield _from_example(example, lengths, random), _from_example(example, lengths, random)
 
 
-def _from_specs(specs: Mapping[str, Spec], lengths: tuple[int, ...], random: np.random.Generator) -> Inputs:
+def _from_specs(
+    specs: Mapping[str, Spec], lengths: tuple[int, ...], scale: float, random: np.random.Generator
+) -> Inputs:
     inputs = {}
     for name, spec in specs.items():
         shape = [len(lengths), *(lengths[0] if axis == -1 else axis for axis in spec.shape[1:])]
@@ -45,6 +49,8 @@ def _from_specs(specs: Mapping[str, Spec], lengths: tuple[int, ...], random: np.
             low = low if spec.minimum is None else max(low, spec.minimum)
             high = min(low + (1 if spec.datatype == "BOOL" else 4), np.inf if spec.maximum is None else spec.maximum)
             values = low + (high - low) * random.uniform(0.1, 0.9, shape)
+            if spec.datatype in FLOATS and spec.minimum is None and spec.maximum is None:
+                values *= scale
             inputs[name] = cast(values if spec.datatype in FLOATS else values.round(), spec.datatype)
     return inputs
 

@@ -46,6 +46,9 @@ SOUND = {
         lambda b: [np.load(io.BytesIO(own)).sum() for own in b["x"]], {"x": Spec("BYTES", [-1])}, example={"x": [npy()]}
     ),
     "one at a time": handler(lambda b: b["x"].mean(0), DENSE, batched=False),
+    "pixels that rounding tips": handler(
+        lambda b: (torch.arange(1000) + (torch.arange(1000) == 7) * (b.rows > 9)).repeat(b.rows, 1), DENSE
+    ),
     "side effects": handler(lambda b: 1 / 0, DENSE, retry=False),
 }
 
@@ -63,10 +66,12 @@ def test_a_sound_handler_gets_no_warning(name):
         (handler(lambda b: b["x"].softmax(0), DENSE), "differs alone and in a batch.* first axis"),
         (handler(lambda b: b["x"].sum(1) - b["x"].sum(1).mean()), "differs alone and in a batch.* first axis"),
         (handler(lambda b: [str(b.rows)] * b.rows, DENSE), "in a batch, as '\\d' and '14'"),
+        (handler(lambda b: b["x"] / (255 if b["x"].max() > 1 else 1), DENSE), "differs alone and in a batch"),
+        (handler(lambda b: b["x"] - b["x"].min().clamp(max=0), DENSE), "differs alone and in a batch"),
         (handler(lambda b: torch.rand(b.rows), DENSE), "changes from one run of a request to the next.* random"),
         (handler(lambda b: b["x"] @ torch.ones(7), {"x": Spec("FP32", [-1, 5])}), "give the handler an `example`"),
     ],
-    ids=["mean", "uncut", "softmax", "centred", "text", "random", "fails"],
+    ids=["mean", "uncut", "softmax", "centred", "text", "by range", "by sign", "random", "fails"],
 )
 def test_a_broken_promise_is_named_with_its_size_and_likely_cause(kind, words):
     (warning,) = Harness(kind).check_batching()
@@ -191,7 +196,7 @@ RAGGED = '\n    def prepare(self, request): return {"x": Ragged(request["x"])}'
             [-1, -1],
             'return batch["x"].mean(1)' + RAGGED,
             0,
-            "warning: output 'predictions' differs alone and in a batch",
+            "warning: the model gets a forward for each request, as output 'predictions' differs alone and in a batch",
         ),
         ([-1, -1], 'return batch["xx"]' + RAGGED, 1, "Traceback .*\n.*mine.py\", line 6.*'xx' is not in the batch"),
         ([-1, -1], 'raise OSError("always")', 1, "Traceback .*OSError: always"),

@@ -1,0 +1,84 @@
+"""Runs the check of batching once for a model: `pack` stores the outcome in the archive, and workers share theirs."""
+
+import faulthandler
+import fcntl
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from v2serve.common.check_files import RECORD_FILE, marker_for
+
+from .batch_check import Finding
+
+logger = logging.getLogger("v2serve")
+
+MAX_CHECK_SECONDS = 60
+_DIED = "answers alone and in a batch were not compared, as a made-up request hung or ended the handler's process"
+
+
+class CheckRecord:
+    """Make it before the model loads, as a handler may write to its own folder."""
+
+    def __init__(self, model_dir: Path, handler_config: object) -> None:
+        self._model_dir = model_dir
+        self._fingerprint = _fingerprint(model_dir, handler_config)
+
+    def store(self, findings: list[Finding]) -> None:
+        record = {"fingerprint": self._fingerprint, "failure": failure_in(findings)}
+        (self._model_dir / RECORD_FILE).write_text(json.dumps(record), encoding="utf-8")
+
+    def stored_failure(self) -> str | None:
+        """Empty if the model passed. None if `pack` did not check it, or it has been edited since."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads((self._model_dir / RECORD_FILE).read_bytes())
+            if record["fingerprint"] == self._fingerprint:
+                return str(record["failure"])
+        return None
+
+
+def check_in_one_worker(model_dir: Path, check: Callable[[], list[Finding]]) -> str:
+    """Returns the failure, if any. The first worker runs the check, and the others read its outcome.
+
+    Made-up requests may hang or kill a sound handler. The marker then has no outcome, and the next worker goes on.
+    """
+    try:
+        marker = marker_for(model_dir).open("a+", encoding="utf-8")
+    except OSError:  # TorchServe may serve from a read-only folder
+        return failure_in(check())
+    with marker:
+        fcntl.flock(marker, fcntl.LOCK_EX)
+        marker.seek(0)
+        lines = marker.read().splitlines()
+        if len(lines) == 1:
+            logger.warning("%s: bound its inputs' values in their Specs, or give it an `example`", _DIED)
+            return ""
+        if lines:
+            return str(json.loads(lines[1]))
+        print(os.getpid(), file=marker, flush=True)
+        faulthandler.dump_traceback_later(MAX_CHECK_SECONDS, exit=True, file=2)
+        try:
+            failure = failure_in(check())
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(failure), file=marker)
+        return failure
+
+
+def failure_in(findings: list[Finding]) -> str:
+    return next((finding.message for finding in findings if finding.is_failure), "")
+
+
+def _fingerprint(model_dir: Path, handler_config: object) -> str:
+    """Covers the code and the settings, and the sizes of the other files: an unpacked archive can be edited."""
+    digest = hashlib.sha256(repr(handler_config).encode())
+    for path in sorted(model_dir.rglob("*")):
+        name = path.relative_to(model_dir)
+        is_ours = name.parts[0].startswith(("v2serve", "MAR-INF")) or "__pycache__" in name.parts
+        if path.is_file() and not is_ours:
+            digest.update(os.fsencode(name))
+            digest.update(path.read_bytes() if path.suffix == ".py" else b"%d" % path.stat().st_size)
+    return digest.hexdigest()
