@@ -91,6 +91,6 @@ def drop_tracebacks(error: BaseException) -> None:
 
 def shared_fault(error: BaseException) -> Exception:
     """The error may quote one request, so the others must not be shown it."""
-    fault = RuntimeError("a batch failed, and this handler does not allow retries")
+    fault = RuntimeError("a batch failed, and this handler does not allow retries (`retry` in its class or its YAML)")
     fault.__cause__ = error
     return fault

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import marshal
 import uuid
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ from .messages import BATCH_WIDE_HEADERS, Exchange, Reply, Request, Response, Te
 from .outputs import to_plain, to_tensor
 from .stock_call import SendChunk, StockCall
 from .stock_rows import HandlerFailure, RowsRequest, as_torchserve_fails, head_of, reply_of
+
+logger = logging.getLogger("v2serve")
 
 
 class StockHandlerEnvelope(KServeV2Envelope):
@@ -64,7 +67,8 @@ class StockHandlerEnvelope(KServeV2Envelope):
             request = exchange.request
             special = any(exchange.headers.get(name, "").lower() == "true" for name in BATCH_WIDE_HEADERS)
             key = exchange.codec if type(request) is RowsRequest else len(request.inputs)
-            own = groups.setdefault((exchange.index,) if special or self._is_spread(request) else key, [[]])
+            is_alone = special or self._is_spread(request) or not self.shares_calls
+            own = groups.setdefault((exchange.index,) if is_alone else key, [[]])
             is_listed = type(request) is RowsRequest and request.listed_as
             if is_listed and own[-1] and sum(map(_row_count, [*own[-1], exchange])) > self._most_rows:
                 own.append([])
@@ -79,6 +83,9 @@ class StockHandlerEnvelope(KServeV2Envelope):
         before, first = len(recorded), exchanges[0].request
         try:
             results = call.run(self._handle_fn) if owners else []
+            if len(exchanges) > 1 and is_sequence(results) and len(results) == 1 and not self._retry:
+                logger.warning("the handler answers only the first request of a batch, so it now gets one at a time")
+                self.shares_calls = False
             has_any_count = len(exchanges) == 1 and (self._is_spread(first) or bool(getattr(first, "listed_as", None)))
             _check_results(results, None if has_any_count else len(owners), type(first) is RowsRequest)
         except HANDLER_FAULTS:

@@ -1,4 +1,4 @@
-"""A model whose answers depend on the batch gets a forward for each request, and a stock handler runs a request once."""
+"""A model that mixes rows gets a forward for each request, and a stock handler runs a request at most once."""
 
 import json
 import zipfile

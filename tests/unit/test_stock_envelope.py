@@ -64,8 +64,15 @@ def test_several_inputs_are_batched_on_request():
 
 
 def test_a_handler_that_reads_only_the_first_item_still_answers_everyone_rightly():
-    answers, _ = run(lambda data: [data[0]["data"]], [body(tensor("a", [n])) for n in range(5)])
+    answers, _ = run(lambda data: [data[0]["data"]], [body(tensor("a", [n])) for n in range(5)], retry=True)
     assert [answer["a"].tolist() for answer in answers] == [[n] for n in range(5)]
+
+
+def test_without_retries_such_a_handler_fails_one_batch_and_then_gets_one_request_at_a_time():
+    envelope = StockHandlerEnvelope(lambda data, context: [data[0]["data"]])
+    bodies = [body(tensor("a", [n])) for n in range(3)]
+    assert [answer.status for answer in run_window(envelope.handle, bodies)] == [500] * 3
+    assert [answer["a"].tolist() for answer in run_window(envelope.handle, bodies)] == [[0], [1], [2]]
 
 
 def test_a_prediction_exception_reaches_only_its_cause():
@@ -74,7 +81,7 @@ def test_a_prediction_exception_reaches_only_its_cause():
             raise PredictionException("no ones", 400)
         return [0] * len(data)
 
-    answers, _ = run(handle, [body(tensor("a", [n])) for n in range(3)])
+    answers, _ = run(handle, [body(tensor("a", [n])) for n in range(3)], retry=True)
     assert [answer.status for answer in answers] == [200, 400, 200]
     assert answers[1].error == "no ones"
 
