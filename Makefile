@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
+.PHONY: run run-torchserve examples test quick lint install proto settings-page bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
 
 run: examples
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -67,6 +67,9 @@ $(VENV)/.developing: $(VENV)/.serving
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -Ienvelopes/codecs --descriptor_set_out=envelopes/codecs/inference.desc inference.proto torchserve.proto
+
+settings-page: install
+	$(BIN)/python -m v2serve.server.config.reference >docs/torchserve-settings.md
 
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)

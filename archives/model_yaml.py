@@ -18,31 +18,15 @@ from v2serve.common.settings import (
 )
 
 from .errors import ArchiveError
+from .torchserve_settings import SETTINGS, Place, check_refused, counts
 
 CONFIG_FILE = "model-config.yaml"
 # TorchServe needs all three. Its lone request waits the whole delay, and it reads a delay of 0 as 100 ms.
 TORCHSERVE_DEFAULTS = {"batchSize": 32, "maxBatchDelay": 1, "minWorkers": 1}
 
-_COUNTS = {
-    "batchSize": 1,
-    "maxBatchDelay": 0,
-    "minWorkers": 0,
-    "maxWorkers": 0,
-    "responseTimeout": 1,
-    "startupTimeout": 1,
-    "clientTimeoutInMills": 0,
-    "jobQueueSize": 1,
-    "feeders": 0,
-    "priorityLevels": 0,
-    "defaultPriorityLevel": 1,
-}
-_OURS = ("deviceType", "deviceIds", "handler", "batching", "precision", "json_output", "allowTimeoutOverride")
-TORCHSERVE_ONLY = (
-    *("parallelType", "parallelLevel", "torchrun", "maxRetryTimeoutInSec", "useJobTicket", "useVenv"),
-    *("sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize", "maxNumSequence"),
-    *("continuousBatching", "sequenceBatching", "asyncCommunication"),
-)
-_KNOWN = (*_COUNTS, *_OURS, *TORCHSERVE_ONLY, "pt2")
+_COUNTS = counts(Place.MODEL) | {"feeders": 0, "priorityLevels": 0, "defaultPriorityLevel": 1}
+_SWITCHES = ("json_output", "allowTimeoutOverride", "retry")
+_KNOWN = list(dict.fromkeys((*_COUNTS, *_SWITCHES, "batching", "precision", *SETTINGS[Place.MODEL])))
 
 
 class _NoRepeatsLoader(yaml.SafeLoader):
@@ -99,6 +83,16 @@ def read_checked_yaml(path: Path) -> dict[str, Any]:
     return settings
 
 
+def check_servable(settings: dict[str, Any]) -> None:
+    """At load: raises ValueError for a key of TorchServe's that v2serve cannot honour, even if it is misspelt."""
+    for key, value in settings.items():
+        meant = closest(str(key), _KNOWN, 0.9) or key
+        try:
+            check_refused({meant: value}, Place.MODEL)
+        except ValueError as error:
+            raise ValueError(f"{error}" if meant == key else f"{key!r} looks like {meant}, and {error}") from None
+
+
 def _check(settings: dict[str, Any]) -> None:
     # A handler made for stock TorchServe may read sections of its own, so a section is refused only as a near miss.
     suspects = [key for key, value in settings.items() if not isinstance(value, dict) or closest(str(key), _KNOWN, 0.8)]
@@ -121,7 +115,7 @@ def _check(settings: dict[str, Any]) -> None:
         settings["deviceIds"] = ids
     if settings.get("defaultPriorityLevel", 0) > settings.get("priorityLevels", 0):
         raise ValueError("defaultPriorityLevel is above priorityLevels")
-    for key in settings.keys() & {"json_output", "allowTimeoutOverride"}:
+    for key in settings.keys() & _SWITCHES:
         if (flag := truth(settings[key])) is None:
             raise ValueError(f"{key}: expected true or false, got {settings[key]!r}")
         settings[key] = flag

@@ -9,15 +9,13 @@ import javaproperties
 from .errors import ArchiveError
 
 # Java reads Latin-1, and editors save the others.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_16", "latin_1"]
 
 
 def read_properties(path: Path) -> dict[str, str]:
     try:
-        readings = charset_normalizer.from_path(
-            path, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False
-        )
-        return javaproperties.loads(str(min(readings, key=lambda own: _ENCODINGS.index(own.encoding))))
+        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1e9).best()
+        return javaproperties.loads(str(text))
     except OSError as error:
         raise ArchiveError(f"{path}: {error.strerror}") from None
     except javaproperties.InvalidUEscapeError as error:

@@ -3,11 +3,12 @@
 import os
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Context, Option, echo
 
-from v2serve.server.options import Options
+from v2serve.archives.torchserve_settings import SETTINGS, Place, Verdict
+from v2serve.server.options import Options, StartError
 
 
 class EngineName(StrEnum):
@@ -19,12 +20,28 @@ LogLevel = StrEnum("LogLevel", ["debug", "info", "warning", "error"])
 LogFormat = StrEnum("LogFormat", ["text", "json"])
 
 
+def _of_torchserve(*names: str) -> Any:
+    """A flag that the table of TorchServe's settings ignores or refuses."""
+    setting = SETTINGS[Place.FLAG][names[0]]
+
+    def check(value: Any) -> Any:
+        if value and setting.verdict is Verdict.REFUSED:
+            raise StartError(f"{names[0]} is refused: {setting.note}")
+        if value and isinstance(value, str):
+            echo(f"ignoring {' and '.join(names)}: {setting.note}", err=True)
+        return value
+
+    return Option(*names, hidden=True, callback=check)
+
+
 def start(
     context: Context,
     model_store: Annotated[
         Path | None, Option(help="A folder of models, or one model.  [default: model_store]")
     ] = None,
-    ts_config: Annotated[Path | None, Option(help="TorchServe's config.properties. Flags outrank it.")] = None,
+    ts_config: Annotated[
+        Path | None, Option(help="TorchServe's config.properties, with its tokens. TS_CONFIG_FILE outranks it.")
+    ] = None,
     engine: Annotated[EngineName, Option(help="What runs the models.")] = EngineName.embedded,
     host: Annotated[str | None, Option(help="[default: 127.0.0.1]")] = None,
     http_port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8080]")] = None,
@@ -66,14 +83,21 @@ def start(
     log_level: Annotated[LogLevel, Option(case_sensitive=False)] = LogLevel.info,
     log_format: Annotated[LogFormat, Option(case_sensitive=False)] = LogFormat.text,
     access_log: Annotated[bool, Option("--access-log", help="Log a line for each call.")] = False,
-    disable_token_auth: Annotated[bool, Option("--disable-token-auth", hidden=True)] = False,
+    disable_token_auth: Annotated[
+        bool, Option("--disable-token-auth", "--dt", help="As disable_token_authorization=true.")
+    ] = False,
     state_dir: Annotated[
         Path | None, Option(help="Where rollbacks and other changes are kept.  [default: the user's state folder]")
     ] = None,
     no_config_snapshots: Annotated[
         bool, Option("--ncs", "--no-config-snapshots", help="Ignore the kept changes, and keep no new ones.")
     ] = False,
-    foreground: Annotated[bool, Option("--foreground", hidden=True)] = False,
+    foreground: Annotated[bool, _of_torchserve("--foreground", "--start")] = False,
+    stop: Annotated[bool, _of_torchserve("--stop")] = False,
+    show_version: Annotated[bool, _of_torchserve("--version", "-v")] = False,
+    plugins_path: Annotated[str, _of_torchserve("--plugins-path", "--ppath")] = "",
+    workflow_store: Annotated[str, _of_torchserve("--workflow-store")] = "",
+    log_config: Annotated[str, _of_torchserve("--log-config", "--cpp-log-config")] = "",
 ) -> None:
     """Serve the store's models over REST and gRPC."""
     from v2serve.server.app import serve  # the other commands should not wait for its imports
@@ -83,7 +107,7 @@ def start(
     (context.obj or serve)(  # `v2serve serve` takes these flags, and then the options
         Options(
             model_store=model_store,
-            ts_config=Path(named) if (named := os.environ.get("TS_CONFIG_FILE")) else ts_config,
+            ts_config=ts_config,
             engine=engine.value,
             host=host,
             http_port=http_port,

@@ -1,5 +1,9 @@
-"""Where the server listens: by its flags, then by `config.properties`, then by default."""
+"""Where the server listens: by its flags, then by `config.properties`, then by default.
 
+With a named file, no API is on a wider address, or has less TLS, than TorchServe would give it.
+"""
+
+import ipaddress
 import logging
 from dataclasses import replace
 
@@ -18,80 +22,118 @@ _TORCHSERVE_GRPC = "TorchServe gRPC"
 
 
 def choose_addresses(options: Options, config: ServerConfig) -> tuple[dict[str, Address], Management]:
+    """Returns the addresses by role."""
     certificates = _certificates(options, config)
-    config = config if certificates else _without_tls(config)
     secured = config.secured | ({"http", "grpc", "management"} if options.tls_cert_file else set())
-    addresses, management = _places(options, config, secured)
-    for role, address in addresses.items():
-        if ("grpc" if role == _TORCHSERVE_GRPC else role) in secured:
-            addresses[role] = replace(address, tls=certificates)
-    if "http" in secured and "grpc" not in secured:
-        logger.warning("enable_grpc_ssl is false, so the gRPC ports take every API with no TLS")
-    return addresses, replace(management, is_alone="http" in secured and "management" not in secured)
+    flags = {"http": options.http_port, "grpc": options.grpc_port, "metrics": options.metrics_port}
+    flags["management"] = options.management_port
+    for role, problem in config.address_problems.items():
+        if flags[role] is None:
+            raise StartError(f"config.properties: {problem}: change it, or give --{role}-port")
+    ports = config.ports | {role: port for role, port in flags.items() if port is not None}
+
+    def address(role: str, default_port: int, is_needed: bool = True) -> Address:
+        host = _host(role, flags[role] is not None, options, config)
+        return Address(host, ports.get(role, default_port), is_needed, certificates if role in secured else None)
+
+    addresses = {role: address(role, port) for role, port in _DEFAULT_PORTS.items()}
+    if not config.metrics_api and options.metrics_port is None:  # a port that a flag asks for still answers probes
+        del addresses["metrics"]
+    if options.engine != "embedded":
+        return addresses, Management()
+    taken = {listener.port: role for role, listener in addresses.items() if listener.port}
+    if "grpc" not in ports and _TORCHSERVE_GRPC_PORT not in taken:
+        addresses[_TORCHSERVE_GRPC] = address("grpc", _TORCHSERVE_GRPC_PORT, is_needed=False)
+    management = address("management", _TORCHSERVE_MANAGEMENT_PORT, is_needed=options.management_port is not None)
+    if "management" in ports:
+        return _with_management(addresses, management, taken.get(management.port))
+    if options.grpc_port is None and management.port not in taken:
+        addresses["management"] = management
+    is_local = all(_is_loopback(listener.host) for listener in addresses.values())
+    is_elsewhere_too = is_local or options.model_control or not config.is_named
+    return addresses, Management(("management", "grpc"), management.host, is_elsewhere_too)
+
+
+def withheld_apis(addresses: dict[str, Address], config: ServerConfig) -> dict[str, set[str]]:
+    """A port can speak both "rest" and "grpc". Returns, by role, those that it would expose more than is set."""
+    homes = {"rest": addresses["http"], "grpc": addresses["grpc"]} if config.is_named else {}
+    return {
+        role: {api for api, home in homes.items() if not _covers(home.host, at.host) or (home.tls and not at.tls)}
+        for role, at in addresses.items()
+        if role != "metrics"
+    }
+
+
+def _host(role: str, has_port_flag: bool, options: Options, config: ServerConfig) -> str:
+    """With a named file, --host moves inference. It narrows any other API, and widens none that the file places."""
+    written = config.hosts.get(role)
+    if not options.host:
+        return written or LOOPBACK
+    if role == "http":
+        return options.host
+    if written:
+        is_narrower = written in _EVERYWHERE or (_is_loopback(options.host) and not _is_loopback(written))
+        return options.host if is_narrower else written
+    has_torchserves_default = config.is_named or role == "management"
+    return LOOPBACK if has_torchserves_default and not has_port_flag else options.host
+
+
+def _with_management(
+    addresses: dict[str, Address], management: Address, sharer: str | None
+) -> tuple[dict[str, Address], Management]:
+    """`sharer` is the role that has the same port."""
+    apart = Management(("management",), management.host)
+    if sharer is None or sharer == "metrics":
+        return addresses | {"management": management}, apart
+    other = addresses[sharer]
+    if not _covers(management.host, other.host) and not _covers(other.host, management.host):
+        return addresses | {"management": management}, apart
+    is_wide_enough, has_same_tls = _covers(other.host, management.host), other.tls is management.tls
+    if sharer == "grpc" and _TORCHSERVE_GRPC in addresses and not (is_wide_enough and has_same_tls):
+        logger.info("port %d is management's, whose host or TLS differs from gRPC's: gRPC is on 7070", other.port)
+        addresses["grpc"] = replace(addresses.pop(_TORCHSERVE_GRPC), is_needed=True)
+        return addresses | {"management": management}, apart
+    if not has_same_tls:
+        raise StartError(f"management shares port {other.port} with {sharer}, but only one of them has TLS")
+    if not is_wide_enough:
+        logger.warning("management shares port %d with %s, so it listens only on %s", other.port, sharer, other)
+    return addresses, Management((sharer,), management.host)
 
 
 def _certificates(options: Options, config: ServerConfig) -> Certificates | None:
-    certificate = options.tls_cert_file or (config.certificate_file if config.secured else None)
-    if certificate:
-        key = options.tls_key_file or options.tls_cert_file or config.private_key_file or certificate
-        return Certificates(certificate, key, options.tls_client_ca_file)
+    if options.tls_cert_file:
+        key = options.tls_key_file or options.tls_cert_file
+        return Certificates(options.tls_cert_file, key, options.tls_client_ca_file)
+    if config.secured and config.has_keystore:
+        raise StartError(
+            "config.properties: keystore is refused, as only PEM is read. Convert it (openssl pkcs12 -in KEYSTORE "
+            "-nodes -out server.pem), and set certificate_file=server.pem in its place"
+        )
+    if config.secured and config.certificate_file:
+        key = options.tls_key_file or config.private_key_file or config.certificate_file
+        return Certificates(config.certificate_file, key, options.tls_client_ca_file)
+    if config.secured:
+        raise StartError(
+            "config.properties asks for TLS (an https:// address, or enable_grpc_ssl), and v2serve makes up no "
+            "certificate: set certificate_file and private_key_file, or give --tls-cert-file"
+        )
     if options.tls_key_file or options.tls_client_ca_file:
         raise StartError("--tls-key-file and --tls-client-ca-file need --tls-cert-file")
-    if config.certificate_file:
-        logger.warning("SERVING WITH NO TLS: config.properties has a certificate_file, but no https:// address")
+    if config.certificate_file or config.has_keystore:
+        logger.warning("SERVING WITH NO TLS, as TorchServe would: config.properties has no https:// address")
     return None
 
 
-def _without_tls(config: ServerConfig) -> ServerConfig:
-    """An https address that has no certificate is one that cannot be used."""
-    asking = config.secured & config.ports.keys() - {"grpc"}
-    problem = "config.properties asks for TLS, which needs certificate_file and private_key_file (no keystore is read)"
-    if config.secured and not asking:
-        logger.warning("SERVING gRPC WITH NO TLS: %s", problem)
-    hosts = {role: host for role, host in config.hosts.items() if role not in asking}
-    ports = {role: port for role, port in config.ports.items() if role not in asking}
-    problems = config.address_problems | dict.fromkeys(asking, problem)
-    return replace(config, secured=set(), hosts=hosts, ports=ports, address_problems=problems)
+def _covers(host: str, other: str) -> bool:
+    """Whether all who can reach `other` can reach `host`."""
+    return host in _EVERYWHERE or _resolved(host) == _resolved(other)
 
 
-def _places(options: Options, config: ServerConfig, secured: set[str]) -> tuple[dict[str, Address], Management]:
-    flags = {"http": options.http_port, "grpc": options.grpc_port, "metrics": options.metrics_port}
-    flags |= {"management": options.management_port}
-    for role, problem in config.address_problems.items():
-        if flags[role] is None and role != "management":
-            raise StartError(f"{problem}: change it, or give --{role}-port")
-        logger.warning("%s; it is not used", problem)
-    host = options.host or config.hosts.get("http") or LOOPBACK
-    addresses = {}
-    for role, default in _DEFAULT_PORTS.items():
-        own_host = host if options.host or flags[role] is not None else config.hosts.get(role, host)
-        addresses[role] = Address(own_host, config.ports.get(role, default) if (port := flags[role]) is None else port)
-    if options.engine != "embedded":
-        return addresses, Management()
-    taken = {own.port: role for role, own in addresses.items() if own.port}
-    if options.grpc_port is None and "grpc" not in config.ports and _TORCHSERVE_GRPC_PORT not in taken:
-        addresses[_TORCHSERVE_GRPC] = Address(
-            options.host or config.hosts.get("grpc", LOOPBACK), _TORCHSERVE_GRPC_PORT, False
-        )
-    port = config.ports.get("management") if options.management_port is None else options.management_port
-    host = config.hosts.get("management") or (options.host if port is not None else None) or LOOPBACK
-    if port is None:
-        is_apart = options.grpc_port is None and _TORCHSERVE_MANAGEMENT_PORT not in taken
-        addresses |= {"management": Address(host, _TORCHSERVE_MANAGEMENT_PORT, False)} if is_apart else {}
-        return addresses, Management(("management", "grpc"), host, is_elsewhere_too=True)
-    own, sharer = Address(host, port, is_needed=options.management_port is not None), taken.get(port, "metrics")
-    hosts = {host, addresses[sharer].host}
-    is_apart = sharer == "metrics" or (len({_resolved(name) for name in hosts}) == 2 and not hosts & _EVERYWHERE)
-    if not is_apart and (sharer in secured) != ("management" in secured):
-        if sharer != "grpc" or _TORCHSERVE_GRPC not in addresses:
-            raise StartError(f"management shares port {port} with {sharer}, but only one of them has TLS")
-        logger.warning("port %d is management's, which differs from gRPC in TLS: gRPC is only on 7070", port)
-        addresses["grpc"], is_apart = replace(addresses.pop(_TORCHSERVE_GRPC), is_needed=True), True
-    if is_apart:
-        return addresses | {"management": own}, Management(("management",), host)
-    if host in _EVERYWHERE and addresses[sharer].host not in _EVERYWHERE:
-        logger.warning("management shares port %d with %s, so it listens only on %s", port, sharer, addresses[sharer])
-    return addresses, Management((sharer,), host)
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(_resolved(host)).is_loopback
+    except ValueError:
+        return False
 
 
 def _resolved(host: str) -> str:

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from v2serve.archives.server_config import ServerConfig, listed_models, read_server_config
+from v2serve.archives.kinds import is_pretrained
+from v2serve.archives.reader import is_model
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
-from .addresses import choose_addresses
+from .addresses import choose_addresses, withheld_apis
 from .api.gate import gate_for
 from .api.ports import Ports
 from .api.witness import Witness
 from .banner import print_banner
+from .config.files import check_working_folder, log_what_is_ignored, read_named_config, read_store_config
 from .engines.children import Children
 from .engines.embedded import EmbeddedEngine
 from .engines.engine import Engine
@@ -32,7 +34,7 @@ from .models.registry import Registry
 from .models.repository import Repository
 from .models.store import Source, Store
 from .options import Options, StartError
-from .process import allow_connections, suit_any_user
+from .process import allow_connections, hide_variables, suit_any_user
 from .transport.limits import SizeLimits
 from .transport.listeners import Address, Listeners
 from .workbench import Workbench
@@ -83,10 +85,10 @@ class _Server:
         self._machine = Machine.detect()
         if problem := self._machine.gpu_problem:
             logger.warning("THIS MACHINE'S GPU CANNOT BE USED, so models run on the CPU: %s", problem)
-        self._config = ServerConfig()
-        if options.ts_config:
-            self._config = read_server_config(options.ts_config, disable_token_auth=options.disable_token_auth)
-        self._store = store or Store((options.model_store or self._config.model_store or DEFAULT_STORE).absolute())
+        self._config = read_named_config(options)
+        self._store = store or Store((self._config.model_store or DEFAULT_STORE).absolute())
+        if not (store or self._config.is_named):
+            check_working_folder(options, self._store.config_file)
         if not options.wait_for_store:
             if not self._store.path.exists():
                 raise StartError(f"the model store {self._store.path} does not exist: name one with --model-store")
@@ -112,13 +114,15 @@ class _Server:
         self._gate.listen_at(addresses)
         tracer = _tracer()
         ports = Ports(self._repository, self._metrics, self._gate, Witness(self._options.access_log, tracer))
+        ports.withheld = withheld_apis(addresses, self._config)
+        ports.exports_metrics = self._config.metrics_api
         if self._options.engine == "embedded":
             ports.stand_in_for_torchserve(self._registry, management, lambda: self._config.envelope)
             self._repository.extensions.append("schedule_policy")
         listeners = Listeners(addresses, ports.port_for, allow_connections(self._options.max_connections))
         engine = self._engine()
         await listeners.start()
-        opening = asyncio.create_task(self._open(engine, listeners.addresses))
+        opening = asyncio.create_task(self._open(engine, ports, listeners.addresses))
         delay = 0.0
         try:
             either: list[asyncio.Future[Any]] = [opening, signalled]
@@ -144,15 +148,17 @@ class _Server:
 
         return TorchServeEngine(self._children)
 
-    async def _open(self, engine: Engine, addresses: dict[str, Address]) -> None:
-        await engine.start()
+    async def _open(self, engine: Engine, ports: Ports, addresses: dict[str, Address]) -> None:
         if self._options.wait_for_store:
             await self._wait_for_store()
             self._read_mounted_config()
             self._gate.configure(self._options, self._config)
             self._repository.limits = self._limits()
+            ports.exports_metrics = self._config.metrics_api
         config = self._config
-        self._registry.is_enabled = config.model_api or self._options.enable_model_api
+        hide_variables(config.hidden_variables)
+        await engine.start()
+        self._registry.is_enabled = config.model_api
         self._metrics.torchserve.config = config.metrics
         self._say_what_is_not_done()
         sources = self._sources()
@@ -173,24 +179,29 @@ class _Server:
         gc.freeze()
 
     def _say_what_is_not_done(self) -> None:
-        config, options = self._config, self._options
-        if config.ignored:
-            logger.info("config.properties: ignoring %s", ", ".join(config.ignored))
-        for warning in config.warnings:
-            logger.warning("config.properties: %s", warning)
-        if options.api_key_file and not options.admin_key_file and (options.model_control or self._registry.is_enabled):
+        options = self._options
+        log_what_is_ignored(self._config)
+        has_one_kind_of_key = options.api_key_file and not (options.admin_key_file or self._config.wants_tokens)
+        if has_one_kind_of_key and (options.model_control or self._registry.is_enabled):
             logger.warning("every API key may load and unload models, as there is no --admin-key-file")
 
     def _sources(self) -> list[Source]:
-        named = self._config.named if self._options.models is None else listed_models(self._options.models)
         try:
-            if named is not None:
-                return self._store.named(named)
+            if self._config.named is not None:
+                return self._store.named(self._config.named)
+            if self._config.omits_models and not self._is_one_model():
+                logger.warning("as in TorchServe, no model is loaded: set load_models=all, or give --models")
+                return []
             for skipped in self._store.skipped(sources := self._store.at_start()):
                 logger.warning("the model store: skipping %s", skipped)
         except OSError as error:
             raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
         return sources
+
+    def _is_one_model(self) -> bool:
+        """Then the operator has named the model, and not a store."""
+        path = self._store.path
+        return isinstance(self._store, Workbench) or is_model(path) or is_pretrained(path)
 
     async def _wait_for_store(self) -> None:
         """Until it holds a model, and has stopped changing. KServe's agent starts with an empty one."""
@@ -204,8 +215,8 @@ class _Server:
             await asyncio.sleep(1)
 
     def _read_mounted_config(self) -> None:
-        if not self._options.ts_config and (mounted := self._store.config_file):
-            self._config = read_server_config(mounted, with_places=False)
+        if not self._config.is_named and (mounted := self._store.config_file):
+            self._config = read_store_config(mounted, self._options)
 
     def _limits(self) -> SizeLimits:
         options = self._options

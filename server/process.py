@@ -3,6 +3,7 @@
 import logging
 import os
 import pwd
+import re
 import resource
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,14 @@ def suit_any_user(scratch: Path) -> None:
         os.environ.setdefault("USER", "v2serve")
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
         os.environ["HOME"] = str(scratch)
+
+
+def hide_variables(pattern: re.Pattern[str] | None) -> None:
+    """Keeps `blacklist_env_vars` from every process that is started from now on."""
+    for name in list(os.environ):
+        # BaseHandler reads TS_IPEX_*, which TorchServe sets from its file whatever the environment says.
+        if name.startswith("TS_IPEX_") or (pattern and pattern.fullmatch(name)):
+            del os.environ[name]
 
 
 def allow_connections(wanted: int | None) -> int:

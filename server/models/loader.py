@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager
 from functools import cache
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.model_yaml import TORCHSERVE_ONLY
 from v2serve.archives.reader import check_name
 from v2serve.archives.server_config import ServerConfig
+from v2serve.archives.torchserve_settings import SETTINGS, Place, Verdict
 from v2serve.common.settings import word
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.server.engines.children import Children
@@ -83,8 +83,9 @@ class Loader:
                 logger.warning("model %s: the torchserve engine ignores priorities and timeouts", source.name)
             if word(model.settings.get("deviceType")) == "gpu" and not plan.gpus:
                 logger.warning("model %s has deviceType: gpu, but there is none: it runs on the CPU", source.name)
-            if embedded and (ignored := [k for k in TORCHSERVE_ONLY if k in model.settings]):
-                logger.warning("model %s: the embedded engine ignores %s in its YAML", source.name, ", ".join(ignored))
+            for key, setting in SETTINGS[Place.MODEL].items():
+                if embedded and key in model.settings and setting.verdict is Verdict.IGNORED:
+                    logger.info("model %s: ignoring %s in its YAML: %s", source.name, key, setting.note)
             if not plan.gpu_ids:
                 await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
                 return plan

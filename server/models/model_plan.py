@@ -4,9 +4,10 @@ import os
 from typing import Any
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
+from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS, check_servable
 from v2serve.archives.reader import UnpackedModel
 from v2serve.archives.server_config import ServerConfig
+from v2serve.archives.torchserve_settings import Place, check_refused
 from v2serve.common.archive_info import READY_MADE
 from v2serve.common.settings import truth, whole_number, whole_numbers, word
 from v2serve.server.engines.engine import ModelPlan
@@ -44,7 +45,9 @@ def plan_model(
     # `pack --upload-folder` repeats in the snapshot what it filled in, as TorchServe's snapshots need every key.
     repeats = bool(filled_in) and all(source.overrides.get(key) == value for key, value in filled_in.items())
     overrides = {key: value for key, value in source.overrides.items() if not (repeats and key in filled_in)}
-    settings = {**config.model_defaults.get(source.name, {}).get(model.version, {}), **written, **overrides}
+    defaults = config.model_defaults.get(source.name, {}).get(model.version, {})
+    _check_settings(source, written, defaults | overrides)
+    settings = {**defaults, **written, **overrides}
 
     is_worker_count_filled_in = "minWorkers" in filled_in
 
@@ -90,6 +93,19 @@ def plan_model(
         takes_timeout=bool(truth(settings.get("allowTimeoutOverride"))),
     )
     return plan.with_workers(workers)
+
+
+def _check_settings(source: Source, in_yaml: dict[str, Any], in_properties: dict[str, Any]) -> None:
+    """A snapshot cannot switch off what the YAML asks for: the handler was written for it."""
+    try:
+        check_servable(in_yaml)
+    except ValueError as error:
+        raise ArchiveError(f"{source.path.name}: in its YAML, {error}") from None
+    try:
+        check_servable(in_properties)
+        check_refused(in_properties, Place.ENTRY)
+    except ValueError as error:
+        raise ArchiveError(f"{source.path.name}: in config.properties, {error}") from None
 
 
 def _gpus(settings: dict[str, Any], available: int, source: Source) -> list[int]:

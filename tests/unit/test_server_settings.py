@@ -59,7 +59,12 @@ def test_variables_are_expanded(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("line", "role"),
-    [("metrics_address=unix:/tmp/m", "metrics"), ("grpc_inference_port=x", "grpc"), ("inference_address=h", "http")],
+    [
+        ("metrics_address=unix:/tmp/m", "metrics"),
+        ("management_address=unix:/tmp/m", "management"),
+        ("grpc_inference_port=x", "grpc"),
+        ("inference_address=h", "http"),
+    ],
 )
 def test_an_address_that_cannot_be_used_matters_only_if_no_flag_replaces_it(tmp_path, line, role):
     with pytest.raises(StartError, match=f"{line.partition('=')[0]}.*--{role}-port"):

@@ -15,11 +15,9 @@ from v2serve.archives.model_yaml import read_checked_yaml, read_yaml
 from v2serve.archives.properties import read_properties
 from v2serve.archives.server_config import ServerConfig, read_server_config
 from v2serve.common.settings import Limits
-from v2serve.server.addresses import choose_addresses
 from v2serve.server.models.machine import Machine
 from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Store
-from v2serve.server.options import Options, StartError
 
 COUNTS = [
     *("batchSize", "maxBatchDelay", "minWorkers", "maxWorkers", "responseTimeout", "startupTimeout"),
@@ -51,8 +49,8 @@ def test_every_list_may_be_typed_alike(tmp_path, typed):
 def test_every_switch_may_be_typed_alike(tmp_path, typed):
     """Each becomes a true boolean, as a handler may test it with `is`, and "false" is a true text."""
     switches = "".join(f"  {key}: {typed}\n" for key in ("retry", "interleave", "cuda_graphs"))
-    read = checked(tmp_path, f"json_output: {typed}\nbatching:\n{switches}")
-    assert {repr(own) for own in (read["json_output"], *read["batching"].values())} == {"False"}
+    read = checked(tmp_path, f"json_output: {typed}\nretry: {typed}\nbatching:\n{switches}")
+    assert {repr(own) for own in (read["json_output"], read["retry"], *read["batching"].values())} == {"False"}
 
 
 def test_every_word_may_be_typed_alike(tmp_path):
@@ -79,18 +77,6 @@ def test_variables_are_expanded_in_each_encoding_and_only_once(tmp_path, monkeyp
     read = read_server_config(tmp_path / "p")
     assert (read.counts, str(read.model_store)) == ({"job_queue_size": 7}, "é$$SIZE$$$5")
     assert read.model_defaults == {"m": {"1": {"batchSize": 7}}}
-
-
-def test_a_variable_that_is_not_set_is_named_and_stops_only_what_needs_it(tmp_path):
-    (tmp_path / "p").write_text("metrics_address=http://127.0.0.1:$$NO_PORT$$\nmodel_store=$$NO_STORE$$")
-    read = read_server_config(tmp_path / "p")
-    assert read.warnings == [
-        "metrics_address: the environment variable NO_PORT is not set",
-        "model_store: the environment variable NO_STORE is not set",
-    ]
-    assert choose_addresses(Options(metrics_port=5), read)[0]["metrics"].port == 5
-    with pytest.raises(StartError, match=r"metrics_address.*\$\$NO_PORT"):
-        choose_addresses(Options(), read)
 
 
 READ_AS_RELEASED = """

@@ -1,0 +1,1 @@
+"""Finds the server's config.properties, and documents its settings."""
