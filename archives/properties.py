@@ -8,14 +8,14 @@ import javaproperties
 
 from .errors import ArchiveError
 
-# Java reads Latin-1, and editors save the others.
+# In order of preference: the library's own choice takes some UTF-8 for Latin-1, which is what Java reads.
 _ENCODINGS = ["utf_8", "utf_16", "latin_1"]
 
 
 def read_properties(path: Path) -> dict[str, str]:
     try:
-        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1e9).best()
-        return javaproperties.loads(str(text))
+        readings = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1e9)
+        return javaproperties.loads(str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))))
     except OSError as error:
         raise ArchiveError(f"{path}: {error.strerror}") from None
     except javaproperties.InvalidUEscapeError as error:
@@ -26,5 +26,5 @@ def read_properties(path: Path) -> dict[str, str]:
 
 def format_properties(properties: dict[str, str]) -> str:
     """A value's punctuation needs no escape, and TorchServe's launcher would not undo one."""
-    escaped = ((javaproperties.escape(key), javaproperties.join_key_value("", own)) for key, own in properties.items())
+    escaped = [(javaproperties.escape(k), javaproperties.join_key_value("", v)) for k, v in properties.items()]
     return "".join(key + re.sub(r"\\([:=#!])", r"\1", rest) + "\n" for key, rest in escaped)

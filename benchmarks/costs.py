@@ -13,7 +13,7 @@ from .report import spread, table
 from .servers import pack, start_v2serve
 
 CLIENTS = 32
-_KEY = "a-key-for-the-benchmark"
+_KEY = "5c1e97d04b7a83f26e19a0d7c48b3f52"
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -16,6 +17,7 @@ from .children import Child, Children, describe_exit
 
 _START_SECONDS = 120
 _MAX_SOCKET_PATH = 100
+_TOKEN_MINUTES = 50 * 365 * 24 * 60
 LARGEST_SIZE = (1 << 31) - 1
 # Ways out of the scratch folder, or around our envelope's limits.
 _OVERRULED = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")
@@ -56,8 +58,9 @@ class JavaServer:
 
     async def start(self) -> None:
         """Returns once it answers."""
-        for stale in self._folder.glob("*.sock*"):
-            stale.unlink()
+        key_file = self._folder / "key_file.json"
+        for stale in (key_file, *self._folder.glob("*.sock*")):
+            stale.unlink(missing_ok=True)
         package = importlib.util.find_spec("ts")
         assert package is not None and package.origin is not None
         home = Path(package.origin).parent
@@ -70,7 +73,7 @@ class JavaServer:
             *BUFFER_FLAGS,
             *("-cp", str(home / "frontend" / "*"), "org.pytorch.serve.ModelServer"),
             *("--python", sys.executable, "-f", str(self._write_config()), "-s", str(self._folder)),
-            *("-ncs", "--disable-token-auth", "--enable-model-api"),
+            *("-ncs", "--enable-model-api"),
         ]
         environment = {name: value for name, value in os.environ.items() if name not in _OVERRULED}
         self._child = child = self._children.spawn(command, cwd=self._folder, env=environment, stdout=sys.stderr)
@@ -78,9 +81,12 @@ class JavaServer:
             if (status := child.process.poll()) is not None:
                 raise StartError(f"TorchServe {describe_exit(status)} at its start; it needs Java 17 or later")
             try:
+                tokens = json.loads(key_file.read_bytes())
+                self.management.headers["Authorization"] = f"Bearer {tokens['management']['key']}"
+                self.inference.headers["Authorization"] = f"Bearer {tokens['inference']['key']}"
                 async with self.management.get("/models"), self.inference.get("/ping"):
                     return
-            except aiohttp.ClientError:
+            except (aiohttp.ClientError, OSError, ValueError):
                 await asyncio.sleep(0.1)
         await child.end()
         raise StartError(f"TorchServe did not answer within {_START_SECONDS} s")
@@ -112,7 +118,8 @@ class JavaServer:
             "metrics_address": f"unix:{self._folder / 'me.sock'}",
             "enable_metrics_api": "false",
             "disable_system_metrics": "true",
-            # Its gRPC cannot be turned off: let the kernel pick two ports on loopback.
+            # Its gRPC cannot be turned off. It gets two free ports on loopback, and tokens that only we can read.
+            "token_expiration_min": str(_TOKEN_MINUTES),
             **{f"grpc_{api}_address": "127.0.0.1" for api in ("inference", "management")},
             **{f"grpc_{api}_port": "0" for api in ("inference", "management")},
             "allowed_urls": "none",

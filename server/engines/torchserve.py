@@ -152,9 +152,12 @@ class Registered:
             if name.lower() not in (CODEC_HEADER, ID_HEADER, "content-type")
         }
         headers |= {CODEC_HEADER: payload.codec, ID_HEADER: payload.tag.id, "Content-Type": "application/octet-stream"}
+        # TorchServe checks the first Authorization, and gives the handler the last.
+        spelling = next((name for name in headers if name.lower() == "authorization"), "Authorization")
+        fields = [(spelling, self._java.inference.headers["Authorization"]), *headers.items()]
         try:
             async with self._java.inference.post(
-                f"/predictions/{self._name}", data=aiohttp.BytesPayload(b"".join(payload.chunks)), headers=headers
+                f"/predictions/{self._name}", data=aiohttp.BytesPayload(b"".join(payload.chunks)), headers=fields
             ) as response:
                 body = await response.read()
         except aiohttp.ClientError:

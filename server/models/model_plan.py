@@ -92,7 +92,7 @@ def plan_model(
         default_priority=min(levels, count("defaultPriorityLevel", default=levels)),
         takes_timeout=bool(truth(settings.get("allowTimeoutOverride"))),
     )
-    return plan.with_workers(workers)
+    return plan.with_workers(0 if source.workers == 0 else workers)
 
 
 def _check_settings(source: Source, in_yaml: dict[str, Any], in_properties: dict[str, Any]) -> None:

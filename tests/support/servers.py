@@ -72,6 +72,10 @@ class Process:
     def __init__(self, command, **options):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
+        # Servers on one store must not inherit each other's changes, unless the test names a state folder.
+        options["env"] = env = dict(options.get("env") or os.environ)
+        if env.get("XDG_STATE_HOME") == os.environ.get("XDG_STATE_HOME"):
+            env["XDG_STATE_HOME"] = str(Path(self._folder.name, "state"))
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **options)
 

@@ -44,6 +44,12 @@ def test_properties_in_each_encoding_that_editors_save(tmp_path, encoding, value
     assert read_properties(tmp_path / "p") == {"key": value}
 
 
+@pytest.mark.parametrize("value", ["aЯa", "a°a", "a日aa"])
+def test_utf_8_is_never_taken_for_latin_1(tmp_path, value):
+    (tmp_path / "p").write_text(f"k={value}\n", encoding="utf-8")
+    assert read_properties(tmp_path / "p") == {"k": value}
+
+
 @given(st.dictionaries(st.text("a:\\ =#é", min_size=1), st.text("a:\\ =#é\n")))
 def test_properties_are_read_as_they_were_written(tmp_path, properties):
     (tmp_path / "p").write_text(format_properties(properties), encoding="ascii")
