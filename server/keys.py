@@ -1,14 +1,17 @@
 """A file of API keys, read again when it changes."""
 
+import asyncio
 import hashlib
 import hmac
-import json
 import logging
 import re
 import secrets
 import time
 from pathlib import Path
 
+import charset_normalizer
+
+from .key_strength import weakness
 from .options import StartError
 from .stamps import stamp
 
@@ -17,6 +20,7 @@ logger = logging.getLogger("v2serve")
 _IS_KEY = re.compile(r"""(?!["'].*["']$)[!-~]+""").fullmatch
 # A file that is being saved is empty, or gone, for a moment.
 _SAVING_SECONDS = 1
+_WATCH_SECONDS = 0.1
 _SALT = secrets.token_bytes(16)
 
 
@@ -26,42 +30,63 @@ def read_keys(path: Path) -> tuple[list[str], str]:
         saved = path.read_bytes()
     except OSError as error:
         return [], f"{path}: {error.strerror}"
-    lines = enumerate(map(str.strip, saved.decode(json.detect_encoding(saved), "replace").splitlines()), 1)
-    keys = {number: line for number, line in lines if line and not line.startswith("#")}
-    if bad := [number for number, key in keys.items() if not _IS_KEY(key)]:
-        problem = f"{path}, line {bad[0]}: expected one key alone, in ASCII, with no space in it or quotes around it"
-        return list(filter(_IS_KEY, keys.values())), problem
-    return list(keys.values()), "" if keys else f"{path} holds no key: write one on each line"
+    # Random keys look like noise, so there is no threshold on that.
+    text = charset_normalizer.from_bytes(saved, threshold=1e9, cp_isolation=["utf_8", "utf_16", "latin_1"]).best()
+    keys, problems = [], []
+    for number, line in enumerate(map(str.strip, str(text).splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        if problem := _problem_with(line):
+            problems.append(f"{path}, line {number}: {problem}")
+        else:
+            keys.append(line)
+    if problems:
+        return keys, problems[0]
+    return keys, "" if keys else f"{path} holds no key: write one on each line"
+
+
+def _problem_with(line: str) -> str:
+    if "\0" in line:
+        return "expected text, got a NUL byte: save the file as UTF-8"
+    if not _IS_KEY(line):
+        return "expected one key alone, in ASCII, with no space in it or quotes around it"
+    if reason := weakness(line):
+        return f"too weak to be a key, as {reason}. Put # before a heading, and make keys with `openssl rand -hex 32`"
+    return ""
 
 
 class Keys:
     def __init__(self, path: Path) -> None:
         self._path, self._stamp = path, stamp(path)
-        self._empty_since: float | None = None
         keys, problem = read_keys(path)
         if problem:
             raise StartError(problem)
         self._take(keys)
+        self._current_at = time.monotonic()
+        """When the file was last seen to hold what is in force."""
+
+    def watch(self) -> None:
+        """Keeps looking at the file, as one that has gone cannot tell when it went."""
+        self._refresh()
+        asyncio.get_running_loop().call_later(_WATCH_SECONDS, self.watch)
 
     def accepts(self, key: bytes) -> bool:
         """Only salted digests are looked up and compared, so the time that this takes tells nothing of a key."""
-        if (now := stamp(self._path)) != self._stamp:
-            self._read_again(now)
+        self._refresh()
         digest = _digest(key)
         return hmac.compare_digest(self._digests.get(digest[:8], b""), digest)
 
-    def _read_again(self, now: tuple[int, int, int] | None) -> None:
-        keys, problem = read_keys(self._path)
-        if not keys:
-            self._empty_since = self._empty_since or time.monotonic()
-            is_old = now is not None and time.time() - now[1] / 1e9 > _SAVING_SECONDS
-            if not is_old and time.monotonic() - self._empty_since < _SAVING_SECONDS:
+    def _refresh(self) -> None:
+        if (state := stamp(self._path)) != self._stamp:
+            keys, problem = read_keys(self._path)
+            if not keys and time.monotonic() - self._current_at < _SAVING_SECONDS:
                 return
-        self._stamp, self._empty_since = now, None
-        self._take(keys)
-        logger.info("read %s again: it has %d keys", self._path, len(keys))
-        if problem:
-            logger.error("%s", problem)
+            self._stamp = state
+            self._take(keys)
+            logger.info("read %s again: it has %d keys", self._path, len(keys))
+            if problem:
+                logger.error("%s", problem)
+        self._current_at = time.monotonic()
 
     def _take(self, keys: list[str]) -> None:
         self._digests = {digest[:8]: digest for digest in (_digest(key.encode()) for key in keys)}

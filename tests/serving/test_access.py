@@ -26,6 +26,7 @@ from support.servers import InPlaceOfTorchServe, Server, events, together, wait_
 from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, TORCHSERVE_SERVICE, message_class
 
 KEY, ADMIN, PAGE = "user-secret-1", "admin-secret-2", "https://app.example"
+SECOND = "7d1c09be52a4f683"
 ONE = body(tensor("x", [21]))
 X = {"name": "x", "datatype": "INT64", "shape": [1], "contents": {"int64_contents": [21]}}
 INFER = message_class("ModelInferRequest")(model_name="lab", inputs=[X]).SerializeToString()
@@ -247,7 +248,7 @@ def test_cors(server):
 
 def test_keys_are_read_again_and_an_open_stream_loses_its_own(server):
     keys, later = server.folder / "keys", []
-    keys.write_text(f"{KEY}\r\nsecond\r\n", "utf-16")
+    keys.write_text(f"{KEY}\r\n{SECOND}\r\n", "utf-16")
 
     def requests():
         yield INFER
@@ -256,7 +257,7 @@ def test_keys_are_read_again_and_an_open_stream_loses_its_own(server):
 
     with channel(server) as own:
         replies = own.stream_stream(f"/{SERVICE_NAME}/ModelStreamInfer")(
-            requests(), 30, [("authorization", "Bearer second")]
+            requests(), 30, [("authorization", f"Bearer {SECOND}")]
         )
         assert message_class("ModelStreamInferResponse").FromString(next(replies)).infer_response.outputs
         keys.write_text("")  # as in the middle of saving it
@@ -265,7 +266,7 @@ def test_keys_are_read_again_and_an_open_stream_loses_its_own(server):
         later.append(True)
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             next(replies)
-    assert [server.infer("lab", ONE, bearer(key)).status for key in (KEY, "second")] == [200, 401]
+    assert [server.infer("lab", ONE, bearer(key)).status for key in (KEY, SECOND)] == [200, 401]
 
 
 def test_no_key_reaches_a_handler_or_the_log(server):
