@@ -4,7 +4,7 @@ import asyncio
 import socket
 import ssl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
 from .accept_queue import run_dry
@@ -22,6 +22,8 @@ _FIRST_REQUEST_SECONDS = 5
 _SWEEP_SECONDS = 5
 # The longest that one connection's bytes are worked on while others wait.
 SLICE_SECONDS = 0.005
+# What Python's objects take, beside the bytes that they hold.
+_CONNECTION_BYTES, HEADER_BYTES = 6 << 10, 200
 
 # Each read is used up before the next begins, so all connections can share it.
 READ_BYTES = bytearray(1 << 20)
@@ -35,6 +37,8 @@ class Connection(asyncio.BufferedProtocol):
         self.expected_until = self.last_read + _FIRST_REQUEST_SECONDS
         """Zero once a request has come."""
         self.outflow = Outflow()
+        self.is_keyless = port.has_key is not None
+        """Whether the server asks for keys, and no request on this connection has shown one."""
         self._pauses: set[str] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -63,6 +67,39 @@ class Connection(asyncio.BufferedProtocol):
         return str((self.transport.get_extra_info("peername") or [""])[0])
 
     @property
+    def local_host(self) -> str:
+        """The server's address that the peer connected to."""
+        return str((self.transport.get_extra_info("sockname") or ["127.0.0.1"])[0])
+
+    @property
+    def keyless_bytes(self) -> int:
+        """What it holds of requests and replies for callers with no key."""
+        return self.unsent if self.is_keyless else 0
+
+    @property
+    def is_keyless_by_now(self) -> bool:
+        """Whether it has shown no key, though it has made a request or had the time to."""
+        return self.is_keyless and time.monotonic() > self.expected_until
+
+    @property
+    def keyless_overhead(self) -> int:
+        """What the connection itself takes. A burst of new clients is not charged for that before it can show keys."""
+        return _CONNECTION_BYTES + self.transport.get_extra_info("tls_bytes", 0) if self.is_keyless_by_now else 0
+
+    def shows_key(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Whether a request has a valid key, or the server asks for none."""
+        if self.port.has_key and not self.port.has_key(headers):
+            return False
+        if self.is_keyless:
+            self.is_keyless = False
+            self.port.crowd.keyless.count(self)
+        return True
+
+    def evict_keyless(self) -> None:
+        """Gives up what it holds for callers with no key."""
+        self.transport.abort()
+
+    @property
     def unsent(self) -> int:
         """The bytes of replies that it keeps in memory."""
         return self.outflow.held(self.transport)
@@ -72,6 +109,8 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.writelines(pieces)
             if self.outflow.wrote(self.transport, sum(map(len, pieces))):
                 self.port.crowd.backlogged.add(self)
+            if self.is_keyless:
+                self.port.crowd.keyless.charge(self, is_replying=True)
 
     def set_paused(self, reason: str, paused: bool) -> None:
         """It reads while there is no reason not to."""
@@ -122,6 +161,8 @@ class Port:
         self.crowd = Crowd()
         """A server gives all its ports the same one."""
         self.connections: set[Connection] = set()
+        self.has_key: Callable[[Mapping[bytes, bytes]], bool] | None = None
+        """Whether a request's headers hold a valid key. None where inference needs none."""
         self.closing = False
         """Clients are told to take their next request elsewhere. It may be set ahead of `stop_accepting`."""
         self._loop = asyncio.get_running_loop()
@@ -167,3 +208,10 @@ class Port:
             connection.end_stalled(now - STALL_SECONDS)
             if connection.is_abandoned(now):
                 connection.transport.abort()
+            elif connection.is_keyless:
+                self.crowd.keyless.charge(connection)
+
+
+def header_bytes(fields: Iterable[tuple[bytes, bytes]]) -> int:
+    """The memory that parsed headers take."""
+    return sum(len(name) + len(value) + HEADER_BYTES for name, value in fields)

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from v2serve.envelopes.errors import Kind, V2Error
 
+from .keyless import KeylessAllowance
+
 if TYPE_CHECKING:
     from .connections import Connection
 
@@ -19,6 +21,7 @@ SPARE_CONNECTIONS = 32
 class Crowd:
     def __init__(self, max_connections: int = sys.maxsize) -> None:
         self.backlogged: set[Connection] = set()
+        self.keyless = KeylessAllowance()
         self._max_connections = max_connections
         self._connections: set[Connection] = set()
 
@@ -27,27 +30,37 @@ class Crowd:
         return len(self._connections) > self._max_connections
 
     def join(self, newcomer: "Connection") -> None:
-        """Past the limit, those that have been quiet for longest go: several, so that the search is seldom made."""
+        """Past the limit, some connections go: several, so that the search is seldom made."""
         self._connections.add(newcomer)
         if not self.is_over_limit:
             return
-        spare = [own for own in self._connections if own is not newcomer and not (own.is_owed or own.unsent)]
-        for connection in sorted(spare, key=lambda own: (own.busy, own.last_read))[: 1 + self._max_connections // 32]:
+        for connection in self._closable(newcomer)[: 1 + self._max_connections // 32]:
             self._connections.discard(connection)
-            connection.close()
+            if connection.unsent:
+                connection.transport.abort()
+            else:
+                connection.close()
         if len(self._connections) > self._max_connections + SPARE_CONNECTIONS:
             self._connections.discard(newcomer)
             newcomer.transport.abort()
 
+    def _closable(self, newcomer: "Connection") -> list["Connection"]:
+        """Those with no key come first, then idle ones, each by how long they have been quiet."""
+        closable = [other for other in self._connections if other is not newcomer and _may_close(other)]
+        if any(other.is_keyless for other in closable):  # they never cost a keyed request its upload
+            closable = [other for other in closable if other.is_keyless or not other.busy]
+        return sorted(closable, key=lambda other: (not other.is_keyless_by_now, other.busy, other.last_read))
+
     def leave(self, connection: "Connection") -> None:
         self._connections.discard(connection)
         self.backlogged.discard(connection)
+        self.keyless.release(connection)
 
     def make_room(self, connection: "Connection", size: int, limit: int) -> None:
         """For a reply that is about to be written. Raises if unread replies fill the limit."""
         if not self.backlogged or size + connection.unsent <= _ALWAYS_SENT:
             return
-        held = {own: unsent for own in self.backlogged if (unsent := own.unsent)}
+        held = {other: unsent for other in self.backlogged if not other.is_keyless and (unsent := other.unsent)}
         self.backlogged, total = set(held), sum(held.values())
         if not total or total + size <= limit:
             return
@@ -59,3 +72,8 @@ class Crowd:
                 if not (total := total - held[other]) or total + size <= limit:
                     return
         raise V2Error(Kind.UNAVAILABLE, "too many bytes of replies are waiting to be read: try again later")
+
+
+def _may_close(connection: "Connection") -> bool:
+    """A caller with no key cannot keep its place by leaving replies unread."""
+    return connection.is_keyless if connection.unsent else not connection.is_owed

@@ -14,9 +14,14 @@ _TELLING = PREFACE[:3]
 
 class EitherPort(HttpPort, GrpcPort):
     def __init__(
-        self, answer: Answer, methods: Mapping[str, Method], limits: Callable[[], SizeLimits], two_way: Iterable[str]
+        self,
+        answer: Answer,
+        methods: Mapping[str, Method],
+        limits: Callable[[], SizeLimits],
+        two_way: Iterable[str],
+        probes: Iterable[str],
     ) -> None:
-        GrpcPort.__init__(self, methods, limits, two_way)
+        GrpcPort.__init__(self, methods, limits, two_way, probes)
         self.answer = answer
 
     def connect(self) -> Connection:

@@ -18,7 +18,7 @@ from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
 
 from .bodies import Body
-from .connections import STALL_SECONDS, Connection, Port
+from .connections import STALL_SECONDS, Connection, Port, header_bytes
 from .http2 import STREAM_WINDOW, Headers, Http2Connection, Run, Stream, encode_headers
 from .http_messages import http_date
 from .inflating import inflated, inflated_size, joined
@@ -35,6 +35,11 @@ _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _MAX_UNREAD_MESSAGES = 256
 # What Python's objects for an unread message take.
 _BYTES_FOR_EACH_MESSAGE = 256
+# What a call and its task take.
+_BYTES_FOR_EACH_CALL = 8 << 10
+_MAX_PROBE_BYTES = 256 << 10
+# Once the keyless allowance is half full, a connection may have this many keyless calls open.
+_KEYLESS_CALLS_WHEN_SHORT = 8
 _PLAIN_IN_MESSAGES = "".join(map(chr, range(32, 127))).replace("%", "")
 _OPENING = (
     encode_headers(
@@ -62,11 +67,19 @@ def grpc_code(error: V2Error) -> int:
 
 class GrpcPort(Port):
     def __init__(
-        self, methods: Mapping[str, Method], limits: Callable[[], SizeLimits], two_way: Iterable[str] = ()
+        self,
+        methods: Mapping[str, Method],
+        limits: Callable[[], SizeLimits],
+        two_way: Iterable[str] = (),
+        probes: Iterable[str] = (),
     ) -> None:
-        """A `two_way` method's client may be idle for long, or far ahead of its answers, where its window holds it."""
+        """A `two_way` method's client may be idle for long, or far ahead of its answers, where its window holds it.
+
+        `probes` are the methods that may need no key. Their messages are small.
+        """
         Port.__init__(self)
         self.two_way = {path.encode() for path in two_way}
+        self.probes = {path.encode() for path in probes}
         self.methods = {path.encode(): method for path, method in methods.items()}
         self.limits = limits
         self.held_bytes = 0
@@ -79,8 +92,29 @@ class GrpcPort(Port):
 class _GrpcConnection(Http2Connection):
     port: GrpcPort
 
-    def open_stream(self, number: int, headers: Headers) -> Stream:
-        return Call(self, number, headers)
+    def __init__(self, port: GrpcPort) -> None:
+        super().__init__(port)
+        self.keyless_calls: set[_KeylessCall] = set()
+        self.keyless_call_bytes = 0
+
+    @property
+    def keyless_bytes(self) -> int:
+        return super().keyless_bytes + self.keyless_call_bytes
+
+    def open_stream(self, number: int, headers: Headers) -> Stream | None:
+        if self.port.has_key is None or self.shows_key(headers):
+            return (_Probe if headers.get(b":path") in self.port.probes else Call)(self, number, headers)
+        if self.port.crowd.keyless.is_half_full and len(self.keyless_calls) >= _KEYLESS_CALLS_WHEN_SHORT:
+            return None
+        return _KeylessCall(self, number, headers)
+
+    def evict_keyless(self) -> None:
+        """The connection stays if its calls hold most of it, and always once it has shown a key."""
+        if super().keyless_bytes + self.keyless_overhead > self.keyless_call_bytes:
+            return super().evict_keyless()
+        for call in list(self.keyless_calls):
+            call.evict()
+        return self._reset([call for call in self.keyless_calls if call.number in self._streams])
 
 
 class Call(Stream):
@@ -232,9 +266,7 @@ class Call(Stream):
         pieces = self._part.pieces
         if self._expected is None:
             self._expected = _, self._missing = _PREFIX.unpack(b"".join(pieces))
-            if self._missing > self.limits.request_bytes:
-                raise too_large(self.limits.request_bytes)
-            self._part = Body(self._missing)
+            self._part = self._body_for(self._missing)
         elif len(self._messages) == _MAX_UNREAD_MESSAGES and not self._is_two_way:
             raise V2Error(Kind.TOO_LARGE, f"the call is over {_MAX_UNREAD_MESSAGES} messages ahead of their answers")
         else:
@@ -245,6 +277,11 @@ class Call(Stream):
                 self._held += _BYTES_FOR_EACH_MESSAGE
                 self._port.held_bytes += _BYTES_FOR_EACH_MESSAGE
             self._wake()
+
+    def _body_for(self, size: int) -> Body:
+        if size > self.limits.request_bytes:
+            raise too_large(self.limits.request_bytes)
+        return Body(size)
 
     def _release(self, size: int) -> None:
         self._held -= size
@@ -300,3 +337,63 @@ class Call(Stream):
         self.on_close()
         fields = [("grpc-status", str(code)), ("grpc-message", quote(message.strip(), _PLAIN_IN_MESSAGES))]
         self.send(None, encode_headers([*opening, *fields]))
+
+
+class _Probe(Call):
+    async def receive(self, limit: int | None = None) -> list[Buffer] | None:
+        return await super().receive(self._limit)
+
+    @property
+    def _limit(self) -> int:
+        return min(_MAX_PROBE_BYTES, self.limits.request_bytes)
+
+    def _body_for(self, size: int) -> Body:
+        """Never in shared memory, whose slots are for inference."""
+        if size > self._limit:
+            raise too_large(self._limit)
+        return Body()
+
+
+class _KeylessCall(_Probe):
+    """A call with no key, where inference needs one. It is charged to the keyless allowance, and not to its port."""
+
+    connection: _GrpcConnection
+
+    def __init__(self, connection: _GrpcConnection, number: int, headers: Headers) -> None:
+        super().__init__(connection, number, headers)
+        self._is_probe = headers.get(b":path") in self._port.probes
+        self._charged = _BYTES_FOR_EACH_CALL + header_bytes(headers.items())
+        connection.keyless_calls.add(self)
+        connection.keyless_call_bytes += self._charged
+        self._port.crowd.keyless.count(connection)
+
+    def evict(self) -> None:
+        if self._task:
+            self._fail(V2Error(Kind.UNAVAILABLE, "callers with no key hold too much: try again later, or send a key"))
+
+    def on_close(self) -> None:
+        super().on_close()
+        asyncio.get_running_loop().call_soon(self._discharge)  # its cancelled task lives until then
+
+    def _discharge(self) -> None:
+        self.connection.keyless_calls.discard(self)
+        self.connection.keyless_call_bytes -= self._charged
+        self._charged = 0
+        self._port.crowd.keyless.count(self.connection)
+
+    def _admit(self, size: int) -> bool:
+        """Any other method is about to refuse the call, so its bytes are dropped."""
+        if self._task is None or not self._is_probe:
+            return False
+        self._charged += size
+        self.connection.keyless_call_bytes += size
+        self._port.crowd.keyless.charge(self.connection)
+        return self._task is not None
+
+    def _complete_part(self) -> None:
+        if self._messages:
+            raise InvalidRequest("expected one message in the call, got more")
+        super()._complete_part()
+
+    def _release(self, size: int) -> None:
+        """The charge stays until the call ends, as a Watch keeps what it was sent."""

@@ -10,8 +10,8 @@ import httptools
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 
-from .connections import READ_BUFFER, SLICE_SECONDS, STALL_SECONDS, Connection, Port
-from .http_messages import HttpRequest, HttpResponse, as_chunk, error_response
+from .connections import HEADER_BYTES, READ_BUFFER, SLICE_SECONDS, STALL_SECONDS, Connection, Port, header_bytes
+from .http_messages import HttpRequest, HttpResponse, KeylessRequest, as_chunk, error_response
 
 MAX_HEAD_BYTES = 64 << 10
 # Of a body that nobody has asked for yet.
@@ -22,6 +22,8 @@ _LINGER_SECONDS = 10
 _FIRST_READ = READ_BUFFER[: 32 << 10]
 # It may hold the start of the next request, which nothing counts until its turn.
 _LATER_READ = READ_BUFFER[: 128 << 10]
+# What Python's objects for a request take, beside its head.
+_REQUEST_BYTES = 1 << 10
 
 Answer = Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]
 
@@ -49,6 +51,7 @@ class HttpConnection(Connection):
         self._target = b""
         self._fields: list[tuple[bytes, bytes]] = []
         self._head_bytes = 0
+        self._last_read_bytes = self._largest_keyless_request = 0
         self._may_be_long = False
         self._spent = 0.0
         self._arriving: HttpRequest | None = None
@@ -68,13 +71,22 @@ class HttpConnection(Connection):
     def is_owed(self) -> bool:
         return bool(self._open) and self._open[0].complete
 
+    @property
+    def keyless_bytes(self) -> int:
+        if not self.is_keyless:
+            return 0
+        held = self.unsent + len(self._open) * self._largest_keyless_request + self._head_bytes
+        if self._target:  # `_head_bytes` lacks a head that began behind another request, in the same read
+            held += self._last_read_bytes + len(self._fields) * HEADER_BYTES
+        return held
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._task = self._loop.create_task(self._serve_all())
 
     def get_buffer(self, sizehint: int) -> memoryview:
         self._room = self._arriving.body.room() if self._arriving else None
-        return self._room or (_LATER_READ if self._arriving else _FIRST_READ)
+        return self._room or (_LATER_READ if self._arriving and not self.is_keyless else _FIRST_READ)
 
     def buffer_updated(self, nbytes: int) -> None:
         self.last_read = time.monotonic()
@@ -95,6 +107,9 @@ class HttpConnection(Connection):
         if self._head_bytes > MAX_HEAD_BYTES:
             self._break_off(_too_many_headers())
         self._advance()
+        if self.is_keyless:
+            self._last_read_bytes = max(nbytes, self._last_read_bytes if self._may_be_long else 0)
+            self.port.crowd.keyless.charge(self)
         if nbytes >= len(_FIRST_READ):  # more is waiting, such as tiny chunks
             self._spent += time.monotonic() - self.last_read
             if self._spent > SLICE_SECONDS:
@@ -114,9 +129,8 @@ class HttpConnection(Connection):
             raise _too_many_headers()
         if not parser.should_upgrade():
             keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-            self._arriving = HttpRequest(
-                parser.get_method(), self._target, self._fields, keep_alive, self._invite, self
-            )
+            kind = self._kind_of_request() if self.is_keyless else HttpRequest
+            self._arriving = kind(parser.get_method(), self._target, self._fields, keep_alive, self._invite, self)
             self._arriving.takes_chunks = keep_alive or parser.get_http_version() == "1.1"
             self._open.append(self._arriving)
             self.expected_until = 0
@@ -143,6 +157,7 @@ class HttpConnection(Connection):
         super().connection_lost(exc)
         self._parser, self._arriving, self._room, self._ending = None, None, None, True
         self._open.clear()  # their bodies must not wait for the garbage collector
+        self._target, self._fields = b"", []
         if self._task:
             self._task.cancel()
             self._task = None
@@ -151,6 +166,13 @@ class HttpConnection(Connection):
         if self.last_read < before and (self._arriving or self._target) and not self._paused:
             self._break_off(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
             self._advance()
+
+    def _kind_of_request(self) -> type[HttpRequest]:
+        if self.shows_key({name.lower(): value for name, value in self._fields}):
+            return HttpRequest
+        size = _REQUEST_BYTES + len(self._target) + header_bytes(self._fields)
+        self._largest_keyless_request = max(size, self._largest_keyless_request if self._open else 0)
+        return KeylessRequest
 
     def _has_too_many_headers(self) -> bool:
         """`_head_bytes` cannot tell, as the reads that begin and end them may hold other things too."""
@@ -188,6 +210,7 @@ class HttpConnection(Connection):
             self._open.append(HttpRequest(b"", b"", [], False, self._invite, self))
         self._open[-1].fail(error)
         self._parser, self._arriving, self._target, self._head_bytes = None, None, b"", 0
+        self._fields = []
 
     def _invite(self, expects_continue: bool) -> None:
         """The body is wanted."""
@@ -240,6 +263,7 @@ class HttpConnection(Connection):
 
     def _end(self, linger: bool) -> None:
         self._parser, self._arriving, self._target, self._ending = None, None, b"", True
+        self._fields = []
         if linger:  # closing with input unread would reset the connection, and the answer could be lost
             self._pause(False)
             self._loop.call_later(_LINGER_SECONDS, self.transport.close)

@@ -14,7 +14,7 @@ import hpack
 import numpy as np
 from numpy.typing import NDArray
 
-from .connections import READ_BUFFER, READ_BYTES, SLICE_SECONDS, Connection, Port
+from .connections import READ_BUFFER, READ_BYTES, SLICE_SECONDS, Connection, Port, header_bytes
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 4096
@@ -24,6 +24,10 @@ _MAX_WINDOW = _MAX_ID = (1 << 31) - 1
 _DEFAULT_WINDOW = 65535
 # What a client may send on a stream whose owner has stopped taking it.
 STREAM_WINDOW = 16 << 20
+# Until a connection has shown a key, it is read in short pieces, as it is charged only after each.
+_KEYLESS_READ_BYTES = 32 << 10
+# Its replies are tiny frames, which take this many times their size while they wait.
+_SMALL_FRAME_FACTOR = 16
 
 _DATA, _HEADERS, _PRIORITY, _RESET, _SETTINGS, _PUSH, _PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = range(10)
 _END_STREAM = _ACK = 1
@@ -113,10 +117,11 @@ class Http2Connection(Connection):
         self._continued: tuple[int, int, bytearray] | None = None
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
         self._remembered: tuple[bytes, Headers] | None = None
+        self._remembered_bytes = 0
         self._table_update = b""
 
-    def open_stream(self, number: int, headers: Headers) -> Stream:
-        """Sends nothing yet, and does not change `headers`."""
+    def open_stream(self, number: int, headers: Headers) -> Stream | None:
+        """Sends nothing yet, and does not change `headers`. None refuses the stream."""
         raise NotImplementedError
 
     @property
@@ -130,6 +135,15 @@ class Http2Connection(Connection):
     @property
     def unsent(self) -> int:
         return super().unsent + self._unsent_bytes
+
+    @property
+    def keyless_bytes(self) -> int:
+        if not self.is_keyless:
+            return 0
+        held = _SMALL_FRAME_FACTOR * self.unsent + len(self._leftover)
+        if self._continued:
+            held += len(self._continued[2])
+        return held + self._remembered_bytes
 
     def send(self, stream: Stream, headers: bytes | None, data: bytes, trailers: bytes | None) -> None:
         """Trailers end the stream. What the peer's windows have no room for waits."""
@@ -147,6 +161,7 @@ class Http2Connection(Connection):
         super().connection_lost(exc)
         for stream in list(self._streams.values()):
             self._forget(stream)
+        self._leftover, self._continued, self._remembered = b"", None, None
 
     def pause_writing(self) -> None:
         self.set_paused("writing", True)  # a peer that does not read must not make us write more
@@ -197,7 +212,7 @@ class Http2Connection(Connection):
     def get_buffer(self, sizehint: int) -> memoryview:
         kept = len(self._leftover)
         READ_BUFFER[:kept] = self._leftover
-        return READ_BUFFER[kept:]
+        return READ_BUFFER[kept : kept + _KEYLESS_READ_BYTES] if self.is_keyless else READ_BUFFER[kept:]
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._hung_up:
@@ -226,6 +241,8 @@ class Http2Connection(Connection):
             self.close(violation.args[0])
             position = end
         self._leftover = bytes(READ_BUFFER[position:end])
+        if self.is_keyless:
+            self.port.crowd.keyless.charge(self)
 
     def _read_leftover(self) -> None:
         if not self.transport.is_closing():
@@ -291,9 +308,10 @@ class Http2Connection(Connection):
             raise _Violation(_PROTOCOL_ERROR)
         if number > self._last_number:
             self._last_number, self.expected_until = number, 0
-            if len(self._streams) >= MAX_STREAMS:
+            opened = self.open_stream(number, headers) if len(self._streams) < MAX_STREAMS else None
+            if opened is None:
                 return self._write(_RESET, 0, number, _REFUSED.to_bytes(4))
-            self._streams[number] = self.open_stream(number, headers)
+            self._streams[number] = opened
         if flags & _END_STREAM and (stream := self._streams.get(number)) and stream.receiving:
             stream.receiving = False
             stream.on_end()
@@ -311,6 +329,8 @@ class Http2Connection(Connection):
             raise _Violation(_COMPRESSION_ERROR) from None
         unchanged = len(table) == count and (not table or table[0] is newest)
         self._remembered = (block, headers) if unchanged else None
+        if self.is_keyless:
+            self._remembered_bytes = len(block) + header_bytes(headers.items()) if unchanged else 0
         return headers
 
     def _on_data(self, flags: int, number: int, payload: memoryview | Run) -> None:

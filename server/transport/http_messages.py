@@ -161,6 +161,22 @@ class HttpRequest:
             raise self.failure
 
 
+class KeylessRequest(HttpRequest):
+    """A request with no key, where inference needs one. No route that is open to it reads a body, so none is kept."""
+
+    __slots__ = ()
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.body = Body()
+
+    def add(self, chunk: bytes) -> None:
+        pass
+
+    async def read(self, limit: int, hold: Callable[[int], None] = lambda size: None) -> tuple[list[Buffer], int]:
+        raise V2Error(Kind.UNAVAILABLE, "the key was not yet valid when the request arrived: send it again")
+
+
 @dataclass(slots=True)
 class HttpResponse:
     status: int

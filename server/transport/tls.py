@@ -18,6 +18,8 @@ _HANDSHAKE_RECORD = 0x16
 _RECORD_BYTES = 16 << 10
 # Encrypted at a time: the rest of a large reply waits as it is, and holds up no other connection.
 _BYTES_AT_ONCE = 256 << 10
+# What OpenSSL keeps for a session.
+_SESSION_BYTES = 48 << 10
 _NOT_TLS = b'{"error": "this port speaks TLS: use https://"}'
 _PLAIN_REFUSAL = b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n" + _NOT_TLS
 
@@ -28,7 +30,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._unsent: deque[memoryview] = deque()
-        self._unsent_bytes = self._backlog_bytes = 0
+        self._unsent_bytes = self._backlog_bytes = self._most_incoming = 0
         self._has_begun = self._is_secured = self._is_paused = self._is_full = False
         self._is_ending = self._is_closing = self._has_ended = False
 
@@ -49,6 +51,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._has_begun = True
         if not self._is_ending:
             self._incoming.write(data)
+            self._most_incoming = max(self._most_incoming, self._incoming.pending)
             self._decrypt()
 
     def pause_writing(self) -> None:
@@ -63,6 +66,8 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._protocol = cast(asyncio.BufferedProtocol, protocol)
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
+        if name == "tls_bytes":  # the memory that it takes: its buffer never shrinks
+            return _SESSION_BYTES + self._most_incoming
         return self._socket.get_extra_info(name, default)
 
     def get_write_buffer_size(self) -> int:
