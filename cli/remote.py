@@ -14,13 +14,22 @@ from typer import Option
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.server.keys import read_keys
+from v2serve.server.options import STATUS_PATH
+from v2serve.server.tokens import INFERENCE, KEY_FILE, MANAGEMENT, read_tokens
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 Url = Annotated[str, Option(help="The server.")]
-ApiKeyFile = Annotated[Path | None, Option(help="Its first key is sent.  [default: the variable V2SERVE_API_KEY]")]
+ApiKeyFile = Annotated[
+    Path | None,
+    Option(
+        help=f"A file whose first key is sent, or the server's {KEY_FILE}.  [default: the variable V2SERVE_API_KEY]"
+    ),
+]
 CaFile = Annotated[Path | None, Option(help="The certificate that signed the server's.  [default: the system's]")]
 ClientCert = Annotated[Path | None, Option(help="This client's certificate, where the server asks for one.")]
 ClientKey = Annotated[Path | None, Option(help="[default: the certificate's file]")]
+# Where TorchServe's tokens are on, these need the management token.
+_MANAGEMENT_PATHS = (STATUS_PATH, "/v2/repository/", "/models")
 
 
 def model_path(model: str, version: str | None) -> str:
@@ -37,7 +46,8 @@ class Remote:
         client_key: Path | None,
     ) -> None:
         self.url = url
-        self.headers = {"Authorization": f"Bearer {key}"} if (key := _key(api_key_file)) else {}
+        keys = _keys(api_key_file)
+        self.headers, self._management_headers = _bearer(keys[INFERENCE]), _bearer(keys[MANAGEMENT])
         try:
             self.address = urlsplit(url if "://" in url else f"{'https' if ca_file or client_cert else 'http'}://{url}")
             self.port = self.address.port or (443 if self.address.scheme == "https" else 80)
@@ -62,9 +72,8 @@ class Remote:
             else:
                 connection = http.client.HTTPConnection(self.address.netloc, timeout=600)
             with closing(connection):
-                connection.request(
-                    "GET" if body is None else "POST", self.prefix + path, body, self.headers | (headers or {})
-                )
+                key = self._management_headers if path.startswith(_MANAGEMENT_PATHS) else self.headers
+                connection.request("GET" if body is None else "POST", self.prefix + path, body, key | (headers or {}))
                 with connection.getresponse() as response:
                     if response.status != 200:
                         raise _refusal(response.status, response.read())
@@ -81,15 +90,22 @@ class Remote:
             ) from None
 
 
-def _key(file: Path | None) -> str:
+def _keys(file: Path | None) -> dict[str, str]:
+    """The keys for inference and for management, which differ only as TorchServe's tokens."""
     if file is None:
-        if not ((key := os.environ.get("V2SERVE_API_KEY", "").strip()).isascii() and key.isprintable()):
-            raise InvalidRequest("V2SERVE_API_KEY: expected one key, in ASCII")
-        return key
+        return dict.fromkeys((INFERENCE, MANAGEMENT), os.environ.get("V2SERVE_API_KEY", "").strip())
+    if tokens := read_tokens(file):
+        return tokens
     keys, problem = read_keys(file)
     if problem:
         raise InvalidRequest(problem)
-    return keys[0]
+    return dict.fromkeys((INFERENCE, MANAGEMENT), keys[0])
+
+
+def _bearer(key: str) -> dict[str, str]:
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidRequest("V2SERVE_API_KEY or --api-key-file: expected one key, in ASCII")
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _refusal(status: int, reply: bytes) -> V2Error:
@@ -97,5 +113,9 @@ def _refusal(status: int, reply: bytes) -> V2Error:
         message = json.loads(reply)["error"]
     except (ValueError, KeyError, TypeError):
         message = reply[:200].decode(errors="replace")
-    hint = ": give --api-key-file, or set V2SERVE_API_KEY" * (status == 401)
-    return V2Error(Kind.from_http(status), f"{message} (HTTP {status}){hint}")
+    message = f"{message} (HTTP {status})"
+    if status == 401:
+        message += ": give --api-key-file, or set V2SERVE_API_KEY"
+    elif b"InvalidKeyException" in reply:
+        message += f": give --api-key-file {KEY_FILE}. /token renews a token that has expired"
+    return V2Error(Kind.from_http(status), message)

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse
@@ -14,10 +14,15 @@ _EXPOSED = b"Access-Control-Expose-Headers: x-request-id, Inference-Header-Conte
 
 
 class Origins:
-    def __init__(self, allowed: Iterable[str]) -> None:
-        """With "*", any page may infer. Only one that is named may change models."""
+    def __init__(self, allowed: Iterable[str], methods: str = "", headers: str = "") -> None:
+        """With "*", any page may infer. Only one that is named may change models.
+
+        A preflight is told `methods` and `headers`. By default that is every method, and the headers that it asks for.
+        """
+        self._methods = methods.encode() or b"GET, POST, PUT, DELETE"
+        self._headers = headers.encode()
         self._allowed = set()
-        for given in filter(None, (own.strip() for listed in allowed for own in listed.split(","))):
+        for given in filter(None, (item.strip() for listed in allowed for item in listed.split(","))):
             origin = _DEFAULT_PORT.sub(r"\1\2", given.lower().rstrip("/"))  # as a browser sends it
             if origin != "*" and not _ORIGIN.fullmatch(origin):
                 raise ValueError(f"expected * or an origin, like https://app.example:3000, got {given!r}")
@@ -26,13 +31,23 @@ class Origins:
     def __bool__(self) -> bool:
         return bool(self._allowed)
 
-    def check_change(self, origin: bytes | None, host: bytes | None) -> None:
-        if origin is None or (text := origin.decode("latin-1").strip().lower()) in self._allowed - {"*"}:
-            return
-        found = _ORIGIN.fullmatch(text)
-        # A name's owner can point it at this machine, and its page would then seem to be the server's own.
-        if not (found and found[1].encode() == (host or b"").strip().lower() and _is_address(found[2])):
-            raise V2Error(Kind.FORBIDDEN, f"a page of the origin {show(text)} may not change models (--cors-origin)")
+    def check_change(self, headers: Mapping[bytes, bytes]) -> None:
+        if b"origin" in headers and not self._is_trusted(headers):
+            raise _refusal(headers, "change models")
+
+    def check_keyless(self, headers: Mapping[bytes, bytes], local_host: str) -> None:
+        """For a call with an Origin and no key. Only loopback keeps such callers out, and a browser is inside it."""
+        if ipaddress.ip_address(local_host).is_loopback and not ("*" in self._allowed or self._is_trusted(headers)):
+            raise _refusal(headers, "call this server")
+
+    def _is_trusted(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Whether the page's origin is allowed by name, or is the server itself."""
+        origin = headers[b"origin"].decode("latin-1").strip().lower()
+        if not (found := _ORIGIN.fullmatch(origin)):
+            return False
+        host = headers.get(b"host") or headers.get(b":authority", b"")
+        # A name's owner can point it at this machine, and its page would then seem to be the server's.
+        return origin in self._allowed or (found[1].encode() == host.strip().lower() and _is_address(found[2]))
 
     def allow(self, request: HttpRequest) -> HttpResponse | None:
         """Gives the response its CORS headers. Returns the answer if the request is a preflight."""
@@ -45,10 +60,14 @@ class Origins:
         if request.method != "OPTIONS" or b"access-control-request-method" not in request.headers:
             return None
         asked = request.headers.get(b"access-control-request-headers", b"").strip()
-        headers = b"Access-Control-Allow-Methods: GET, POST, PUT, DELETE\r\nAccess-Control-Max-Age: 600\r\n"
-        return HttpResponse(
-            200, b"", headers + b"Access-Control-Allow-Headers: %s\r\n" % (asked * bool(_IS_TOKENS(asked)))
-        )
+        headers = self._headers or (asked if _IS_TOKENS(asked) else b"")
+        lines = b"Access-Control-Allow-Methods: %s\r\nAccess-Control-Allow-Headers: %s\r\n" % (self._methods, headers)
+        return HttpResponse(200, b"", lines + b"Access-Control-Max-Age: 600\r\n")
+
+
+def _refusal(headers: Mapping[bytes, bytes], action: str) -> V2Error:
+    origin = show(headers[b"origin"].decode("latin-1").strip())
+    return V2Error(Kind.FORBIDDEN, f"a page of the origin {origin} may not {action}: allow it with --cors-origin")
 
 
 def _is_address(host: str) -> bool:

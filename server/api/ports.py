@@ -6,7 +6,7 @@ from functools import partial
 from v2serve.server.models.metrics import Metrics
 from v2serve.server.models.registry import Registry
 from v2serve.server.models.repository import Repository
-from v2serve.server.options import Management
+from v2serve.server.options import LOOPBACK, Management
 from v2serve.server.transport.connections import Port
 from v2serve.server.transport.either import EitherPort
 from v2serve.server.transport.http1 import HttpPort
@@ -21,15 +21,17 @@ from .prometheus import scrape
 from .reflection import reflection_methods
 from .rerank import RerankApi
 from .rest import RestApi
-from .routing import Router
+from .routing import Route, Router
 from .status import StatusApi
+from .token_api import TokenApi
 from .torchserve import TorchServeApi
 from .torchserve_grpc import torchserve_methods
 from .triton import TritonApi
 from .witness import Witness
 
 # Of gRPC's methods, by name.
-_ACCESS = dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check", "Watch", "Ping"), Access.PROBE)
+_ACCESS = dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check", "Watch"), Access.PROBE)
+_ACCESS |= {"Ping": Access.PING, "RepositoryIndex": Access.INSPECT}
 _ACCESS |= dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), Access.CHANGE)
 
 
@@ -43,9 +45,12 @@ class Ports:
         self._openai = OpenAiApi(repository, arriving)
         triton = TritonApi(repository)
         self._routes = [*triton.routes(), *RestApi(repository, arriving, gate).routes(), *self._openai.routes()]
-        self._routes += [*RerankApi(repository, arriving).routes(), *StatusApi(repository).routes()]
+        self._routes += [*RerankApi(repository, arriving).routes(), *_for_operators(StatusApi(repository).routes())]
         self._methods = GrpcApi(repository).methods() | triton.methods()
         self._management: tuple[Registry, Management] | None = None
+        self.withheld: dict[str, set[str]] = {}
+        """By a port's role, which of "rest" and "grpc" inference it must not serve."""
+        self.exports_metrics = True
 
     def stand_in_for_torchserve(self, registry: Registry, management: Management, envelope: Callable[[], str]) -> None:
         """`envelope` returns the `service_envelope`, which a store that appears late may yet set."""
@@ -56,18 +61,45 @@ class Ports:
         self._management = registry, management
 
     def port_for(self, role: str) -> Port:
-        if role == "metrics":
-            probes = Router([own for own in self._routes if own.access is Access.PROBE], [0] * 10, Gate(None, None))
-            return HttpPort(partial(scrape, self._metrics, probes))
-        routes, methods = list(self._routes), self._methods | reflection_methods(self._methods)
-        if self._management:
-            registry, where = self._management
-            if role == "management" and where.is_alone:
-                routes, methods = [], {}
-            host = where.host if role in where.roles else None
-            routes += ManagementApi(self._repository, registry, host, where.is_elsewhere_too).routes()
-        router = Router(routes, self._metrics.torchserve.responses, self._gate)
+        port = self._metrics_port() if role == "metrics" else self._api_port(role)
+        if self._gate.is_closed:
+            port.has_key = self._gate.knows
+        return port
+
+    def _metrics_port(self) -> Port:
+        """Probes are answered here too, as a kubelet has no client certificate."""
+        routes = [route for route in self._routes if route.path.startswith("/v2/health/")]
+        answer = partial(scrape, self._metrics, lambda: self.exports_metrics)
+        return HttpPort(Router([*routes, Route("", ".*", answer, access=Access.PROBE)], [0] * 10, self._gate))
+
+    def _api_port(self, role: str) -> Port:
+        withheld = self.withheld.get(role, set())
+        if role == "management" and self._management and getattr(self._management[1], "is_alone", False):
+            withheld = {"rest", "grpc"}
+        routes = [] if "rest" in withheld else self._routes
+        methods = {} if "grpc" in withheld else self._methods | reflection_methods(self._methods)
+        router = Router([*routes, *self._management_routes(role)], self._metrics.torchserve.responses, self._gate)
+        probes = []
         for path, method in methods.items():
             access = _ACCESS.get(path.rpartition("/")[2], Access.USE)
             methods[path] = self._witness.over_grpc(path, self._gate.guarded(method, access))
-        return EitherPort(self._witness.over_http(router), methods, lambda: self._repository.limits, [STREAM_INFER])
+            if access in (Access.PROBE, Access.PING):
+                probes.append(path)
+        answer = self._witness.over_http(router)
+        return EitherPort(answer, methods, lambda: self._repository.limits, [STREAM_INFER], probes)
+
+    def _management_routes(self, role: str) -> list[Route]:
+        routes: list[Route] = []
+        host: str | None = LOOPBACK  # the torchserve engine has no management API, but its tokens need renewing too
+        if self._management:
+            registry, where = self._management
+            host = where.host if role in where.roles else None
+            routes = _for_operators(ManagementApi(self._repository, registry, host, where.is_elsewhere_too).routes())
+        if self._gate.tokens and host:
+            routes += TokenApi(self._gate.tokens, host).routes()
+        return routes
+
+
+def _for_operators(routes: list[Route]) -> list[Route]:
+    """Even to read, these need the management token where TorchServe's tokens are on."""
+    return [route._replace(access=Access.INSPECT) if route.access is Access.USE else route for route in routes]

@@ -33,10 +33,10 @@ class RestApi:
             Route("GET", "/v2/health/live", self._live, access=Access.PROBE),
             Route("GET", "/v2/health/ready", self._ready, access=Access.PROBE),
             Route("GET", "/v2", self._server_metadata),
-            Route("GET", "", self._root, access=Access.PROBE),
+            Route("GET", "", self._root, access=Access.PING),
             Route("GET", f"{MODEL_PATH}/ready", self._model_ready, access=Access.PROBE),
             Route("GET", MODEL_PATH, self._model_metadata),
-            Route("POST GET", "/v2/repository/index", self._index),
+            Route("POST GET", "/v2/repository/index", self._index, access=Access.INSPECT),
             Route("POST", "/v2/repository/models/([^/]+)/(load|unload)", self._control, access=Access.CHANGE),
         ]
 

@@ -7,13 +7,17 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from v2serve.envelopes.codecs.torchserve_errors import as_java_writes
 from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.envelopes.messages import Reply
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
 
-from .gate import Access, Gate
+from .gate import Access, Gate, InvalidToken
 
 logger = logging.getLogger("v2serve")
+
+# Longer targets are not remembered, or any caller could fill the cache with megabytes.
+_MAX_CACHED_TARGET = 512
 
 
 class Route(NamedTuple):
@@ -39,14 +43,17 @@ class Router:
         self._find = lru_cache(256)(self._match)
 
     async def __call__(self, request: HttpRequest) -> HttpResponse:
-        route, arguments = self._find(request.method, request.target)
+        find = self._find if len(request.target) <= _MAX_CACHED_TARGET else self._match
+        route, arguments = find(request.method, request.target)
         gate = self._gate
         if gate.origins and (preflight := gate.origins.allow(request)):
             return preflight
         try:
-            if gate.has_keys or route.access is Access.CHANGE:
+            if gate.has_keys or b"origin" in request.headers:
                 gate.check(request, route.access)
             response = await route.answer(request, *arguments)
+        except InvalidToken as error:
+            response = _refuse_token(request, error)
         except V2Error as error:
             response = error_response(error, route.refuse(error))
         except Exception:
@@ -66,7 +73,7 @@ class Router:
                 if not route.methods or method in _allowed(route):
                     return route, [unquote(part) for part in found.groups("")]
                 other = other or route
-        return Route("", "", _refuse_method(other) if other else _refuse_path), []
+        return Route("", "", _refuse_method(other) if other else _refuse_path, access=Access.UNKNOWN), []
 
 
 def _allowed(route: Route) -> list[str]:
@@ -81,6 +88,14 @@ def _refuse_method(route: Route) -> Callable[[HttpRequest], Awaitable[HttpRespon
         )
 
     return answer
+
+
+def _refuse_token(request: HttpRequest, error: InvalidToken) -> HttpResponse:
+    """In TorchServe's form on every route. V2's and OpenAI's clients read `error`, so they get that too."""
+    fields = {"code": error.status, "type": "InvalidKeyException", "message": error.message}
+    if request.target.startswith(("/v", "/openai/", "/rerank")):
+        fields["error"] = f"{error.message}: {error.cure}"
+    return HttpResponse(error.status, as_java_writes(fields))
 
 
 async def _refuse_path(request: HttpRequest) -> HttpResponse:

@@ -75,7 +75,7 @@ class TorchServeApi:
     def routes(self) -> list[Route]:
         return [
             torchserve_route(_ANY_METHOD, "/(predictions|explanations)/([^/]+)(?:/([^/]+)(?:/(.*?))?)?", self._predict),
-            torchserve_route("GET POST", "/ping", self._ping, Access.PROBE),
+            torchserve_route("GET POST", "/ping", self._ping, Access.PING),
             torchserve_route(_ANY_METHOD, "/invocations()()", self._invoke),
             torchserve_route("POST", "/models/([^/]+)()/invoke", self._invoke),
             torchserve_route("POST PUT", "/(?!v2/|models/)([^/]+)(?:/([^/]+))?/predict", self._invoke),
