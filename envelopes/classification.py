@@ -1,21 +1,21 @@
 """Triton's classification extension: an output's best classes, as `value:index[:label]`, in place of the output."""
 
-import json
 import math
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
+
 from .datatypes import FLOATS, objects, widen
 from .errors import InvalidRequest, Kind, V2Error, show
+from .labels import Labels, read_labels
 from .limits import active_limits
 from .messages import Parameters, Request, Tensor
 from .params import Param
 
 _COUNT = Param(0, minimum=0)
-# Triton's usual file, with a label on each line, and TorchServe's.
-_LINES, _BY_INDEX = "labels.txt", "index_to_name.json"
 
 
 def class_count(output: str, parameters: Parameters) -> int:
@@ -38,10 +38,9 @@ def classified(tensor: Tensor, count: int, is_batched: bool, folder: str | None,
     is_float = tensor.datatype in FLOATS
     ranked = np.where(np.isnan(scores), np.inf, -scores) if is_float else ~scores  # negating an integer can overflow
     best = np.argsort(ranked, axis=1, kind="stable")[:, :count]
-    labels = _labels(folder) if folder else {}
-    labels = labels if is_only_output or len(labels) == classes else {}
+    labels = _names(folder, tensor.name, classes, is_only_output) if folder else []
     texts = [
-        f"{value:{'f' if is_float else 'd'}}:{index}" + (f":{labels[index]}" if labels.get(index) else "")
+        f"{value:{'f' if is_float else 'd'}}:{index}" + (f":{labels[index]}" if labels else "")
         for value, index in zip(
             np.take_along_axis(scores, best, 1).ravel().tolist(), best.ravel().tolist(), strict=True
         )
@@ -49,16 +48,20 @@ def classified(tensor: Tensor, count: int, is_batched: bool, folder: str | None,
     return Tensor(tensor.name, "BYTES", objects([text.encode() for text in texts]).reshape(*rows, count))
 
 
+def _names(folder: str, output: str, classes: int, is_only_output: bool) -> list[str]:
+    try:
+        labels = _labels(folder)
+        if labels and is_only_output:
+            labels.require_count(classes, f"the output {show(output)}")
+    except ValueError as error:
+        raise V2Error(Kind.INTERNAL, f"the model's classes cannot be named: {error}") from None
+    return labels.names if labels and len(labels.names) == classes else []
+
+
 @cache
-def _labels(folder: str) -> dict[int, str]:
-    if (file := Path(folder, _LINES)).is_file() or (file := Path(folder, _BY_INDEX)).is_file():
-        try:
-            text = (saved := file.read_bytes()).decode(json.detect_encoding(saved))
-            if file.name == _LINES:
-                return dict(enumerate(map(str.strip, text.rstrip().splitlines())))
-            named = json.loads(text)  # ImageNet's has ["n01440764", "tench"]
-            pairs = named.items() if isinstance(named, dict) else enumerate(named)
-            return {int(index): str(own[-1] if isinstance(own, list) else own) for index, own in pairs}
-        except (ValueError, TypeError, IndexError) as error:
-            raise V2Error(Kind.INTERNAL, f"the archive's {file.name} cannot be read as labels: {error}") from None
-    return {}
+def _labels(folder: str) -> Labels | None:
+    if (info := Path(folder, INFO_FILE)).is_file():
+        handler = ArchiveInfo.parse(info.read_text(encoding="utf-8")).handler
+        if handler in READY_MADE and handler != "module":
+            return None  # their scores are sorted, or are not of classes, so a score's place names no class
+    return read_labels(Path(folder))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from v2serve.envelopes.labels import name_classes
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Request, Spec
 from v2serve.handlers.handler import overrides, precision_of
 from v2serve.handlers.truncation import TRUNCATE
@@ -25,6 +26,7 @@ class ImageHandler(Handler):
         self.model = load_model(
             "AutoModelForImageClassification", self.model_dir, "image classification", dtype=weights_dtype(self)
         ).to(self.device)
+        self.model.config.id2label = name_classes(self.model.config.id2label, self.model_dir)
         if precision_of(self).on_gpu and self.batching is ImageHandler.batching:
             self.batching = {"max_rows": 256}
         self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir, trust_remote_code=False)
