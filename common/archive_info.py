@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 INFO_FILE = "v2serve.json"
+BATCH_CHECK_FILE = "v2serve-batch-check.json"
 FORMAT_VERSION = 1
 READY_MADE = ("module", "embedding", "pipeline", "generation", "image", "rerank", "speech")
 
@@ -18,6 +19,8 @@ class ArchiveInfo:
     batch_multi_input: bool = False
     serving: dict[str, Any] = field(default_factory=dict)
     """Never stored: `v2serve start` adds it to its private copy, for the worker."""
+    trust_remote_code: bool = False
+    """Whether the model's files may run code as they load. Stored only if true, so older releases read the rest."""
 
     @classmethod
     def parse(cls, text: str) -> "ArchiveInfo":
@@ -26,7 +29,7 @@ class ArchiveInfo:
             version = values.pop("format")
             if version == FORMAT_VERSION:
                 info = cls(**values)
-                if isinstance(info.handler, str) and isinstance(info.filled_in, list):
+                if (type(info.handler), type(info.filled_in), type(info.trust_remote_code)) == (str, list, bool):
                     return info
                 raise TypeError("a value has the wrong type")
         except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -36,5 +39,6 @@ class ArchiveInfo:
         )
 
     def dumps(self) -> str:
-        values = {key: value for key, value in asdict(self).items() if key != "serving" or value}
+        optional = ("serving", "trust_remote_code")
+        values = {key: value for key, value in asdict(self).items() if value or key not in optional}
         return json.dumps({"format": FORMAT_VERSION, **values}, indent=2) + "\n"

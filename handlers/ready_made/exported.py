@@ -12,6 +12,8 @@ from torch.utils import _pytree as pytree
 from v2serve.envelopes.outputs import DEFAULT_OUTPUT, to_tensor
 from v2serve.handlers import InvalidRequest, Spec
 
+from .weights_only import check_program
+
 
 def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
     """Dicts and named tuples have names of their own. A tuple or a lone tensor takes `names`, or `output_N`."""
@@ -29,7 +31,9 @@ def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
 
 
 class Exported:
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, trusted: bool) -> None:
+        if not trusted:
+            check_program(path)
         program = torch.export.load(path)
         if device.type != "cpu":
             program = move_to_device_pass(program, device)

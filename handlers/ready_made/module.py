@@ -23,6 +23,7 @@ from .halving import convert_weights
 from .prepack import prepack
 from .pretrained import read_options
 from .row_counts import accepted_rows
+from .weights_only import check_script, is_trusted, load_checkpoint
 
 _WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
 _MOST_ROWS = 1 << 16
@@ -46,13 +47,17 @@ class ModuleHandler(Handler):
         outputs = options["outputs"] or {}
         self.output_names = list(outputs)
         precision = precision_of(self)
-        self.exported = Exported(weights, self.device) if weights.suffix == ".pt2" else None
+        trusted = is_trusted(self.model_dir)
+        self.exported = Exported(weights, self.device, trusted) if weights.suffix == ".pt2" else None
         if self.exported:
             self.model: Any = self.exported.module
             self._adopt_signature(self.exported, declared, options["batched"])
         else:
-            eager = model_file and _load_eager(model_file, weights, options, precision)
-            self.model = (eager or _load_script(weights, self.device)).to(self.device).eval()
+            if model_file:
+                module = _load_eager(model_file, weights, options, precision, trusted)
+            else:
+                module = _load_whole(weights, self.device, trusted)
+            self.model = module.to(self.device).eval()
             if not declared:
                 raise ValueError(f"only a .pt2 file carries its signature: {_HOW_TO_DECLARE}")
             self.inputs, self.batched = declared, options["batched"]
@@ -194,19 +199,26 @@ def _find_files(folder: Path) -> tuple[Path, Path | None]:
     return found[0], model_file
 
 
-def _load_script(weights: Path, device: torch.device) -> Any:
+def _load_whole(weights: Path, device: torch.device, trusted: bool) -> Any:
+    """TorchScript, or a module that was pickled whole."""
     if zipfile.is_zipfile(weights):
         with zipfile.ZipFile(weights) as archive:
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                if not trusted:
+                    check_script(weights)
                 with warnings.catch_warnings(action="ignore"):  # deprecated, but it is what the user has
                     return torch.jit.load(weights, map_location=device)
+    if weights.suffix != ".safetensors" and isinstance(saved := load_checkpoint(weights, trusted), torch.nn.Module):
+        return saved
     raise ValueError(
         f"{weights.name} is neither a .pt2 program nor TorchScript: if it holds weights, "
         "add --model-file with the Python file that defines the module"
     )
 
 
-def _load_eager(model_file: Path, weights: Path, options: Mapping[str, Any], precision: Precision) -> torch.nn.Module:
+def _load_eager(
+    model_file: Path, weights: Path, options: Mapping[str, Any], precision: Precision, trusted: bool
+) -> torch.nn.Module:
     if str(model_file.parent) not in sys.path:  # a server has put it there; `pack` and a test have not
         sys.path.insert(0, str(model_file.parent))
     code = importlib.import_module(model_file.stem)
@@ -222,13 +234,9 @@ def _load_eager(model_file: Path, weights: Path, options: Mapping[str, Any], pre
     if weights.suffix == ".safetensors":
         importlib.import_module("safetensors.torch").load_model(model, weights)
         return model
-    try:
-        state = torch.load(weights, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise ValueError(
-            f"{weights.name} cannot be loaded weights-only ({type(error).__name__}): "
-            "save it with torch.save(model.state_dict(), ...)"
-        ) from error
+    state = load_checkpoint(weights, trusted)
+    if isinstance(state, torch.nn.Module):
+        state = state.state_dict()
     state = state.get("state_dict", state.get("model_state_dict", state))
     model.load_state_dict(state)
     if precision.follows_checkpoint and (saved := [own for own in state.values() if torch.is_tensor(own)]):
