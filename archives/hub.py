@@ -47,8 +47,11 @@ def download(model_id: str) -> tuple[Path, list[str]]:
 
 
 def _fetch(hub: ModuleType, model_id: str) -> tuple[Path, list[str]]:
-    if not (names := _needed(hub.list_repo_files(model_id))):
+    listed = hub.list_repo_files(model_id)
+    if not (names := _needed(listed)):
         raise ValueError("it has no files for PyTorch")
+    if others := sorted({name.partition("/")[0] for name in set(listed) - set(names) if not name.startswith(".")}):
+        print(f"leaving out what PyTorch does not need of {model_id}: {', '.join(others)}", file=sys.stderr)
     # The commit is that of a file, as in transformers: a mirror's index may name one that it does not hold.
     first = min(names, key=lambda name: (name != "config.json", name.endswith(WEIGHTS)))
     commit = Path(hub.hf_hub_download(model_id, first)).parents[first.count("/")].name

@@ -9,13 +9,13 @@ from pathlib import Path
 from .errors import ArchiveError
 from .model_yaml import CONFIG_FILE
 from .reader import MANIFEST, UnpackedModel, open_folder
-from .sources import Staging
+from .sources import TOKENS_FILE, Staging
 from .writer import Recipe, stage
 
 logger = logging.getLogger("v2serve")
 
 # Beginnings of names. What we write into the folder must not go through a link.
-_NOT_BESIDE = (".", "__pycache__", "v2serve", CONFIG_FILE, Path(MANIFEST).parts[0])
+_NOT_BESIDE = (".", "__pycache__", "v2serve", CONFIG_FILE, TOKENS_FILE, Path(MANIFEST).parts[0])
 
 
 def name_for(path: Path) -> str:
@@ -39,10 +39,6 @@ def open_in_place(recipe: Recipe, staging: Staging) -> UnpackedModel:
         model = open_folder(folder)
         if not recipe.model and (handler := staging.origins.get(model.info.handler.partition(":")[0])):
             _link_neighbours(handler, folder)
-            if not recipe.config and CONFIG_FILE not in staging.origins and handler.with_name(CONFIG_FILE).exists():
-                logger.warning(
-                    "model %s: the %s beside its handler is read only with --config", recipe.name, CONFIG_FILE
-                )
     except OSError as error:
         raise ArchiveError(f"{error.filename}: {error.strerror}") from None
     code = {name: os.path.abspath(path) for name, path in staging.origins.items() if name.endswith(".py")}

@@ -4,11 +4,13 @@ import ast
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder, all_suffixes
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
+
+from v2serve.common.archive_info import BATCH_CHECK_FILE
 
 from .errors import ArchiveError
 from .hub import download, is_hub_id
@@ -16,6 +18,8 @@ from .kinds import WEIGHTS
 
 _BUNDLED = ("common", "envelopes", "batching", "handlers")
 _MOST_BYTES_TO_COPY = 1 << 20
+# A server writes its tokens to this file, in its working folder.
+TOKENS_FILE = "key_file.json"
 
 
 class Staging:
@@ -25,17 +29,22 @@ class Staging:
         """With `links`, weights and other large files stay where they are."""
         self.folder = folder
         self.origins: dict[str, Path] = {}
+        self.left_out: list[str] = []
+        """What the given folders hold that was not added."""
         self._put = link_or_copy if links else shutil.copyfile
         self._checks_syntax = not links  # else a worker is about to, with a traceback
 
     def add(self, source: Path, name: str) -> None:
         if source.is_dir():
-            for file in walk_files(source):
+            for file in walk_files(source, on_skip=lambda path: self.left_out.append(str(path))):
                 self.add(file, os.path.join(name, file.relative_to(source)))
             return
         if not source.is_file():
             raise ArchiveError(f"{source}: no such file or folder")
         name = os.path.normpath(name)
+        if Path(name).parts[0] == BATCH_CHECK_FILE:  # only our own check may vouch for a model
+            self.left_out.append(str(source))
+            return
         if name in self.origins:
             if not self.origins[name].samefile(source):
                 raise ArchiveError(f"{self.origins[name]} and {source} would both be {name} in the archive")
@@ -117,18 +126,21 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def walk_files(folder: Path, hidden: bool = False) -> Iterator[Path]:
-    """Every file, through symlinks but not round a loop of them. Caches and archives are left out."""
+def walk_files(folder: Path, hidden: bool = False, on_skip: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
+    """Every file, through symlinks but not round a loop of them. Dotfiles, archives and tokens need `hidden`."""
 
     def visit(current: Path, above: frozenset[Path]) -> Iterator[Path]:
         if current.resolve() in above:
             return
         for entry in sorted(current.iterdir()):
-            if entry.name == "__pycache__" or entry.name.startswith(".." if hidden else "."):
+            if entry.name == "__pycache__" or entry.name.startswith(".."):  # Kubernetes mounts keep copies in ..data
                 continue
-            if entry.is_dir():
+            is_archive = entry.suffix == ".mar" and not entry.is_dir()
+            if not hidden and (entry.name.startswith(".") or entry.name == TOKENS_FILE or is_archive):
+                on_skip(entry)
+            elif entry.is_dir():
                 yield from visit(entry, above | {current.resolve()})
-            elif entry.suffix != ".mar":
+            else:
                 yield entry
 
     return visit(folder, frozenset())

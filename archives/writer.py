@@ -1,8 +1,9 @@
-"""Writes a standard `.mar`, through torch-model-archiver."""
+"""Writes a standard `.mar`, with torch-model-archiver's manifest."""
 
 import os
 import re
 import tempfile
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +13,20 @@ import yaml
 from model_archiver.model_archiver_config import ModelArchiverConfig
 from model_archiver.model_packaging_utils import ModelExportUtils
 
-from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
+from v2serve.common.archive_info import BATCH_CHECK_FILE, INFO_FILE, READY_MADE, ArchiveInfo
 from v2serve.common.settings import closest
+from v2serve.envelopes.labels import LABEL_FILES, read_labels
 
 from .entry_module import ENTRY_FILE, write_entry
 from .errors import ArchiveError
+from .finding_yaml import choose_yaml, is_yaml_name, yaml_beside
 from .kinds import guess_kind, is_pretrained, refuse_pointers
 from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
 from .reader import MANIFEST, check_name, peek, version_order
 from .sources import Staging
+
+HANDLER_FILE = re.compile(r"(.*\.py)(:\w+)?", re.DOTALL)
+_MOST_NAMES_SHOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +42,17 @@ class Recipe:
     requirements: Path | None = None
     bundle: bool = False
     batch_multi_input: bool = False
+    trust_remote_code: bool = False
+
+    @property
+    def handler_file(self) -> Path | None:
+        parts = HANDLER_FILE.fullmatch(self.handler or "")
+        return Path(os.path.expanduser(parts[1])) if parts else None
+
+    def nearby_yaml(self) -> list[Path]:
+        """The files beside the handler, the module's code or a lone file of weights that may be the model's YAML."""
+        model = Path(os.path.expanduser(self.model)) if self.model else None
+        return yaml_beside(file for file in (self.handler_file, self.model_file, model) if file and file.is_file())
 
 
 def pack(
@@ -51,12 +68,14 @@ def pack(
     try:
         with tempfile.TemporaryDirectory(prefix="v2serve-pack-") as scratch:
             folder = Path(scratch).resolve() / "model"
-            manifest = stage(recipe, Staging(folder), say)
+            staging = Staging(folder)
+            manifest = stage(recipe, staging, say)
+            _name_what_is_left_out(recipe, staging, say)
             _try_out(folder, manifest, check)
             store.mkdir(parents=True, exist_ok=True)
             # Beside the target, so that the move is atomic; hidden, so that a server does not list it.
             with tempfile.TemporaryDirectory(prefix=".pack-", dir=store) as partial:
-                ModelExportUtils.archive(partial, recipe.name, str(folder), manifest, "zip-store")
+                _write_zip(folder, manifest, Path(partial, f"{recipe.name}.mar"))
                 target = _target(recipe, store, force)  # another may have been packed meanwhile
                 os.replace(Path(partial, f"{recipe.name}.mar"), target)
     except OSError as error:
@@ -64,6 +83,29 @@ def pack(
     if higher := _higher_version(recipe, store):
         say(f"note: {higher.name} has a higher version, and a store's highest is its default")
     return target
+
+
+def _name_what_is_left_out(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> None:
+    if names := list(dict.fromkeys(staging.left_out)):
+        shown = ", ".join(names[:_MOST_NAMES_SHOWN])
+        if len(names) > _MOST_NAMES_SHOWN:
+            shown += f" and {len(names) - _MOST_NAMES_SHOWN} more"
+        say(f"leaving out {shown}: hidden files, archives, tokens and earlier checks are not taken from a folder")
+    if handler := recipe.handler_file:
+        code = handler.read_text(errors="replace")
+        for path in sorted(handler.parent.iterdir()):
+            is_wanted = path.name in LABEL_FILES or re.search(rf"""['"/]{re.escape(path.name)}['"]""", code)
+            if is_wanted and path.is_file() and not (is_yaml_name(path.name) or path.name in staging.origins):
+                say(f"leaving out {path}, which lies beside the handler; --extra-files adds it")
+
+
+def _write_zip(folder: Path, manifest: str, target: Path) -> None:
+    """torch-model-archiver would drop some files without a word, such as any MANIFEST.json or .pyc."""
+    with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
+        for file in sorted(folder.rglob("*")):
+            if file.is_file():
+                archive.write(file, file.relative_to(folder))
+        archive.writestr(MANIFEST, manifest)
 
 
 def _higher_version(recipe: Recipe, store: Path) -> Path | None:
@@ -89,7 +131,7 @@ def _target(recipe: Recipe, store: Path, force: bool) -> Path:
 
 def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
     """Fills the staging folder, and returns the manifest."""
-    settings = read_checked_yaml(recipe.config) if recipe.config else {}
+    settings = read_checked_yaml(recipe.config) if recipe.config else {}  # before a download
     (folder := staging.folder).mkdir()
     handler = _stage_handler(recipe, staging)
     if recipe.model_file:
@@ -105,8 +147,9 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
     for reserved in (ENTRY_FILE, INFO_FILE, MANIFEST):
         if (folder / reserved).exists():
             raise ArchiveError(f"{reserved} is among the files, but pack writes its own: leave it out")
-    if (folder / CONFIG_FILE).exists() and not recipe.config:
-        settings = read_checked_yaml(folder / CONFIG_FILE)
+    staged_yaml = [path for name, path in staging.origins.items() if is_yaml_name(name)]
+    if config_file := choose_yaml(recipe.config, [*recipe.nearby_yaml(), *staged_yaml], say):
+        settings = read_checked_yaml(config_file)
     if handler is None or handler in READY_MADE:
         refuse_pointers(staging.origins.values())
     if handler is None:
@@ -123,6 +166,11 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
         if handler == "module" and "model.py" in code:
             raise ArchiveError("the model has code of its own, model.py: to have it run, give --handler module")
         say(f"leaving out {', '.join(code)}, as a ready-made handler runs none of a model's code")
+    if handler == "module":
+        try:
+            read_labels(folder)
+        except ValueError as error:
+            raise ArchiveError(str(error)) from None
     if recipe.bundle:
         staging.add_v2serve()
 
@@ -130,7 +178,8 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
         settings.setdefault("precision", "auto")
     filled_in = _fill_in(settings)
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
-    write_entry(folder, ArchiveInfo(handler, filled_in, recipe.batch_multi_input))
+    info = ArchiveInfo(handler, filled_in, recipe.batch_multi_input, trust_remote_code=recipe.trust_remote_code)
+    write_entry(folder, info)
     config = ModelArchiverConfig(
         model_name=recipe.name,
         handler=ENTRY_FILE,
@@ -152,18 +201,17 @@ def _stage_handler(recipe: Recipe, staging: Staging) -> str | None:
         if not recipe.model:
             raise ArchiveError(f"the {recipe.handler} handler needs --model, with a path or a Hugging Face id")
         return recipe.handler
-    parts = re.fullmatch(r"(.*\.py)(:\w+)?", recipe.handler, re.DOTALL)
-    if not parts:
+    file = recipe.handler_file
+    if not file:
         close = closest(recipe.handler, READY_MADE)
         raise ArchiveError(
             f"--handler {recipe.handler}: expected FILE.py or one of {', '.join(READY_MADE)}"
             + (f"; did you mean {close}?" if close else "")
         )
-    file = Path(os.path.expanduser(parts[1]))
     if ":" in file.name:
         raise ArchiveError(f"{file.name}: a handler's file name cannot hold a colon")
     staging.add_code(file)
-    return file.name + (parts[2] or "")
+    return file.name + recipe.handler.rpartition(".py")[2]
 
 
 def _fill_in(settings: dict[str, Any]) -> list[str]:
@@ -178,9 +226,12 @@ def _fill_in(settings: dict[str, Any]) -> list[str]:
 
 
 def _try_out(folder: Path, manifest: str, check: Callable[[Path], None]) -> None:
-    before = set(folder.rglob("*"))
+    kept = {*folder.rglob("*"), folder / BATCH_CHECK_FILE}
     (folder / MANIFEST).parent.mkdir()
     (folder / MANIFEST).write_text(manifest, encoding="utf-8")
     check(folder)
-    for created in sorted(set(folder.rglob("*")) - before, reverse=True):  # the archiver writes its own manifest
-        created.rmdir() if created.is_dir() and not created.is_symlink() else created.unlink()
+    for created in sorted(set(folder.rglob("*")) - kept, reverse=True):
+        if created.is_dir() and not created.is_symlink():
+            created.rmdir()
+        else:
+            created.unlink()

@@ -23,6 +23,9 @@ HandlerOption = Annotated[
 ModelOption = Annotated[str | None, Option(help="A file, a folder, or a Hugging Face id.")]
 ModelFileOption = Annotated[Path | None, Option(help="The Python file of the module whose weights the model holds.")]
 ConfigOption = Annotated[Path | None, Option(help="The model's YAML.")]
+TrustOption = Annotated[
+    bool, Option("--trust-remote-code", help="Let the model's file run code as it loads, such as a pickle.")
+]
 ExtraFilesOption = Annotated[
     list[Path] | None, Option(metavar="PATHS", help="Files or folders to add, with commas between. May be repeated.")
 ]
@@ -45,6 +48,7 @@ def pack(
     batch_multi_input: Annotated[
         bool, Option("--batch-multi-input", help="For a stock handler: batch requests that have several inputs.")
     ] = False,
+    trust_remote_code: TrustOption = False,
     load: Annotated[bool, Option(help="Load the model and warm it up, as a check.")] = True,
     force: Annotated[bool, Option("--force", help="Replace an archive of the same name and version.")] = False,
 ) -> None:
@@ -62,6 +66,7 @@ def pack(
         requirements=requirements,
         bundle=bundle,
         batch_multi_input=batch_multi_input,
+        trust_remote_code=trust_remote_code,
     )
     store = upload_folder / upload.MODELS_FOLDER if upload_folder else model_store or Path("model_store")
     archive = writer.pack(recipe, store, partial(_check, load=load), force)
@@ -92,7 +97,10 @@ def _check(folder: Path, load: bool) -> None:
     if report.exists():
         raise ArchiveError(report.read_text(encoding="utf-8"))
     if status and report.with_suffix(LOADED_SUFFIX).exists():
-        problem = "a made-up request hung or ended the handler's process. Bound its inputs' values in their Specs"
-        print(f"warning: answers alone and in a batch were not compared, as {problem}.", file=sys.stderr)
+        print(
+            "warning: answers alone and in a batch were not compared, as a made-up request hung or ended the handler's "
+            "process. The check will run again when the model is served. Bound its inputs' values in their Specs.",
+            file=sys.stderr,
+        )
     elif status:
         raise ArchiveError(f"the handler's process ended with status {status} while it was being checked")

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -16,14 +15,13 @@ from v2serve.archives.in_place import name_for, tidy_name
 from v2serve.archives.kinds import is_pretrained
 from v2serve.archives.reader import check_name, is_model, peek
 from v2serve.archives.upload import MODELS_FOLDER
-from v2serve.archives.writer import Recipe
+from v2serve.archives.writer import HANDLER_FILE, Recipe
 from v2serve.server.options import Options
 
-from .pack import ConfigOption, ExtraFilesOption, HandlerOption, ModelFileOption, ModelOption, all_listed
+from .pack import ConfigOption, ExtraFilesOption, HandlerOption, ModelFileOption, ModelOption, TrustOption, all_listed
 from .start import start
 
-_ONLY_FOR_A_STORE = ("context", "model_store", "models", "more_models")
-_HANDLER = re.compile(r"(.*\.py)(:\w+)?", re.DOTALL)
+_ONLY_FOR_A_STORE = ("context", "model_store", "models", "more_models", "state_dir")
 
 
 def serve(
@@ -37,6 +35,7 @@ def serve(
     model_file: ModelFileOption = None,
     config: ConfigOption = None,
     extra_files: ExtraFilesOption = None,
+    trust_remote_code: TrustOption = False,
     reload: Annotated[bool, Option("--reload", help="Load the model again when its files change.")] = False,
     debug: Annotated[bool, Option("--debug", help="Stop at breakpoint(), with one worker and no timeouts.")] = False,
     **flags: Any,
@@ -47,7 +46,13 @@ def serve(
     if debug and (flags["engine"] != "embedded" or flags["workers"] not in (None, 1)):
         raise BadParameter("--debug needs the embedded engine, and one worker")
     given = Recipe(
-        name="", handler=handler, model=model, model_file=model_file, config=config, extra_files=all_listed(extra_files)
+        name="",
+        handler=handler,
+        model=model,
+        model_file=model_file,
+        config=config,
+        extra_files=all_listed(extra_files),
+        trust_remote_code=trust_remote_code,
     )
 
     def run(options: Options) -> None:
@@ -55,8 +60,8 @@ def serve(
 
         own_name, path, recipe = _resolve(target, given)
         recipe = recipe and replace(recipe, name=name or own_name)
-        store = workbench.Workbench(name or own_name, path.absolute(), recipe, reload, debug)
-        app.serve(replace(options, wait_for_store=False), store)
+        store = workbench.Workbench(name or own_name, path.absolute(), recipe, reload, debug, trust_remote_code)
+        app.serve(replace(options, wait_for_store=False, no_config_snapshots=True), store)
 
     context.obj = run
     start(context, **flags)
@@ -64,7 +69,7 @@ def serve(
 
 def _resolve(target: str, given: Recipe) -> tuple[str, Path, Recipe | None]:
     """The model's name, its path, and its recipe unless it is packed."""
-    if code := _HANDLER.fullmatch(target):
+    if code := HANDLER_FILE.fullmatch(target):
         if given.handler:
             raise BadParameter(f"{target} is a handler, so --handler cannot name another")
         if not (path := Path(os.path.expanduser(code[1]))).is_file():
@@ -73,7 +78,9 @@ def _resolve(target: str, given: Recipe) -> tuple[str, Path, Recipe | None]:
     if given.model:
         raise BadParameter(f"{target} is a model, so --model cannot name another")
     if is_model(path := _fetch(target)):
-        if given != Recipe(name="", extra_files=[]):
+        if not (given.trust_remote_code or os.path.exists(os.path.expanduser(target))):
+            raise ArchiveError(f"{target} is an unpacked archive, which runs code of its own: give --trust-remote-code")
+        if given != Recipe(name="", extra_files=[], trust_remote_code=given.trust_remote_code):
             raise BadParameter(f"{target} is packed, with its own handler, files and settings")
         return tidy_name(peek(path)[0] or name_for(path)), path, None
     is_unknown = path.is_dir() and not given.handler and not is_pretrained(path)

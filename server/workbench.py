@@ -30,10 +30,13 @@ _WHILE_DEBUGGING = {"responseTimeout": _A_WEEK, "startupTimeout": _A_WEEK, "clie
 
 
 class Workbench(Store):
-    def __init__(self, name: str, path: Path, recipe: Recipe | None, reloads: bool, debugs: bool) -> None:
-        """`path` is an archive, unless there is a recipe."""
+    def __init__(
+        self, name: str, path: Path, recipe: Recipe | None, reloads: bool, debugs: bool, trusts: bool = False
+    ) -> None:
+        """`path` is an archive, unless there is a recipe. `trusts` gives an archive `--trust-remote-code`."""
         super().__init__(path)
         self._name, self._recipe, self._reloads, self.debugs = name, recipe, reloads, debugs
+        self._trusts = trusts
         self._hints: dict[str, object] = {}
         self._imported: set[Path] = set()
         self._stamps: Stamps = {}
@@ -121,6 +124,8 @@ class Workbench(Store):
         self._stamps = self._look()
         if self._recipe is None:
             model = unpack(self.path, folder, links=True)
+            if self._trusts:
+                model = replace(model, info=replace(model.info, trust_remote_code=True))
         else:
             staging = Staging(folder, links=True)
             try:
@@ -137,7 +142,8 @@ class Workbench(Store):
             return stamp([self.path])
         named = [self.path, recipe.model, recipe.config, recipe.model_file, *recipe.extra_files, *self._imported]
         beside = [path for file in self._imported for path in named_beside(file, with_data=not recipe.model)]
-        return stamp(Path(path).absolute() for path in (*named, *beside) if path)
+        nearby_yaml = [] if recipe.config else recipe.nearby_yaml()
+        return stamp(Path(path).absolute() for path in (*named, *beside, *nearby_yaml) if path)
 
 
 def _example(repository: Repository) -> str | None:
