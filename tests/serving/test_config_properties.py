@@ -3,6 +3,7 @@
 import os
 
 import grpc
+import psutil
 import pytest
 
 from support.bodies import body, tensor
@@ -55,7 +56,8 @@ def test_metrics_can_be_switched_off(server):
 
 
 def test_the_engines_torchserve_takes_no_call_but_ours(server, engine):
-    sockets = [found for child in server.descendants() for found in child.net_connections("tcp")]
+    family = {child.pid for child in server.descendants()}
+    sockets = [found for found in psutil.net_connections("tcp") if found.pid in family]
     ports = [found.laddr.port for found in sockets if found.status == "LISTEN"]
     assert len(ports) == (2 if engine == "torchserve" else 0)
     for port in ports:
