@@ -111,7 +111,6 @@ class _Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
         addresses, management = choose_addresses(self._options, self._config)
-        self._gate.listen_at(addresses)
         tracer = _tracer()
         ports = Ports(self._repository, self._metrics, self._gate, Witness(self._options.access_log, tracer))
         ports.withheld = withheld_apis(addresses, self._config)
@@ -120,6 +119,7 @@ class _Server:
             ports.stand_in_for_torchserve(self._registry, management, lambda: self._config.envelope)
             self._repository.extensions.append("schedule_policy")
         listeners = Listeners(addresses, ports.port_for, allow_connections(self._options.max_connections))
+        self._gate.start()
         engine = self._engine()
         await listeners.start()
         opening = asyncio.create_task(self._open(engine, ports, listeners.addresses))

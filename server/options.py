@@ -59,5 +59,3 @@ class Management:
     """TorchServe would answer only there, though the port may be bound more widely, for gRPC."""
     is_elsewhere_too: bool = False
     """No address was set for it. So beyond `host` it reads, and changes things under --model-control."""
-    is_alone: bool = False
-    """Its port serves nothing else, as it has no TLS where inference has."""
