@@ -148,7 +148,7 @@ def _check_names(service: Service) -> None:
     if account is not None and not (re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", account) and len(account) <= 253):
         raise ValueError(f"service account {account!r}: expected lower-case letters, digits, dashes and dots")
     if service.image is not None and not re.fullmatch(r"[\w][\w./:@-]*", service.image, re.ASCII):
-        raise ValueError(f"image {service.image!r}: expected one like registry.example.com/v2serve:0.1.0")
+        raise ValueError(f"image {service.image!r}: expected one like registry.example.com/v2serve:0.2.0")
 
 
 def _check_storage(uri: str) -> None:

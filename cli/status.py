@@ -1,6 +1,7 @@
-"""`v2serve status`, `load` and `unload`."""
+"""`v2serve status`, `load`, `unload` and `release`."""
 
 import json
+import sys
 import time
 from collections import Counter
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from typer import Argument, Option
 
 from v2serve.envelopes import InvalidRequest
 from v2serve.server.options import STATUS_PATH
+from v2serve.server.pinned import pinned_lines
 
 from .readings import Work
 from .remote import DEFAULT_URL, ApiKeyFile, CaFile, ClientCert, ClientKey, Remote, Url
@@ -45,21 +47,29 @@ def status(
     """Show a running server's models, their rates and batch sizes, and where their time goes."""
     server = Remote(url, api_key_file, ca_file, client_cert, client_key)
     before = server.ask(STATUS_PATH)
-    if model and model not in (names := sorted({own["name"] for own in before["models"]})):
+    names = sorted({row["name"] for row in (*before["models"], *before["pinned"]["models"])})
+    if model and model not in names:
         raise InvalidRequest(f"no model named {model!r}; the server has {names}")
     if as_json:
-        return print(json.dumps(before | {"models": _named(before, model)}))
+        return print(json.dumps(_only(before, model) | {"pinned": _only(before["pinned"], model)}))
     time.sleep(seconds)
     after = server.ask(STATUS_PATH)
     table, notes = Table(*_COLUMNS, box=None, pad_edge=False), []
-    for own in _named(after, model):
-        cells = [own["name"], own["version"] + "*" * own.get("is_default", False), own["state"].lower()]
-        if "counts" in own:
-            cells += _cells(Work.between(before, after, own), ever := Work.between(None, after, own))
+    for row in _only(after, model)["models"]:
+        label = f"{row['name']} {row['version']}"
+        cells = [row["name"], f"{row['version']}*" if row.get("is_default") else row["version"], row["state"].lower()]
+        if "counts" in row:
+            ever = Work.between(None, after, row)
+            cells += _cells(Work.between(before, after, row), ever)
             shares = [f"{stage} {share:.0%}" for stage, share in ever.stage_shares.items() if share >= 0.005]
-            notes += [f"{own['name']} {own['version']}: its workers' time goes to {', '.join(shares)}"] * bool(shares)
-        notes += [f"{own['name']} {own['version']}: {own['reason']}"] * bool(own["reason"])
+            if shares:
+                notes.append(f"{label}: its workers' time goes to {', '.join(shares)}")
+        if row.get("unbatched_reason"):
+            notes.append(f"{label} gets a forward for each request: {row['unbatched_reason']}")
+        if row["reason"]:
+            notes.append(f"{label}: {row['reason']}")
         table.add_row(*map(Text, cells))
+    notes += pinned_lines(_only(after["pinned"], model), url)
     Console(highlight=False, width=1000).print(table)
     legend = f"* is the default version. Requests/s and Busy are over {seconds:g} s; the rest, since the start."
     return print("", *notes, f"The server is {'ready' if after['ready'] else 'not ready'}. {legend}", sep="\n")
@@ -84,12 +94,12 @@ def load(
         "instance_group": workers and [{"count": workers}],
     }
     config = {name: value for name, value in asked.items() if value}
-    server.ask(
+    reply = server.ask(
         f"/v2/repository/models/{quote(model, safe='')}/load",
         {"parameters": {"config": json.dumps(config)} if config else {}},
     )
-    serving = [own["version"] for own in server.ask("/v2/repository/index", {"ready": True}) if own["name"] == model]
-    print(f"{model} is loaded, and serves version {' and '.join(serving)}")
+    print(f"{model} is loaded, and serves version {_serving(server, model)}")
+    _print_notes(reply)
 
 
 def unload(
@@ -102,12 +112,41 @@ def unload(
 ) -> None:
     """Unload every version of a model, once its requests are answered. The server needs --model-control."""
     server = Remote(url, api_key_file, ca_file, client_cert, client_key)
-    server.ask(f"/v2/repository/models/{quote(model, safe='')}/unload", {})
+    reply = server.ask(f"/v2/repository/models/{quote(model, safe='')}/unload", {})
     print(f"{model} is unloaded")
+    _print_notes(reply)
 
 
-def _named(reading: dict[str, Any], name: str | None) -> list[dict[str, Any]]:
-    return [own for own in reading["models"] if name in (None, own["name"])]
+def release(
+    model: Annotated[str, Argument(help="The model's name.")],
+    url: Url = DEFAULT_URL,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
+    client_cert: ClientCert = None,
+    client_key: ClientKey = None,
+) -> None:
+    """Drop a model's rollback and other pins, and serve it as a first start would. The server needs --model-control."""
+    server = Remote(url, api_key_file, ca_file, client_cert, client_key)
+    reply = server.ask(f"/v2serve/models/{quote(model, safe='')}/release", {})
+    serving = _serving(server, model)
+    print(f"{model} is released, and serves version {serving}" if serving else f"{model} is released, and unloaded")
+    _print_notes(reply)
+
+
+def _serving(server: Remote, model: str) -> str:
+    ready = server.ask("/v2/repository/index", {"ready": True})
+    return " and ".join(row["version"] for row in ready if row["name"] == model)
+
+
+def _print_notes(reply: dict[str, Any]) -> None:
+    if "released" in reply:
+        print(f"note: no longer pinned: {reply['released']}", file=sys.stderr)
+    if "warning" in reply:
+        print(f"warning: {reply['warning']}", file=sys.stderr)
+
+
+def _only(reading: dict[str, Any], name: str | None) -> dict[str, Any]:
+    return reading | {"models": [row for row in reading["models"] if name in (None, row["name"])]}
 
 
 def _cells(now: Work, ever: Work) -> list[str]:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from .logs import show_always
 from .models.repository import Repository
+from .pinned import pinned_lines
 from .transport.listeners import Address
 
 
@@ -20,7 +21,7 @@ def print_banner(
     columns = ("Model", "Version", "State", "Workers", "Precision", "Feeders", "Threads", "Window")
     table = Table(*columns, box=None, pad_edge=False)
     for model in models:
-        cells: list[object] = ["failed"]
+        cells: list[object] = ["no workers" if model.is_parked else "failed"]
         if instance := model.instance:
             info, plan = instance.runner.info, instance.plan
             devices = Counter("cpu" if info.device == "cpu" else f"cuda:{index}" for index in plan.gpu_ids)
@@ -31,10 +32,19 @@ def print_banner(
     with console.capture() as drawn:
         console.print(table if models else "No models are loaded. `v2serve pack` puts one in the store.")
     grpc = [str(own) + " (TLS)" * bool(own.tls) for role, own in addresses.items() if "grpc" in role.lower()]
+    rest = addresses["http"]
+    local = replace(rest, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(rest.host, rest.host))
+    pinned = pinned_lines(repository.pinned(), local.url)
     lines = [
         drawn.get().rstrip("\n"),
-        *(f"{model.name} did not load: {model.failure}" for model in models if model.failure),
+        *(f"{model.name} did not load: {model.failure}" for model in models if model.failure and not model.is_parked),
+        *(
+            f"{model.name} {model.version} gets a forward for each request: {model.instance.runner.info.unbatched_reason}"
+            for model in models
+            if model.instance and model.instance.runner.info.unbatched_reason
+        ),
         *([f"THE GPU IS NOT USED: {gpu_problem}"] if gpu_problem else []),
+        *(["", *pinned] if pinned else []),
         "",
         f"Engine   {engine}",
         f"REST     {addresses['http'].url}",
@@ -42,8 +52,6 @@ def print_banner(
         *([f"Manage   {addresses['management'].url}/models"] if "management" in addresses else []),
         f"Metrics  {addresses['metrics'].url}/metrics",
     ]
-    rest = addresses["http"]
-    local = replace(rest, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(rest.host, rest.host))
     key = f' -H "Authorization: Bearer {key_hint}"' if key_hint else ""
     examples = [(m.name, m.instance.runner.info.example) for m in models if m.instance]
     tries = [

@@ -8,4 +8,4 @@ images:
   # Set newName to where you pushed the image.
   - name: v2serve
     newName: v2serve
-    newTag: 0.1.0
+    newTag: 0.2.0

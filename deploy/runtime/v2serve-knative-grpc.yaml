@@ -18,7 +18,7 @@ spec:
   containers:
     # No ports: Knative allows one, so each service lists its own.
     - name: kserve-container
-      image: v2serve:0.1.0
+      image: v2serve:0.2.0
       command: [v2serve, start]
       args:
         - --model-store=/mnt/models

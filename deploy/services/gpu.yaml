@@ -15,7 +15,7 @@ spec:
       runtime: v2serve
       protocolVersion: v2
       storageUri: s3://my-bucket/embed
-      runtimeVersion: 0.1.0-cuda
+      runtimeVersion: 0.2.0-cuda
       ports:
       - name: http1
         containerPort: 8080

@@ -12,8 +12,9 @@ import psutil
 from v2serve.common.settings import truth, whole_number
 from v2serve.envelopes.codecs.torchserve_errors import TorchServeError
 from v2serve.envelopes.errors import show
-from v2serve.server.engines.engine import LoadError, WorkerState
+from v2serve.server.engines.engine import WorkerState
 from v2serve.server.models.admission import Arrived, admit
+from v2serve.server.models.choices import Registration, Scale
 from v2serve.server.models.load_config import MAX_WORKERS
 from v2serve.server.models.model import Model
 from v2serve.server.models.registry import Registry
@@ -28,7 +29,7 @@ from .torchserve import as_response, find, java_response, torchserve_route
 _PAGE = 100
 _SETTINGS = {"batch_size": "batchSize", "max_batch_delay": "maxBatchDelay"}
 _SETTINGS |= {"response_timeout": "responseTimeout", "startup_timeout": "startupTimeout"}
-_PROCESSING = {"status": "Processing worker updates..."}
+_PROCESSING = "Processing worker updates..."
 # What a dashboard may look for, of the features that v2serve does not have.
 _NEVER_SET = {"maxRetryTimeoutInSec": 300, "parallelType": "", "parallelLevel": 0}
 _NEVER_SET |= dict.fromkeys(("continuousBatching", "useJobTicket", "useVenv", "stateful"), False)
@@ -52,6 +53,7 @@ class ManagementApi:
             torchserve_route("PUT", model, self._scale, Access.CHANGE),
             torchserve_route("DELETE", model, self._unregister, Access.CHANGE),
             torchserve_route("PUT", "/models/([^/]+)/([^/]+)/set-default", self._set_default, Access.CHANGE),
+            torchserve_route("POST", "/models/([^/]+)/release", self._release, Access.CHANGE),
         ]
 
     def _allow(self, request: HttpRequest, changes: bool = True) -> dict[str, Any]:
@@ -98,7 +100,7 @@ class ManagementApi:
             "runtime": "python",
         }
         if plan:
-            fields |= {"minWorkers": model.workers, "maxWorkers": max(model.workers, model.max_workers)}
+            fields |= {"minWorkers": model.workers, "maxWorkers": max(model.workers, model.source.max_workers)}
             fields |= {
                 "batchSize": plan.window,
                 "maxBatchDelay": plan.delay_ms,
@@ -134,49 +136,45 @@ class ManagementApi:
             )
         settings = {key: value for name, key in _SETTINGS.items() if (value := _number(fields, name, -1, None)) >= 0}
         workers = _number(fields, "initial_workers", 0, MAX_WORKERS) if "initial_workers" in fields else None
-        synchronous = _flag(fields, "synchronous", True)
-        model, loading = await self._registry.register(
-            str(fields["url"]), str(fields.get("model_name", "")), settings, workers
-        )
-        if not synchronous and workers:
-            return java_response(_PROCESSING, 202)
-        await _until_started(model, loading)
+        waits = _flag(fields, "synchronous", True) or not workers
+        entry = Registration(str(fields["url"]), settings, workers)
+        model = await self._registry.register(str(fields.get("model_name", "")), entry, waits)
+        if not waits:
+            return self._changed(model.name, _PROCESSING, 202)
         status = f'Model "{model.name}" Version: {model.version} registered with {model.workers} initial workers'
-        return java_response(
-            {"status": status + ". Use scale workers API to add workers for the model." * (not model.workers)}
-        )
+        if not model.workers:
+            status += ". Use scale workers API to add workers for the model."
+        return self._changed(model.name, status)
 
     async def _scale(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         query = self._allow(request)
         least, version = _number(query, "min_worker", 1, MAX_WORKERS), version or query.get("model_version", "")
         if (most := _number(query, "max_worker", least, None)) < least:
             raise TorchServeError(400, "BadRequest", "max_worker cannot be less than min_worker.")
-        synchronous, model = _flag(query, "synchronous", False), find(self._repository, name, version)
-        scaling = self._registry.scale(model, least, most)
-        if not synchronous:
-            return java_response(_PROCESSING, 202)
-        await _until_started(model, scaling)
-        return java_response(
-            {"status": f"Workers scaled to {least} for model: {name}" + f", version: {version}" * bool(version)}
-        )
+        waits, model = _flag(query, "synchronous", False), find(self._repository, name, version)
+        await self._registry.scale(model, Scale(least, most), waits)
+        if not waits:
+            return self._changed(name, _PROCESSING, 202)
+        status = f"Workers scaled to {least} for model: {name}"
+        return self._changed(name, f"{status}, version: {version}" if version else status)
 
     async def _set_default(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         self._allow(request)
-        self._repository.set_default(find(self._repository, name, version))
-        return java_response({"status": f'Default version successfully updated for model "{name}" to "{version}"'})
+        await self._registry.set_default(find(self._repository, name, version))
+        return self._changed(name, f'Default version successfully updated for model "{name}" to "{version}"')
 
     async def _unregister(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         self._allow(request)
         await self._registry.unregister(find(self._repository, name, version))
-        return java_response({"status": f'Model "{name}" unregistered'})
+        return self._changed(name, f'Model "{name}" unregistered')
 
+    async def _release(self, request: HttpRequest, name: str) -> HttpResponse:
+        self._allow(request)
+        notes = await self._repository.release(name)
+        return java_response({"status": f'Model "{name}" released', **notes})
 
-async def _until_started(model: Model, starting: Any) -> None:
-    try:
-        await starting
-    except LoadError as error:
-        problem = f"Failed to start workers for model {model.name} version: {model.version}: {error}"
-        raise TorchServeError(500, "InternalServer", problem) from None
+    def _changed(self, name: str, status: str, code: int = 200) -> HttpResponse:
+        return java_response({"status": status, **self._repository.pins.notes(name)}, code)
 
 
 def _worker(state: WorkerState) -> dict[str, Any]:

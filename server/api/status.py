@@ -1,4 +1,4 @@
-"""What `v2serve status` and `v2serve bench` read. The counts run from the start, so two readings give rates."""
+"""The routes of `v2serve status`, `bench` and `release`. Counts run from the start, so two readings give rates."""
 
 import time
 from typing import Any
@@ -9,6 +9,7 @@ from v2serve.server.models.repository import Repository
 from v2serve.server.options import STATUS_PATH
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
 
+from .gate import Access
 from .routing import Route
 
 
@@ -18,7 +19,14 @@ class StatusApi:
         self._started = time.monotonic()
 
     def routes(self) -> list[Route]:
-        return [Route("GET", STATUS_PATH, self._status)]
+        return [
+            Route("GET", STATUS_PATH, self._status),
+            Route("POST", "/v2serve/models/([^/]+)/release", self._release, access=Access.CHANGE),
+        ]
+
+    async def _release(self, request: HttpRequest, name: str) -> HttpResponse:
+        self._repository.allow_control(name)
+        return json_response({"name": name, **await self._repository.release(name)})
 
     async def _status(self, request: HttpRequest) -> HttpResponse:
         repository = self._repository
@@ -28,7 +36,8 @@ class StatusApi:
             model = loaded.get((row["name"], row["version"]))
             models.append(row | (_described(model, model is repository.default_of(model.name)) if model else {}))
         server = {"ready": repository.ready, "seconds": time.monotonic() - self._started}
-        return json_response(server | {"front_seconds": time.thread_time(), "models": models})
+        server["front_seconds"] = time.thread_time()
+        return json_response(server | {"models": models, "pinned": repository.pinned()})
 
 
 def _described(model: Model, is_default: bool) -> dict[str, Any]:
@@ -55,6 +64,7 @@ def _described(model: Model, is_default: bool) -> dict[str, Any]:
         "precision": info.precision,
         "feeders": plan.feeders,
         "window": plan.window,
+        "unbatched_reason": info.unbatched_reason,
         "delay_ms": plan.delay_ms,
         "queued": model.instance.runner.queued,
         "inputs": info.inputs,

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf import json_format
@@ -13,8 +13,6 @@ from v2serve.envelopes.codecs.descriptors import message_class
 from v2serve.envelopes.errors import InvalidRequest, show
 
 from .model_config import ALWAYS
-from .store import Source
-from .versions import as_now, by_policy
 
 MAX_WORKERS = 128
 _APPLIED = "version_policy, max_batch_size, instance_group and dynamic_batching"
@@ -35,14 +33,6 @@ class LoadConfig:
     def is_scheduling(self) -> bool:
         return bool(self.overrides.get("priorityLevels") or self.overrides.get("allowTimeoutOverride"))
 
-    def applied(self, found: list[Source], serving: list[Source]) -> list[Source]:
-        """The versions that are to serve, with its settings."""
-        if self.policy:
-            found = by_policy(found, self.policy)
-        elif self.is_given and serving:  # tuning must not undo a rollback
-            found = as_now(found, serving)
-        return [replace(own, overrides=own.overrides | self.overrides) for own in found]
-
 
 def read_load_config(name: str, parameters: Mapping[str, Any], known: dict[str, Any] | None, gpus: int) -> LoadConfig:
     """`known` is the model's configuration, if it has ever been loaded."""
@@ -57,7 +47,7 @@ def read_load_config(name: str, parameters: Mapping[str, Any], known: dict[str, 
         raise InvalidRequest(f"config is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequest(f"config: expected a JSON object, got {show(fields)}")
-    policy = _policy(fields.pop("version_policy", None))
+    policy = read_policy(fields.pop("version_policy", None))
     config = _as_message(fields)
     if config.name not in ("", name):
         raise InvalidRequest(f"config: its name is {show(config.name)}, but the model is {name!r}")
@@ -98,7 +88,7 @@ def _as_message(fields: dict[str, Any]) -> Any:
         raise InvalidRequest(f"config: {error}") from None
 
 
-def _policy(given: Any) -> dict[str, Any] | None:
+def read_policy(given: Any) -> dict[str, Any] | None:
     match given:
         case None:
             return None

@@ -40,7 +40,6 @@ class Model:
     instance: Instance | None = None
     plan: ModelPlan | None = None
     """Of its last load. It may have no workers."""
-    max_workers: int = 0
     is_parked: bool = False
     """It was asked to have no workers."""
     successor: "Model | None" = None

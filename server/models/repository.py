@@ -1,39 +1,39 @@
-"""The models being served, and everything that both transports ask about them."""
+"""The catalogue as the routes see it, with V2's calls that describe, load and unload models."""
 
 import asyncio
 import json
 import logging
-import time
-from collections import defaultdict
-from collections.abc import Awaitable, Coroutine, Mapping
+from collections.abc import Mapping
+from functools import partial
 from importlib.metadata import version as package_version
-from typing import Any, TypeVar
+from typing import Any
+
+from msgspec.structs import replace
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.reader import check_name, version_order
-from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
-from v2serve.server.engines.engine import LoadError, ModelPlan
-from v2serve.server.options import Options
+from v2serve.archives.reader import check_name
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+from v2serve.server.options import Options, StartError
 from v2serve.server.transport.limits import SizeLimits
 
-from .load_config import check_unload, read_load_config
+from .catalogue import Catalogue
+from .choices import NOTHING_CHOSEN, Choice, Edit
+from .load_config import LoadConfig, check_unload, read_load_config
 from .loader import Loader
+from .loading import Loading
 from .metrics import Metrics
-from .model import Instance, Model
 from .model_config import config_of
+from .state_file import Pins
 from .store import Source, Store
-from .versions import find_versions
+from .versions import Versions
 
 logger = logging.getLogger("v2serve")
-Result = TypeVar("Result")
-
-NO_WORKERS = "it was scaled to no workers"
 
 
-class Repository:
+class Repository(Catalogue):
     def __init__(self, store: Store, metrics: Metrics, limits: SizeLimits, options: Options) -> None:
+        super().__init__(metrics)
         self.limits = limits
-        self.draining = False
         self.extensions = [
             "binary_tensor_data",
             "model_repository",
@@ -41,62 +41,13 @@ class Repository:
             "statistics",
             "classification",
         ]
-        self._store = store
-        self._metrics = metrics
         self.model_control = options.model_control
-        self._loader: Loader | None = None
-        self._models: dict[str, dict[str, Model]] = {}
-        self._defaults: dict[str, Model] = {}
+        self.loading = Loading(self, metrics)
+        self.pins = Pins(options)
+        self.names_at_start: list[str] = []
+        self._store = store
         self._named_at_start: dict[str, list[Source]] = {}
-        self._last_configs: dict[str, dict[str, Any]] = {}
-        self._required: set[str] | None = None
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._choosing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._instances: set[Instance] = set()
-        self._tasks: set[asyncio.Task[Any]] = set()
-
-    @property
-    def ready(self) -> bool:
-        if self.draining or self._required is None:
-            return False
-        return all(
-            model.ready or model.is_parked
-            for name in self._required
-            for model in self._models[name].values()
-            if not model.source.is_registered
-        )
-
-    @property
-    def is_healthy(self) -> bool:
-        """Ready, and no model that was loaded later has lost its workers."""
-        return self.ready and all(model.ready for model in self._defaults.values() if model.instance)
-
-    @property
-    def names_at_start(self) -> list[str]:
-        return list(self._named_at_start)
-
-    def default_of(self, name: str) -> Model | None:
-        return self._defaults.get(name)
-
-    def versions(self, name: str) -> list[Model]:
-        return list(self._models.get(name, {}).values())
-
-    @property
-    def models(self) -> list[Model]:
-        return [model for name in sorted(self._models) for model in self._models[name].values()]
-
-    def find(self, name: str, version: str = "") -> Model:
-        if name not in self._models:
-            if self._required is None:
-                raise V2Error(Kind.UNAVAILABLE, "the server has not read its model store yet")
-            raise V2Error(Kind.NOT_FOUND, f"no model named {show(name)}; the server has {show(sorted(self._models))}")
-        if not version:
-            return self._defaults[name]
-        versions = self._models[name]
-        # Triton's clients count versions 1, 2, 3, and TorchServe's archives say 1.0.
-        if model := versions.get(version) or versions.get(f"{version}.0"):
-            return model
-        raise V2Error(Kind.NOT_FOUND, f"model {name!r} has no version {show(version)}; it has {list(versions)}")
+        self._is_whole_store = True
 
     def server_metadata(self) -> dict[str, Any]:
         return {"name": "v2serve", "version": package_version("v2serve"), "extensions": self.extensions}
@@ -107,7 +58,7 @@ class Repository:
         return {"name": name, "versions": list(self._models[name]), "platform": "pytorch", **signature}
 
     async def index(self, only_ready: bool) -> list[dict[str, str]]:
-        rows = {(s.name, s.version): ("UNAVAILABLE", "it is not loaded") for s in await self._scan()}
+        rows = {(s.name, s.version): ("UNAVAILABLE", "it is not loaded") for s in await asyncio.to_thread(self._scan)}
         for model in self.models:
             state = "READY" if model.ready else "LOADING" if model.loading else "UNAVAILABLE"
             rows[model.name, model.version] = (state, model.reason)
@@ -117,35 +68,68 @@ class Repository:
             if state == "READY" or not only_ready
         ]
 
-    async def open(self, loader: Loader, sources: list[Source]) -> None:
-        """Loads the models named at the start. One that fails is reported, and the others serve."""
-        self._loader = loader
+    def pinned(self) -> dict[str, Any]:
+        """What the banner and `status` show of operators' choices."""
+        pins = []
+        for name, choice in self.pins.choices.items():
+            pin = {"name": name, "pins": choice.describe(), **self.pins.notes(name)}
+            listed = [model.version for model in self.versions(name)]
+            left_out = [s.version for s in self._named_at_start.get(name, []) if s.version not in listed]
+            if not (listed or choice.is_unloaded):
+                pin["note"] = "nothing of it serves: the store no longer holds it, or the start does not name it"
+            elif left_out and choice.version_policy:
+                pin["note"] = f"this keeps out version {' and '.join(left_out)}"
+            pins.append(pin)
+        file = str(self.pins.file.path) if self.pins.file else None
+        return {"file": file, "model_control": self.model_control, "models": pins}
+
+    async def open(self, loader: Loader, sources: list[Source], is_whole_store: bool = True) -> None:
+        """Loads the start's models, as operators left them. One that fails is reported, and the others serve."""
+        self.pins.open(self._store.path)
+        self._is_whole_store = is_whole_store
         for source in sources:
             self._named_at_start.setdefault(source.name, []).append(source)
-        for name, own in self._named_at_start.items():
-            self._list(name, own)
-        self._required = set(self._named_at_start)
-        await asyncio.gather(*(self._load(name, own, "at the start") for name, own in self._named_at_start.items()))
+        chosen = dict(self._named_at_start)
+        try:
+            for name, choice in self.pins.choices.items():
+                chosen[name] = (await self.stored(name)).chosen(choice)
+        except V2Error as error:
+            raise StartError(error.message) from None
+        self.names_at_start = [name for name in chosen if chosen[name]]
+        for name in self.names_at_start:
+            self.set_versions(name, chosen[name])
+        self._required = set(self.names_at_start)
+        async with asyncio.TaskGroup() as loads:
+            for name in self.names_at_start:
+                loads.create_task(self._replace(name, chosen[name], "at the start"))
+            self.loading.loader = loader
 
-    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> dict[str, str]:
+        """Returns the fields that the reply gains, as `unload` and `release` do."""
         self.allow_control(name)
-        if failures := await self.detached(self._load_as_asked(name, parameters)):
-            raise V2Error(Kind.INTERNAL, f"model {name!r} did not load: {failures[0]}")
+        return await self.loading.detached(self._load(name, parameters))
 
-    async def reload(self, source: Source, cause: str) -> list[str]:
-        """Returns the failures, after which what was loaded goes on serving."""
-        return await self.detached(self._load(source.name, [source], cause))
-
-    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> dict[str, str]:
         self.allow_control(name)
         check_unload(parameters)
         self.find(name)
-        await self.detached(self._unload(name))
+        return await self.loading.detached(self._unload(name))
+
+    async def release(self, name: str) -> dict[str, str]:
+        """Drops the model's pins, and leaves it as a start without them would."""
+        self.require_open()
+        if name not in self.pins.choices:
+            raise V2Error(
+                Kind.NOT_FOUND, f"nothing of that model is pinned; these have pins: {list(self.pins.choices)}"
+            )
+        return await self.loading.detached(self._release(name))
+
+    async def reload(self, source: Source, cause: str) -> list[str]:
+        """Returns the failures, after which what was loaded goes on serving."""
+        return await self.loading.detached(self._replace(source.name, [source], cause))
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, *(i.runner.close() for i in self._instances), return_exceptions=True)
+        await self.loading.close()
 
     def allow_control(self, name: str) -> None:
         if not self.model_control:
@@ -157,157 +141,117 @@ class Repository:
         self.require_open()
 
     def require_open(self) -> None:
-        if self._loader is None or self.draining:
+        if self.loading.loader is None or self.draining:
             raise V2Error(Kind.UNAVAILABLE, "the server is starting or stopping")
 
-    async def _scan(self) -> list[Source]:
+    async def stored(self, name: str) -> Versions:
+        def find() -> Versions:
+            named, scanned = self._named_at_start.get(name, []), self._store.scan()
+            if self._is_whole_store:
+                at_start = [source for source in self._store.at_start(scanned) if source.name == name]
+            else:
+                at_start = self._store.again(named) or named
+            return Versions.find(self._store, name, scanned, named, at_start)
+
         try:
-            return await asyncio.to_thread(self._store.scan)
+            return await asyncio.to_thread(find)
+        except FileNotFoundError:  # the whole store has been deleted
+            return Versions(self._store, name, self._named_at_start.get(name, []), [], [])
+        except OSError as error:
+            raise V2Error(Kind.UNAVAILABLE, f"cannot read the model store: {error.strerror}") from None
+
+    def _scan(self) -> list[Source]:
+        try:
+            return self._store.scan()
         except OSError:  # not mounted yet
             return []
 
-    def detached(self, work: Coroutine[Any, Any, Result]) -> Awaitable[Result]:
-        """Goes on to its end if the caller leaves or never waits, so that no model is left half loaded."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        shielded = asyncio.shield(task)
-        shielded.add_done_callback(lambda own: own.cancelled() or own.exception())  # the failure has been logged
-        return shielded
+    async def _replace(self, name: str, sources: list[Source], cause: str) -> list[str]:
+        async with self.loading.lock(name):
+            return await self.loading.replace(name, sources, cause)
 
-    def lock(self, name: str) -> asyncio.Lock:
-        """Held for each change to that name's versions."""
-        return self._locks[name]
-
-    def set_default(self, model: Model) -> None:
-        logger.info("model %s: version %s is now the default", model.name, model.version)
-        self._defaults[model.name] = model
-
-    def add(self, source: Source) -> Model:
-        """Lists a version beside the others. The default stays as it is."""
-        versions = {**self._models.get(source.name, {}), source.version: (model := self._new(source))}
-        self._models[source.name] = {version: versions[version] for version in sorted(versions, key=version_order)}
-        self._defaults.setdefault(source.name, model)
-        return model
-
-    def remove(self, model: Model) -> None:
-        if model not in self.versions(name := model.name):
-            return
-        del self._models[name][model.version]
-        if not self._models[name]:
-            del self._models[name], self._defaults[name]
-            (self._required or set()).discard(name)
-        elif self._defaults[name] is model:
-            self._defaults[name] = self.versions(name)[-1]
-
-    async def start(self, model: Model, source: Source, cause: str) -> None:
-        """Gives a listed version its workers, or raises LoadError."""
-        model.loading = True
-        _settle(model, source, result := await self._start(source, cause))
-        if isinstance(result, str):
-            raise LoadError(result)
-
-    async def stop(self, model: Model, reason: str) -> None:
-        """Returns once its requests are answered, and its workers have ended."""
-        if model.instance:
-            self._last_configs[model.name] = config_of(model)
-        instance, model.instance, model.failure = model.instance, None, reason
-        if instance:
-            started = time.monotonic()
-            await self._retire([instance])
-            _log(model.source, f"unloaded in {time.monotonic() - started:.1f} s, as a client asked")
-
-    def _new(self, source: Source) -> Model:
-        model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source)
-        model.metrics.queued = lambda: (
-            model.instance.runner.queued if model.instance and model in self.versions(model.name) else 0
-        )
-        model.metrics.processes = lambda: model.processes
-        return model
-
-    def _list(self, name: str, sources: list[Source]) -> None:
-        """Makes these the name's versions. A Model that stays is kept, as requests being read already hold it."""
-        known, ordered = self._models.get(name, {}), sorted(sources, key=lambda own: version_order(own.version))
-        self._models[name] = versions = {own.version: known.get(own.version) or self._new(own) for own in ordered}
-        self._defaults[name] = versions[next((own for own in sources if own.is_default), ordered[-1]).version]
-
-    async def _load_as_asked(self, name: str, parameters: Mapping[str, Any]) -> list[str]:
-        assert self._loader is not None
-        async with self._choosing[name]:  # what it chooses depends on what the last one left serving
+    async def _load(self, name: str, parameters: Mapping[str, Any]) -> dict[str, str]:
+        assert self.loading.loader is not None
+        async with self.loading.lock(name):
             default = self.default_of(name)
-            serving = sorted((own for own in self.versions(name) if own.instance), key=lambda own: own is not default)
-            known = config_of(serving[0]) if serving else self._last_configs.get(name)
-            config = read_load_config(name, parameters, known, self._loader.gpus)
+            running = sorted((m for m in self.versions(name) if m.instance), key=lambda model: model is not default)
+            known = config_of(running[0]) if running else self.loading.last_configs.get(name)
+            config = read_load_config(name, parameters, known, self.loading.loader.gpus)
             if config.is_scheduling and "schedule_policy" not in self.extensions:
                 raise InvalidRequest("config: priority_levels and allow_timeout_override need the embedded engine")
-            scanned, named = await self._scan(), self._named_at_start.get(name, [])
-            found = await asyncio.to_thread(find_versions, self._store, name, scanned, named, config.is_given)
-            sources = config.applied(found, [own.source for own in serving])
+            stored, before = await self.stored(name), self.pins.of(name)
+            is_tuning = config.is_given and not config.policy and default is not None
+            edit = partial(_tuned, config) if is_tuning else partial(_loaded_afresh, config, stored)
+            if is_tuning and default and running:  # tuning must neither undo a rollback nor bring in a new version
+                others = [m for m in self.versions(name) if m is not default and (m.instance or m.is_parked)]
+                sources = stored.as_now(edit(before), [model.source for model in (default, *others)])
+            else:
+                sources = stored.chosen(edit(before))
+            stored.require(sources)
             policy = f", with the version_policy {json.dumps(config.policy)}" if config.policy else ""
-            return await self._load(name, sources, f"as a client asked{policy}")
+            notes = await self._switch(name, sources, f"as a client asked{policy}", edit)
+            if not config.is_given and before not in (self.pins.of(name), NOTHING_CHOSEN, Choice(is_unloaded=True)):
+                notes |= _released(name, before)
+            return notes
 
-    async def _load(self, name: str, sources: list[Source], cause: str) -> list[str]:
-        """Returns the failures. A reload that fails changes nothing."""
-        sources = list({source.version: source for source in sources}.values())
-        async with self._locks[name]:
-            before = self.versions(name)
-            old = [model.instance for model in before if model.instance]
-            if not old:
-                self._list(name, sources)
-                for model in self._models[name].values():
-                    model.loading = True
-            results = await asyncio.gather(*(self._start(source, cause) for source in sources))
-            failures = [result for result in results if isinstance(result, str)]
-            if failures and old:
-                await self._retire([result for result in results if isinstance(result, Instance)])
-                return failures
-            self._list(name, sources)
-            for source, result in zip(sources, results, strict=True):
-                _settle(self._models[name][source.version], source, result)
-            for model in before:
-                if model.version not in self._models[name]:  # replaced by another version: its uploads go there
-                    model.instance, model.successor = None, self._defaults[name]
-                    _log(model.source, "unloaded, as the load left it out")
-            await self._retire(old)
-            return failures
+    async def _switch(self, name: str, sources: list[Source], cause: str, edit: Edit) -> dict[str, str]:
+        async def keep() -> None:
+            pinned = edit(self.pins.of(name)).default_version  # a client may have set it during the load
+            for model in self.versions(name):
+                if model.version == pinned:
+                    self.set_default(model)
+            await self.pins.keep(name, edit)
 
-    async def _start(self, source: Source, cause: str) -> Instance | ModelPlan | str:
-        assert self._loader is not None
-        started = time.monotonic()
+        if failures := await self.loading.replace(name, sources, cause, keep):
+            raise V2Error(Kind.INTERNAL, f"model {name!r} did not load: {failures[0]}")
+        return self.pins.notes(name)
+
+    async def _unload(self, name: str) -> dict[str, str]:
+        async with self.loading.lock(name):
+            return await self.unload_all(name, "it was unloaded")
+
+    async def unload_all(self, name: str, reason: str) -> dict[str, str]:
+        """The caller holds the name's lock."""
         try:
-            result = await self._loader.load(source, self._metrics.of(source.name, source.version))
-        except LoadError as error:
-            logger.error("model %s did not load: %s", show(source.name), error, extra=_about(source))
-            return str(error)
-        if isinstance(result, Instance):
-            self._instances.add(result)
-            _log(source, f"loaded in {time.monotonic() - started:.1f} s, {cause}")
-        return result
+            # KServe's agent deletes a model before it unloads it. That leaves nothing to keep out, and so no pin.
+            would_return = bool((await self.stored(name)).at_start)
+        except V2Error:
+            would_return = True
+        return await self._remove_all(name, reason, Choice(is_unloaded=would_return))
 
-    async def _unload(self, name: str) -> None:
-        async with self._locks[name]:
-            for model in (models := self.versions(name)):
-                self.remove(model)
-            await asyncio.gather(*(self.stop(model, "it was unloaded") for model in models))
+    async def _remove_all(self, name: str, reason: str, choice: Choice) -> dict[str, str]:
+        models = self.versions(name)
+        for model in models:
+            self.remove(model)
+        await asyncio.gather(self.pins.keep(name, lambda _: choice), *(self.loading.stop(m, reason) for m in models))
+        return self.pins.notes(name)
 
-    async def _retire(self, instances: list[Instance]) -> None:
-        await asyncio.gather(*(instance.retire() for instance in instances))
-        self._instances -= set(instances)
-
-
-def _about(source: Source) -> dict[str, str]:
-    return {"model": source.name, "version": source.version}
-
-
-def _log(source: Source, event: str) -> None:
-    logger.info("model %s %s: %s", source.name, source.version, event, extra=_about(source))
+    async def _release(self, name: str) -> dict[str, str]:
+        async with self.loading.lock(name):
+            before, sources = self.pins.of(name), (await self.stored(name)).at_start
+            if sources:
+                notes = await self._switch(name, sources, "as a client released it", lambda _: NOTHING_CHOSEN)
+            else:
+                notes = await self._remove_all(name, "it was released", NOTHING_CHOSEN)
+            return notes | _released(name, before)
 
 
-def _settle(model: Model, source: Source, result: Instance | ModelPlan | str) -> None:
-    model.source, model.loading, model.is_parked = source, False, isinstance(result, ModelPlan)
-    if isinstance(result, Instance):
-        model.instance, model.plan, model.failure = result, result.plan, ""
-    elif isinstance(result, ModelPlan):
-        model.instance, model.plan, model.failure = None, result, NO_WORKERS
-    else:
-        model.instance, model.failure = None, result
+def _loaded_afresh(config: LoadConfig, stored: Versions, before: Choice) -> Choice:
+    policy = config.policy
+    if policy and "specific" in policy:  # "1" is kept as "1.0", which it found
+        versions = [stored.one(version).version for version in policy["specific"]["versions"]]
+        policy = {"specific": {"versions": list(dict.fromkeys(versions))}}
+    is_as_at_start = {source.version for source in stored.on_load} == {source.version for source in stored.at_start}
+    is_loaded = not stored.at_start or not (policy or is_as_at_start)
+    return Choice(is_loaded=is_loaded, version_policy=policy, settings=config.overrides)
+
+
+def _tuned(config: LoadConfig, before: Choice) -> Choice:
+    return replace(
+        before, settings=config.overrides, scaled={} if "workers_each" in config.overrides else before.scaled
+    )
+
+
+def _released(name: str, choice: Choice) -> dict[str, str]:
+    logger.info("model %s: no longer pinned: %s", name, choice.describe())
+    return {"released": choice.describe()}

@@ -28,6 +28,10 @@ class Source:
     """That chose it, if Triton's form can say so."""
     workers: int | None = None
     """It outranks every other setting."""
+    max_workers: int = 0
+    """TorchServe's management API only reports it."""
+    is_gone: bool = False
+    """An operator pinned this version, and the store no longer holds it."""
     is_registered: bool = False
     initial_workers: int | None = None
     """Of a registered one, unless its archive says. As in TorchServe it has none if nothing says."""
@@ -86,9 +90,9 @@ class Store:
         chosen = {(s.name, s.version): s for s in sorted(sources, key=lambda own: own.path.suffix == ".mar")}
         return [source for source in sources if chosen[source.name, source.version] is source]
 
-    def at_start(self) -> list[Source]:
+    def at_start(self, scanned: list[Source] | None = None) -> list[Source]:
         """A plain folder beside archives may be only what one was packed from, so it waits to be asked for."""
-        sources = self.scan()
+        sources = self.scan() if scanned is None else scanned
         return [source for source in sources if is_model(source.path)] or sources
 
     def skipped(self, sources: list[Source]) -> list[str]:

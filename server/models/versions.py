@@ -1,48 +1,114 @@
-"""Which of the store's versions of a model a client's load is about."""
+"""Which versions of one model serve, given the store, the start's list and an operator's choice."""
 
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import version_order
 from v2serve.common.settings import whole_number
 from v2serve.envelopes.errors import Kind, V2Error, show
 
+from .choices import Choice, Registration
 from .store import Source, Store
 
 
-def find_versions(store: Store, name: str, scanned: list[Source], named: list[Source], wants_all: bool) -> list[Source]:
-    """`named` are those of the start. With `wants_all`, it also finds those that config.properties leaves out."""
-    found = own = [source for source in scanned if source.name == name]
-    if any(source.overrides for source in named) or not found:  # config.properties says what the name means
-        found = store.again(named)
-    found = found or [Source(name, s.version, s.path) for s in scanned if s.path.name == f"{name}.mar"]
-    if not found:
-        raise V2Error(Kind.NOT_FOUND, f"the model store holds no model named {name!r}")
-    versions = {source.version for source in found}
-    return found + [source for source in own if wants_all and source.version not in versions]
+@dataclass(frozen=True)
+class Versions:
+    """What the store holds under one name."""
+
+    store: Store
+    name: str
+    at_start: list[Source]
+    """What a start would load, if nothing were pinned."""
+    on_load: list[Source]
+    """What a load with no `config` serves."""
+    every: list[Source]
+    """Those too that config.properties leaves out."""
+
+    @classmethod
+    def find(
+        cls, store: Store, name: str, scanned: list[Source], named: list[Source], at_start: list[Source]
+    ) -> "Versions":
+        """`named` are those that this server started with."""
+        found = stored = [source for source in scanned if source.name == name]
+        if any(source.overrides for source in named) or not found:  # config.properties says what the name means
+            found = store.again(named)
+        found = found or [Source(name, s.version, s.path) for s in scanned if s.path.name == f"{name}.mar"]
+        return cls(store, name, at_start, found, list((_by_version(stored) | _by_version(found)).values()))
+
+    def chosen(self, choice: Choice) -> list[Source]:
+        """A version that the choice names is among them even if it has gone, so that no other takes its place."""
+        if choice.is_unloaded or not (self.at_start or choice.is_loaded):
+            found = []
+        elif choice.version_policy:
+            found = self._by_policy(choice.version_policy)
+        else:
+            found = self.on_load if choice.is_loaded else self.at_start
+        versions = {source.version: source for source in found if source.version not in choice.unregistered}
+        versions |= {version: self._registered(version, entry) for version, entry in choice.registered.items()}
+        default = choice.default_version
+        if default and versions:
+            versions.setdefault(default, self.one(default))
+            versions = {version: replace(source, is_default=version == default) for version, source in versions.items()}
+        return [_configured(source, choice) for source in versions.values()]
+
+    def as_now(self, choice: Choice, serving: list[Source]) -> list[Source]:
+        """The versions that serve, with new settings. The first of `serving` is the default."""
+        sources = []
+        for now in serving:
+            entry = choice.registered.get(now.version)
+            source = self._registered(now.version, entry) if entry else self.one(now.version)
+            source = replace(source, is_default=now is serving[0], version_policy=now.version_policy)
+            sources.append(_configured(source, choice))
+        return sources
+
+    def one(self, version: str) -> Source:
+        every = _by_version(self.every)
+        return every.get(version) or every.get(f"{version}.0") or self._gone(version, self.name)
+
+    def require(self, sources: list[Source]) -> None:
+        if not self.every and all(source.is_gone for source in sources):
+            raise V2Error(Kind.NOT_FOUND, f"the model store holds no model named {self.name!r}")
+        for source in sources:
+            if source.is_gone:
+                stored = list(_by_version(self.every))
+                raise V2Error(
+                    Kind.NOT_FOUND, f"version {show(source.version)} is to serve, but the store has only {stored}"
+                )
+
+    def _by_policy(self, policy: dict[str, Any]) -> list[Source]:
+        chosen, ((kind, settings),) = sorted(self.every, key=lambda s: version_order(s.version)), policy.items()
+        if kind == "latest":
+            chosen = chosen[-settings["num_versions"] :]
+        elif kind == "specific":
+            chosen = [self.one(version) for version in settings["versions"]]
+            numbers = [whole_number(source.version) for source in chosen]
+            settings = None if None in numbers else {"versions": numbers}  # Triton's form has only whole numbers
+        return [replace(source, version_policy=None if settings is None else {kind: settings}) for source in chosen]
+
+    def _registered(self, version: str, entry: Registration) -> Source:
+        source = None
+        with suppress(ArchiveError):
+            source = self.store.at(entry.url, self.name)
+        if source is None or source.version != version:  # the file may have been packed again as another version
+            source = self._gone(version, entry.url)
+        return registered(source, entry)
+
+    def _gone(self, version: str, url: str) -> Source:
+        return Source(self.name, version, self.store.path / url, is_gone=True)
 
 
-def by_policy(found: list[Source], policy: dict[str, Any]) -> list[Source]:
-    chosen, ((kind, settings),) = sorted(found, key=lambda own: version_order(own.version)), policy.items()
-    if kind == "latest":
-        chosen = chosen[-settings["num_versions"] :]
-    elif kind == "specific":
-        chosen = [_of_version(found, version) for version in settings["versions"]]
-        numbers = [whole_number(own.version) for own in chosen]
-        settings = None if None in numbers else {"versions": numbers}  # Triton's form has only whole numbers
-    return [replace(own, version_policy=None if settings is None else {kind: settings}) for own in chosen]
+def registered(source: Source, entry: Registration) -> Source:
+    return replace(source, overrides=entry.settings, is_registered=True, initial_workers=entry.initial_workers)
 
 
-def as_now(found: list[Source], serving: list[Source]) -> list[Source]:
-    """The first of `serving` is the default."""
-    return [
-        replace(_of_version(found, own.version), is_default=own is serving[0], version_policy=own.version_policy)
-        for own in serving
-    ]
+def _configured(source: Source, choice: Choice) -> Source:
+    source = replace(source, overrides=source.overrides | choice.settings)
+    if scale := choice.scaled.get(source.version):
+        return replace(source, workers=scale.min_workers, max_workers=scale.max_workers)
+    return source
 
 
-def _of_version(sources: list[Source], version: str) -> Source:
-    by_version = {own.version: own for own in sources}
-    if source := by_version.get(version) or by_version.get(f"{version}.0"):
-        return source
-    raise V2Error(Kind.NOT_FOUND, f"version {show(version)} is to serve, but the store has only {list(by_version)}")
+def _by_version(sources: list[Source]) -> dict[str, Source]:
+    return {source.version: source for source in sources}

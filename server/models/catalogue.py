@@ -1,0 +1,94 @@
+"""The models that the server lists, their versions, and which of those is the default."""
+
+from v2serve.archives.reader import version_order
+from v2serve.envelopes.errors import Kind, V2Error, show
+
+from .metrics import Metrics
+from .model import Model
+from .store import Source
+
+
+class Catalogue:
+    def __init__(self, metrics: Metrics) -> None:
+        self.draining = False
+        self._metrics = metrics
+        self._models: dict[str, dict[str, Model]] = {}
+        self._defaults: dict[str, Model] = {}
+        self._required: set[str] | None = None
+        """The names that readiness waits for. It is None until the store has been read."""
+
+    @property
+    def ready(self) -> bool:
+        if self.draining or self._required is None:
+            return False
+        return all(
+            model.ready or model.is_parked
+            for name in self._required
+            for model in self._models[name].values()
+            if not (model.source.is_registered or model.source.is_gone)
+        )
+
+    @property
+    def is_healthy(self) -> bool:
+        """Ready, and no model that was loaded later has lost its workers."""
+        return self.ready and all(model.ready for model in self._defaults.values() if model.instance)
+
+    @property
+    def models(self) -> list[Model]:
+        return [model for name in sorted(self._models) for model in self._models[name].values()]
+
+    def default_of(self, name: str) -> Model | None:
+        return self._defaults.get(name)
+
+    def versions(self, name: str) -> list[Model]:
+        return list(self._models.get(name, {}).values())
+
+    def find(self, name: str, version: str = "") -> Model:
+        if name not in self._models:
+            if self._required is None:
+                raise V2Error(Kind.UNAVAILABLE, "the server has not read its model store yet")
+            raise V2Error(Kind.NOT_FOUND, f"no model named {show(name)}; the server has {show(sorted(self._models))}")
+        if not version:
+            return self._defaults[name]
+        versions = self._models[name]
+        # Triton's clients count versions 1, 2, 3, and TorchServe's archives say 1.0.
+        if model := versions.get(version) or versions.get(f"{version}.0"):
+            return model
+        raise V2Error(Kind.NOT_FOUND, f"model {name!r} has no version {show(version)}; it has {list(versions)}")
+
+    def set_default(self, model: Model) -> None:
+        self._defaults[model.name] = model
+
+    def add(self, source: Source) -> Model:
+        """Lists a version beside the others, or in the place of one whose archive has gone. The default stays."""
+        default = self._defaults.get(source.name)
+        versions = {**self._models.get(source.name, {}), source.version: self._new(source)}
+        self._models[source.name] = {version: versions[version] for version in sorted(versions, key=version_order)}
+        self._defaults[source.name] = versions[default.version if default else source.version]
+        return versions[source.version]
+
+    def remove(self, model: Model) -> None:
+        name = model.name
+        if model not in self.versions(name):
+            return
+        del self._models[name][model.version]
+        if not self._models[name]:
+            del self._models[name], self._defaults[name]
+            (self._required or set()).discard(name)
+        elif self._defaults[name] is model:
+            self._defaults[name] = self.versions(name)[-1]
+
+    def set_versions(self, name: str, sources: list[Source]) -> None:
+        """A Model that stays is kept, as requests that are being read already hold it."""
+        known, ordered = self._models.get(name, {}), sorted(sources, key=lambda source: version_order(source.version))
+        self._models[name] = {source.version: known.get(source.version) or self._new(source) for source in ordered}
+        default = next((source for source in sources if source.is_default), ordered[-1])
+        self._defaults[name] = self._models[name][default.version]
+
+    def _new(self, source: Source) -> Model:
+        model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source)
+        model.metrics.queued = lambda: (
+            model.instance.runner.queued if model.instance and model in self.versions(model.name) else 0
+        )
+        model.metrics.processes = lambda: model.processes
+        return model
