@@ -35,14 +35,11 @@ def print_banner(
     rest = addresses["http"]
     local = replace(rest, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(rest.host, rest.host))
     pinned = pinned_lines(repository.pinned(), local.url)
+    unbatched = {f"{m.name} {m.version}": m.instance.runner.info.unbatched_reason for m in models if m.instance}
     lines = [
         drawn.get().rstrip("\n"),
         *(f"{model.name} did not load: {model.failure}" for model in models if model.failure and not model.is_parked),
-        *(
-            f"{model.name} {model.version} gets a forward for each request: {model.instance.runner.info.unbatched_reason}"
-            for model in models
-            if model.instance and model.instance.runner.info.unbatched_reason
-        ),
+        *(f"{label} gets a forward for each request: {reason}" for label, reason in unbatched.items() if reason),
         *([f"THE GPU IS NOT USED: {gpu_problem}"] if gpu_problem else []),
         *(["", *pinned] if pinned else []),
         "",
@@ -50,7 +47,7 @@ def print_banner(
         f"REST     {addresses['http'].url}",
         f"gRPC     {' and '.join(grpc)}",
         *([f"Manage   {addresses['management'].url}/models"] if "management" in addresses else []),
-        f"Metrics  {addresses['metrics'].url}/metrics",
+        f"Metrics  {addresses['metrics'].url}/metrics" if "metrics" in addresses else "Metrics  off",
     ]
     key = f' -H "Authorization: Bearer {key_hint}"' if key_hint else ""
     examples = [(m.name, m.instance.runner.info.example) for m in models if m.instance]

@@ -40,6 +40,8 @@ class Registration(Record, frozen=True):
     url: str
     settings: dict[str, Any] = {}
     initial_workers: Workers | None = None
+    default_version: str | None = None
+    """The default when it was registered. That stays the default, where a start would take the highest version."""
 
     def __post_init__(self) -> None:
         _check_settings(self.settings)
@@ -72,6 +74,10 @@ class Choice(Record, frozen=True):
         if not is_valid:
             raise ValueError("version_policy is not one that a load can give")
 
+    @property
+    def default(self) -> str | None:
+        return self.default_version or next((entry.default_version for entry in self.registered.values()), None)
+
     def describe(self) -> str:
         parts = []
         if self.is_unloaded and not self.registered:
@@ -93,8 +99,8 @@ class Choice(Record, frozen=True):
             settings = f" with {json.dumps(registration.settings)}" if registration.settings else ""
             parts.append(f"version {version} is registered from {registration.url}{settings}")
         parts += [f"version {gone} is unregistered" for gone in self.unregistered if gone not in self.registered]
-        if self.default_version:
-            parts.append(f"version {self.default_version} is the default")
+        if self.default:
+            parts.append(f"version {self.default} is the default")
         parts += [f"version {version} is scaled to {scale.min_workers}" for version, scale in self.scaled.items()]
         return "; ".join(parts)
 

@@ -42,34 +42,28 @@ class Registry:
         name, version = source.name, source.version
         if any(model.version == version and not model.source.is_gone for model in repository.versions(name)):
             raise _conflict(source)
-        model, before = repository.add(source), self._pins.of(name)
-        default = repository.find(name).version
+        model = repository.add(source)
+        entry = replace(entry, default_version=repository.find(name).version)
 
         def edit(choice: Choice) -> Choice:
-            # A registration leaves the default as it is, where a start would take the highest version.
-            return replace(
-                choice,
-                registered=choice.registered | {version: entry},
-                scaled=_with(choice.scaled, version, None),
-                default_version=choice.default_version or default,
-            )
+            registrations = _with(choice.registered, version, entry)
+            return replace(choice, registered=registrations, scaled=_with(choice.scaled, version, None))
 
         def undo(choice: Choice) -> Choice:
-            is_default_ours = choice.default_version in (default, version)
-            return replace(
-                choice,
-                registered=_with(choice.registered, version, None),
-                default_version=before.default_version if is_default_ours else choice.default_version,
-            )
+            return replace(choice, registered=_with(choice.registered, version, None))
 
         async def load() -> None:
+            nonlocal entry
             if model not in repository.versions(name) or model.source is not source:  # a load or an unload came first
                 raise _conflict(source)
             try:
                 await self._loading.start(model, source, "as a client registered it")
             except LoadError:
                 repository.remove(model)
+                if self._pins.of(name).default_version == version:  # a client made it the default while it loaded
+                    await self._pins.keep(name, lambda choice: replace(choice, default_version=None))
                 raise
+            entry = replace(entry, default_version=repository.find(name).version)  # it may have changed meanwhile
 
         await self._change(model, load, edit, undo, waits)
         return model

@@ -99,10 +99,8 @@ class Repository(Catalogue):
         for name in self.names_at_start:
             self.set_versions(name, chosen[name])
         self._required = set(self.names_at_start)
-        async with asyncio.TaskGroup() as loads:
-            for name in self.names_at_start:
-                loads.create_task(self._replace(name, chosen[name], "at the start"))
-            self.loading.loader = loader
+        self.loading.loader = loader
+        await asyncio.gather(*(self._replace(name, chosen[name], "at the start") for name in self.names_at_start))
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> dict[str, str]:
         """Returns the fields that the reply gains, as `unload` and `release` do."""

@@ -47,7 +47,7 @@ class Versions:
             found = self.on_load if choice.is_loaded else self.at_start
         versions = {source.version: source for source in found if source.version not in choice.unregistered}
         versions |= {version: self._registered(version, entry) for version, entry in choice.registered.items()}
-        default = choice.default_version
+        default = choice.default
         if default and versions:
             versions.setdefault(default, self.one(default))
             versions = {version: replace(source, is_default=version == default) for version, source in versions.items()}
