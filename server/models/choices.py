@@ -32,6 +32,11 @@ class _Settings(TypedDict, total=False):
     deviceIds: list[Count]
 
 
+def _check_settings(settings: dict[str, Any]) -> None:
+    if unknown := settings.keys() - msgspec.convert(settings, _Settings).keys():
+        raise ValueError(f"unknown settings {sorted(unknown)}")
+
+
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A part of the state file. A change to the fields of any of these needs a new format number."""
 
@@ -42,6 +47,8 @@ class Registration(Record, frozen=True):
     initial_workers: Workers | None = None
     default_version: str | None = None
     """The default when it was registered. That stays the default, where a start would take the highest version."""
+    is_tuned: bool = False
+    """A load came after it, so that load's settings apply to it too."""
 
     def __post_init__(self) -> None:
         _check_settings(self.settings)
@@ -59,7 +66,7 @@ class Choice(Record, frozen=True):
     """A load brought in versions that the start does not name."""
     version_policy: dict[str, Any] | None = None
     settings: dict[str, Any] = {}
-    """The last load's, for every version."""
+    """The last load's."""
     default_version: str | None = None
     unregistered: list[str] = []
     registered: dict[str, Registration] = {}
@@ -107,8 +114,3 @@ class Choice(Record, frozen=True):
 
 NOTHING_CHOSEN = Choice()
 Edit = Callable[[Choice], Choice]
-
-
-def _check_settings(settings: dict[str, Any]) -> None:
-    if unknown := settings.keys() - msgspec.convert(settings, _Settings).keys():
-        raise ValueError(f"unknown settings {sorted(unknown)}")

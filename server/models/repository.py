@@ -188,7 +188,8 @@ class Repository(Catalogue):
             stored.require(sources)
             policy = f", with the version_policy {json.dumps(config.policy)}" if config.policy else ""
             notes = await self._switch(name, sources, f"as a client asked{policy}", edit)
-            if not config.is_given and before not in (self.pins.of(name), NOTHING_CHOSEN, Choice(is_unloaded=True)):
+            was_pinned = before not in (self.pins.of(name), NOTHING_CHOSEN, Choice(is_unloaded=True))
+            if was_pinned and not (is_tuning or config.policy):
                 notes |= _released(name, before)
             return notes
 
@@ -245,9 +246,9 @@ def _loaded_afresh(config: LoadConfig, stored: Versions, before: Choice) -> Choi
 
 
 def _tuned(config: LoadConfig, before: Choice) -> Choice:
-    return replace(
-        before, settings=config.overrides, scaled={} if "workers_each" in config.overrides else before.scaled
-    )
+    registered = {version: replace(entry, is_tuned=True) for version, entry in before.registered.items()}
+    scaled = {} if "workers_each" in config.overrides else before.scaled
+    return replace(before, settings=config.overrides, registered=registered, scaled=scaled)
 
 
 def _released(name: str, choice: Choice) -> dict[str, str]:

@@ -104,7 +104,9 @@ def registered(source: Source, entry: Registration) -> Source:
 
 
 def _configured(source: Source, choice: Choice) -> Source:
-    source = replace(source, overrides=source.overrides | choice.settings)
+    entry = choice.registered.get(source.version)
+    if entry is None or entry.is_tuned:
+        source = replace(source, overrides=source.overrides | choice.settings)
     if scale := choice.scaled.get(source.version):
         return replace(source, workers=scale.min_workers, max_workers=scale.max_workers)
     return source

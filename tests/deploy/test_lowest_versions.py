@@ -49,7 +49,7 @@ def test_the_server_answers_on_each_transport_and_reloads(lowest, tmp_path):
     (handler := tmp_path / "words.py").write_text((MODELS / "words.py").read_text())
     (tmp_path / "config.properties").write_text("# café\njob_queue_size = 50\n", encoding="latin-1")
     command = [V2SERVE, "serve", handler, "--reload", "--drain-delay=0", "--ts-config", tmp_path / "config.properties"]
-    with Server(None, command=command, env=environment) as server:
+    with Server(None, "--disable-token-auth", command=command, env=environment) as server:
         mapped = " ".join(own.path for process in server.descendants() for own in process.memory_maps())
         assert f"{folder}/numpy" in mapped and f"{folder}/orjson" in mapped
         assert server.infer("words", body(tensor("text", ["four"])))["length"].tolist() == [4]

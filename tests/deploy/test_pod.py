@@ -151,6 +151,25 @@ def test_kserves_agent_loads_and_unloads_from_an_empty_store(node):
         assert double(server, "trained", 5) == 10
         assert server.control("trained", "unload").status == 200
         assert (server.get("/v2/models/trained/ready").status, probe(server, "readiness")) == (404, 200)
+        assert server.get("/v2serve/status").json["pinned"]["models"] == []
+        shutil.copytree(node / "bucket", folder)
+        assert server.control("trained", "load").json == {"name": "trained", "load": True}
+        assert double(server, "trained", 6) == 12
+
+
+def test_a_container_that_restarts_keeps_a_rollback_and_a_services_args_pin_a_version(node):
+    for version in ("1.0", "2.0"):
+        pack(node / "models", "lab", "lab.py", version=version)
+    make_read_only(node / "models")
+
+    def answering(server):
+        return server.infer("lab", body(tensor("x", [1]))).json["model_version"]
+
+    with start_pod(node, "--model-control", "--drain-delay=0", "--models=lab.mar") as server:
+        assert answering(server) == "1.0"
+        assert "warning" not in server.control("lab", "load", config='{"version_policy": {"latest": {}}}').json
+    with start_pod(node, "--drain-delay=0", "--models=lab.mar") as server:
+        assert answering(server) == "2.0"
 
 
 def test_a_store_that_appears_late_as_a_symlink(node):
@@ -191,7 +210,7 @@ def test_requirements_are_installed_only_when_asked_and_outside_the_store(engine
     with Server(store, engine=engine) as server:
         reason = server.index()["needy"]["reason"]
         assert "No module named 'factor'" in reason and "install_py_dep_per_model" in reason
-    (tmp_path / "config.properties").write_text("install_py_dep_per_model=true\n")
-    with Server(store, "--ts-config", tmp_path / "config.properties", engine=engine) as server:
+    (tmp_path / "config.properties").write_text("install_py_dep_per_model=true\nload_models=all\n")
+    with Server(store, "--ts-config", tmp_path / "config.properties", "--disable-token-auth", engine=engine) as server:
         assert double(server, "needy", 1) == 7
     assert [path.name for path in store.iterdir()] == ["needy.mar"]

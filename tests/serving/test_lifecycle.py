@@ -71,6 +71,7 @@ def test_config_properties_chooses_the_models_and_their_settings(store, tmp_path
     config = tmp_path / "config.properties"
     config.write_text(
         f"model_store {store}\nmax_request_size : 500\nnumber_of_netty_threads=4\nmodel_snapshot={snapshot}\n"
+        "disable_token_authorization=true\n"
     )
     with Server(None, "--ts-config", config, workers=None) as server:
         assert "ignoring number_of_netty_threads" in server.log

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import time
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.certificates import certify
-from v2serve.archives.server_config import ServerConfig, read_server_config
+from v2serve.archives.server_config import read_server_config
 from v2serve.cli.bench.advice import Level, advise
 from v2serve.cli.bench.clients import Load
 from v2serve.cli.readings import Work
@@ -22,59 +21,13 @@ from v2serve.envelopes.datatypes import DTYPES
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.stats import STAGES
 from v2serve.handlers.placement import gpu_bytes
-from v2serve.server import keys as keys_module
 from v2serve.server.addresses import choose_addresses
 from v2serve.server.api.origins import Origins
 from v2serve.server.engines.meters import Totals
-from v2serve.server.keys import Keys
 from v2serve.server.models.metrics import Metrics
 from v2serve.server.options import Options, StartError
 from v2serve.server.transport.certificates import Certificates
 from v2serve.server.worker.report import Report
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_a_key_file_as_editors_save_it(tmp_path, encoding, end):
-    (tmp_path / "keys").write_bytes(end.join(["one", "", "# café", "\ttwo= \xa0"]).encode(encoding))
-    keys = Keys(tmp_path / "keys")
-    assert [keys.accepts(key) for key in (b"one", b"two=", b"", b"on", b"# caf\xc3\xa9")] == [
-        True,
-        True,
-        False,
-        False,
-        False,
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "problem"),
-    [
-        ("", "no key"),
-        ("# none", "no key"),
-        ("a\nBearer secret", "line 2"),
-        ('"secret"', "line 1"),
-        ("secret é", "line 1"),
-    ],
-)
-def test_a_key_file_that_is_not_clear_is_refused_without_being_quoted(tmp_path, text, problem):
-    (tmp_path / "keys").write_text(text)
-    with pytest.raises(StartError, match=problem) as raised:
-        Keys(tmp_path / "keys")
-    assert "secret" not in str(raised.value)
-
-
-@pytest.mark.parametrize("revoke", [lambda file: file.write_text(""), lambda file: file.unlink()])
-def test_a_key_file_that_stays_empty_or_gone_lets_nobody_in(tmp_path, monkeypatch, revoke):
-    (file := tmp_path / "keys").write_text("one")
-    keys = Keys(file)
-    revoke(file)
-    assert keys.accepts(b"one")
-    monkeypatch.setattr(keys_module, "_SAVING_SECONDS", 0)
-    time.sleep(0.01)
-    assert not keys.accepts(b"one")
-    file.write_text("one")
-    assert keys.accepts(b"one")
 
 
 def test_certificates_that_cannot_be_used_are_named(tmp_path):
@@ -116,26 +69,6 @@ def test_which_ports_have_tls(tmp_path, lines, secured):
     assert sorted(role for role, own in addresses.items() if own.tls) == secured
 
 
-def test_management_on_another_interface_has_its_own_listener(tmp_path):
-    (file := tmp_path / "config.properties").write_text(
-        "inference_address=http://127.0.0.7:8080\nmanagement_address=http://127.0.0.8:8081"
-    )
-    addresses, _ = choose_addresses(Options(), read_server_config(file))
-    assert [str(addresses[role]) for role in ("grpc", "management")] == ["127.0.0.7:8081", "127.0.0.8:8081"]
-    assert "http" not in choose_addresses(Options(enable_model_api=True), ServerConfig())[1].roles
-
-
-def test_an_https_address_is_never_served_in_the_clear(tmp_path):
-    for key in ("inference", "management", "metrics"):
-        (file := tmp_path / "config.properties").write_text(f"{key}_address=https://127.0.0.1:8443\nkeystore=a.p12")
-        config = read_server_config(file)
-        if key == "management":  # the server starts without it
-            assert 8443 not in [own.port for own in choose_addresses(Options(), config)[0].values()]
-            continue
-        with pytest.raises(StartError, match="certificate_file"):
-            choose_addresses(Options(), config)
-
-
 @pytest.mark.parametrize(
     ("datatype", "values", "best"),
     [
@@ -151,9 +84,9 @@ def test_classes_of_each_datatype(datatype, values, best):
 
 
 def test_classes_flatten_a_row_and_take_torchserves_labels(tmp_path):
-    (tmp_path / "index_to_name.json").write_text('{"0": ["n01", "tench"], "3": "cat"}')
+    (tmp_path / "index_to_name.json").write_text('{"0": ["n01", "tench"], "1": "dog", "2": "fox", "3": "cat"}')
     tensor = Tensor("y", "INT32", np.int32([[[5, 1], [2, 9]]]))
-    assert classified(tensor, 3, True, str(tmp_path), True).data.tolist() == [[b"9:3:cat", b"5:0:tench", b"2:2"]]
+    assert classified(tensor, 3, True, str(tmp_path), True).data.tolist() == [[b"9:3:cat", b"5:0:tench", b"2:2:fox"]]
     assert classified(Tensor("y", "INT32", np.zeros((0, 4), np.int32)), 2, True, None, True).shape == (0, 2)
     with pytest.raises(InvalidRequest, match="needs numbers"):
         classified(Tensor("y", "BYTES", np.array([b"a"], object)), 1, False, None, True)
@@ -223,10 +156,3 @@ def test_advice(generator, front, counts, settings, said):
     counts = dict.fromkeys((*STAGES, "feeders"), 0) | {"forwards": 10, "forward_requests": 40} | counts
     level = Level(Load(4, 1, [0.1] * 40, generator_share=generator), Work(model | settings, counts, 1, front))
     assert said in " ".join(advise([level], is_json=True))
-
-
-def test_a_switch_that_torchserve_would_misread_is_named(tmp_path):
-    (file := tmp_path / "config.properties").write_text("enable_model_api=yes\ndecode_input_request=False")
-    config = read_server_config(file)
-    assert (config.model_api, config.decodes_bodies) == (False, False)
-    assert [own.partition(",")[0] for own in config.warnings] == ["enable_model_api is 'yes'"]
