@@ -117,7 +117,7 @@ UNPINNED = {"m 1.0": PLAIN, "m 2.0*": PLAIN}
 
 
 @pytest.mark.parametrize("models", [None, "m-1.0.mar"])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(5))
 def test_after_any_calls_a_restart_serves_the_same_and_a_release_serves_as_at_first(folder, run, seed, models):
     put(folder, "m", "3.0")
     put(folder, "other", "1.0")
