@@ -14,7 +14,6 @@ from typer import Option
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.server.keys import read_keys
-from v2serve.server.options import STATUS_PATH
 from v2serve.server.tokens import INFERENCE, KEY_FILE, MANAGEMENT, read_tokens
 
 DEFAULT_URL = "http://127.0.0.1:8080"
@@ -29,7 +28,7 @@ CaFile = Annotated[Path | None, Option(help="The certificate that signed the ser
 ClientCert = Annotated[Path | None, Option(help="This client's certificate, where the server asks for one.")]
 ClientKey = Annotated[Path | None, Option(help="[default: the certificate's file]")]
 # Where TorchServe's tokens are on, these need the management token.
-_MANAGEMENT_PATHS = (STATUS_PATH, "/v2/repository/", "/models")
+_MANAGEMENT_PATHS = ("/v2serve/", "/v2/repository/", "/models")
 
 
 def model_path(model: str, version: str | None) -> str:

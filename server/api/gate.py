@@ -91,13 +91,12 @@ class Gate:
     def configure(self, options: Options, config: ServerConfig) -> None:
         """Called again if the store, with its config.properties, appears after the start."""
         try:
-            self.origins = Origins(options.cors_origins or [config.cors_origin])
+            self.origins = Origins(
+                options.cors_origins or [config.cors_origin], config.cors_methods, config.cors_headers
+            )
         except ValueError as error:
             setting = "--cors-origin" if options.cors_origins else "config.properties: cors_allowed_origin"
             raise StartError(f"{setting}: {error}") from None
-
-    def listen_at(self, addresses: object) -> None:
-        self.start()
 
     def start(self) -> None:
         """Called once the ports are bound, so that a server that cannot start leaves a running one's tokens alone."""

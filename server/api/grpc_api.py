@@ -108,8 +108,13 @@ def small_methods(answers: dict[str, Callable[[Any, Call], Any]]) -> dict[str, M
     return {f"/{SERVICE_NAME}/{name}": partial(_answer_small, name, answer) for name, answer in answers.items()}
 
 
-def _control(action: Callable[[str, dict[str, Any]], Awaitable[None]], request: Any, call: Call) -> Awaitable[None]:
-    return action(request.model_name or request.repository_name, read_parameters(request.parameters))
+async def _control(
+    action: Callable[[str, dict[str, Any]], Awaitable[dict[str, str]]], request: Any, call: Call
+) -> None:
+    """The response has no field for the action's notes, so they go in trailing metadata."""
+    notes = await action(request.model_name or request.repository_name, read_parameters(request.parameters))
+    for name, text in notes.items():
+        call.add_trailer(f"v2serve-{name}", text)
 
 
 async def _answer_small(name: str, answer: Callable[[Any, Call], Any], call: Call) -> bytes:

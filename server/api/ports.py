@@ -1,7 +1,6 @@
 """Puts the APIs together on each port."""
 
 from collections.abc import Callable
-from functools import partial
 
 from v2serve.server.models.metrics import Metrics
 from v2serve.server.models.registry import Registry
@@ -17,7 +16,7 @@ from .grpc_api import STREAM_INFER, GrpcApi
 from .kserve_v1 import KServeV1Api
 from .management import ManagementApi
 from .openai import OpenAiApi
-from .prometheus import scrape
+from .prometheus import MetricsApi
 from .reflection import reflection_methods
 from .rerank import RerankApi
 from .rest import RestApi
@@ -69,13 +68,11 @@ class Ports:
     def _metrics_port(self) -> Port:
         """Probes are answered here too, as a kubelet has no client certificate."""
         routes = [route for route in self._routes if route.path.startswith("/v2/health/")]
-        answer = partial(scrape, self._metrics, lambda: self.exports_metrics)
-        return HttpPort(Router([*routes, Route("", ".*", answer, access=Access.PROBE)], [0] * 10, self._gate))
+        scrape = MetricsApi(self._metrics, lambda: self.exports_metrics).scrape
+        return HttpPort(Router([*routes, Route("", ".*", scrape, access=Access.PROBE)], [0] * 10, self._gate))
 
     def _api_port(self, role: str) -> Port:
         withheld = self.withheld.get(role, set())
-        if role == "management" and self._management and getattr(self._management[1], "is_alone", False):
-            withheld = {"rest", "grpc"}
         routes = [] if "rest" in withheld else self._routes
         methods = {} if "grpc" in withheld else self._methods | reflection_methods(self._methods)
         router = Router([*routes, *self._management_routes(role)], self._metrics.torchserve.responses, self._gate)

@@ -97,8 +97,8 @@ class RestApi:
         repository.allow_control(name)
         parameters = _parameters(await self._read_whole(request, repository.limits.request_bytes), repository)
         request.body = Body()  # a load may take minutes
-        await (repository.load(name, parameters) if action == "load" else repository.unload(name, parameters))
-        return json_response({"name": name, action: True})
+        notes = await (repository.load(name, parameters) if action == "load" else repository.unload(name, parameters))
+        return json_response({"name": name, action: True, **notes})
 
     async def _read_whole(self, request: HttpRequest, limit: int) -> bytes:
         claim = Claim(self._arriving, self._repository.limits, refuse_arrival)

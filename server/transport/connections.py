@@ -77,14 +77,11 @@ class Connection(asyncio.BufferedProtocol):
         return self.unsent if self.is_keyless else 0
 
     @property
-    def is_keyless_by_now(self) -> bool:
-        """Whether it has shown no key, though it has made a request or had the time to."""
-        return self.is_keyless and time.monotonic() > self.expected_until
-
-    @property
     def keyless_overhead(self) -> int:
         """What the connection itself takes. A burst of new clients is not charged for that before it can show keys."""
-        return _CONNECTION_BYTES + self.transport.get_extra_info("tls_bytes", 0) if self.is_keyless_by_now else 0
+        if not self.is_keyless or time.monotonic() < self.expected_until:
+            return 0
+        return _CONNECTION_BYTES + int(self.transport.get_extra_info("tls_bytes", 0))
 
     def shows_key(self, headers: Mapping[bytes, bytes]) -> bool:
         """Whether a request has a valid key, or the server asks for none."""

@@ -45,11 +45,14 @@ class Crowd:
             newcomer.transport.abort()
 
     def _closable(self, newcomer: "Connection") -> list["Connection"]:
-        """Those with no key come first, then idle ones, each by how long they have been quiet."""
-        closable = [other for other in self._connections if other is not newcomer and _may_close(other)]
-        if any(other.is_keyless for other in closable):  # they never cost a keyed request its upload
-            closable = [other for other in closable if other.is_keyless or not other.busy]
-        return sorted(closable, key=lambda other: (not other.is_keyless_by_now, other.busy, other.last_read))
+        """In order: those with no key, idle ones, and uploads. Of each kind, the one quiet for longest comes first."""
+        others = sorted(self._connections - {newcomer}, key=lambda other: other.last_read)
+        keyless = [other for other in others if other.is_keyless]
+        # The newest few may be probes, or be about to show a key.
+        if older := keyless[: -min(SPARE_CONNECTIONS, 1 + self._max_connections // 8)]:
+            return older
+        closable = [other for other in others if not (other.is_owed or other.unsent)]
+        return sorted(closable, key=lambda other: other.busy and not other.is_keyless)
 
     def leave(self, connection: "Connection") -> None:
         self._connections.discard(connection)
@@ -72,8 +75,3 @@ class Crowd:
                 if not (total := total - held[other]) or total + size <= limit:
                     return
         raise V2Error(Kind.UNAVAILABLE, "too many bytes of replies are waiting to be read: try again later")
-
-
-def _may_close(connection: "Connection") -> bool:
-    """A caller with no key cannot keep its place by leaving replies unread."""
-    return connection.is_keyless if connection.unsent else not connection.is_owed

@@ -118,6 +118,8 @@ class _GrpcConnection(Http2Connection):
 
 
 class Call(Stream):
+    _trailers = _SUCCESS
+
     def __init__(self, connection: _GrpcConnection, number: int, headers: Headers) -> None:
         super().__init__(connection, number)
         self._port = connection.port
@@ -193,6 +195,10 @@ class Call(Stream):
             trailers, opening = opening + trailers, None
         data = b"" if message is None else _PREFIX.pack(0, len(message)) + message
         self.connection.send(self, opening, data, trailers)
+
+    def add_trailer(self, name: str, text: str) -> None:
+        """Adds metadata to the call's status, if it succeeds."""
+        self._trailers += encode_headers([(name, quote(text, _PLAIN_IN_MESSAGES))])
 
     def on_data(self, data: memoryview) -> None:
         if not self._admit(len(data)):
@@ -321,7 +327,7 @@ class Call(Stream):
             logger.exception("request %r to %s failed in the front", self.tag.id, path.decode(), extra=self.tag.in_log)
             return self._fail(V2Error(Kind.INTERNAL, "the server failed; its log has the traceback"))
         self._task = None
-        return self.send(last, _SUCCESS)
+        return self.send(last, self._trailers)
 
     def _refuse_content(self, content_type: bytes) -> None:
         """With an HTTP status, or a client that knows no gRPC would take the error for a success."""
