@@ -16,10 +16,10 @@ from .manifest import manifest
 from .pack import pack
 from .serve import serve
 from .start import start
-from .status import load, status, unload
+from .status import load, release, status, unload
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (serve, pack, start, infer, status, load, unload, bench, manifest):
+for command in (serve, pack, start, infer, status, load, unload, release, bench, manifest):
     app.command()(command)
 
 

@@ -165,7 +165,7 @@ class _Server:
         loader = Loader(
             engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
         )
-        opening = self._repository.open(loader, sources)
+        opening = self._repository.open(loader, sources, self._loads_all())
         if isinstance(self._store, Workbench):
             return await self._store.run(
                 opening, self._repository, self._children.scratch, partial(self._announce, addresses)
@@ -189,7 +189,7 @@ class _Server:
         try:
             if self._config.named is not None:
                 return self._store.named(self._config.named)
-            if self._config.omits_models and not self._is_one_model():
+            if not self._loads_all():
                 logger.warning("as in TorchServe, no model is loaded: set load_models=all, or give --models")
                 return []
             for skipped in self._store.skipped(sources := self._store.at_start()):
@@ -198,10 +198,12 @@ class _Server:
             raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
         return sources
 
-    def _is_one_model(self) -> bool:
-        """Then the operator has named the model, and not a store."""
-        path = self._store.path
-        return isinstance(self._store, Workbench) or is_model(path) or is_pretrained(path)
+    def _loads_all(self) -> bool:
+        """A named file with no list loads nothing, unless the operator has named one model in place of a store."""
+        config, path = self._config, self._store.path
+        if config.omits_models:
+            return isinstance(self._store, Workbench) or is_model(path) or is_pretrained(path)
+        return config.named is None
 
     async def _wait_for_store(self) -> None:
         """Until it holds a model, and has stopped changing. KServe's agent starts with an empty one."""

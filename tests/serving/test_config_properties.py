@@ -1,5 +1,6 @@
 """Running servers follow a config.properties."""
 
+import http.client
 import os
 
 import grpc
@@ -8,9 +9,10 @@ import pytest
 
 from support.bodies import body, tensor
 from support.packing import archive_for_torchserve
-from support.servers import Server
+from support.servers import InPlaceOfTorchServe, Server
 
 TELLS_WHAT_IT_SEES = """
+import http.client
 import os
 
 def handle(data, context):
@@ -68,3 +70,23 @@ def test_the_engines_torchserve_takes_no_call_but_ours(server, engine):
                     channel.unary_unary(f"/org.pytorch.serve.grpc.{method}")(b"", timeout=30)
                 codes.add(refusal.value.code())
         assert codes == {grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED}
+
+
+def test_each_protocol_answers_only_at_its_address_and_no_list_loads_no_model(tmp_path):
+    archive_for_torchserve(tmp_path / "store", "pairs", "pairs_handler.py")
+
+    def answers(host, port):
+        connection = http.client.HTTPConnection(host, port, timeout=30)
+        connection.request("GET", "/ping")
+        over_rest = connection.getresponse().status == 200
+        connection.close()
+        with grpc.insecure_channel(f"{host}:{port}") as channel:
+            call = channel.unary_unary("/inference.GRPCInferenceService/ServerLive").future(b"", timeout=30)
+            return over_rest, call.exception() is None
+
+    with InPlaceOfTorchServe(tmp_path / "store", grpc_inference_address="127.0.0.2", load_models="") as server:
+        server.wait_until_loaded()
+        assert answers("127.0.0.1", server.http) == (True, False)
+        assert answers("127.0.0.2", server.grpc) == (False, True)
+        assert server.request("GET", "/models", port=server.management).json == {"models": []}
+        assert "load_models=all" in server.log
