@@ -11,6 +11,7 @@ import torch
 from v2serve.archives.context import make_context
 from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
 from v2serve.common.settings import closest
+from v2serve.envelopes.labels import check_labels
 from v2serve.envelopes.signature import Signature
 from v2serve.handlers import Handler
 from v2serve.handlers.blame import failed_hook
@@ -52,6 +53,8 @@ def main(folder: str, depth: str, report: str) -> None:
             entry.is_on_trial = True
             record = CheckRecord(model_dir, context.model_yaml_config.get("handler"))
             entry(None, context)
+            if entry.handler and (info.handler == "module" or info.handler not in READY_MADE):
+                check_labels(model_dir, entry.handler.outputs, entry.handler.batched)
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == model_dir]
         message = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}: " if frames else ""

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from v2serve.common.check_files import RECORD_FILE, marker_for
+from v2serve.common.archive_info import BATCH_CHECK_FILE
+from v2serve.common.check_marker import marker_for
 
 from .batch_check import Finding
 
@@ -29,12 +30,12 @@ class CheckRecord:
 
     def store(self, findings: list[Finding]) -> None:
         record = {"fingerprint": self._fingerprint, "failure": failure_in(findings)}
-        (self._model_dir / RECORD_FILE).write_text(json.dumps(record), encoding="utf-8")
+        (self._model_dir / BATCH_CHECK_FILE).write_text(json.dumps(record), encoding="utf-8")
 
     def stored_failure(self) -> str | None:
         """Empty if the model passed. None if `pack` did not check it, or it has been edited since."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads((self._model_dir / RECORD_FILE).read_bytes())
+            record = json.loads((self._model_dir / BATCH_CHECK_FILE).read_bytes())
             if record["fingerprint"] == self._fingerprint:
                 return str(record["failure"])
         return None

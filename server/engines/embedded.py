@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from v2serve.common.check_files import died_in_check
+from v2serve.common.check_marker import died_in_check
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ModelInfo, Reply
 

@@ -1,8 +1,6 @@
-"""The files that record the check of batching. A worker writes them, and the front reads the marker."""
+"""The file that marks a check of batching as begun. A worker writes it, and the front reads it."""
 
 from pathlib import Path
-
-RECORD_FILE = "v2serve-batch-check.json"
 
 
 def marker_for(model_dir: Path) -> Path:
