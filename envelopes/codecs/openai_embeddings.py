@@ -15,9 +15,24 @@ from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
 from . import Codec, Served
 from .json_fields import BadField, read_field, utf8
 from .json_writer import dumps, encode_data
-from .openai import MAX_INPUTS, notes_of, read_fields, refuse
+from .openai import MAX_INPUTS, notes_of, read_fields, refuse, refuse_unsupported
 
 _NOT_FOR_THE_HANDLER = ("model", "input", "encoding_format", "user")
+# Other servers' options that would change the vectors, each with the values at which it asks for nothing.
+_UNLESS_DECLARED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("truncate_prompt_tokens", "truncation_direction", "pooling", "messages", "use_activation"), ()),
+    **dict.fromkeys(("output_dtype", "embedding_type", "embed_dtype", "precision"), ("float", "float32")),
+    "add_special_tokens": (True,),
+    "late_chunking": (False,),
+}
+# Other servers' names for options that the ready-made handler has.
+_OTHER_NAMES = {
+    **dict.fromkeys(("input_type", "task", "task_type"), "prompt_name"),
+    **dict.fromkeys(("output_dimension", "output_dimensionality", "truncate_dim"), "dimensions"),
+    **dict.fromkeys(("normalized", "normalize_embeddings"), "normalize"),
+    "instruction": "prompt",
+    "truncation": "truncate",
+}
 
 
 def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Callable[[Answer], Reply]]:
@@ -35,10 +50,15 @@ def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Reques
             expected = "a count" if key == "dimensions" else "a boolean"
             raise BadField(key, f'expected "{key}" as {expected}, got {show(value)}')
     options |= {key: own for key in ("prompt_name", "prompt") if (own := read_field(fields, key, str)) is not None}
+    others = {key: value for key, value in fields.items() if value is not None and key not in _NOT_FOR_THE_HANDLER}
+    options |= {key: others.pop(key) for key in described.get("parameters", ()) if key in others}
+    refuse_unsupported(others, _UNLESS_DECLARED)
+    for key in sorted(others.keys() & _OTHER_NAMES.keys()):
+        raise BadField(key, f'"{key}" is not supported: use "{_OTHER_NAMES[key]}"')
     texts = _texts(fields.get("input"))
     active_limits.get().check_strings(texts.data.size)
     request = Request({"text": texts}, None, options, {"embedding": {}})
-    ignored = [key for key, own in fields.items() if own is not None and key not in (*_NOT_FOR_THE_HANDLER, *options)]
+    ignored = [key for key in others if key not in options]
     return request, partial(_encode, encoding, ignored)
 
 

@@ -29,6 +29,19 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "suffix": ("",),
 }
+# Other servers' options that would change the answer. They pass only to a handler that declares them.
+_UNLESS_DECLARED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("min_p", "min_tokens", "top_a", "mirostat", "dry_multiplier", "xtc_probability"), (0,)),
+    **dict.fromkeys(("typical_p", "repeat_penalty", "dynatemp_exponent"), (1,)),
+    **dict.fromkeys(("stop_token_ids", "bad_words", "documents", "logits_processors", "lora"), ([],)),
+    **dict.fromkeys(
+        ("ignore_eos", "use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)
+    ),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("chat_template", "add_special_tokens", "truncate_prompt_tokens", "allowed_token_ids"), ()),
+    **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "n_predict", "reasoning", "enable_thinking", "regex"), ()),
+    "chat_template_kwargs": ({},),
+}
 _READ_HERE = {"model", "stream", "stream_options", "n", "best_of", "logprobs", "max_completion_tokens", *_UNSUPPORTED}
 _OURS = ("prompt_format", "samples")
 
@@ -39,6 +52,7 @@ def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served)
     refuse_unsupported(fields, _UNSUPPORTED | dict.fromkeys(_OURS, ()))
     described = model.describe()
     text, declared = text_role(described.get("inputs", ()), "text"), described.get("parameters", {})
+    refuse_unsupported({name: fields[name] for name in fields if name not in declared}, _UNLESS_DECLARED)
     outputs = described.get("outputs")
     if text is None or (outputs and text_role(outputs, "text") is None):
         raise BadField("model", f"model {model.name!r} does not generate text: it needs one text input and output")

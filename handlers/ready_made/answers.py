@@ -17,6 +17,7 @@ from .detokenizer import Detokenizer, Vocabulary
 from .sampling import Sampler
 
 Step = tuple[list[int], Mapping[str, Any], list[Any]]
+NO_STEP: Step = ([], {}, [])
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -27,14 +28,25 @@ class Answer:
     budget: int
     sampler: Sampler
     text: Detokenizer
+    end_tokens: set[int]
+    is_end_forced: bool
+    """The model's config puts an end token in the budget's last place, so an answer that ends there was cut."""
     tokens: int = 0
     is_over: bool = False
 
+    def ending(self, token: int) -> str:
+        """Why the answer ends with this token, or nothing if it goes on."""
+        is_full = self.tokens >= self.budget
+        if token in self.end_tokens and not (is_full and self.is_end_forced):
+            return "eos_token"
+        if self.text.has_stopped:
+            return "stop_sequence"
+        return "length" if is_full else ""
+
 
 class Teller:
-    def __init__(self, vocabulary: Vocabulary, end_tokens: set[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._end_tokens = end_tokens
 
     def tell(self, answers: Sequence[Answer], chosen: Sequence[Array]) -> Step:
         """`chosen` is what `sampling.choose` returned for them."""
@@ -45,9 +57,8 @@ class Teller:
         for place in places:
             answer, token = answers[place], tokens[place]
             answer.tokens += 1
-            is_end, is_full = token in self._end_tokens, answer.tokens >= answer.budget
-            texts.append(answer.text.add(token, is_end or is_full))
-            ending = "eos_token" if is_end else "stop_sequence" if answer.text.has_stopped else "length" * is_full
+            texts.append(answer.text.add(token, token in answer.end_tokens or answer.tokens >= answer.budget))
+            ending = answer.ending(token)
             reasons.append(ending if ending in ("", "length") else "stop")
             done.append(bool(ending) if math.isfinite(highest[place]) else _not_finite())
             answer.is_over = bool(done[-1])

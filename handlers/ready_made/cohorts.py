@@ -11,6 +11,7 @@ import torch
 from v2serve.envelopes.outputs import from_torch
 
 from .answers import Answer, Step, Teller
+from .kv_cache import has_ropes_by_length
 from .pretrained import require
 from .sampling import choose
 
@@ -46,7 +47,7 @@ class Cohorts:
     def step(self) -> Step:
         if self._scores is None:
             self._running, self._tokens = self._next_cohort(), None
-            self._scores = _pausing(self._generate)
+            self._scores = pausing(self._generate)
         chosen = choose(self._scores.send(self._tokens), [answer.sampler for answer in self._running])
         self._tokens = chosen[0].tolist()
         return self._teller.tell(self._running, [from_torch(tensor) for tensor in chosen])
@@ -83,7 +84,24 @@ class Cohorts:
         )
 
 
-def _pausing(run: Callable[[Callable[[Any], Any]], None]) -> Generator[Any, Any, None]:
+@torch.inference_mode()
+def ignores_left_padding(model: Any, tokenizer: Any, pad: int) -> bool:
+    """Some recurrent models take a mask and do not use it. Those batch only prompts of one length."""
+    prompt = tokenizer("Once upon a time")["input_ids"]
+
+    def logits(padding: int) -> torch.Tensor:
+        ids = torch.tensor([[pad] * padding + prompt], device=model.device)
+        mask = (torch.arange(ids.shape[1], device=model.device) >= padding).long()[None]
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(model.generate(input_ids=ids, attention_mask=mask, **options).logits)
+
+    plain, padded = logits(0), logits(5)
+    rounding = max(1e-4, 4 * torch.finfo(model.dtype).eps)
+    is_same = plain.shape == padded.shape and torch.allclose(plain, padded, atol=rounding * float(plain.abs().max()))
+    return is_same and not has_ropes_by_length(model.config)
+
+
+def pausing(run: Callable[[Callable[[Any], Any]], None]) -> Generator[Any, Any, None]:
     """`run` as a generator, which yields each time that it calls its argument. Only one of the two threads ever runs.
 
     Each architecture has its own state and its own way to pass it on, and only `generate` knows them all.

@@ -12,12 +12,11 @@ from v2serve.batching.proof import proves_itself, require_same
 from v2serve.batching.transfer import Event, Transfer
 from v2serve.envelopes.datatypes import Array
 
-from .answers import Answer, Step, Teller
+from .answers import NO_STEP, Answer, Step, Teller
 from .kv_cache import PooledModel, all_at_once, by_row
 from .sampling import choose
 
 _MIN_WIDTH = 128
-_NO_STEP: Step = ([], {}, [])
 
 
 @dataclass(slots=True, eq=False)
@@ -93,11 +92,11 @@ class Decoder:
         if self._transfer.is_gpu:
             launched, self._launched = before, launched
         if launched is None:
-            return _NO_STEP
+            return NO_STEP
         answers, chosen, event = launched
         if event:
             event.synchronize()
-        return self._teller.tell(answers, [array.copy() for array in chosen]) if answers else _NO_STEP
+        return self._teller.tell(answers, [array.copy() for array in chosen]) if answers else NO_STEP
 
     def _seat(self) -> None:
         """In the order of their coming, so that a large one is not passed for ever."""

@@ -20,7 +20,7 @@ class EmbeddingHandler(SentenceHandler):
     example = {"text": ["What a lovely day."]}
 
     def load(self) -> None:
-        width = self._load_model(EmbeddingHandler)
+        width = self._load_model()
         self._saved_dimensions = self.model.saved.general.get("truncate_dim")
         self.outputs = {"embedding": Spec("FP32", [-1, -1])}  # `dimensions` sets the second axis
         self.params = {

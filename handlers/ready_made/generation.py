@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,23 @@ import torch
 from v2serve.batching.proof import proves_itself
 from v2serve.batching.transfer import Transfer
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
-from v2serve.handlers.handler import overrides, step_with, transfer_of
+from v2serve.handlers.handler import transfer_of
 
 from .answers import Answer, Step, Teller
-from .cohorts import Cohorts
+from .beams import Beams
+from .cohorts import Cohorts, ignores_left_padding
 from .decoding import Decoder, checked_pool
 from .detokenizer import Detokenizer, Vocabulary
 from .halving import weights_dtype
-from .kv_cache import PooledModel, has_ropes_by_length
+from .kv_cache import PooledModel
 from .prepack import keep_few_kernels, prepack
-from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options, require
-from .prompts import FORMATS, read_prompts
-from .sampling import MAX_ALTERNATIVES, Sampler
-
-transformers = require("transformers", "transformers")
+from .pretrained import context_length, load_model, load_tokenizer, read_config, read_options
+from .prompts import FORMATS, Prompts
+from .sampling import MAX_ALTERNATIVES, ProcessingSampler, Sampler
+from .saved_generation import SavedGeneration, refuse_other_fields
 
 MAX_STOPS, MAX_STOP_LENGTH = 16, 4096
 MAX_SAMPLES, _MAX_SAMPLED_ROWS = 128, 1024
-# The rest of a model's generation config (penalties, beams, forced endings) would let padding change a result.
-_KEPT_DEFAULTS = ("bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id", "suppress_tokens")
 _ON_A_CPU = {"cache_mb": 2048, "prompt_piece": 128}
 _ON_A_GPU = {"cache_mb": 8192, "prompt_piece": 1024}
 _GPU_ROWS = 128
@@ -56,6 +55,7 @@ class GenerationHandler(Handler):
             max_prompt_tokens=4096,
             prepack=True,
             cuda_graphs=True,
+            generation_config={},
             **(_ON_A_GPU if transfer.is_gpu else _ON_A_CPU),
         )
         config = read_config(self.model_dir)
@@ -73,34 +73,32 @@ class GenerationHandler(Handler):
         self.context = context_length(config, self.tokenizer)
         self.max_prompt = min(options["max_prompt_tokens"], self.context - self.causal if self.context else 1 << 62)
 
-        own = self.model.generation_config
-        ends = own.eos_token_id if own.eos_token_id is not None else self.tokenizer.eos_token_id
-        self.end_tokens = set(ends) if isinstance(ends, list) else {ends} - {None}
-        self.pad = next(t for t in (self.tokenizer.pad_token_id, *sorted(self.end_tokens), 0) if t is not None)
-        self.model.generation_config = transformers.GenerationConfig(
-            **{key: getattr(own, key) for key in _KEPT_DEFAULTS}, pad_token_id=self.pad, do_sample=False
-        )
         self._options = options
-        self._build()
+        self._saved = saved = SavedGeneration(self.model, options["generation_config"])
+        ends = self.tokenizer.eos_token_id if saved.config.eos_token_id is None else saved.config.eos_token_id
+        self.end_tokens = set(ends) if isinstance(ends, list) else {ends} - {None}
+        self._chat_end_tokens = (self.end_tokens | {self.tokenizer.eos_token_id}) - {None}
+        self.pad = next(t for t in (self.tokenizer.pad_token_id, *sorted(self.end_tokens), 0) if t is not None)
+        # Each row applies the saved config for itself, as `generate` would let a batch's padding count.
+        self.model.generation_config = saved.bare_config(self.pad)
+        self._prompts = Prompts(self.tokenizer)
+        self._known_tokens = self.model.get_input_embeddings().weight.shape[0]
+        self._build_engines(transfer)
         self._declare(options, transfer)
 
-    def initialize(self, context: Any) -> None:
-        super().initialize(context)
-        if self._built_from != (self.model, self.tokenizer, self.end_tokens):  # a subclass's `load` has changed them
-            self._build()
-
-    def _build(self) -> None:
-        options, transfer = self._options, transfer_of(self)
-        self._built_from = self.model, self.tokenizer, set(self.end_tokens)
+    def _build_engines(self, transfer: Transfer) -> None:
+        options = self._options
         self._vocabulary = Vocabulary(self.tokenizer)
-        self._known_tokens = self.model.get_input_embeddings().weight.shape[0]
         self._pool = self._make_pool(options)
-        self.can_pad = bool(self._pool) or not self.causal or self._ignores_left_padding()
-        teller = Teller(self._vocabulary, self.end_tokens)
+        self.can_pad = bool(self._pool) or not self.causal or ignores_left_padding(self.model, self.tokenizer, self.pad)
+        teller = Teller(self._vocabulary)
         self._engine: Decoder | Cohorts = Cohorts(self.model, teller, self.pad, self.can_pad, self.context)
         if self._pool:
             own_transfer = type(transfer)(transfer.device)
             self._engine = Decoder(self._pool, own_transfer, teller, options["prompt_piece"], options["cuda_graphs"])
+        self._engine_rows: set[int] = set()
+        self._beams = Beams(teller, self._vocabulary)
+        self._is_beams_turn = False
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         params, texts = request.params, request["text"].tolist()
@@ -108,12 +106,14 @@ class GenerationHandler(Handler):
             raise InvalidRequest(
                 f"parameter 'stop': expected at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
             )
-        is_named_twice = request.parameters.get("max_new_tokens") is not None
-        if is_named_twice and params.get("max_tokens") not in (None, params["max_new_tokens"]):
+        refuse_other_fields(request.parameters, params, self._saved.config)
+        if params["do_sample"] not in (None, params["temperature"] > 0):
+            raise InvalidRequest("parameter 'do_sample' contradicts 'temperature': 0 is greedy, and more samples")
+        if len({params["max_tokens"], params["max_new_tokens"]} - {None}) > 1:
             raise InvalidRequest("the parameters 'max_tokens' and 'max_new_tokens' mean the same, but differ")
-        if (samples := params.get("samples", 1)) > 1 and samples * len(texts) > _MAX_SAMPLED_ROWS:
+        if (samples := params["samples"]) > 1 and samples * len(texts) > _MAX_SAMPLED_ROWS:
             raise InvalidRequest(f"expected at most {_MAX_SAMPLED_ROWS} samples in all, got {samples * len(texts)}")
-        ids = read_prompts(self.tokenizer, texts, params.get("prompt_format", "text"), self.max_prompt)
+        ids = self._prompts.read(texts, params["prompt_format"], self.max_prompt)
         if not all(ids) and self.tokenizer.bos_token_id is None:
             raise InvalidRequest(f"input 'text': text {ids.index([])} is empty, and this model needs a prompt")
         ids = [row or [self.tokenizer.bos_token_id] for row in ids]
@@ -128,57 +128,52 @@ class GenerationHandler(Handler):
             "seed": np.array([own % (1 << 64) for own in seeds], np.uint64).view(np.int64),
         }
 
-    def forward(self, batch: Batch) -> Mapping[str, Any]:
-        """Whole answers, for a subclass with a `forward` or `finish` of its own."""
-        answers = self._answers(batch, list(range(batch.rows)))
-        texts, reasons = [""] * batch.rows, [""] * batch.rows
-        self._engine.add(answers)
-        try:
-            while not all(reasons):
-                rows, outputs, done = self._engine.step()
-                for place, row in enumerate(rows):
-                    if isinstance(done[place], BaseException):
-                        raise done[place]
-                    texts[row], reasons[row] = texts[row] + outputs["text"][place], outputs["finish_reason"][place]
-                self._engine.leave([row for row in rows if reasons[row]])
-        finally:
-            self._engine.leave(list(range(batch.rows)))
-        return {
-            "text": texts,
-            "finish_reason": reasons,
-            "prompt_tokens": [len(answer.prompt) for answer in answers],
-            "completion_tokens": [answer.tokens for answer in answers],
-        }
+    def join(self, batch: Batch) -> None:
+        columns = batch["ids"].tolist(), batch.mask("ids").tolist(), batch["seed"].tolist()
+        for number, request, ids, mask, seed in zip(batch.row_ids, batch.row_requests, *columns, strict=True):
+            self._add_row(number, request, list(compress(ids, mask)), seed)
+
+    def step(self) -> Step:
+        """Beam searches and the other rows take turns."""
+        self._is_beams_turn = bool(self._beams.searches) and not (self._is_beams_turn and self._engine_rows)
+        return self._beams.step() if self._is_beams_turn else self._engine.step()
+
+    def leave(self, rows: list[int]) -> None:
+        self._engine_rows.difference_update(rows)
+        self._engine.leave(rows)
+        self._beams.leave(rows)
 
     def _declare(self, options: Mapping[str, Any], transfer: Transfer) -> None:
-        cap = options["max_new_tokens"]
-        params = {
-            "max_new_tokens": Param(min(options["default_max_new_tokens"], cap), per_row=True, minimum=1, maximum=cap),
+        cap, saved = options["max_new_tokens"], self._saved.config
+        beams = saved.num_beams or 1
+        self.params = {
+            "max_new_tokens": Param(None, type=int, per_row=True, minimum=1, maximum=cap),
             "max_tokens": Param(None, type=int, per_row=True, minimum=1, maximum=cap),
+            "min_new_tokens": Param(saved.min_new_tokens, type=int, per_row=True, minimum=0),
+            "do_sample": Param(None, type=bool, per_row=True),
             "temperature": Param(0.0, per_row=True, minimum=0, maximum=100),
             "top_p": Param(1.0, per_row=True, minimum=0, maximum=1),
             "top_k": Param(0, per_row=True, minimum=-1),
-            "repetition_penalty": Param(1.0, per_row=True, minimum=0.01, maximum=100),
+            "repetition_penalty": Param(float(saved.repetition_penalty or 1), per_row=True, minimum=0.01, maximum=100),
+            "no_repeat_ngram_size": Param(saved.no_repeat_ngram_size or 0, per_row=True, minimum=0),
+            "num_beams": Param(beams, per_row=True, minimum=1, maximum=beams),
+            "length_penalty": Param(saved.length_penalty, type=float, per_row=True, minimum=-10, maximum=10),
             "presence_penalty": Param(0.0, per_row=True, minimum=-2, maximum=2),
             "frequency_penalty": Param(0.0, per_row=True, minimum=-2, maximum=2),
             "seed": Param(None, type=int, per_row=True),
-            "stop": Param([], per_row=True),
+            "stop": Param(saved.stop_strings or [], type=list, per_row=True),
+            "prompt_format": Param("text", per_row=True, choices=FORMATS),
+            "samples": Param(1, per_row=True, minimum=1, maximum=MAX_SAMPLES),
+            "logprobs": Param(False, per_row=True),
+            "top_logprobs": Param(0, per_row=True, minimum=0, maximum=MAX_ALTERNATIVES),
         }
-        if not overrides(self, "prepare", GenerationHandler):  # a subclass's own expects plain texts
-            params["prompt_format"] = Param("text", per_row=True, choices=FORMATS)
-            params["samples"] = Param(1, per_row=True, minimum=1, maximum=MAX_SAMPLES)
-        if not any(overrides(self, hook, GenerationHandler) for hook in ("forward", "finish")):
-            params["logprobs"] = Param(False, per_row=True)
-            params["top_logprobs"] = Param(0, per_row=True, minimum=0, maximum=MAX_ALTERNATIVES)
-            self.outputs = {**self.outputs, **_ON_REQUEST}
-            step_with(self, _Steps(self))
-            if transfer.is_gpu and self._pool and self.batching is GenerationHandler.batching:
-                self.batching = {**self.batching, "max_rows": _GPU_ROWS}
-        self.params = params
+        self.outputs = {**self.outputs, **_ON_REQUEST}
+        if transfer.is_gpu and self._pool:
+            self.batching = {**self.batching, "max_rows": _GPU_ROWS}
 
     def _make_pool(self, options: Mapping[str, Any]) -> PooledModel | None:
-        own, pools = self.model.generation_config, []
-        if not self.causal or own.forced_bos_token_id is not None or own.suppress_tokens:
+        pools = []
+        if not self.causal:
             return None
         if not proves_itself("continuous batching", lambda: pools.append(checked_pool(self.model))):
             return None
@@ -190,65 +185,40 @@ class GenerationHandler(Handler):
         pools[0].resize(min(max(cells, longest), 2 * _GPU_ROWS * longest) if is_default else cells)
         return pools[0]
 
-    def _budget(self, params: Mapping[str, Any], prompt_length: int) -> int:
-        room = self.context - (prompt_length if self.causal else 1) if self.context else 1 << 62
-        return int(min(params.get("max_tokens") or params["max_new_tokens"], room))
+    def _budget(self, params: Mapping[str, Any], prompt: list[int]) -> int:
+        """The most new tokens. The request outranks the YAML, and the YAML outranks the saved config."""
+        wanted = params["max_tokens"] or params["max_new_tokens"]
+        if not wanted and self.config.get("default_max_new_tokens") is None:
+            wanted = self._saved.max_new_tokens(prompt)
+        wanted = wanted or max(self._options["default_max_new_tokens"], params["min_new_tokens"] or 0)
+        room = self.context - (len(prompt) if self.causal else 1) if self.context else 1 << 62
+        return int(min(wanted, self._options["max_new_tokens"], room))
 
     def _check(self, index: int, prompt: list[int], params: Mapping[str, Any]) -> None:
         if not 0 <= min(prompt) <= max(prompt) < self._known_tokens:
             raise InvalidRequest(f"input 'text': text {index} has a token outside the model's {self._known_tokens}")
-        if self._pool and (needed := len(prompt) + self._budget(params, len(prompt)) - 1) > self._pool.cells:
+        needed = len(prompt) + self._budget(params, prompt) - 1
+        if self._pool and needed > self._pool.cells:
             raise InvalidRequest(
                 f"text {index} and its answer may take {needed} tokens, and the whole cache holds {self._pool.cells}: "
                 "ask for fewer, or raise the model's setting cache_mb"
             )
 
-    def _answers(self, batch: Batch, ids: list[int]) -> list[Answer]:
-        padded, lengths = batch["ids"].tolist(), batch.mask("ids").tolist()
-        seeds = batch["seed"].tolist() if "seed" in batch else [None] * batch.rows
-        answers = []
-        for number, request, row, real, seed in zip(ids, batch.row_requests, padded, lengths, seeds, strict=True):
-            params, prompt = request.params, [token for token, is_real in zip(row, real, strict=True) if is_real]
-            self._check(0, prompt, params)  # a subclass's prepare may not have
-            if seed is None:
-                seed = secrets.randbits(63) if params["seed"] is None else params["seed"]
-            is_asked = (
-                params.get("logprobs") or params.get("top_logprobs") or _ON_REQUEST.keys() & request.outputs.keys()
-            )
-            before = prompt if self.causal else []
-            sampler = Sampler(params, seed, before, params.get("top_logprobs", 0) if is_asked else None)
-            text = Detokenizer(self._vocabulary, before, tuple(filter(None, params["stop"])))
-            answers.append(Answer(number, prompt, self._budget(params, len(prompt)), sampler, text))
-        return answers
-
-    @torch.inference_mode()
-    def _ignores_left_padding(self) -> bool:
-        """Some recurrent models take a mask and do not use it. Those batch only prompts of one length."""
-        prompt = self.tokenizer("Once upon a time")["input_ids"]
-
-        def logits(padding: int) -> torch.Tensor:
-            ids = torch.tensor([[self.pad] * padding + prompt], device=self.device)
-            mask = (torch.arange(ids.shape[1], device=self.device) >= padding).long()[None]
-            options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-            return torch.cat(self.model.generate(input_ids=ids, attention_mask=mask, **options).logits)
-
-        plain, padded = logits(0), logits(5)
-        rounding = max(1e-4, 4 * torch.finfo(self.model.dtype).eps)
-        is_same = plain.shape == padded.shape and torch.allclose(
-            plain, padded, atol=rounding * float(plain.abs().max())
-        )
-        return is_same and not has_ropes_by_length(self.model.config)
-
-
-class _Steps:
-    def __init__(self, handler: GenerationHandler) -> None:
-        self._handler = handler
-
-    def join(self, batch: Batch) -> None:
-        self._handler._engine.add(self._handler._answers(batch, batch.row_ids))
-
-    def step(self) -> Step:
-        return self._handler._engine.step()
-
-    def leave(self, rows: list[int]) -> None:
-        self._handler._engine.leave(rows)
+    def _add_row(self, number: int, request: Request, prompt: list[int], seed: int) -> None:
+        params = request.params
+        is_asked = params["logprobs"] or params["top_logprobs"] or _ON_REQUEST.keys() & request.outputs.keys()
+        alternatives = params["top_logprobs"] if is_asked else None
+        ends = self._chat_end_tokens if params["prompt_format"] == "chat" else self.end_tokens
+        budget, stops = self._budget(params, prompt), tuple(filter(None, params["stop"]))
+        before = prompt if self.causal else []
+        row = self._saved.for_row(params, prompt, budget, ends)
+        sampler = Sampler(params, seed, self._saved.decoder_start or prompt, alternatives)
+        if row and params["num_beams"] == 1:
+            sampler = ProcessingSampler(params, seed, row, alternatives)
+        text = Detokenizer(self._vocabulary, before, stops)
+        answer = Answer(number, prompt, budget, sampler, text, ends, self._saved.config.forced_eos_token_id is not None)
+        if row and params["num_beams"] > 1:
+            self._beams.add(answer, row, seed, stops)
+        else:
+            self._engine_rows.add(number)
+            self._engine.add([answer])

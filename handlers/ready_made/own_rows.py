@@ -22,7 +22,7 @@ class OwnRows:
         """Beside the task's own."""
         self.pad = tokenizer.pad_token_id or 0
         self._can_pad = can_pad
-        if hasattr(model.config, "use_cache"):
+        if hasattr(model.config, "use_cache") and not model.can_generate():
             model.config.use_cache = False
         self.load()
 

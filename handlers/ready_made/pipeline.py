@@ -8,11 +8,10 @@ from typing import Any
 
 from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
-from v2serve.handlers.handler import overrides
-from v2serve.handlers.strictness import refuse_unless_stored
 from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
 from .classes import Classes
+from .continuations import Continuations
 from .entities import Entities
 from .frames import Frame
 from .halving import weights_dtype
@@ -20,6 +19,7 @@ from .own_rows import OwnRows
 from .pipeline_tasks import TASKS, check_labels, guess_task, labels_of
 from .pretrained import (
     context_length,
+    custom_code_error,
     ignores_padding,
     load_model,
     load_tokenizer,
@@ -29,6 +29,7 @@ from .pretrained import (
     within_positions,
 )
 from .questions import Questions
+from .saved_generation import settle_config
 from .tokens import check_repeats, shorten, tokenize
 
 transformers = require("transformers", "transformers")
@@ -40,6 +41,7 @@ _ON_OWN_ROWS: dict[str, type[OwnRows]] = {
     "text-classification": Classes,
     "token-classification": Entities,
     "question-answering": Questions,
+    "text-generation": Continuations,
 }
 
 
@@ -48,16 +50,19 @@ class PipelineHandler(Handler):
     _own_rows: OwnRows | None = None
 
     def load(self) -> None:
-        options = read_options(self.config, task="", defaults={})
+        options = read_options(self.config, task="", defaults={}, generation_config={})
         config = read_config(self.model_dir)
         self.name = _ALIASES.get(options["task"], options["task"]) or guess_task(config)
         if self.name not in TASKS:
             raise ValueError(f"handler.task: expected one of {list(TASKS)}, got {self.name!r}")
         if self.name in getattr(config, "custom_pipelines", ()):
-            problem = f"the model has code of its own for {self.name}, which a ready-made handler does not run"
-            refuse_unless_stored(self.model_dir, ValueError(problem))
+            raise custom_code_error(f"{self.name}, in the custom_pipelines of config.json")
         self.task = task = TASKS[self.name]
         model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",), dtype=weights_dtype(self))
+        if self.name == "text-generation":
+            settle_config(model.generation_config, options["generation_config"])
+        elif options["generation_config"]:
+            raise ValueError(f"handler.generation_config: the task {self.name} generates nothing, so leave it out")
         if task.takes_images:
             self.pictures = importlib.import_module("v2serve.handlers.ready_made.pictures")
             parts = {
@@ -80,7 +85,7 @@ class PipelineHandler(Handler):
             self.inputs = {"text": Spec("BYTES", [-1], encoding="utf-8")}
             self.example = {"text": [f"What a lovely {tokenizer.mask_token if self.name == 'fill-mask' else 'day'}."]}
         self.pipeline: Any = None
-        if has_pipeline := self.name != "question-answering":  # transformers 5 has dropped it
+        if self.name != "question-answering":  # transformers 5 has dropped it
             self.pipeline = transformers.pipeline(self.name, model=model, device=self.device, **parts)
         # Generation pads on the left. An encoder-decoder classifier reads its end token, which the probe lacks.
         is_probed = not (task.takes_images or config.is_encoder_decoder or self.name == "text-generation")
@@ -92,9 +97,7 @@ class PipelineHandler(Handler):
             self._pair = Frame(self.tokenizer, 2)
         self.outputs = task.outputs or {"json": Spec("BYTES", [-1])}
         params = dict(task.params)
-        # A subclass's own hooks expect a row for each text, and the pipeline's results.
-        as_made = not any(overrides(self, hook, PipelineHandler) for hook in ("prepare", "forward", "finish"))
-        if self.name in _ON_OWN_ROWS and (as_made or not has_pipeline):
+        if self.name in _ON_OWN_ROWS:
             kind = _ON_OWN_ROWS[self.name]
             self._own_rows = own = kind(
                 model.to(self.device), self.tokenizer, self.context, self._can_pad, self.pipeline
@@ -111,9 +114,9 @@ class PipelineHandler(Handler):
         if self._own_rows:
             return self._own_rows.prepare(request)
         texts = shorten(self.tokenizer, request["text"].tolist(), self.context)
-        room = request.params["max_new_tokens"] if self.name == "text-generation" else 0
+        room = 0
         cuts = self.task.cuts  # then one token more shows which will be
-        ids = tokenize(self.tokenizer, texts, self.context and self.context - room + cuts, truncate=cuts)
+        ids = tokenize(self.tokenizer, texts, self.context and self.context + cuts, truncate=cuts)
         if not all(ids):
             raise InvalidRequest(f"input 'text': text {ids.index([])} has no tokens")
         if self.name == "zero-shot-classification":

@@ -134,13 +134,7 @@ TASKS = {
         {"top_k": _MAX_FILLINGS},
     ),
     "feature-extraction": Task("AutoModel", ("Model",), fixed={"truncation": True}, cuts=True),
-    "text-generation": Task(
-        "AutoModelForCausalLM",
-        ("ForCausalLM", "LMHeadModel"),
-        {"max_new_tokens": Param(32, minimum=1, maximum=256), "return_full_text": Param(True)},
-        # Sampling shares one random stream among the rows, and the penalty counts padding.
-        fixed={"do_sample": False, "repetition_penalty": 1.0},
-    ),
+    "text-generation": Task("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
     "image-classification": Task(
         "AutoModelForImageClassification",
         ("ForImageClassification",),

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 
 from v2serve.batching.proof import proves_itself, require_same
 from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
-from v2serve.handlers.strictness import refuse_unless_stored
 
 from .tokens import tokenize as tokenize
 from .tokens import try_backend
@@ -19,6 +18,7 @@ from .tokens import try_backend
 _NO_LIMIT = 1_000_000
 # Left unsaid, transformers asks on standard input.
 _NO_CODE = {"trust_remote_code": False}
+_MAY_NAME_CODE = ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_")
 
 
 def require(module: str, extra: str) -> Any:
@@ -50,24 +50,37 @@ def read_options(config: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"the model's {path.name} is not JSON ({error}): mend it, or save the model again") from None
 
 
-def refuse_own_code(file: Path, unless_adopted: bool) -> None:
-    """transformers would run its own class for that `model_type` in the place of the model's, without a word.
+def custom_code_error(where: str) -> ValueError:
+    return ValueError(
+        f"the model has code of its own ({where}), which a ready-made handler does not run: write a handler that "
+        "loads it with trust_remote_code=True, or remove that from the model if transformers' own code does the same"
+    )
 
-    `unless_adopted` lets a class pass whose name transformers has since taken in, as it did Falcon's and Phi's.
-    """
-    transformers, named = require("transformers", "transformers"), read_json(file).get("auto_map") or {}
+
+def _refuse_custom_code(folder: Path) -> None:
+    """transformers would run its own class in the place of the model's, without a word."""
+    for name in (f"{prefix}config.json" for prefix in _MAY_NAME_CODE):
+        for reference in _custom_classes(read_json(folder / name)):
+            raise custom_code_error(f"{reference}, in the auto_map of {name}")
+    if (folder / "custom_generate").is_dir():
+        raise custom_code_error("the folder custom_generate")
+
+
+def _custom_classes(config: Any) -> Iterator[str]:
+    """A config may hold the configs of its parts, each with an `auto_map`."""
+    if not isinstance(config, dict):
+        return
+    named = config.get("auto_map") or {}
     for entry in named.values() if isinstance(named, dict) else [named]:
-        for reference in filter(None, entry if isinstance(entry, list) else [entry]):
-            if not (unless_adopted and reference.rpartition(".")[2] in dir(transformers)):
-                problem = (
-                    f"the model has code of its own ({reference}, in the auto_map of {file.name}), which a "
-                    "ready-made handler does not run: write a handler that loads it with trust_remote_code=True"
-                )
-                refuse_unless_stored(file, ValueError(problem))
-                return
+        yield from filter(None, entry if isinstance(entry, list) else [entry])
+    for part in config.values():
+        yield from _custom_classes(part)
 
 
 def read_config(folder: Path, **changes: Any) -> Any:
@@ -77,7 +90,7 @@ def read_config(folder: Path, **changes: Any) -> Any:
         raise ValueError(
             "the model has no config.json: give --model a Hugging Face id, or a folder from save_pretrained"
         )
-    refuse_own_code(folder / "config.json", unless_adopted=True)
+    _refuse_custom_code(folder)
     return require("transformers", "transformers").AutoConfig.from_pretrained(folder, **changes | _NO_CODE)
 
 
@@ -103,11 +116,13 @@ def load_model(
         raise ValueError(
             f"a {kind} has no weights for {purpose} ({missing[0]} is missing): choose a model trained for it"
         )
+    # transformers passes over a file that it cannot read, such as one with a byte order mark.
+    if model.can_generate() and (saved := read_json(folder / "generation_config.json")):
+        model.generation_config = type(model.generation_config).from_dict(saved)
     return model.eval()
 
 
 def load_tokenizer(folder: Path, **changes: Any) -> Any:
-    refuse_own_code(folder / "tokenizer_config.json", unless_adopted=True)
     tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(folder, **changes | _NO_CODE)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds from no files at all
         raise ValueError("the model has no tokenizer files: save the tokenizer into the same folder")

@@ -10,16 +10,35 @@ from .tokens import tokenize
 FORMATS = ("text", "chat", "token_ids")
 
 
-def read_prompts(tokenizer: Any, texts: list[str], form: str, limit: int) -> list[list[int]]:
-    if form == "text":
-        return tokenize(tokenizer, texts, limit, truncate=False)
-    if form == "chat" and not tokenizer.chat_template:
-        raise InvalidRequest("this model has no chat template, so it cannot chat: send it a plain prompt")
-    lists = [_parse(index, text, dict if form == "chat" else int, limit) for index, text in enumerate(texts)]
-    if form == "token_ids":
-        return lists
-    # The template writes the special tokens itself.
-    return tokenize(tokenizer, [_render(tokenizer, chat) for chat in lists], limit, truncate=False, specials=False)
+class Prompts:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        framed, bare = (tokenize(tokenizer, ["a"], None, False, specials)[0] for specials in (True, False))
+        # The token that the tokenizer puts before each text, if it has one.
+        self._added = framed[0] if framed[: len(bare)] != bare else None
+        self._added_text = None if self._added is None else tokenizer.convert_ids_to_tokens(self._added)
+
+    def has_start(self, text: str) -> bool:
+        """Whether the text begins with the token that the tokenizer would add."""
+        return bool(self._added_text and text.startswith(self._added_text))
+
+    def read(self, texts: list[str], form: str, limit: int) -> list[list[int]]:
+        tokenizer, start = self._tokenizer, self._added
+        if form == "token_ids":
+            return [_parse(index, text, int, limit) for index, text in enumerate(texts)]
+        if form == "chat":
+            if not tokenizer.chat_template:
+                raise InvalidRequest("this model has no chat template, so it cannot chat: send it a plain prompt")
+            texts = [_render(tokenizer, _parse(index, text, dict, limit)) for index, text in enumerate(texts)]
+            start = tokenizer.bos_token_id
+        # A template writes the special tokens itself. Two tokens more show an excess, even once a start is dropped.
+        rows = tokenize(tokenizer, texts, limit + 2, truncate=True, specials=form == "text")
+        for index, row in enumerate(rows):
+            if row[:2] == [start, start]:
+                del row[0]
+            if len(row) > limit:
+                raise InvalidRequest(f"input 'text': text {index} is longer than the model's {limit} tokens")
+        return rows
 
 
 def _parse(index: int, text: str, kind: type, limit: int) -> list[Any]:

@@ -20,7 +20,7 @@ class RerankHandler(SentenceHandler):
     example = {"query": ["Where is Oslo?"], "document": ["Cats sleep all day.", "Oslo is the capital of Norway."]}
 
     def load(self) -> None:
-        labels = self._load_model(RerankHandler, is_cross=True)
+        labels = self._load_model(is_cross=True)
         config = self.model.transformer.config
         self._activation = activation(
             self.model.saved.general.get("activation_fn")

@@ -1,22 +1,24 @@
-"""Chooses each row's next token, by its own settings and from its own random stream. Nothing here waits for a GPU."""
+"""Chooses each row's next token, by its own settings and from its own random stream."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from .saved_generation import RowConfig
+
 MAX_ALTERNATIVES = 20
 
 
 class Sampler:
-    """One row's. Its steps are transformers' own, in the same order, so a seed draws the same tokens."""
+    """Takes transformers' steps in the same order, so a seed draws the same tokens. It never waits for a GPU."""
 
     def __init__(self, params: Mapping[str, Any], seed: int, prompt: Sequence[int], alternatives: int | None) -> None:
         """`alternatives` is None where no log-probabilities are wanted."""
         self.alternatives = alternatives
-        self._temperature, self._top_p, self._top_k = params["temperature"], params["top_p"], params.get("top_k", 0)
-        self._repetition = params.get("repetition_penalty", 1)
-        self._presence, self._frequency = params.get("presence_penalty", 0), params.get("frequency_penalty", 0)
+        self._temperature, self._top_p, self._top_k = params["temperature"], params["top_p"], params["top_k"]
+        self._repetition = params["repetition_penalty"]
+        self._presence, self._frequency = params["presence_penalty"], params["frequency_penalty"]
         self._penalises = bool(self._repetition != 1 or self._presence or self._frequency)
         self.is_greedy = not (self._temperature or self._penalises)
         self._seed, self._prompt = seed, prompt
@@ -53,10 +55,29 @@ class Sampler:
             outside = ascending.softmax(-1).cumsum(-1) <= 1 - self._top_p
             outside[-1:].fill_(False)
             logits = logits.masked_fill(outside.scatter(0, order, outside), -torch.inf)
+        return self._pick(logits)
+
+    def _pick(self, logits: torch.Tensor) -> torch.Tensor:
         self._generator = self._generator or torch.Generator(logits.device).manual_seed(self._seed)
         # What `multinomial` computes, without its check, which on a GPU would end the worker over one row's NaN.
         noise = torch.empty_like(logits).exponential_(generator=self._generator)
         return (logits.softmax(-1) / noise).argmax(0, keepdim=True)
+
+
+class ProcessingSampler(Sampler):
+    """Runs transformers' own processors, which see this row's tokens and no padding. Some of them wait for a GPU."""
+
+    def __init__(self, params: Mapping[str, Any], seed: int, row: RowConfig, alternatives: int | None) -> None:
+        super().__init__(params, seed, row.start, alternatives)
+        self.is_greedy = False
+        self._processors = row.processors()
+        self._ids = torch.tensor([row.start], device=row.model.device)
+
+    def choose(self, logits: torch.Tensor) -> torch.Tensor:
+        scores = self._processors(self._ids, logits[None].clone())[0]
+        token: torch.Tensor = self._pick(scores) if self._temperature else scores.argmax(0, keepdim=True)
+        self._ids = torch.cat([self._ids, token[None]], 1)
+        return token
 
 
 def choose(logits: torch.Tensor, samplers: Sequence[Sampler]) -> list[torch.Tensor]:
@@ -70,5 +91,9 @@ def choose(logits: torch.Tensor, samplers: Sequence[Sampler]) -> list[torch.Tens
     wanted = [sampler.alternatives for sampler in samplers if sampler.alternatives is not None]
     if not wanted:
         return [tokens, highest]
+    return [tokens, highest, *log_probabilities(logits, tokens, max(wanted))]
+
+
+def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor, alternatives: int) -> list[torch.Tensor]:
     logprobs = logits.log_softmax(1)
-    return [tokens, highest, logprobs.gather(1, tokens[:, None]), *logprobs.topk(min(max(wanted), logits.shape[1]))]
+    return [logprobs.gather(1, tokens[:, None]), *logprobs.topk(min(alternatives, logits.shape[1]))]

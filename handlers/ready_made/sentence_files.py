@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from v2serve.handlers.strictness import refuse_unless_stored
-
-from .pretrained import read_json, refuse_own_code
+from .pretrained import read_json
 
 _SETTINGS_FILES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _OLD_NAMES = {"model_args": "model_kwargs", "tokenizer_args": "processor_kwargs", "config_args": "config_kwargs"}
@@ -36,16 +34,12 @@ class Saved:
         if listed and (found := self.general.get("model_type", "SentenceTransformer")) != model_type:
             if model_type != "CrossEncoder" or found != "SentenceTransformer":
                 cure = "the rerank handler" if found == "CrossEncoder" else "a handler of your own"
-                problem = f"the model is a {found}, not a {model_type}: serve it with {cure}"
-                refuse_unless_stored(folder, ValueError(problem))
-            else:
-                listed, self.general = [], {}  # as the library does, which then looks for a classifier
+                raise ValueError(f"the model is a {found}, not a {model_type}: serve it with {cure}")
+            listed, self.general = [], {}  # as the library does, which then looks for a classifier
         self.is_plain = not listed
         (first, self.root), *self.modules = [_module(folder, own) for own in listed] or [("Transformer", folder)]
         if first != "Transformer":
             raise cannot_follow(f"a {first} module in the place of a Transformer")
-        for file in ("config.json", "tokenizer_config.json"):
-            refuse_own_code(self.root / file, unless_adopted=False)
 
         files = (read_json(self.root / f"sentence_{name}_config.json") for name in _SETTINGS_FILES if listed)
         own: dict[str, Any] = next(filter(None, files), {})
@@ -70,12 +64,12 @@ class Saved:
 
     def _refuse_others(self, settings: Mapping[str, Any], known: set[str], section: str) -> None:
         for key in sorted(settings.keys() - known):
-            refuse_unless_stored(self.root, cannot_follow(f"the setting {section}{key} = {settings[key]!r}"))
+            raise cannot_follow(f"the setting {section}{key} = {settings[key]!r}")
 
 
 def _module(folder: Path, listed: Mapping[str, Any]) -> tuple[str, Path]:
     if not listed["type"].startswith("sentence_transformers."):
-        refuse_unless_stored(folder, cannot_follow(f"a module with code of its own, {listed['type']}"))
+        raise cannot_follow(f"a module with code of its own, {listed['type']}")
     if Path(listed["path"]).is_absolute() or ".." in Path(listed["path"]).parts:
         raise ValueError(f"modules.json: expected a path within the model's folder, got {listed['path']!r}")
     return listed["type"].rpartition(".")[2], folder / listed["path"]

@@ -7,7 +7,7 @@ import torch
 
 from v2serve.batching.plan import round_width
 from v2serve.handlers import Batch, Handler, Request
-from v2serve.handlers.handler import overrides, precision_of
+from v2serve.handlers.handler import precision_of
 from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
 from .halving import weights_dtype
@@ -22,17 +22,15 @@ _CPU_ACTIVATIONS = 512 * 384
 
 
 class SentenceHandler(Handler):
-    def _load_model(self, kind: type[Handler], is_cross: bool = False) -> int:
-        """`kind` is the ready-made class. Returns the width of a row's result."""
+    def _load_model(self, is_cross: bool = False) -> int:
+        """Returns the width of a row's result."""
         options = read_options(self.config, prepack=True, unpad=True)
         keep_few_kernels()
         self.model = model = SentenceModel(self.model_dir, weights_dtype(self), is_cross).to(self.device).eval()
         if options["prepack"]:
             prepack(model)
         on_gpu, longest, transformer = precision_of(self).on_gpu, model.max_length, model.transformer
-        # A subclass's own hooks expect padded rows.
-        as_made = not any(overrides(self, hook, kind) for hook in ("prepare", "forward"))
-        may_pack = options["unpad"] and as_made and model.can_pack
+        may_pack = options["unpad"] and model.can_pack
         self._attend = packed_attention(transformer.base_model, on_gpu) if may_pack else None
         self.unpadded = self._attend is not None
         if self.unpadded and not on_gpu:
@@ -46,7 +44,7 @@ class SentenceHandler(Handler):
         is_probed = not (self.unpadded or (is_cross and transformer.config.is_encoder_decoder))
         self._can_pad = not is_probed or ignores_padding(transformer, self._pad)
         self.params = {"truncate": TRUNCATE, **model.texts.params}
-        probe = torch.tensor(model.texts.read({name: ["a b"] for name in kind.inputs}, "").ids, device=self.device)
+        probe = torch.tensor(model.texts.read({name: ["a b"] for name in self.inputs}, "").ids, device=self.device)
         with torch.inference_mode():
             return int(model(probe, torch.ones_like(probe).bool()).shape[1])
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from v2serve.handlers.strictness import refuse_unless_stored
-
 from .packed_encoder import TokenRows
 from .pretrained import read_json
 from .sentence_files import cannot_follow
@@ -119,8 +117,9 @@ def load_layers(modules: list[tuple[str, Path]]) -> list[Layer]:
         if name not in _LAYERS:
             raise cannot_follow(f"a {name} module")
         if name != "Normalize" and not (path / "config.json").is_file():  # pooling would fall back on the mean
-            problem = f"the model lacks {path.name}/config.json, which modules.json names: copy its subfolders too"
-            refuse_unless_stored(path, ValueError(problem))
+            raise ValueError(
+                f"the model lacks {path.name}/config.json, which modules.json names: copy its subfolders too"
+            )
         layers.append(layer := _LAYERS[name](read_json(path / "config.json")))
         if (path / "model.safetensors").is_file():
             layer.load_state_dict(importlib.import_module("safetensors.torch").load_file(path / "model.safetensors"))

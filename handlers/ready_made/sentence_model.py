@@ -35,6 +35,8 @@ class SentenceModel(torch.nn.Module):
         self.prompt = texts.prompts.get(texts.params["prompt_name"].default, "")
 
         if self._feature == TOKENS and not any(isinstance(layer, Pooling) for layer in layers):
+            if not saved.is_plain:
+                raise ValueError("the model's modules.json names no Pooling module: add one, and save the model again")
             layers.append(Pooling({}))
         if self._feature == LAST_LOGITS and saved.is_plain:
             yes, no = self.tokenizer.convert_tokens_to_ids(["yes", "no"])

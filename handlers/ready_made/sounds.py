@@ -21,6 +21,7 @@ _RATES = range(1000, 768_001)
 # Silence packs into almost nothing, and costs as much to decode. A second may hold this many samples on average.
 _SAMPLES_A_SECOND = 8 * 48_000
 _BLOCK_SAMPLES = 1 << 18
+_POLARITIES_A_SECOND = 4
 _UNKNOWN_LENGTH = 1 << 62
 # libsndfile reads on past these, and only notes them. A WAV from a pipe declares about 2 or 4 GB.
 _OGG_DAMAGE = re.compile(r"reports a hole")
@@ -82,7 +83,7 @@ class Listener:
         while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
             self._check(sound, frames := frames + len(block))
             with np.errstate(all="ignore"):
-                mono = block @ np.full(sound.channels, 1 / sound.channels, np.float32)
+                mono = _mix_down(block, sound.samplerate)
             yield resampler.resample_chunk(mono) if resampler else mono
         if resampler:
             yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
@@ -103,8 +104,26 @@ class Listener:
             raise Refused(f"the request holds more than the limit of {most} samples: lower its rate or its channels")
 
 
-def quiet_wav() -> bytes:
-    """For a warm-up."""
+def _mix_down(block: Array, rate: int) -> Array:
+    """The channels' mean. Where they cancel each other, those of opposite polarity are inverted first."""
+    channels, size = block.shape[1], rate // _POLARITIES_A_SECOND
+    weights = np.full(channels, 1 / channels, np.float32)
+    mono: Array = block @ weights
+    if channels == 1:
+        return mono
+    for start in range(0, len(block), size):
+        piece, mixed = block[start : start + size], mono[start : start + size]
+        piece = piece - piece.mean(0)
+        powers = np.square(piece).mean(0)
+        # The mean of unrelated channels would have twice this power.
+        if mixed.var() < powers.sum() / channels**2 / 2:
+            leader = piece[:, np.argmax(powers >= powers.max() / 2)]
+            mixed[:] = mixed.mean() + piece @ np.copysign(weights, leader @ piece)
+    return mono
+
+
+def beep_wav() -> bytes:
+    """For a warm-up. Silence would not reach the model."""
     file = io.BytesIO()
-    soundfile.write(file, np.zeros(160), 16_000, format="WAV")
+    soundfile.write(file, 0.1 * np.sin(np.arange(1600) / 4), 16_000, format="WAV")
     return file.getvalue()

@@ -14,7 +14,9 @@ from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
 from .halving import weights_dtype
 from .pretrained import load_model, load_tokenizer, read_config, read_options, require
-from .sounds import Listener, quiet_wav
+from .saved_generation import refuse_other_fields, settle_config
+from .silence import sounding_frames
+from .sounds import Listener, beep_wav
 from .tokens import tokenize
 from .whisper import Recording, Whisper
 
@@ -39,15 +41,21 @@ class SpeechHandler(Handler):
         if (config := read_config(self.model_dir)).model_type != "whisper":
             raise ValueError(f"the model is a {config.model_type}: this handler follows only Whisper's way of decoding")
         model = load_model("AutoModelForSpeechSeq2Seq", self.model_dir, "speech to text", dtype=weights_dtype(self))
-        beams = model.generation_config.num_beams or _BEAMS_OF_THE_PIPELINE
-        self.options = read_options(self.config, max_seconds=900, max_files=64, num_beams=beams)
+        self.options = read_options(
+            self.config, max_seconds=900, max_files=64, num_beams=_BEAMS_OF_THE_PIPELINE, generation_config={}
+        )
+        saved, changes = model.generation_config, self.options["generation_config"]
+        if self.config.get("num_beams") is None:
+            self.options["num_beams"] = changes.get("num_beams", saved.num_beams) or _BEAMS_OF_THE_PIPELINE
+        settle_config(saved, changes)
+        saved.num_beams, self._saved = self.options["num_beams"], saved
         self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.model_dir)
         self.tokenizer = load_tokenizer(self.model_dir)
         self.whisper = Whisper(model.to(self.device), self.extractor, self.options["num_beams"])
         self._max_prompt = config.max_target_positions // 2 - 1
         self._recordings: dict[int, Recording] = {}
         self.batching = {"max_rows": 32 if precision_of(self).on_gpu else 4, **self.batching}
-        self.example = {"audio": [quiet_wav()]}
+        self.example = {"audio": [beep_wav()]}
         self.params = {
             "language": Param(None, type=str, per_row=True),
             "task": Param(None, type=str, per_row=True, choices=("transcribe", "translate")),
@@ -61,6 +69,7 @@ class SpeechHandler(Handler):
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         files, params = request["audio"], request.params
+        refuse_other_fields(request.parameters, params, self._saved)
         if len(files) > self.options["max_files"]:
             raise InvalidRequest(f"input 'audio': expected at most {self.options['max_files']} files, got {len(files)}")
         options, rate = self._generation_options(params), self.extractor.sampling_rate
@@ -72,7 +81,8 @@ class SpeechHandler(Handler):
             timestamps = params["return_timestamps"] or features.shape[1] > self.extractor.nb_max_frames
             # Below that, dividing the logits by it overflows.
             temperature = params["temperature"] if params["temperature"] > 1e-3 else 0.0
-            recordings.append(Recording(index, features, len(sound) / rate, timestamps, temperature, options))
+            sounding = sounding_frames(sound, rate, self.extractor.hop_length)
+            recordings.append(Recording(index, features, sounding, len(sound) / rate, timestamps, temperature, options))
         return {"recording": objects(recordings)}
 
     def join(self, batch: Batch) -> None:

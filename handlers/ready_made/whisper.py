@@ -1,18 +1,25 @@
 """Whisper's own loop over a long recording, taken apart into steps of one window, so that rows can come and go."""
 
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
 
+from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.errors import InvalidRequest, show
 
 from .pretrained import require
+from .saved_generation import cannot_follow
 
 _EncoderOutput = require("transformers.modeling_outputs", "speech").BaseModelOutput
 _CODES = require("transformers.models.whisper.tokenization_whisper", "speech").TO_LANGUAGE_CODE
-# These make a window depend on the one before, or drop it.
-_NOT_FOLLOWED = ("condition_on_prev_tokens", "no_speech_threshold")
+# These make a window depend on the one before, drop it, or end it early.
+_NOT_FOLLOWED = ("condition_on_prev_tokens", "no_speech_threshold", "stop_strings")
+# These choose when to try the next of several temperatures, and a request has only one.
+_WITHOUT_BEARING = ("logprob_threshold", "compression_ratio_threshold")
+# A frame lasts 10 ms.
+_LEAD_FRAMES, _PAUSE_FRAMES, _TIMING_FRAMES = 50, 100, 10
 
 
 @dataclass
@@ -21,6 +28,8 @@ class Recording:
     """Its place in its request."""
     features: Any
     """Mel bins by frames, on the CPU."""
+    sounding: Array
+    """For each frame, whether it may hold speech."""
     seconds: float
     timestamps: bool
     temperature: float
@@ -46,7 +55,9 @@ class Whisper:
         if not hasattr(config, "no_timestamps_token_id"):
             raise ValueError("the model's generation_config.json lacks Whisper's tokens: copy its base model's")
         for name in (name for name in _NOT_FOLLOWED if getattr(config, name, None)):
-            raise ValueError(f"the model's generation_config.json sets {name}, which this handler cannot follow")
+            raise cannot_follow(name, getattr(config, name))
+        for name in _WITHOUT_BEARING:
+            setattr(config, name, None)
         self.languages: dict[int, str] = {
             id: name.strip("<|>") for name, id in getattr(config, "lang_to_id", {}).items()
         }
@@ -59,10 +70,33 @@ class Whisper:
         return str(code)
 
     def language_of(self, recording: Recording) -> str:
-        return next((self.languages[token] for token in reversed(recording.start) if token in self.languages), "en")
+        heard = (self.languages[token] for token in reversed(recording.start) if token in self.languages)
+        return next(heard, str(recording.options.get("language", "en")))
 
     def step(self, recordings: list[Recording]) -> list[list[Segment]]:
-        """What is said in each one's next window."""
+        """What is said in each one's next window. A silent window never reaches the model."""
+        are_heard = [not self._skip_silence(recording) for recording in recordings]
+        said = iter(self._transcribe(list(compress(recordings, are_heard))) if any(are_heard) else ())
+        return [next(said) if is_heard else [] for is_heard in are_heard]
+
+    def _skip_silence(self, recording: Recording) -> bool:
+        """If the next window is silent, moves on to just before the next sound, or to the end."""
+        (sounds,) = recording.sounding[recording.frame :].nonzero()
+        if len(sounds) and sounds[0] < self._frames:
+            return False
+        recording.frame += int(sounds[0]) - _LEAD_FRAMES if len(sounds) else recording.features.shape[1]
+        return True
+
+    def _before_silence(self, recording: Recording, segments: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Leaves out the segments that begin in the silence at a window's end."""
+        window = recording.sounding[recording.frame : recording.frame + self._frames]
+        last_sound = window.nonzero()[0][-1]
+        if len(window) - last_sound < _PAUSE_FRAMES:
+            return segments
+        latest = (last_sound - _TIMING_FRAMES) * self._frame_seconds
+        return segments[:1] + [segment for segment in segments[1:] if float(segment["start"]) < latest]
+
+    def _transcribe(self, recordings: list[Recording]) -> list[list[Segment]]:
         windows = torch.zeros(len(recordings), len(recordings[0].features), self._frames, dtype=self._model.dtype)
         for window, own in zip(windows, recordings, strict=True):
             part = torch.from_numpy(own.features[:, own.frame : own.frame + self._frames].copy())
@@ -101,6 +135,7 @@ class Whisper:
         last = segments[-1]["tokens"].tolist()[-2:]
         is_unfinished = len(last) == 2 and min(last) > config.no_timestamps_token_id
         frames = round(float(segments[-1]["end"]) / self._frame_seconds) if is_unfinished else 0
+        segments = self._before_silence(recording, segments)
         recording.frame += frames or self._frames
         recording.was_cut |= not frames and config.eos_token_id not in tokens
         times = [

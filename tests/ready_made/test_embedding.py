@@ -85,7 +85,14 @@ def test_the_defaults_are_the_models_own(server, client, reference):
 def test_fields_that_have_no_effect_are_named(server, client):
     ask = partial(client.embeddings.create, model="embed", input="a", user="me")
     assert not ask(extra_body={"prompt_name": "query", "prompt": None}).model_extra
-    assert ask(extra_body={"input_type": "query", "promptname": "query"}).ignored_parameters == "input_type,promptname"
+    assert ask(extra_body={"trace": "a", "late_chunking": False}).ignored_parameters == "trace,late_chunking"
+    for field, words in [("input_type", 'use "prompt_name"'), ("output_dtype", "leave it out")]:
+        assert (
+            words
+            in server.request("POST", "/v1/embeddings", {"model": "embed", "input": "a", field: "b"}).json["error"][
+                "message"
+            ]
+        )
     odd, named = {"\ud800": 1}, {"ignored_parameters": "\\ud800"}
     assert server.infer("embed", body(tensor("text", ["a"]), **odd)).json["parameters"].items() >= named.items()
     assert (

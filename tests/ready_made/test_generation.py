@@ -223,37 +223,10 @@ def test_the_continuation_is_decoded_with_its_prompt(tmp_path):
     assert [chunk.outputs["text"][0] for chunk in chunks][:4] == [" sat", " ", "", "on a mat"]
 
 
-def test_a_subclass_with_its_own_forward_or_finish_still_gets_whole_answers(tmp_path):
-    class Loud(GenerationHandler):
-        def forward(self, batch):
-            outputs = super().forward(batch)
-            return {**outputs, "text": [text.upper() for text in outputs["text"]]}
-
-    class Quoted(GenerationHandler):
-        def finish(self, request, outputs):
-            return {**outputs, "text": [repr(text) for text in outputs["text"]]}
-
-    folder = tiny_decoder(tmp_path, says="the cat sat on a mat</s>")
-    texts = [Harness(kind, folder).infer({"text": ["the cat", "on"]})["text"].tolist() for kind in (Loud, Quoted)]
-    assert texts == [[" SAT ON A MAT", " A MAT"], ["' sat on a mat'", "' a mat'"]]
-
-
-def test_a_subclass_may_swap_the_model_and_prepare_by_itself(llama, tmp_path):
-    class Tuned(GenerationHandler):
-        def load(self):
-            super().load()
-            self.model = reference(tiny_decoder(tmp_path, says="the cat sat on a mat</s>"))[0]
-
-        def prepare(self, request):
-            return {"ids": self.tokenizer(request["text"].tolist(), return_tensors="pt").input_ids}
-
-    assert Harness(Tuned, llama).infer(**ask("the cat", max_tokens=2))["text"].tolist() == [" sat on"]
-
-
 def test_max_tokens_and_the_parameters_that_were_not_used(server):
-    answer = server.infer("gpt2", body(tensor("text", ["a"], parameters={"own": 1}), max_tokens=3, num_beams=4))
+    answer = server.infer("gpt2", body(tensor("text", ["a"], parameters={"own": 1}), max_tokens=3, colour=4))
     assert answer["completion_tokens"].tolist() == [3]
-    assert answer.json["parameters"] == {"ignored_parameters": "num_beams,own"}
+    assert answer.json["parameters"] == {"ignored_parameters": "colour,own"}
     assert "but differ" in server.infer("gpt2", body(tensor("text", ["a"]), max_tokens=3, max_new_tokens=4)).error
 
 
@@ -356,6 +329,9 @@ def test_completions_and_the_list_of_models(server, client, models):
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image_url"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "tool"),
         ({"messages": []}, "messages"),
+        ({"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}, "chat_template_kwargs"),
+        ({"extra_body": {"ignore_eos": True}}, "ignore_eos"),
+        ({"extra_body": {"bad_words_ids": [[5]]}}, "bad_words_ids"),
         ({"logit_bias": {"5": 1}}, "logit_bias"),
         ({"model": "gpt2"}, "no chat template"),
         ({"model": "gpt2", "stream": True}, "no chat template"),

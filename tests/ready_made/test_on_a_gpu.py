@@ -134,24 +134,6 @@ def test_a_modules_weights_are_converted_unless_its_code_cannot_take_that(
     assert (form == "stubborn") == ("running without weights in" in caplog.text)
 
 
-def test_a_subclass_keeps_the_batches_and_the_limits_that_it_was_written_for(gpu, tmp_path):
-    class Padded(EmbeddingHandler):
-        def forward(self, batch):
-            return {"embedding": self.model(batch["ids"], batch.mask("ids")), "tokens": batch.mask("ids").sum(1)}
-
-    class Few(ImageHandler):
-        batching = {"max_rows": 1}
-
-    folder = made_up.bert(tmp_path / "bert", SIZES)
-    own, plain = (
-        Harness(kind, folder, None, gpu).infer({"text": TEXTS})["embedding"] for kind in (Padded, EmbeddingHandler)
-    )
-    np.testing.assert_allclose(own, plain, atol=1e-4)
-    few = Harness(Few, made_up.patch_classifier(tmp_path / "image"), None, gpu)
-    few.infer({"image": [made_up.jpeg(0)] * 2})
-    assert few.forwards == [1, 1]
-
-
 def test_decoding_steps_are_replayed_from_graphs(gpu, tmp_path, caplog):
     folder, settings = tiny_decoder(tmp_path), {"handler": {"prompt_piece": 16}}
     plain, harness = (Harness(GenerationHandler, folder, settings, own) for own in (None, gpu))

@@ -216,17 +216,6 @@ def test_other_tasks_that_cut_say_so_from_the_first_token_lost(tmp_path, head, p
     assert "text 1 is longer" in refusal(harness, texts, texts, truncate=False)
 
 
-def test_a_subclass_gets_the_dict_that_it_expects_and_its_cuts_are_named(tmp_path):
-    class Shouting(PipelineHandler):
-        def finish(self, request, outputs):
-            named = super().finish(request, outputs)
-            return named | {"label": [[label.upper() for label in row] for row in named["label"]]}
-
-    harness = Harness(Shouting, tiny_text_model(tmp_path, "BertForSequenceClassification", **labels("a")))
-    (reply,) = harness.infer_batch([{"inputs": {"text": ["b", LONG]}}])
-    assert (reply.outputs["label"].tolist(), cut_rows(reply)) == ([["A"], ["A"]], [1])
-
-
 def test_entities_of_long_texts_are_those_of_the_pipeline_with_a_stride(tmp_path):
     folder = tiny_text_model(
         tmp_path, "BertForTokenClassification", letter_tokenizer(model_max_length=48), **labels("O", "B-X", "I-X")

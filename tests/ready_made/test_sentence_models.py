@@ -14,10 +14,6 @@ from sentence_transformers.sentence_transformer import modules
 
 from support.crowds import alone_and_together, cut_rows, refusal
 from support.tiny_models import letter_tokenizer, tiny_text_model
-from v2serve.archives.context import make_context
-from v2serve.archives.entry_module import write_entry
-from v2serve.common.archive_info import ArchiveInfo
-from v2serve.handlers.entry import Entry
 from v2serve.handlers.ready_made.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.frames import Frame, fit
 from v2serve.handlers.ready_made.rerank import RerankHandler
@@ -217,6 +213,9 @@ REFUSALS = {
     "with the rerank handler": setting(GENERAL, model_type="CrossEncoder"),
     "lacks 1_Pooling/config.json": lambda folder: shutil.rmtree(folder / "1_Pooling"),
     "lacks 2_Dense/config.json": lambda folder: shutil.rmtree(folder / "2_Dense"),
+    "names no Pooling": lambda folder: (folder / "modules.json").write_text(
+        json.dumps(json.loads((folder / "modules.json").read_text())[:1])
+    ),
     "PEFT adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
 }
 
@@ -229,21 +228,14 @@ def test_what_cannot_be_followed_is_named(tmp_path, words):
     assert words in str(error.value)
 
 
-def test_an_archive_from_before_the_refusals_still_loads(tmp_path, caplog):
-    edit((folder := save(tmp_path, mean())) / "config.json", auto_map={"AutoModel": "own.BertModel"})
-    write_entry(folder, ArchiveInfo("embedding"))
-    (folder / "MAR-INF").mkdir()
-    (folder / "MAR-INF/MANIFEST.json").write_text('{"model": {"modelName": "m", "handler": "v2serve_entry.py"}}')
-    at_pack, served = Entry.__new__(Entry), Entry.__new__(Entry)  # without their changes to this process
-    at_pack.is_on_trial = True
-    with pytest.raises(ValueError, match="code of its own"):
-        at_pack(None, make_context(folder, gpu_id=None))
-    write_entry(folder, ArchiveInfo("embedding", serving={"origins": {}}))  # as `serve` opens a folder
-    with pytest.raises(ValueError, match="code of its own"):
-        served(None, make_context(folder, gpu_id=None))
-    write_entry(folder, ArchiveInfo("embedding"))
-    served(None, make_context(folder, gpu_id=None))
-    assert "`pack` would refuse it, as the model has code of its own" in caplog.text
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_saved_in_half_precision_gives_the_librarys_fp32_vectors(tmp_path, dtype):
+    folder = str(tmp_path / "half")
+    SentenceTransformer(str(save(tmp_path, mean(), modules.Dense(16, 4))), device="cpu").to(dtype).save(folder)
+    expected = SentenceTransformer(folder, device="cpu", model_kwargs={"dtype": torch.float32}).float().encode(TEXTS)
+    np.testing.assert_allclose(
+        Harness(EmbeddingHandler, folder).infer({"text": TEXTS})["embedding"], expected, atol=2e-4
+    )
 
 
 def same_scores(folder, promptings=({}, {"prompt": "Own, "}), packs=False):
