@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from v2serve.envelopes.datatypes import objects
+from v2serve.envelopes.labels import name_classes
 from v2serve.handlers import Batch, Handler, InvalidRequest, Param, Ragged, Request, Spec
 from v2serve.handlers.truncation import TRUNCATE, note_cuts
 
@@ -37,6 +38,7 @@ transformers = require("transformers", "transformers")
 _ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
 # Zero-shot runs a sequence for each text and label, and this many at once at the most.
 _MAX_SEQUENCES = 256
+_WITH_CLASSES = ("text-classification", "token-classification", "image-classification")
 _ON_OWN_ROWS: dict[str, type[OwnRows]] = {
     "text-classification": Classes,
     "token-classification": Entities,
@@ -59,6 +61,8 @@ class PipelineHandler(Handler):
             raise custom_code_error(f"{self.name}, in the custom_pipelines of config.json")
         self.task = task = TASKS[self.name]
         model = load_model(task.auto_class, self.model_dir, self.name, unused=("pooler.",), dtype=weights_dtype(self))
+        if self.name in _WITH_CLASSES:
+            model.config.id2label = name_classes(model.config.id2label, self.model_dir)
         if self.name == "text-generation":
             settle_config(model.generation_config, options["generation_config"])
         elif options["generation_config"]:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
 
 from .tokens import tokenize as tokenize
 from .tokens import try_backend
+from .weights_only import is_trusted, refusal
 
 # Tokenizers say this, or more, where they have no limit.
 _NO_LIMIT = 1_000_000
@@ -107,7 +109,16 @@ def load_model(
     kind = (config.architectures or [config.model_type])[0]
     try:
         auto = getattr(require("transformers", "transformers"), auto_class)
-        model, report = auto.from_pretrained(folder, config=config, dtype=dtype, output_loading_info=True, **_NO_CODE)
+        model, report = auto.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            weights_only=not is_trusted(folder),
+            **_NO_CODE,
+        )
+    except pickle.UnpicklingError:
+        raise refusal(folder / "pytorch_model.bin", "it holds a pickle of more than tensors") from None
     except ValueError as error:
         if "Unrecognized configuration class" not in str(error):
             raise

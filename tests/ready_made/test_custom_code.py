@@ -1,8 +1,11 @@
 """A model with code of its own is never served by a built-in class in its place."""
 
 import json
+from fractions import Fraction
 
 import pytest
+import torch
+import transformers
 
 from support.tiny_models import tiny_decoder
 from v2serve.handlers.ready_made.embedding import EmbeddingHandler
@@ -31,3 +34,11 @@ def test_every_handler_refuses_it_at_load(tmp_path, name):
     for kind in (EmbeddingHandler, GenerationHandler, ImageHandler, PipelineHandler, RerankHandler, SpeechHandler):
         with pytest.raises(ValueError, match=f"code of its own .*{name.partition('/')[0]}"):
             Harness(kind, tmp_path)
+
+
+def test_weights_that_hold_other_objects_are_refused_with_the_cure(tmp_path):
+    weights = transformers.AutoModelForCausalLM.from_pretrained(tiny_decoder(tmp_path)).state_dict()
+    torch.save(weights | {"note": Fraction(1, 2)}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(Exception, match="--trust-remote-code"):
+        Harness(GenerationHandler, tmp_path)

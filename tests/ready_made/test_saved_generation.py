@@ -165,6 +165,15 @@ def test_what_cannot_be_followed_is_refused_with_a_cure_that_works(tmp_path, kin
     )
 
 
+def test_a_request_cannot_change_a_field_that_has_no_parameter(tmp_path):
+    folder, good = saved_with(tiny_decoder(tmp_path), typical_p=0.5), {"text": ["a"]}
+    for kind in (GenerationHandler, PipelineHandler):
+        harness = Harness(kind, folder, {"handler": {"generation_config": {"max_new_tokens": 2}}})
+        for name, value in [("typical_p", 1.0), ("bad_words_ids", [[5]]), ("do_sample", True)]:
+            assert name in refusal(harness, good, good, **{name: value})
+        assert harness.infer(good, {"typical_p": 0.5, "min_p": 0, "do_sample": False, "use_cache": True})
+
+
 def test_a_chat_also_ends_at_the_tokenizers_end_token(tmp_path):
     folder = saved_with(tiny_decoder(tmp_path, says="the cat sat</s>.<|end|>"), eos_token_id=3)
     harness, chat = Harness(GenerationHandler, folder), json.dumps([{"role": "user", "content": "the cat"}])
