@@ -29,12 +29,17 @@ class Certificates:
 
     def context(self) -> ssl.SSLContext:
         if (stamps := list(map(stamp, self._files))) != self._stamps:
+            has_new_authority = stamps[2:] != self._stamps[2:]
             self._stamps = stamps
             try:
                 self._context = self._read()
                 logger.info("read the certificate %s again", self.certificate)
-            except StartError as error:  # its key may be written a moment later
-                logger.warning("keeping the last certificate: %s", error)
+            except StartError as error:
+                if has_new_authority:  # the last one may admit clients that have since been shut out
+                    self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # with no certificate, handshakes fail
+                    logger.error("refusing new connections until this is corrected: %s", error)
+                else:  # the certificate's key may be written a moment later
+                    logger.warning("not taking the new certificate yet: %s", error)
         return self._context
 
     def _read(self) -> ssl.SSLContext:

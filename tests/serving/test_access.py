@@ -276,6 +276,15 @@ def test_no_key_reaches_a_handler_or_the_log(server):
     assert "GET /v2 200" in server.log and KEY not in server.log and ADMIN not in server.log
 
 
+def test_a_client_authority_that_is_gone_admits_nobody(server):
+    authority = server.folder / "client.pem"
+    moved = authority.rename(server.folder / "moved.pem")
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        server.get("/v2")
+    moved.rename(authority)
+    assert server.infer("lab", ONE)["y"].tolist() == [42]
+
+
 def test_a_new_certificate_is_taken_without_a_restart(server):
     certificate, _ = certify(server.folder, "server")
     with pytest.raises(ssl.SSLCertVerificationError):
