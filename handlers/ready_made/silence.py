@@ -35,7 +35,8 @@ def _band_powers(samples: Array, rate: int, hop: int) -> Array:
         part = frames[start : start + _SPECTRA_AT_ONCE]
         spectra = np.fft.rfft((part - part.mean(1, keepdims=True)) * taper)
         powers.append(np.abs(spectra) ** 2 @ bands)
-    return np.concatenate(powers) * (2 / size / float(taper @ taper))
+    scaled: Array = np.concatenate(powers) * (2 / size / float(taper @ taper))
+    return scaled
 
 
 def _around(values: Array, count: int) -> Array:

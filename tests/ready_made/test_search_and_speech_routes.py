@@ -205,6 +205,14 @@ def test_subtitles_streams_and_translations(server, client):
     assert on_v2.json["text"].strip() == SENTENCE
 
 
+def test_silence_is_empty_in_every_format(client):
+    create = partial(client.audio.transcriptions.create, model="whisper", file=("a.wav", as_file(np.zeros(40 * RATE))))
+    assert [create(response_format=form).strip() for form in ("text", "srt", "vtt")] == ["", "", "WEBVTT"]
+    verbose = create(response_format="verbose_json")
+    assert (create().text, verbose.text, verbose.segments, verbose.duration) == ("", "", [], 40)
+    assert [(event.type, event.text) for event in create(stream=True)] == [("transcript.text.done", "")]
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
