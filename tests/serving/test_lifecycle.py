@@ -105,3 +105,17 @@ def test_a_gpu_that_cannot_be_used_is_named_at_the_start_and_fails_a_model_that_
             server.index()["needy"]["reason"] == f"needy.mar has deviceType: gpu, but the GPU cannot be used: {cause}"
         )
         assert re.search(r"Workers +Precision +Feeders.*\nlab +1.0 +ready +1 on cpu +fp32 +0 ", server.log)
+
+
+def test_the_banner_and_status_say_why_a_model_is_not_batched(tmp_path):
+    (handler := tmp_path / "mixing.py").write_text(
+        "from v2serve.handlers import Handler, Spec\n"
+        "class Mixing(Handler):\n"
+        "    inputs = {'x': Spec('FP32', [-1, 3])}\n"
+        "    def forward(self, batch): return {'y': batch['x'] / batch['x'].abs().max()}\n"
+    )
+    with Server(pack(tmp_path / "store", "mixing", handler).parent) as server:
+        reason = server.get("/v2serve/status").json["models"][0]["unbatched_reason"]
+        assert "'y' differs" in reason
+        for shown in (server.log, v2serve("status", "--seconds=0.1", f"--url=127.0.0.1:{server.http}").stdout):
+            assert f"mixing 1.0 gets a forward for each request: {reason}" in shown
