@@ -57,7 +57,6 @@ class Batch(Mapping[str, Any]):
 
     row_ids: list[int]
     """For `join`: the number by which `step` and `leave` know each row."""
-    _was_read = False
     _done: "_Flags | None" = None
 
     def __init__(
@@ -106,11 +105,9 @@ class Batch(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         try:
-            value = self._values[name]
+            return self._values[name]
         except KeyError:
             raise NotInBatch(name, list(self)) from None
-        self._was_read = True
-        return value
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces[0].job.inputs)
@@ -267,11 +264,6 @@ def shape_key(batch: Batch) -> Hashable:
     shapes = frozenset((name, value.dtype, value.shape) for name, value in batch._values.items())
     forms = frozenset((name, form.width, form.on_left) for name, form in batch._ragged.items())
     return shapes, forms, repr(batch.params)
-
-
-def was_read(batch: Batch) -> bool:
-    """Whether `forward` may have depended on the requests at all."""
-    return batch._was_read or bool(batch._host_reads or batch._declared or batch._ragged)
 
 
 def was_read_on_host(batch: Batch) -> bool:

@@ -1,7 +1,7 @@
 """One request's prepared rows, and what has come back for them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from operator import sub
 from typing import Any
@@ -17,33 +17,40 @@ from v2serve.envelopes.outputs import from_torch, is_mapping, to_array
 from .ragged import Joined, Ragged, unify
 
 
-@dataclass(slots=True, eq=False)
 class Job:
-    request: Request
-    inputs: dict[str, Array | Joined]
-    rows: int
-    key: Hashable
-    """Jobs with equal keys can share a forward."""
+    """Most fields are rarely set, so they have their defaults on the class: a job is made for every request."""
+
     lengths: Sequence[int] = ()
-    """Where inputs are ragged, each row's longest."""
-    packed: bool = False
-    """Whether all of those are packed."""
-    parts: list[tuple["Rows", dict[str, Any]]] = field(default_factory=list)
-    """The outputs of each forward that held some of its rows."""
+    """Where inputs are ragged, the longest in each row."""
+    packed = False
+    """Whether all the ragged inputs are packed."""
+    checked_outputs: dict[str, Array] | None = None
+    """Takes the place of `parts`, if one forward held all its rows and gave just what the signature declares."""
+    notes: dict[str, Any] | None = None
+    """Parameters for the reply."""
     error: BaseException | None = None
-    rows_done: int = 0
-    began_at: float = 0.0
-    """When its first forward did."""
-    closed: bool = False
-    """It has all its parts, has failed, or was dropped."""
-    paused: bool = False
-    """Its caller is behind with reading its chunks."""
-    chunks: Any = None
-    """What has become of them, where it has had any."""
-    streams: bool = False
-    """Whether its caller takes them as they come."""
+    failed_hook = ""
+    rows_done = 0
+    began_at = 0.0
+    """When its first forward began."""
+    closed = False
+    """Whether it has all its parts, has failed, or was dropped."""
+    paused = False
+    """Whether its caller is behind with reading its chunks."""
     load_request: Callable[[], Request] | None = None
     """Set while `request` holds only its params and outputs. Few forwards read more, so a runner leaves it packed."""
+
+    def __init__(self, request: Request, inputs: dict[str, Array | Joined], rows: int, key: Hashable) -> None:
+        self.request = request
+        self.inputs = inputs
+        self.rows = rows
+        self.key = key
+        """Jobs with equal keys can share a forward."""
+        self.parts: list[tuple[Rows, dict[str, Any]]] = []
+        """The outputs of each forward that held some of its rows."""
+
+    def fail(self, error: BaseException, hook: str) -> None:
+        self.error, self.failed_hook = error, hook
 
     def whole_request(self) -> Request:
         if self.load_request:
@@ -96,11 +103,12 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
     # Alone, a request with no rows may fail where in company it would not. So it is always alone.
     shared = [exactly(request.params[name]) for name in splitting] if splitting else ()
     key = (frozenset(layout), *shared) if count else object()
-    if not ragged:
-        return Job(request, inputs, count, key)
-    each = [list(map(sub, own.offsets[1:], own.offsets)) for own in ragged]
-    lengths = each[0] if len(each) == 1 else list(map(max, *each))
-    return Job(request, inputs, count, key, lengths, all(own.packed for own in ragged))
+    job = Job(request, inputs, count, key)
+    if ragged:
+        each = [list(map(sub, rows.offsets[1:], rows.offsets)) for rows in ragged]
+        job.lengths = each[0] if len(each) == 1 else list(map(max, *each))
+        job.packed = all(rows.packed for rows in ragged)
+    return job
 
 
 def exactly(value: Any) -> Hashable:

@@ -10,7 +10,7 @@ import torch
 from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.errors import BadOutput, Mismatch
 from v2serve.envelopes.outputs import to_array
-from v2serve.envelopes.signature import LENGTHS_SUFFIX
+from v2serve.envelopes.signature import LENGTHS_SUFFIX, Signature
 
 from .job import Job, Piece
 from .ragged import Cut, Ragged, fill_padded, unify
@@ -101,14 +101,27 @@ def only_wanted(outputs: Mapping[str, Any], wanted: Container[str]) -> dict[str,
     return {name: value for name, value in outputs.items() if name in wanted or f"{name}{LENGTHS_SUFFIX}" in wanted}
 
 
-def scatter(outputs: dict[str, Any], pieces: list[Piece], has_finish: bool) -> None:
-    """Without a `finish`, a request gets no output that only its neighbours asked for: that one could fail it."""
+def scatter(outputs: dict[str, Any], pieces: list[Piece], has_finish: bool, signature: Signature) -> None:
+    """Gives each job its rows. With no `finish`, the outputs are checked here, once for the whole forward."""
+    checked = None if has_finish else signature.check_batch(outputs)
+    is_complete = checked is not None and signature.required_outputs <= checked.keys()
     start = 0
     for piece in pieces:
-        own = slice(start, start := start + len(piece.rows))
-        part = {n: replace(v, rows=v.rows[own]) if isinstance(v, Ragged) else v[own] for n, v in outputs.items()}
-        wanted = None if has_finish else piece.job.request.outputs
-        piece.job.parts.append((piece.rows, only_wanted(part, wanted) if wanted else part))
+        job, wanted = piece.job, piece.job.request.outputs
+        end = start + len(piece.rows)
+        if checked and end - start == job.rows and (wanted.keys() <= checked.keys() if wanted else is_complete):
+            job.checked_outputs = part = {}
+            for name in wanted or checked:
+                part[name] = checked[name][start:end]
+        else:
+            part = {name: _slice(value, start, end) for name, value in outputs.items()}
+            # An output that only its neighbours asked for could fail the request.
+            job.parts.append((piece.rows, only_wanted(part, wanted) if wanted and not has_finish else part))
+        start = end
+
+
+def _slice(rows: Any, start: int, end: int) -> Any:
+    return replace(rows, rows=rows.rows[start:end]) if isinstance(rows, Ragged) else rows[start:end]
 
 
 def pick(outputs: Mapping[str, Any], places: list[int]) -> dict[str, Any]:
@@ -125,6 +138,8 @@ def pick(outputs: Mapping[str, Any], places: list[int]) -> dict[str, Any]:
 
 def assemble(job: Job) -> dict[str, Any]:
     """The job's outputs, with its rows in the order in which they came."""
+    if job.checked_outputs is not None:
+        return job.checked_outputs
     if len(job.parts) == 1:
         return job.parts[0][1]
     parts = sorted(job.parts, key=lambda part: part[0][0])

@@ -95,18 +95,17 @@ class StepLoop:
             self._ended.remove(job)
         self.open.release()
 
-    def turn(self, wait: bool = False) -> list[Job]:
-        """Returns the jobs that now have all their parts, or an error. With `wait`, it launches or collects."""
+    def turn(self) -> list[Job]:
+        """Returns the jobs that now have all their parts, or an error."""
         launched = self.launched
         if not (launched and launched[0].landing.has_arrived()) and (step := self._next()):
             self._launch(step)
-            wait = False
             if self._continuous:  # all that can join does so before the next step
                 while step := self._next():
                     self._launch(step)
         if self.open.is_open and self.has_work:
             self._advance()
-        elif launched and (wait or len(launched) == self.depth or launched[0].landing.has_arrived()):
+        elif launched and (len(launched) == self.depth or launched[0].landing.has_arrived()):
             self._collect(launched.popleft())
         ended, self._ended = self._ended, []
         return ended
@@ -233,7 +232,7 @@ class StepLoop:
             with suppress(*HANDLER_FAULTS):  # what is yielded for a row that has ended need not make sense
                 self._add_chunk(row.job, [], outputs, [place])
         for row, error in stepped.failed:
-            self._fail(row.job, error)
+            self._fail(row.job, error, "step")
         for row in stepped.ended:
             self._count_done(row.job, 1)
         if stepped.ended:
@@ -260,7 +259,7 @@ class StepLoop:
         else:
             self._continuous.found_culprit()
             for piece in pieces:
-                self._fail(piece.job, error if len(pieces) == 1 else shared_fault(error))
+                self._fail(piece.job, error if len(pieces) == 1 else shared_fault(error), "step")
         return _is_out_of_memory(error)
 
     def _begin_again(self, rows: list[Row]) -> None:
@@ -272,10 +271,10 @@ class StepLoop:
             job.closed = True
             self._ended.append(job)
 
-    def _fail(self, job: Job, error: BaseException) -> None:
+    def _fail(self, job: Job, error: BaseException, hook: str) -> None:
         if not job.closed:
             self.drop(job)
-            job.error = error
+            job.fail(error, hook)
             self._ended.append(job)
 
     def _collect(self, step: _Step) -> None:
@@ -289,7 +288,7 @@ class StepLoop:
         finally:
             current_stats().add_time("forward", time.perf_counter() - started)
         if self._signature.batched:
-            scatter(outputs, step.pieces, self._has_finish)
+            scatter(outputs, step.pieces, self._has_finish, self._signature)
         else:
             step.pieces[0].job.parts.append((range(1), outputs))
         for piece in step.pieces:
@@ -309,7 +308,8 @@ class StepLoop:
         else:
             groups = []
             for piece in pieces:
-                self._fail(piece.job, shared_fault(error) if was_shared or len(pieces) > 1 else error)
+                shown = shared_fault(error) if was_shared or len(pieces) > 1 else error
+                self._fail(piece.job, shown, "join" if self._continuous else "forward")
         self._again.extendleft(_Step(group, search) for group in reversed(groups))
         return out_of_memory
 

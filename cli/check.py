@@ -1,8 +1,10 @@
 """`pack`'s check of a staged archive, in a process of its own that sees nothing of where the files came from."""
 
+import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,13 @@ from v2serve.common.settings import closest
 from v2serve.envelopes.labels import check_labels
 from v2serve.envelopes.signature import Signature
 from v2serve.handlers import Handler
-from v2serve.handlers.blame import failed_hook
-from v2serve.handlers.check_record import CheckRecord
-from v2serve.handlers.entry import CODE_FAULTS, Entry, explain, find_handler, is_checkable, is_native, unbatched_message
-from v2serve.handlers.in_process import check_batching
+from v2serve.common.worker_config import WorkerConfig
+from v2serve.envelopes.isolation import in_this_process
+from v2serve.handlers.loading.batch_check import Finding
+from v2serve.handlers.loading.check_record import CheckRecord, unbatched_message
+from v2serve.handlers.loading.finding import explain, find_handler, is_native
+from v2serve.handlers.loading.model import load_model
+from v2serve.handlers.loading.warm_up import CODE_FAULTS, WARM_UP_NOTE, warm_up
 
 from .pack import LOADED_SUFFIX
 
@@ -42,47 +47,57 @@ def _check_class(handler: type[Handler]) -> None:
 
 def main(folder: str, depth: str, report: str) -> None:
     model_dir = Path(folder)
-    loading = False
+    sys.path.insert(0, folder)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    is_loading = False
+    checks: list[tuple[CheckRecord, Callable[[], list[Finding]]]] = []
+
+    def check_later(record: CheckRecord, check: Callable[[], list[Finding]]) -> str:
+        checks.append((record, check))
+        return ""
+
     try:
-        info = ArchiveInfo.parse((model_dir / INFO_FILE).read_text(encoding="utf-8"))
-        handler = find_handler(info.handler, model_dir)
-        if is_native(handler):
-            _check_class(handler)
-        if loading := depth == "load":
-            entry, context = Entry(), make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None)
-            entry.is_on_trial = True
-            record = CheckRecord(model_dir, context.model_yaml_config.get("handler"))
-            entry(None, context)
-            if entry.handler and (info.handler == "module" or info.handler not in READY_MADE):
-                check_labels(model_dir, entry.handler.outputs, entry.handler.batched)
+        archive = ArchiveInfo.read(model_dir)
+        found = find_handler(archive.handler, model_dir)
+        if is_native(found):
+            _check_class(found)
+        if depth == "load":
+            is_loading = True
+            context = make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None)
+            config = WorkerConfig(batch_size=sys.maxsize)
+            handler = in_this_process(load_model, found, archive, config, context, check_later, True).handler
+            if handler and (archive.handler == "module" or archive.handler not in READY_MADE):
+                check_labels(model_dir, handler.outputs, handler.batched)
     except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == model_dir]
-        message = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}: " if frames else ""
-        message += explain(error).replace(f"{folder}/", "")
-        if failed_hook(error) and frames and not isinstance(error, CODE_FAULTS):
-            message += "\nTraceback (most recent call last):\n" + "".join(_from_the_hook_on(error, frames[0]))
-            message = message.replace(f"{folder}/", "").rstrip()
-        elif loading and frames and not isinstance(error, CODE_FAULTS):
-            message += "\n(If it can load only where it is served, add --no-load.)"
+        message = _refusal(error, model_dir, is_loading).replace(f"{folder}/", "")
         Path(report).write_text(message, encoding="utf-8", errors="backslashreplace")
         sys.exit(1)
-    # The other ready-made kinds check their models as they load.
-    if loading and entry.handler and (info.handler == "module" or info.handler not in READY_MADE):
-        _check_batching(entry.handler, context, record, Path(report).with_suffix(LOADED_SUFFIX))
+    for record, check in checks:
+        _check_batching(record, check, Path(report).with_suffix(LOADED_SUFFIX))
+
+
+def _refusal(error: BaseException, model_dir: Path, is_loading: bool) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent == model_dir]
+    if not frames:
+        return explain(error)
+    message = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}: {explain(error)}"
+    if WARM_UP_NOTE in getattr(error, "__notes__", ()):
+        return f"{message}\nTraceback (most recent call last):\n{''.join(_from_the_hook_on(error, frames[0]))}".rstrip()
+    if is_loading and not isinstance(error, CODE_FAULTS):
+        return f"{message}\n(If it can load only where it is served, add --no-load.)"
+    return message
 
 
 def _from_the_hook_on(error: BaseException, first: traceback.FrameSummary) -> list[str]:
     frames = traceback.extract_tb(error.__traceback__)
-    return [*traceback.format_list(frames[frames.index(first) :]), *traceback.format_exception_only(error)]
+    return [*traceback.format_list(frames[frames.index(first) :]), traceback.format_exception_only(error)[0]]
 
 
-def _check_batching(handler: Handler, context: Any, record: CheckRecord, marker: Path) -> None:
+def _check_batching(record: CheckRecord, check: Callable[[], list[Finding]], marker: Path) -> None:
     """Made-up requests may hang or kill a sound handler, so from the marker on, nothing refuses the archive."""
-    if not is_checkable(handler):
-        return
     marker.touch()
     signal.alarm(_MOST_SECONDS)
-    findings = check_batching(handler, context)
+    findings = check()
     record.store(findings)
     for finding in findings:
         message = f"the model {unbatched_message(finding.message)}" if finding.is_failure else finding.message

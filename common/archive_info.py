@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from pathlib import Path
+
+from .worker_config import WorkerConfig
 
 INFO_FILE = "v2serve.json"
 BATCH_CHECK_FILE = "v2serve-batch-check.json"
@@ -17,10 +19,14 @@ class ArchiveInfo:
     filled_in: list[str] = field(default_factory=list)
     """The YAML's keys that `pack` wrote for TorchServe's sake, not the user."""
     batch_multi_input: bool = False
-    serving: dict[str, Any] = field(default_factory=dict)
+    serving: WorkerConfig | None = None
     """Never stored: `v2serve start` adds it to its private copy, for the worker."""
     trust_remote_code: bool = False
     """Whether the model's files may run code as they load. Stored only if true, so older releases read the rest."""
+
+    @classmethod
+    def read(cls, model_dir: Path) -> "ArchiveInfo":
+        return cls.parse((model_dir / INFO_FILE).read_text(encoding="utf-8"))
 
     @classmethod
     def parse(cls, text: str) -> "ArchiveInfo":
@@ -28,7 +34,8 @@ class ArchiveInfo:
             values = json.loads(text)
             version = values.pop("format")
             if version == FORMAT_VERSION:
-                info = cls(**values)
+                serving = values.pop("serving", None)
+                info = cls(**values, serving=WorkerConfig(**serving) if serving else None)
                 if (type(info.handler), type(info.filled_in), type(info.trust_remote_code)) == (str, list, bool):
                     return info
                 raise TypeError("a value has the wrong type")

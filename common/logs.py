@@ -3,9 +3,21 @@
 import logging
 import re
 import traceback
+from typing import Protocol
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 _FRAMES_AND_LINKS = ("  ", "Traceback (", "\nThe above exception", "\nDuring handling")
+
+
+class _Identified(Protocol):
+    @property
+    def log_id(self) -> str: ...
+
+
+class Current:
+    """The request that this process is working on alone, so that a handler's own lines in the log can name it."""
+
+    request: _Identified | None = None
 
 
 def format_error(error: BaseException) -> str:

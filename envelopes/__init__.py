@@ -1,13 +1,11 @@
 """V2 messages, signatures, codecs and the envelope classes. No torch, no I/O."""
 
-from v2serve.common.moved import keep_old_names
-
 from .envelope import KServeV2Envelope
 from .errors import InvalidRequest, V2Error
 from .messages import Request, Response, Tensor
 from .params import Param
 from .signature import Spec
-from .stock import StockHandlerEnvelope
+from .stock.envelope import StockHandlerEnvelope
 
 __all__ = [
     "InvalidRequest",
@@ -20,5 +18,3 @@ __all__ = [
     "Tensor",
     "V2Error",
 ]
-
-keep_old_names()

@@ -12,19 +12,20 @@ from v2serve.common.tags import usable_id
 from . import torchserve
 from .classification import class_count, classified
 from .codecs import Served, codec_named
-from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
+from .compression import inflate, is_compressed
 from .errors import Kind, V2Error, for_the_client
 from .extensions import take_extensions
 from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
-from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
-from .messages import STREAM_END, Answer, Buffer, Exchange, Head, Reply, Request, StreamEncoder
+from .limits import RequestLimits, active_limits
+from .messages import STREAM_END, ActiveRequest, Answer, Buffer, ModelInfo, Reply, Request, StreamEncoder
 from .outputs import as_response, reply_parameters, wanted_tensors
-from .stats import WindowStats, active_stats
+from .stats import BatchStats, active_stats
 
 logger = logging.getLogger("v2serve")
 logger.addFilter(keep_lines_honest)  # here, as under TorchServe the log's handlers are not ours
 
 TORCHSERVE_MAX_RESPONSE_BYTES = 6_553_500
+_DEFAULT_LIMITS = RequestLimits(reply_bytes=TORCHSERVE_MAX_RESPONSE_BYTES)
 
 
 class KServeV2Envelope:
@@ -32,224 +33,182 @@ class KServeV2Envelope:
 
     A result is a dict of outputs, a `Response`, any other value (named `predictions`), or an exception, which fails
     that request alone. If `handle_fn` itself raises, it is called again on fewer requests to find the cause, unless
-    `retry` is false. `describe` returns the model's metadata.
+    `retry` is false.
+
+    TorchServe calls `handle`. A server's worker calls `decode`, `run` and `encode` itself.
     """
 
     def __init__(
         self,
         handle_fn: Callable[[Any, Any], Any],
         *,
-        describe: Callable[[], dict[str, Any]] | None = None,
+        info: ModelInfo | None = None,
         retry: bool = True,
-        max_request_bytes: int = DEFAULT_MAX_REQUEST_BYTES,
-        max_response_bytes: int = TORCHSERVE_MAX_RESPONSE_BYTES,
-        max_request_strings: int = DEFAULT_MAX_STRINGS,
-        max_request_tensors: int = DEFAULT_MAX_TENSORS,
+        limits: RequestLimits = _DEFAULT_LIMITS,
     ) -> None:
-        self._handle_fn = handle_fn
-        self._describe = describe
-        self._retry = retry
+        self.info = info or ModelInfo(is_declared=False)
+        self.limits = limits
         self.shares_calls = True
         """False calls `handle_fn` with one request at a time."""
-        self._limits = RequestLimits(max_request_bytes, max_request_strings, max_request_tensors, max_response_bytes)
+        self._handle_fn = handle_fn
+        self._retry = retry
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
         if data is None:  # TorchServe's call at load
             return self._handle_fn(None, context)
-        bodies, headers = torchserve.read_rows(data, context)
-        replies, stats = self.answer(bodies, headers, context)
-        torchserve.set_response_headers(context, headers, replies, stats)
+        stats, model = BatchStats(), self.served(context)
+        batch, bodies = torchserve.read_rows(data, context, model)
+        stats_token, limits_token = active_stats.set(stats), active_limits.set(self.limits)
+        try:
+            started = time.perf_counter()
+            for active, body in zip(batch, bodies, strict=True):
+                if active.result is None:
+                    self.decode(active, body, model)
+            stats.add_time("decode", time.perf_counter() - started)
+
+            self.run([active for active in batch if active.result is None], context)
+
+            started = time.perf_counter()
+            replies = [self.encode(active, model) for active in batch]
+            stats.add_time("encode", time.perf_counter() - started)
+        finally:
+            active_stats.reset(stats_token)
+            active_limits.reset(limits_token)
+        torchserve.set_response_headers(context, batch, replies, stats)
         return [reply.body for reply in replies]
 
-    def answer(
-        self, bodies: Sequence[Any], headers: Sequence[dict[str, str]], context: Any
-    ) -> tuple[list[Reply], WindowStats]:
-        """`handle` without TorchServe's rows and response headers. Header names are in lower case."""
-        stats = WindowStats()
-        counting, limiting = active_stats.set(stats), active_limits.set(self._limits)
-        try:
-            return self._answer(bodies, headers, context, stats), stats
-        finally:
-            active_stats.reset(counting)
-            active_limits.reset(limiting)
-
-    def _answer(
-        self, bodies: Sequence[Any], headers: Sequence[dict[str, str]], context: Any, stats: WindowStats
-    ) -> list[Reply]:
-        model = self._served(context)
-        started = time.perf_counter()
-        exchanges = [torchserve.begin(*each, model) for each in zip(range(len(bodies)), bodies, headers, strict=True)]
-        for exchange, body in zip(exchanges, bodies, strict=True):
-            if exchange.reply is None:
-                self._read(exchange, body, model, context)
-        stats.add_time("decode", time.perf_counter() - started)
-
-        self._run([exchange for exchange in exchanges if exchange.reply is None], context)
-
-        started = time.perf_counter()
-        replies = [exchange.reply or self._write(exchange, model, context) for exchange in exchanges]
-        _let_go(exchanges)
-        stats.add_time("encode", time.perf_counter() - started)
-        return replies
-
-    def _served(self, context: Any) -> Served:
+    def served(self, context: Any) -> Served:
+        """What the codecs may know of the model."""
         model = (getattr(context, "manifest", None) or {}).get("model", {})
         name, version = getattr(context, "model_name", None) or model.get("modelName", ""), model.get("modelVersion")
         folder = (getattr(context, "system_properties", None) or {}).get("model_dir")
-        return Served(name, None if version is None else str(version), self._describe or dict, folder and str(folder))
+        return Served(name, None if version is None else str(version), self.info, folder and str(folder))
 
-    def _read(self, exchange: Exchange, body: Any, model: Served, context: Any) -> None:
-        """Gives the exchange its request, or its refusal."""
+    def decode(self, active: ActiveRequest, body: Any, model: Served) -> None:
+        """Gives the request its `request` and its encoder, or else an error as its `result`."""
+        headers = active.headers
         try:
-            self._decode(exchange, body, model)
+            if "content-encoding" in headers and is_compressed(headers["content-encoding"]) and isinstance(body, Buffer):
+                body = b"".join(inflate(body, self.limits.request_bytes))
+            request, active.encode = codec_named(active.codec).decode(body, headers, model)
+            active.request = request
+            active.streams = isinstance(active.encode, StreamEncoder)
+            if request.id and not active.is_id_given:
+                active.body_id = usable_id(request.id)
+            if request.parameters or request.outputs:
+                take_extensions(request, active.codec, model.info)
         except HANDLER_FAULTS as error:
-            exchange.reply = refusal(error, exchange, model, context)
+            active.result = error
 
-    def _run(self, exchanges: list[Exchange], context: Any) -> None:
-        for group in self._groups(exchanges) if exchanges else ():
-            run_isolating(group, lambda some: self._attempt(some, context), _fail, retry=self._retry)
+    def run(self, batch: list[ActiveRequest], context: Any) -> None:
+        """Calls the handler, and gives each request its `result`."""
+        if batch:
+            for group in self._groups(batch, context):
+                run_isolating(group, lambda part: self._attempt(part, context), _fail, retry=self._retry)
 
-    def _groups(self, exchanges: list[Exchange]) -> list[list[Exchange]]:
-        """The requests that may share a call."""
-        return [exchanges] if self.shares_calls else [[exchange] for exchange in exchanges]
+    def encode(self, active: ActiveRequest, model: Served) -> Reply:
+        """The reply to a request that has its `result`, in the form that it was asked in."""
+        result = active.result
+        if not isinstance(result, BaseException):
+            try:
+                if type(result) is Reply:
+                    reply = result
+                elif result is STREAM_END and isinstance(active.encode, StreamEncoder):
+                    return Reply(200, active.encode.end())
+                else:
+                    reply = active.encode(_answer_of(active.request, result, model))
+                if len(reply.body) > self.limits.reply_bytes:
+                    raise self._too_large(len(reply.body))
+                return reply
+            except HANDLER_FAULTS as error:
+                result = error
+        return self._refusal(active, result, model)
 
-    def _call(self, exchanges: list[Exchange], context: Any) -> Any:
-        return self._handle_fn([exchange.request for exchange in exchanges], context)
-
-    def _attempt(self, exchanges: list[Exchange], context: Any) -> None:
-        if getattr(context, "request_processor", None):
-            with _narrowed(context, [exchange.index for exchange in exchanges]) as processors:
-                results = in_this_process(self._call, exchanges, context)
-        else:
-            processors, results = [], in_this_process(self._call, exchanges, context)
-        if not is_sequence(results) or len(results) != len(exchanges):
-            got = f"{len(results)} results" if is_sequence(results) else type(results).__name__
-            raise V2Error(Kind.INTERNAL, f"expected a list of one result for each request, the handler returned {got}")
-        for exchange, result in zip(exchanges, results, strict=True):
-            exchange.result = result
-        for exchange, processor in zip(exchanges, processors, strict=False):
-            if (status := processor.get_response_status_code()) >= 400:
-                exchange.result = self._handler_refusal(status, processor.get_response_status_phrase(), exchange.result)
-
-    @staticmethod
-    def _handler_refusal(status: int, phrase: str | None, result: object) -> V2Error:
-        """The handler called `context.set_response_status`."""
-        message = phrase or (result if isinstance(result, str) else f"the handler answered with status {status}")
-        return V2Error(Kind.from_http(status), message)
-
-    def _decode(self, exchange: Exchange, body: Any, model: Served) -> None:
-        headers = exchange.headers
-        if "content-encoding" in headers and is_compressed(headers["content-encoding"]) and isinstance(body, Buffer):
-            body = b"".join(inflate(body, self._limits.request_bytes))
-        exchange.request, exchange.encode = codec_named(exchange.codec).decode(body, headers, model)
-        if exchange.request.parameters or exchange.request.outputs:
-            take_extensions(exchange.request, exchange.codec, model.describe())
-
-    def _write(self, exchange: Exchange, model: Served, context: Any) -> Reply:
-        if isinstance(exchange.result, BaseException):
-            return refusal(exchange.result, exchange, model, context)
-        try:
-            if exchange.result is STREAM_END and isinstance(exchange.encode, StreamEncoder):
-                return Reply(200, exchange.encode.end())
-            reply = exchange.encode(_answer_of(exchange.request, exchange.result, model))
-            self._check_size(len(reply.body))
-        except HANDLER_FAULTS as error:
-            return refusal(error, exchange, model, context)
-        return reply
-
-    def _check_size(self, size: int) -> None:
-        if size > self._limits.reply_bytes:
-            raise V2Error(
-                Kind.TOO_LARGE,
-                f"the reply is {size} bytes, over the limit of {self._limits.reply_bytes} "
-                "(max_response_size): send fewer rows, or ask for fewer outputs or for binary ones",
-            )
-
-
-class EnvelopeStages:
-    """An envelope's stages one at a time, for a worker that decides by itself what runs when."""
-
-    def __init__(self, envelope: KServeV2Envelope, context: Any) -> None:
-        self.model = envelope._served(context)
-        self.context = context
-        self.limits = envelope._limits
-        self._envelope = envelope
-
-    def send_chunks_by(self, send: Callable[[Exchange, bytes, int, Head], bool]) -> None:
-        """For a stock handler, which sends them in the middle of its call."""
-        vars(self._envelope)["send_chunk"] = send
-
-    def decode(self, exchange: Exchange, body: Buffer) -> None:
-        self._envelope._read(exchange, body, self.model, self.context)
-
-    def run(self, exchanges: Sequence[Exchange]) -> None:
-        self._envelope._run(list(exchanges), self.context)
-
-    def encode_chunk(self, exchange: Exchange, result: object) -> bytes:
-        """Raises if it cannot be sent."""
-        assert isinstance(exchange.encode, StreamEncoder)
-        body = exchange.encode.chunk(_answer_of(exchange.request, result, self.model))
-        self._envelope._check_size(len(body))
+    def encode_chunk(self, active: ActiveRequest, chunk: object, model: Served) -> bytes:
+        """Raises if the chunk cannot be sent."""
+        assert isinstance(active.encode, StreamEncoder)
+        body = active.encode.chunk(_answer_of(active.request, chunk, model))
+        if len(body) > self.limits.reply_bytes:
+            raise self._too_large(len(body))
         return body
 
-    def encode(self, exchanges: Sequence[Exchange]) -> list[Reply]:
-        replies = [own.reply or self._envelope._write(own, self.model, self.context) for own in exchanges]
-        _let_go(exchanges)
-        return replies
+    def _groups(self, batch: list[ActiveRequest], context: Any) -> list[list[ActiveRequest]]:
+        """The requests that may share a call."""
+        return [batch] if self.shares_calls else [[active] for active in batch]
+
+    def _attempt(self, batch: list[ActiveRequest], context: Any) -> None:
+        with _narrowed(context, [active.index for active in batch]) as processors:
+            results = in_this_process(self._handle_fn, [active.request for active in batch], context)
+        if not is_sequence(results) or len(results) != len(batch):
+            got = f"{len(results)} results" if is_sequence(results) else type(results).__name__
+            raise V2Error(Kind.INTERNAL, f"expected a list of one result for each request, the handler returned {got}")
+        for active, result in zip(batch, results, strict=True):
+            active.result = result
+        for active, processor in zip(batch, processors, strict=False):
+            status = processor.get_response_status_code()
+            if status >= 400:
+                active.result = handler_refusal(status, processor.get_response_status_phrase(), active.result)
+
+    def _refusal(self, active: ActiveRequest, error: BaseException, model: Served) -> Reply:
+        if not isinstance(error, V2Error) or error.kind is Kind.INTERNAL:
+            request_id = active.log_id
+            logger.error(
+                "model %s: request %r failed", model.name, request_id, exc_info=error, extra={"request_id": request_id}
+            )
+        reply = codec_named(active.codec).refuse(self._shown(active, error))
+        drop_tracebacks(error)
+        return reply
+
+    def _shown(self, active: ActiveRequest, error: BaseException) -> V2Error:
+        """The error as its client may see it."""
+        return for_the_client(error)
+
+    def _too_large(self, size: int) -> V2Error:
+        return V2Error(
+            Kind.TOO_LARGE,
+            f"the reply is {size} bytes, over the limit of {self.limits.reply_bytes} "
+            "(max_response_size): send fewer rows, or ask for fewer outputs or for binary ones",
+        )
 
 
 def is_sequence(results: object) -> bool:
     return type(results) is list or (hasattr(results, "__len__") and not isinstance(results, dict | str | bytes))
 
 
+def handler_refusal(status: int, phrase: str | None, result: object) -> V2Error:
+    """The error of a handler that called `context.set_response_status`."""
+    message = phrase or (result if isinstance(result, str) else f"the handler answered with status {status}")
+    return V2Error(Kind.from_http(status), message)
+
+
 def _answer_of(request: Request, result: object, model: Served) -> Answer:
     response = as_response(result)
     tensors = wanted_tensors(response, request)
-    for place, (name, parameters) in enumerate(request.outputs.items()):
-        if parameters and (count := class_count(name, parameters)):
-            described, tensor = model.describe(), tensors[place]
-            is_batched = described.get("batched", tensor.data.ndim > 1)
-            is_only = len(described.get("outputs") or response.outputs) == 1
-            tensors[place] = classified(tensor, count, is_batched, model.folder, is_only)
+    if request.outputs:
+        for place, (name, parameters) in enumerate(request.outputs.items()):
+            count = class_count(name, parameters) if parameters else 0
+            if count:
+                info, tensor = model.info, tensors[place]
+                is_batched = info.batched if info.is_declared and not info.is_stock else tensor.data.ndim > 1
+                is_only = len(info.outputs or response.outputs) == 1
+                tensors[place] = classified(tensor, count, is_batched, model.folder, is_only)
     return Answer(model.name, model.version, request, tensors, reply_parameters(response))
 
 
-def _fail(exchange: Exchange, error: BaseException) -> None:
-    exchange.result = error
-
-
-def _let_go(exchanges: Sequence[Exchange]) -> None:
-    for exchange in exchanges:
-        if isinstance(exchange.result, BaseException):
-            drop_tracebacks(exchange.result)
-
-
-def own_id(exchange: Exchange) -> str:
-    """The V2 id, if the request is to be known by it."""
-    given = exchange.request and exchange.request.id
-    return usable_id(given) if given and not exchange.is_id_given else ""
-
-
-def refusal(
-    error: BaseException, exchange: Exchange, model: Served, context: Any, shown: V2Error | None = None
-) -> Reply:
-    if not isinstance(error, V2Error) or error.kind is Kind.INTERNAL:
-        request_id = own_id(exchange) or exchange.request_id
-        if not request_id and getattr(context, "request_ids", None):
-            request_id = context.request_ids.get(exchange.index)
-        logger.error(
-            "model %s: request %r failed", model.name, request_id, exc_info=error, extra={"request_id": request_id}
-        )
-    return codec_named(exchange.codec).refuse(shown or for_the_client(error))
+def _fail(active: ActiveRequest, error: BaseException) -> None:
+    active.result = error
 
 
 @contextmanager
 def _narrowed(context: Any, indices: list[int]) -> Iterator[list[Any]]:
     """While the handler runs, index i of the context is its request i, whatever was refused before.
 
-    It writes to copies: a status phrase or header of the handler's own could kill the worker.
+    The handler writes to copies, as a status phrase or header of its own could kill TorchServe's worker.
     """
-    processors, ids = context.request_processor, context.request_ids
+    processors, ids = getattr(context, "request_processor", None), getattr(context, "request_ids", None)
+    if not processors:
+        yield []
+        return
     copies = [type(processors[index])(processors[index].get_request_properties()) for index in indices]
     context.request_processor = copies
     context.request_ids = ids and {position: ids.get(index) for position, index in enumerate(indices)}

@@ -5,7 +5,7 @@ from typing import Any
 
 from .classification import class_count
 from .errors import InvalidRequest, show
-from .messages import Request
+from .messages import ModelInfo, Request
 
 SCHEDULED_CODECS = ("rest", "rest_stream", "generate", "generate_stream", "grpc", "grpc_stream")
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
@@ -17,20 +17,20 @@ def refuse_shared_memory(role: str, name: str, parameters: Container[str]) -> No
         raise InvalidRequest(f"{role} {show(name)} has a shared_memory_region, but {problem}")
 
 
-def take_extensions(request: Request, codec: str, described: Mapping[str, Any]) -> None:
+def take_extensions(request: Request, codec: str, info: ModelInfo) -> None:
     """Before the model runs. A handler that declares one of these parameters has it as its own."""
     for name, parameters in request.outputs.items():
         if parameters:
             refuse_shared_memory("output", name, parameters)
             class_count(name, parameters)
-    if not (described and request.parameters):  # a bare envelope's function reads what it likes
+    if not (info.is_declared and request.parameters):  # a bare envelope's function reads what it likes
         return
-    declared = described.get("parameters", ())
+    declared = info.parameters
     if request.parameters.get("sequence_id") not in (None, 0, "", "0") and "sequence_id" not in declared:
         raise InvalidRequest(
             f"{', '.join(_SEQUENCE)}: Triton's sequence extension is not supported, and no request is kept with "
             "another; a handler that reads sequence_id itself declares it in its params"
         )
-    for name in described.get("scheduling", ()) if codec in SCHEDULED_CODECS else ():  # the queue has acted on them
+    for name in info.scheduling if codec in SCHEDULED_CODECS else ():  # the queue has acted on them
         if name not in declared:
             request.parameters.pop(name, None)

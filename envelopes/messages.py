@@ -3,9 +3,9 @@
 None is frozen: each is made for one request, and a frozen class takes several times as long to make.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from .datatypes import Array
 from .errors import V2Error, http_status
@@ -62,6 +62,8 @@ class Request:
     """The outputs asked for, each with its parameters. Empty means all."""
     params: Parameters = field(default_factory=dict)
     """The handler's declared parameters: checked, and with their defaults."""
+    layout: Hashable | None = field(default=None, repr=False, compare=False)
+    """If it is set, requests with an equal one differ in nothing but their ids and their tensors' values."""
 
     def __getitem__(self, name: str) -> Array:
         return self.inputs[name].data
@@ -133,50 +135,89 @@ STREAM_END = Response({})
 """The result of a request whose chunks have all been sent."""
 
 
-@dataclass(slots=True)
-class Exchange:
-    """One request on its way through the envelope."""
+class ActiveRequest:
+    """One request in a worker, from its arrival to its reply.
 
-    index: int
-    """Its place in the context."""
-    headers: dict[str, str]
-    """Names in lower case."""
-    codec: str
+    Most fields are rarely set, so they have their defaults on the class: one of these is made for every request.
+    """
+
     request: Request = None  # type: ignore[assignment]
-    encode: Callable[[Answer], Reply] = None  # type: ignore[assignment]
+    encode: Callable[[Answer], Reply]
+    streams = False
+    """Whether its caller takes chunks as they come."""
     result: Any = None
-    reply: Reply | None = None
-    request_id: str = ""
-    is_id_given: bool = False
-    """By the client, in a header. Then it outranks the id in the body."""
-    sent: Any = None
-    """Of a stock handler's stream, what has left."""
+    """What the handler gave, or the error that ended the request."""
+    cancel_reason: BaseException | None = None
+
+    request_id = ""
+    """The id that the front or TorchServe knows it by."""
+    is_id_given = False
+    """Whether that came from the client, in a header. It then outranks the id in the body."""
+    body_id = ""
+    """The V2 id in the body, if the request is to be known by it."""
+    size = 0
+    arrived_at = 0.0
+    last_chunk_at = 0.0
+    spans: list[Span] | None = None
+    """Kept only if the request is traced."""
+    on_trial = False
+    """Whether it runs alone, as a worker was lost while it held this request."""
+
+    job: Any = None
+    """For a `Handler`, its prepared rows."""
+    chunks: Any = None
+    """What has become of its chunks, once it has had one."""
+    index = 0
+    """Its place in TorchServe's context."""
+
+    def __init__(self, id: int, headers: dict[str, str], codec: str) -> None:
+        self.id = id
+        self.headers = headers
+        self.codec = codec
+
+    @property
+    def log_id(self) -> str:
+        return self.body_id or self.request_id
+
+
+class TensorMetadata(TypedDict):
+    name: str
+    datatype: str
+    shape: list[int]
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     """What a loaded model says of itself."""
 
-    inputs: list[dict[str, Any]] = field(default_factory=list)
-    outputs: list[dict[str, Any]] = field(default_factory=list)
+    inputs: list[TensorMetadata] = field(default_factory=list)
+    outputs: list[TensorMetadata] = field(default_factory=list)
+    optional: list[str] = field(default_factory=list)
+    """The names of the inputs that may be left out."""
+    parameters: dict[str, float | None] = field(default_factory=dict)
+    """The declared parameters, each with its maximum."""
+    batched: bool = True
+    is_declared: bool = True
+    """False for a bare envelope, whose function may read anything."""
+    is_stock: bool = False
+    """Whether the handler was written for TorchServe. It then gets headers, and on TorchServe's APIs its rows."""
+    decodes_bodies: bool = True
+    """Whether such a handler gets JSON and text decoded."""
     device: str = "cpu"
     precision: str = ""
-    """Empty where that is the handler's own affair."""
+    """Empty where the handler chooses it."""
     example: str | None = None
     """A request that is known to work."""
-    reads_headers: bool = False
-    takes_rows: bool = False
-    """Its handler was made for TorchServe, and gets that one's rows on that one's APIs."""
     retry: bool = True
     """Whether a request may be run twice."""
-    optional: list[str] = field(default_factory=list)
-    """Of its inputs."""
-    batched: bool = True
     max_rows: int = 0
-    """In one forward, where the handler has such a limit."""
+    """The most rows in one forward, where the handler has such a limit."""
     unbatched_reason: str = ""
     """Why each request gets a forward to itself, if the check of batching failed."""
+    scheduling: list[str] = field(default_factory=list)
+    """The request parameters that the queue acts on."""
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "ModelInfo":
-        return cls(**{own.name: described[own.name] for own in fields(cls) if own.name in described})
+        """Reads the JSON form, which a model's `describe` call gives."""
+        return cls(**{known.name: described[known.name] for known in fields(cls) if known.name in described})

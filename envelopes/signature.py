@@ -5,14 +5,14 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from operator import contains
+from operator import contains, is_
 from typing import Any, Literal
 
 import numpy as np
 
-from .datatypes import DTYPES, FLOATS, Array, cast, objects, parse_datatype, widen
+from .datatypes import DATATYPES, DTYPES, FLOATS, Array, cast, objects, parse_datatype, widen
 from .errors import BadOutput, InvalidRequest, Mismatch, show
-from .messages import Request, Tensor
+from .messages import ModelInfo, Request, Tensor, TensorMetadata
 from .outputs import to_tensor
 from .params import Param
 
@@ -103,11 +103,18 @@ class Signature:
             if param.input is not None and self.inputs and param.input not in self.inputs:
                 raise ValueError(f"params[{name!r}] reads input {param.input!r}, not one of {list(self.inputs)}")
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            role: [{"name": name, "datatype": spec.datatype, "shape": spec.shape} for name, spec in specs.items()]
-            for role, specs in (("inputs", self.inputs), ("outputs", self.outputs))
-        }
+    @cached_property
+    def required_outputs(self) -> set[str]:
+        return {name for name, spec in self.outputs.items() if not spec.optional}
+
+    def describe(self) -> ModelInfo:
+        return ModelInfo(
+            inputs=_metadata(self.inputs),
+            outputs=_metadata(self.outputs),
+            optional=[name for name, spec in self.inputs.items() if spec.optional],
+            parameters={name: param.maximum for name, param in self.params.items()},
+            batched=self.batched,
+        )
 
     def unused_parameters(self, request: Request) -> list[str]:
         """Those that the request has, and that neither the handler nor the protocol reads."""
@@ -121,11 +128,33 @@ class Signature:
         for name in request.outputs if self.outputs else ():
             if name not in self.outputs and name.removesuffix(LENGTHS_SUFFIX) not in self.outputs:
                 raise InvalidRequest(f"unknown output {show(name)}: the model gives {list(self.outputs)}")
-        inputs = self._bind_inputs(request.inputs) if self.inputs else request.inputs
-        bound = Request(inputs, request.id, request.parameters, request.outputs, {})
+        bound = Request(self.bind_inputs(request.inputs), request.id, request.parameters, request.outputs, {})
         for name, param in self.params.items():
             bound.params[name] = param.read(name, bound)
         return bound
+
+    def is_as_declared(self, sent: Request, bound: Request) -> bool:
+        """Whether `bind` would leave the inputs as they are, whatever their values."""
+        has_bounds = any(spec.minimum is not None or spec.maximum is not None for spec in self.inputs.values())
+        is_unchanged = all(map(is_, sent.inputs.values(), bound.inputs.values()))
+        return is_unchanged and not has_bounds
+
+    def check_batch(self, outputs: Mapping[Any, Any]) -> dict[str, Array] | None:
+        """A whole forward's outputs in their declared datatypes. None where each request needs a check of its own."""
+        checked = {}
+        for name, array in outputs.items():
+            if type(name) is not str or type(array) is not np.ndarray or DATATYPES.get(array.dtype, "BYTES") == "BYTES":
+                return None
+            if self.outputs:
+                spec = self.outputs.get(name)
+                if spec is None or spec.shape[:1] != [-1] or not spec.fits(array.shape):
+                    return None
+                try:
+                    array = to_tensor(name, array, spec.datatype).data
+                except BadOutput:
+                    return None
+            checked[name] = array
+        return checked
 
     def check_outputs(self, outputs: Mapping[str, Any], request: Request) -> dict[str, Tensor]:
         """One request's outputs in their declared datatypes, or a BadOutput."""
@@ -155,7 +184,9 @@ class Signature:
             inputs[name] = Tensor(name, spec.datatype, spec.sample([1 if n == -1 else n for n in spec.shape]))
         return inputs
 
-    def _bind_inputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    def bind_inputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.inputs:
+            return given
         if len(given) == 1 == len(self.inputs):
             ((only_name,), (only_tensor,)) = self.inputs, given.values()
             given = {only_name: only_tensor}
@@ -189,6 +220,10 @@ class Signature:
             return len(is_text) == 1, fits, len(is_float) == 1
 
         return max((name for name, spec in self.inputs.items() if spec.any_name), key=likeness, default=tensor.name)
+
+
+def _metadata(specs: Mapping[str, Spec]) -> list[TensorMetadata]:
+    return [{"name": name, "datatype": spec.datatype, "shape": list(spec.shape)} for name, spec in specs.items()]
 
 
 def empty_output(name: str, spec: Spec) -> Tensor:

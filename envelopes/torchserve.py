@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from http import HTTPStatus
 from typing import Any
 
 from .codecs import CODECS, Served
 from .errors import InvalidRequest
-from .messages import Exchange, Reply, in_lower_case
+from .messages import ActiveRequest, Reply, in_lower_case
 from .stats import WindowStats
 
 # Set by v2serve's own front, to a codec's name. Replies to it carry it back, which tells them from TorchServe's.
@@ -23,35 +24,34 @@ _NO_BODY = (
 )
 
 
-def read_rows(data: Sequence[Any], context: Any) -> tuple[list[Any], list[dict[str, str]]]:
-    """Each request's body, and its headers with their names in lower case."""
+def read_rows(data: Sequence[Any], context: Any, model: Served) -> tuple[list[ActiveRequest], list[Any]]:
+    """Each request, and its body. A request has its result already if there is nothing to decode."""
     bodies = [row.get("body", row.get("data")) if isinstance(row, dict) else row for row in data]
-    given: list[Any] = [context.get_all_request_header(i) if _has_headers(context) else {} for i in range(len(data))]
-    return bodies, [
-        in_lower_case({name: value for name, value in own.items() if isinstance(value, str)}) for own in given
-    ]
+    ids = getattr(context, "request_ids", None) or {}
+    batch = []
+    for index, body in enumerate(bodies):
+        given = context.get_all_request_header(index) if _has_headers(context) else {}
+        headers = in_lower_case({name: value for name, value in given.items() if isinstance(value, str)})
+        codec = headers.get(CODEC_HEADER, "")
+        active = ActiveRequest(index, headers, codec if codec in CODECS else "rest")
+        active.index = index
+        active.request_id = headers.get(ID_HEADER, "") if codec else ids.get(index, "")
+        if not body and headers.get(DESCRIBE_HEADER, "").lower() == "true":
+            active.result = Reply(200, json.dumps(asdict(model.info)).encode())
+        elif body is None:
+            active.result = Reply.of_error(InvalidRequest(_NO_BODY))
+        batch.append(active)
+    return batch, bodies
 
 
-def begin(index: int, body: Any, headers: dict[str, str], model: Served) -> Exchange:
-    """It has its reply already if there is nothing to decode."""
-    codec = headers.get(CODEC_HEADER, "")
-    exchange = Exchange(index, headers, codec if codec in CODECS else "rest")
-    exchange.request_id = headers.get(ID_HEADER, "") if codec else ""
-    if not body and headers.get(DESCRIBE_HEADER, "").lower() == "true":
-        exchange.reply = Reply(200, json.dumps({"inputs": [], "outputs": [], **model.describe()}).encode())
-    elif body is None:
-        exchange.reply = Reply.of_error(InvalidRequest(_NO_BODY))
-    return exchange
-
-
-def set_response_headers(context: Any, headers: list[dict[str, str]], replies: list[Reply], stats: WindowStats) -> None:
+def set_response_headers(context: Any, batch: list[ActiveRequest], replies: list[Reply], stats: WindowStats) -> None:
     reported = False
     for index, reply in enumerate(replies if _has_headers(context) else ()):
         context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)
         context.set_response_content_type(index, reply.content_type)
         if reply.json_length is not None:
             context.set_response_header(index, "Inference-Header-Content-Length", str(reply.json_length))
-        if CODEC_HEADER in headers[index]:
+        if CODEC_HEADER in batch[index].headers:
             context.set_response_header(index, CODEC_HEADER, "1")
             if not reported:
                 report = [stats.seconds, stats.forwards[:_MAX_FORWARDS_REPORTED]]

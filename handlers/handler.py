@@ -1,6 +1,8 @@
 """The base class: four hooks, and TorchServe's `initialize` and `handle` built from them."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -8,13 +10,15 @@ import torch
 
 from v2serve.batching.batch import Batch
 from v2serve.batching.continuous import Stepper
-from v2serve.batching.transfer import Transfer
-from v2serve.common.settings import Limits, retry_setting
+from v2serve.common.settings import BatchLimits, retry_setting
 from v2serve.envelopes import KServeV2Envelope, Param, Request, Spec
-
-from . import placement
-from .precision import Precision
-from .stages import Stages
+from v2serve.envelopes.messages import ActiveRequest, ModelInfo
+from v2serve.envelopes.signature import Signature
+from v2serve.runtime import Engine, placement
+from v2serve.runtime.executors import LocalExecutor
+from v2serve.runtime.precision import Precision
+from v2serve.runtime.settings import RuntimeSettings
+from v2serve.runtime.stages import Stages
 
 _CONTINUOUS_HOOKS = ("join", "step", "leave")
 
@@ -42,6 +46,11 @@ class Handler:
     device: torch.device
     config: dict[str, Any]
 
+    # These names are v2serve's. The first is set before `load`, and the others after it.
+    runtime_settings: RuntimeSettings
+    runtime_stages: Stages
+    runtime_lock: threading.RLock
+
     def load(self) -> None:
         """Loads weights, from `self.model_dir` to `self.device`. `self.config` is the YAML's `handler:` section."""
 
@@ -61,27 +70,30 @@ class Handler:
         return outputs
 
     def initialize(self, context: Any) -> None:
-        if not overrides(self, "forward"):
-            if missing := [name for name in _CONTINUOUS_HOOKS if not callable(getattr(self, name, None))]:
-                other = "join, step and leave" + (f" ({missing[0]} is missing)" if len(missing) < 3 else "")
-                raise TypeError(f"{type(self).__name__} must define forward(self, batch), or else {other}")
-            step_with(self, cast(Stepper, self))
-        settings = getattr(context, "model_yaml_config", None) or {}
-        transfer = placement.transfer_for(context.system_properties.get("gpu_id"), settings.get("deviceType"))
+        yaml = getattr(context, "model_yaml_config", None) or {}
+        transfer = placement.transfer_for(context.system_properties.get("gpu_id"), yaml.get("deviceType"))
         self.model_dir = Path(context.system_properties.get("model_dir") or ".")
         self.device = transfer.device
-        self.config = dict(settings.get("handler") or {})
-        self.__precision = Precision.choose(settings.get("precision"), transfer.is_gpu, self.model_dir)
-        self.__transfer = transfer
-        self.retry = self.retry and retry_setting(settings) is not False
+        self.config = dict(yaml.get("handler") or {})
+        precision = Precision.choose(yaml.get("precision"), transfer.is_gpu, self.model_dir)
+        self.runtime_settings = settings = RuntimeSettings(transfer, precision, stepper=_stepper_of(self))
+        yaml_allows_retry = retry_setting(yaml) is not False
+        self.retry = self.retry and yaml_allows_retry
+
         self.load()
 
-        limits = _limits(self.batching, settings.get("batching") or {})
-        if accepted := vars(self).get("_Handler__accepted_rows"):
-            limits = limits.within(accepted)
-        self.retry = self.retry and limits.retry and retry_setting(settings) is not False
-        self.__stages = Stages(
-            self, limits, transfer, self.__precision, overrides(self, "finish"), vars(self).get("_Handler__stepper")
+        limits = _limits(self.batching, yaml.get("batching") or {})
+        if settings.accepted_rows:
+            limits = limits.within(settings.accepted_rows)
+        self.retry = self.retry and limits.retry and yaml_allows_retry
+        self.runtime_lock = threading.RLock()
+        self.runtime_stages = Stages(
+            self,
+            Signature(self.inputs, self.outputs, self.params, self.batched),
+            replace(limits, retry=self.retry),
+            settings,
+            has_prepare=overrides(self, "prepare"),
+            has_finish=overrides(self, "finish"),
         )
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
@@ -89,43 +101,43 @@ class Handler:
         if data is None:
             return self.initialize(context)
         if data and not isinstance(data[0], Request):
-            return KServeV2Envelope(self.handle, describe=self.__stages.signature.describe).handle(data, context)
-        return self.__stages.run(data)
+            return KServeV2Envelope(self.handle, info=describe(self)).handle(data, context)
+        batch = [ActiveRequest(number, {}, "") for number in range(len(data))]
+        for active, request in zip(batch, data, strict=True):
+            # A subclass's own `handle` may have changed the request, which then no longer has its layout.
+            active.request = replace(request, layout=None) if overrides(self, "handle") else request
+        with self.runtime_lock, torch.inference_mode():
+            Engine(LocalExecutor(self.runtime_stages)).run(batch)
+        return [active.result for active in batch]
 
 
 def overrides(handler: Handler, method: str, base: type = Handler) -> bool:
     return getattr(getattr(handler, method), "__func__", None) is not getattr(base, method)
 
 
-# These are functions so that a subclass has every name to itself.
-def stages_of(handler: Handler) -> Stages:
-    stages: Stages = vars(handler)["_Handler__stages"]
-    return stages
+def describe(handler: Handler) -> ModelInfo:
+    """The metadata of a handler that has loaded."""
+    stages = handler.runtime_stages
+    return replace(
+        stages.signature.describe(),
+        device=str(handler.device),
+        precision=stages.precision.name,
+        retry=handler.retry,
+        max_rows=stages.limits.max_rows,
+    )
 
 
-def accept_only(handler: Handler, row_counts: Sequence[int]) -> None:
-    """For `load`, whatever the YAML's limits say: other counts are filled up to one of these."""
-    vars(handler)["_Handler__accepted_rows"] = row_counts
+def _stepper_of(handler: Handler) -> Stepper | None:
+    if overrides(handler, "forward"):
+        return None
+    missing = [name for name in _CONTINUOUS_HOOKS if not callable(getattr(handler, name, None))]
+    if missing:
+        detail = f" ({missing[0]} is missing)" if len(missing) < len(_CONTINUOUS_HOOKS) else ""
+        raise TypeError(f"{type(handler).__name__} must define forward(self, batch), or else join, step and leave{detail}")
+    return cast(Stepper, handler)
 
 
-def transfer_of(handler: Handler) -> Transfer:
-    """Known from the start of `load`."""
-    transfer: Transfer = vars(handler).get("_Handler__transfer") or Transfer(handler.device)
-    return transfer
-
-
-def step_with(handler: Handler, stepper: Stepper) -> None:
-    """For `load`: it takes the place of `forward`."""
-    vars(handler)["_Handler__stepper"] = stepper
-
-
-def precision_of(handler: Handler) -> Precision:
-    """Known from the start of `load`."""
-    precision: Precision = vars(handler).get("_Handler__precision") or Precision("fp32")
-    return precision
-
-
-def _limits(defaults: Mapping[str, Any], section: Mapping[str, Any]) -> Limits:
+def _limits(defaults: Mapping[str, Any], section: Mapping[str, Any]) -> BatchLimits:
     if section.get("buckets"):  # the user's buckets outrank the handler's own row limit
         defaults = {key: value for key, value in defaults.items() if key != "max_rows"}
-    return Limits.parse({**defaults, **section})
+    return BatchLimits.parse({**defaults, **section})

@@ -1,22 +1,28 @@
-"""Runs a handler in this process, through the real envelope and batching, with no server."""
+"""Runs a handler in this process, through the real engine and batching, with no server."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
+from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes import Response, V2Error
+from v2serve.runtime.calls import Outputs, Stream
+from v2serve.runtime.drivers import CallersDriver, Sample
 
 from .handler import Handler
-from .in_process import OpenStream, answer_together, check_batching
+from .loading.batch_check import check_batching
+from .loading.model import wrap_handler
 
 __all__ = ["Harness"]
 
 
 class Harness:
-    """Loads a handler as a server would. `settings` is the model's YAML, as a dict."""
+    """Loads a handler as a server would. `settings` is the model's YAML, as a dict.
+
+    Calls from several threads share forwards. The handler runs only while a caller waits, on that caller's thread.
+    """
 
     def __init__(
         self,
@@ -28,40 +34,44 @@ class Harness:
         self.handler = handler() if isinstance(handler, type) else handler
         self.forwards: list[int] = []
         """The rows in each forward of the last call."""
-        self._context = SimpleNamespace(
+        context = SimpleNamespace(
             model_name=type(self.handler).__name__.lower(),
             system_properties={"model_dir": model_dir, "gpu_id": gpu_id},
             model_yaml_config=settings,
         )
-        self.handler.initialize(self._context)
+        self.handler.initialize(context)
+        self._driver = CallersDriver(wrap_handler(self.handler, context, WorkerConfig(batch_size=sys.maxsize)).share())
 
     def infer(
         self, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = ()
-    ) -> dict[str, np.ndarray[Any, Any]]:
+    ) -> Outputs:
         """One request's outputs. Raises the V2Error that a client would get, from the hook's own exception."""
         (result,) = self.infer_batch([{"inputs": inputs, "parameters": parameters, "outputs": outputs}])
         if isinstance(result, V2Error):
             raise result
         return dict(result.outputs)
 
-    def infer_batch(self, requests: Sequence[Mapping[str, Any]]) -> list[Response | V2Error]:
-        """Several requests in one window, each a dict of `infer`'s arguments. Errors are returned in their place."""
-        results, stats = answer_together(self.handler, self._context, requests)
+    def infer_batch(self, requests: Sequence[Sample]) -> list[Response | V2Error]:
+        """Several requests in one batch, each a dict of `infer`'s arguments. Errors are returned in their place."""
+        results, stats = self._driver.run_together(requests)
         self.forwards = [rows for _, rows, _, _ in stats.forwards]
         return results
 
     def stream(
         self, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None = None, outputs: Sequence[str] = ()
-    ) -> OpenStream:
+    ) -> Stream:
         """Sends a request, and returns an iterator of its chunks, each a `Response`. Its `close()` leaves early.
 
         Streams that are open at the same time share their steps, so one can be begun in the middle of another.
         """
-        return OpenStream(self.handler, {"inputs": inputs, "parameters": parameters, "outputs": outputs})
+        shared = self._driver.shared
+        call = shared.make_call(inputs, parameters, outputs, streams=True)
+        shared.submit([call])
+        return Stream(shared, call, self._driver.wait, self._driver.leave)
 
-    def check_batching(self, requests: Sequence[Mapping[str, Any]] | None = None) -> list[str]:
+    def check_batching(self, requests: Sequence[Sample] | None = None) -> list[str]:
         """Runs requests alone and then together, and returns a warning for each output that differs.
 
         They are as for `infer_batch`, and by default made up. A handler with `retry = False` is not run.
         """
-        return [finding.message for finding in check_batching(self.handler, self._context, requests)]
+        return [finding.message for finding in check_batching(self.handler, self._driver, requests)]

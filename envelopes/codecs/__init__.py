@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from v2serve.envelopes.errors import V2Error
-from v2serve.envelopes.messages import Answer, Reply, Request
+from v2serve.envelopes.messages import Answer, ModelInfo, Reply, Request
 
 # Each is imported at its first use: REST needs no protobuf package.
 CODECS = {
@@ -39,7 +39,7 @@ class Served:
 
     name: str
     version: str | None
-    describe: Callable[[], dict[str, Any]]
+    info: ModelInfo
     folder: str | None = None
 
 

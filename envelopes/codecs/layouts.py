@@ -3,6 +3,7 @@
 Like the fast JSON path, this only ever accepts: a request that does not fit what is remembered is read in full.
 """
 
+import itertools
 import json
 import re
 from dataclasses import dataclass
@@ -27,9 +28,12 @@ class _Layout:
     parameters: Parameters
     outputs: dict[str, Parameters]
     tail_bytes: int
+    number: int
+    """Stands for this layout in each request. It is never used again."""
 
 
 _layouts: dict[_Key, _Layout] = {}
+_numbers = itertools.count()
 
 
 def recall(body: JsonBody, tail: memoryview) -> Request | None:
@@ -51,7 +55,8 @@ def recall(body: JsonBody, tail: memoryview) -> Request | None:
             inputs[name] = Tensor(name, datatype, data, parameters.copy(), bool(body.spans))
     except Mismatch:
         return None
-    return Request(inputs, request_id, layout.parameters.copy(), _copies(layout.outputs) if layout.outputs else {}, {})
+    outputs = _copies(layout.outputs) if layout.outputs else {}
+    return Request(inputs, request_id, layout.parameters.copy(), outputs, {}, layout.number)
 
 
 def remember(body: JsonBody, tail: memoryview, request: Request) -> None:
@@ -74,7 +79,7 @@ def remember(body: JsonBody, tail: memoryview, request: Request) -> None:
     if len(_layouts) >= _MAX_LAYOUTS:
         _layouts.clear()
     inputs = [(own.name, own.datatype, list(own.shape), own.parameters.copy()) for own in tensors]
-    _layouts[key] = _Layout(inputs, request.parameters.copy(), _copies(request.outputs), len(tail))
+    _layouts[key] = _Layout(inputs, request.parameters.copy(), _copies(request.outputs), len(tail), next(_numbers))
 
 
 def _split_at_id(outline: bytes) -> tuple[_Key, str | None]:

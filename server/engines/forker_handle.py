@@ -12,7 +12,7 @@ from dataclasses import asdict
 
 import psutil
 
-from v2serve.server.worker.orders import Shape, order_fork
+from v2serve.server.ipc.forking import request_fork
 
 from .children import Child, Children
 from .engine import Deployment
@@ -31,7 +31,7 @@ class Forker:
         if self._running and self._running[0].process.poll() is not None:
             self.close()
         parent, control = self._running = self._running or self._start()
-        return Forked(parent, order_fork(control, gpu_id, descriptors))
+        return Forked(parent, request_fork(control, gpu_id, descriptors))
 
     def close(self) -> None:
         if self._running:
@@ -40,20 +40,10 @@ class Forker:
             self._running = None
 
     def _start(self) -> tuple[Child, socket.socket]:
-        plan, folder = self._deployment.plan, self._deployment.model.folder
+        folder = self._deployment.model.folder
         ours, theirs = socket.socketpair()
         with theirs:
-            metrics = self._deployment.metrics_config
-            shape = Shape(
-                str(folder),
-                not plan.gpus,
-                plan.window,
-                plan.window_bytes,
-                plan.delay_ms,
-                plan.feeders,
-                str(metrics) if metrics else None,
-            )
-            arguments = [str(theirs.fileno()), json.dumps(asdict(shape))]
+            arguments = [str(theirs.fileno()), str(folder)]
             command = [sys.executable, "-u", "-P", "-m", "v2serve.server.worker.forker", *arguments]
             options = {"pass_fds": [theirs.fileno()], "cwd": folder, "env": self._environment()}
             return self._children.spawn(command, True, **options), ours

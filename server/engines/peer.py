@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from v2serve.server.worker.messages import FrameReader, Message, frame
-from v2serve.server.worker.report import BEAT_SECONDS
+from v2serve.server.ipc.messages import BEAT_SECONDS
 
 from .children import describe_exit
 from .forker_handle import Forked

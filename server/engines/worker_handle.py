@@ -10,7 +10,7 @@ from typing import Any
 from v2serve.common import shared_memory
 from v2serve.envelopes.messages import ModelInfo
 from v2serve.server.worker.messages import Chunk, Credit, Done, Message, NotLoaded, Ready, Stats, Threads
-from v2serve.server.worker.orders import order_fork
+from v2serve.server.ipc.forking import request_fork
 
 from .children import back_off, describe_exit
 from .dispatch import Dispatcher, Taker
@@ -95,7 +95,7 @@ class Worker:
         while True:
             peer, taker = self._connect()
             try:
-                await peer.start(lambda front: Forked(worker, order_fork(orders, None, [front])))
+                await peer.start(lambda front: Forked(worker, request_fork(orders, None, [front])))
                 if not self._peer.lost.done():
                     self._dispatcher.enrol(taker)
                 self._watch(peer, taker)

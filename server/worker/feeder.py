@@ -1,105 +1,115 @@
-"""A feeder's `Work`: it prepares and finishes, and the runner computes."""
+"""A feeder's executor: it prepares and finishes, and the worker's runner computes the forwards."""
 
 from v2serve.batching.job import Job
 from v2serve.batching.open_rows import Chunk
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS
-from v2serve.envelopes.messages import Reply, StreamEncoder
-from v2serve.handlers.stages import Stages
+from v2serve.envelopes.messages import ActiveRequest, Response
+from v2serve.runtime.executors import Chunks, Executor
+from v2serve.runtime.stages import Stages
+from v2serve.server.ipc.channel import Channel, readable
+from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage
 
-from .channel import Channel, readable
-from .desk import Held
 from .link import Link
-from .messages import CANCELLED, Cancel, Message, Parcel, Pause
-from .report import BEAT_SECONDS
 
 
-class RunnersSteps:
-    runs_elsewhere = True
+class RemoteExecutor(Executor):
+    is_remote = True
 
-    def __init__(self, stages: Stages, runner: Link, room: int) -> None:
-        self.room = room
+    def __init__(self, stages: Stages, runner: Link, capacity: int) -> None:
+        self._capacity = capacity
         self._stages = stages
         self._runner = runner
-        self._away: dict[int, Held] = {}
-        self._ended: list[Held] = []
-        self.chunked: list[Held] = []
+        self._at_runner: dict[int, ActiveRequest] = {}
+        self._dropping: set[int] = set()
+        """Requests that the runner has been told to drop. What it still sends for them is discarded."""
+        self._ended: list[ActiveRequest] = []
 
-    def add(self, held: Held) -> None:
-        held.job = job = self._stages.prepare(held.request)
-        job.streams = isinstance(held.encode, StreamEncoder)
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._ended)
+
+    def add(self, active: ActiveRequest) -> None:
+        active.job = job = self._stages.prepare(active.request)
         if job.error is None:
+            request, rows = job.request, (job.inputs, job.rows, job.key, job.lengths, job.packed)
             try:
-                request, rows = job.request, (job.inputs, job.rows, job.key, job.lengths, job.packed)
-                self._runner.put_parcel(held.id, (request.outputs, request.params, rows), request)
+                self._runner.put_rows(active.id, (request.outputs, request.params, rows), request)
             except HANDLER_FAULTS as error:
-                job.error = cannot_cross("prepare", error)
+                job.fail(cannot_cross("prepare", error), "prepare")
             else:
-                self._away[held.id], job.inputs = held, {}
+                self._at_runner[active.id], job.inputs = active, {}
                 return
-        self._ended.append(held)
+        self._ended.append(active)
 
-    def pause(self, held: Held, paused: bool) -> None:
-        self._runner.put(Pause(held.id, paused))
+    def pause(self, active: ActiveRequest, paused: bool) -> None:
+        self._runner.put(Pause(active.id, paused))
 
-    def drop(self, held: Held) -> bool:
-        """It stays held until the runner has let go: it may be what hangs the runner, and must then be a suspect."""
-        if held.id in self._away:
-            held.reply = held.reply or Reply(CANCELLED, b"")
-            self._runner.put(Cancel(held.id))
-        return held.id not in self._away
+    def cancel(self, active: ActiveRequest) -> bool:
+        """The request stays until the runner has dropped it: if it hangs the runner, it must count as a suspect."""
+        if active.id in self._at_runner and active.id not in self._dropping:
+            self._dropping.add(active.id)
+            self._runner.put(Cancel(active.id))
+        return False
 
-    def turn(self) -> list[Held]:
+    def step(self, chunks: Chunks) -> list[ActiveRequest]:
         runner = self._runner
         runner.flush()
-        for message in runner.receive() if readable([runner.channel], 0) else ():
-            if type(message) is Parcel and message.is_chunk:
-                held = self._away[message.id]
-                self._take_chunk(held, message) if held.reply is None else runner.discard(message)
-            elif isinstance(message, Parcel | Cancel):
-                self._ended.append(held := self._away.pop(message.id))
-                if isinstance(message, Parcel):
-                    self._take_outputs(held.job, message) if held.reply is None else runner.discard(message)
+        messages = runner.receive() if readable([runner.channel], 0) else []
+        for message in messages:
+            if type(message) is RowsMessage and message.id in self._dropping:
+                runner.discard(message)
+            elif type(message) is RowsMessage and message.is_chunk:
+                self._take_chunk(self._at_runner[message.id], message, chunks)
+            elif type(message) is RowsMessage:
+                self._take_outputs(self._at_runner[message.id].job, message)
+            if type(message) is Cancel or (type(message) is RowsMessage and not message.is_chunk):
+                self._dropping.discard(message.id)
+                self._ended.append(self._at_runner.pop(message.id))
         ended, self._ended = self._ended, []
         return ended
 
-    def finish(self, held: Held) -> None:
-        held.result = self._stages.finish(held.job)
+    def finish(self, active: ActiveRequest) -> Response | BaseException:
+        return self._stages.finish(active)
 
-    def listen(self, front: Channel) -> list[Message]:
+    def wait(self, front: Channel) -> None:
+        """Returns when the front or the runner has sent something, or it is time to show that this is not hung."""
         self._runner.flush()
-        # While it waits for the runner, it must still show the front that it is not the one that hangs.
-        ready = readable([front, self._runner.channel], BEAT_SECONDS if self._away else None)
-        return front.receive(wait=False) if front.connection.fileno() in ready else []
+        readable([front, self._runner.channel], BEAT_SECONDS if self._at_runner else None)
 
-    def _take_chunk(self, held: Held, parcel: Parcel) -> None:
+    def _take_chunk(self, active: ActiveRequest, message: RowsMessage, chunks: Chunks) -> None:
         try:
-            rows, outputs = self._runner.open(parcel)()
+            rows, outputs = self._runner.open(message)()
         except HANDLER_FAULTS as error:
-            self._stages.take(Chunk(held.job, [], None))
-            held.job.error, held.job.chunks.has_failed = cannot_cross("forward", error), True
-        else:
-            self._stages.take(Chunk(held.job, rows, outputs))
-        self.chunked.append(held)
-
-    def _take_outputs(self, job: Job, parcel: Parcel) -> None:
-        try:
-            outputs, changed, failure, job.began_at = self._runner.open(parcel)()
-        except HANDLER_FAULTS as error:
-            job.error = cannot_cross("forward", error)
+            active.job.fail(cannot_cross("forward", error), "forward")
+            self.cancel(active)
             return
-        job.parts = [] if outputs is None else [(range(job.rows), outputs)]
+        if self._stages.take_chunk(active, Chunk(active.job, rows, outputs), chunks):
+            self.cancel(active)
+
+    def _take_outputs(self, job: Job, message: RowsMessage) -> None:
+        try:
+            outputs, changed, failure, job.began_at = self._runner.open(message)()
+        except HANDLER_FAULTS as error:
+            job.fail(cannot_cross("forward", error), "forward")
+            return
+        if outputs is not None:
+            job.parts = [(range(job.rows), outputs)]
         if changed:
             job.request.params, job.request.parameters = changed
         if failure and job.error is None:
-            status, message, trace = failure
-            job.error = InvalidRequest(message) if status == 400 else V2Error(Kind.from_http(status), message)
-            job.error.add_note(trace)
+            status, text, trace = failure
+            failed = InvalidRequest(text) if status == 400 else V2Error(Kind.from_http(status), text)
+            failed.add_note(trace)
+            job.fail(failed, "forward")
 
 
 def cannot_cross(hook: str, error: BaseException) -> V2Error:
-    problem = V2Error(
-        Kind.INTERNAL, f"with feeders, all that {hook} returns must be picklable ({type(error).__name__})"
-    )
+    name = type(error).__name__
+    problem = V2Error(Kind.INTERNAL, f"with feeders, all that {hook} returns must be picklable ({name})")
     problem.__cause__ = error
     return problem

@@ -17,28 +17,28 @@ from pathlib import Path
 from v2serve.archives.entry_module import ENTRY_MODULE
 from v2serve.server.logs import configure_logging, log_what_is_printed
 
-from .channel import Channel
-from .messages import NotLoaded
-from .orders import Shape, fork_on_demand
+from v2serve.server.ipc.channel import Channel
+from v2serve.server.ipc.messages import NotLoaded
+from .fork_server import fork_on_demand
 
-_WORKER_MODULE = "v2serve.server.worker.life"
+_WORKER_MODULE = "v2serve.server.worker.main"
 
 
-def main(control_descriptor: str, described: str) -> None:
+def main(control_descriptor: str, model_dir: str) -> None:
     configure_logging()
     log_what_is_printed()
-    shape = Shape(**json.loads(described))
-    sys.path.insert(0, shape.folder)
+    folder = Path(model_dir)
+    sys.path.insert(0, model_dir)
     if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe
         with suppress(Exception):  # each worker will meet the same error, and report it
             importlib.import_module(_WORKER_MODULE)
-            importlib.import_module(ENTRY_MODULE).handle.preload(Path(shape.folder), shape.on_cpu)
+            importlib.import_module(ENTRY_MODULE).handle.preload(folder)
     gc.freeze()  # a collection would write to every object, and so copy the shared pages
     if order := fork_on_demand(socket.socket(fileno=int(control_descriptor))):
         gpu_id, (front, *others) = order
         channel = Channel(socket.socket(fileno=front))
         try:
-            worker = importlib.import_module(_WORKER_MODULE).Worker(shape, gpu_id)
+            worker = importlib.import_module(_WORKER_MODULE).Worker(folder, gpu_id)
         except Exception as error:
             traceback.print_exc()  # first, as the front ends a worker that has failed
             channel.send([NotLoaded(str(error))])

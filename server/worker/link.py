@@ -17,8 +17,8 @@ from v2serve.common.shared_memory import Reader, Slots
 from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.outputs import from_torch
 
-from .channel import Channel
-from .messages import Message, Parcel, Released
+from v2serve.server.ipc.channel import Channel
+from v2serve.server.ipc.messages import Message, RowsMessage, Released
 
 _SLOT_BYTES, _SLOTS = 256 << 20, 256
 # Below this, a copy through the socket costs less than a slot's bookkeeping.
@@ -57,7 +57,7 @@ class Link:
     def put(self, message: Message) -> None:
         self._outbox.append(message)
 
-    def put_parcel(self, number: int, *contents: object, is_chunk: bool = False) -> None:
+    def put_rows(self, number: int, *contents: object, is_chunk: bool = False) -> None:
         """Raises if the contents cannot be pickled. Chunks go by the socket, which holds their sender back."""
         pieces = _pickled(contents, apart=not is_chunk)
         sizes = [len(piece) for piece in pieces]
@@ -67,10 +67,10 @@ class Link:
             for piece, start in zip(pieces, starts, strict=False):
                 memory[start : start + len(piece)] = piece
             self._lent[slot := Slots.number_of(memory)] = memory
-            self.put(Parcel(number, slot, sizes))
+            self.put(RowsMessage(number, slot, sizes))
         else:
             self.put(
-                Parcel(number, None, [], is_chunk, pieces if len(pieces) == 1 else _pickled(contents, apart=False))
+                RowsMessage(number, None, [], is_chunk, pieces if len(pieces) == 1 else _pickled(contents, apart=False))
             )
 
     def flush(self) -> None:
@@ -93,18 +93,18 @@ class Link:
                 del self._lent[slot]
         return messages
 
-    def open(self, parcel: Parcel) -> Callable[[], Any]:
+    def open(self, message: RowsMessage) -> Callable[[], Any]:
         """Each call of the result loads the next of its contents."""
-        if parcel.slot is None or self._theirs is None:
-            return pickle.Unpickler(io.BytesIO(parcel.body[0])).load
-        starts = _starts(parcel.sizes)
-        memory = self._theirs.read(parcel.slot, starts[-1])
-        pickled, *buffers = (memory[start : start + size] for start, size in zip(starts, parcel.sizes, strict=False))
+        if message.slot is None or self._theirs is None:
+            return pickle.Unpickler(io.BytesIO(message.body[0])).load
+        starts = _starts(message.sizes)
+        memory = self._theirs.read(message.slot, starts[-1])
+        pickled, *buffers = (memory[start : start + size] for start, size in zip(starts, message.sizes, strict=False))
         return pickle.Unpickler(io.BytesIO(pickled), buffers=buffers).load
 
-    def discard(self, parcel: Parcel) -> None:
-        if parcel.slot is not None and self._theirs:
-            self._theirs.read(parcel.slot, 1)  # a slot is released when its view goes
+    def discard(self, message: RowsMessage) -> None:
+        if message.slot is not None and self._theirs:
+            self._theirs.read(message.slot, 1)  # a slot is released when its view goes
 
 
 def _pickled(contents: tuple[object, ...], apart: bool) -> list[memoryview]:

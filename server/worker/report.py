@@ -5,12 +5,10 @@ import os
 import time
 from collections.abc import Callable
 
-from v2serve.envelopes.stats import WindowStats, active_stats
+from v2serve.envelopes.stats import WindowStats
 
-from .messages import Message, Recorded, Stats
+from v2serve.server.ipc.messages import BEAT_SECONDS, Message, Recorded, Stats
 
-# The front takes a process that holds work for hung once it has been silent for this and the model's responseTimeout.
-BEAT_SECONDS = 0.1
 _GPU_LOOK_SECONDS = 1
 # The values of a handler's metrics since the last report.
 recorded: list[Recorded] = []
@@ -22,7 +20,6 @@ class Report:
         self._gpu_bytes, self._gpu_seen_at = gpu_bytes, -math.inf
         self.stats = WindowStats()
         self._sent_at = time.monotonic()
-        active_stats.set(self.stats)
 
     @property
     def is_due(self) -> bool:
@@ -40,6 +37,6 @@ class Report:
         stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks = {}, [], [], []
         return message
 
-    def rest(self) -> None:
-        """It has just been given work, from which the front counts anew."""
+    def restart_clock(self) -> None:
+        """Called when an idle process is given work, from which the front counts its silence."""
         self._sent_at = time.monotonic()

@@ -14,20 +14,21 @@ from v2serve.envelopes.errors import V2Error, for_the_client
 from v2serve.envelopes.isolation import HANDLER_FAULTS, drop_tracebacks
 from v2serve.envelopes.messages import Request
 
-from .channel import Channel, let_the_device_work, readable
+from v2serve.runtime.executors import let_the_device_work
+from v2serve.server.ipc.channel import Channel, readable
 from .feeder import cannot_cross
 from .link import Link
-from .messages import Cancel, Parcel, Pause, Threads
-from .report import BEAT_SECONDS, Report
+from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, RowsMessage, Pause, Threads
+from .report import Report
 
 _MAX_STEPS_AHEAD = 1
 
 
 class Runner:
-    def __init__(self, front: Channel, door: socket.socket, steps: StepLoop, delay: float, report: Report) -> None:
-        """Each new feeder sends its link through `door`. `delay` is the model's maxBatchDelay, in seconds."""
+    def __init__(self, front: Channel, link_inbox: socket.socket, steps: StepLoop, delay: float, report: Report) -> None:
+        """Each new feeder sends its link through `link_inbox`. `delay` is the model's maxBatchDelay, in seconds."""
         self._front = front
-        self._door = door
+        self._link_inbox = link_inbox
         self._steps = steps
         self._delay = delay
         self._report = report
@@ -43,7 +44,7 @@ class Runner:
                 self._front.send([self._report.take()])
             self._turn()
 
-    def _patience(self) -> float:
+    def _seconds_to_wait(self) -> float:
         """Seconds for which the model's own delay says to wait for more requests."""
         steps = self._steps
         if (
@@ -65,20 +66,20 @@ class Runner:
         if steps.launched and not steps.has_work:
             let_the_device_work()
         is_busy = (steps.has_work or steps.launched) and not self._is_ahead()
-        seconds = min(self._patience(), BEAT_SECONDS) if is_busy else BEAT_SECONDS
-        ready = readable([self._front, *(link.channel for link in self._links)], seconds, self._door)
+        seconds = min(self._seconds_to_wait(), BEAT_SECONDS) if is_busy else BEAT_SECONDS
+        ready = readable([self._front, *(link.channel for link in self._links)], seconds, self._link_inbox)
         if self._front.connection.fileno() in ready:
             for message in self._front.receive(wait=False):
                 if type(message) is Threads:
                     torch.set_num_threads(message.each)
         for link in [link for link in self._links if link.channel.connection.fileno() in ready]:
-            self._hear(link)
-        if self._door.fileno() in ready:
-            _, (descriptor,), _, _ = socket.recv_fds(self._door, 1, 1)
+            self._read_from(link)
+        if self._link_inbox.fileno() in ready:
+            _, (descriptor,), _, _ = socket.recv_fds(self._link_inbox, 1, 1)
             with suppress(ConnectionError):
                 self._links[Link(socket.socket(fileno=descriptor))] = {}
 
-    def _hear(self, link: Link) -> None:
+    def _read_from(self, link: Link) -> None:
         jobs = self._links[link]
         try:
             messages = link.receive()
@@ -86,14 +87,15 @@ class Runner:
             messages = [Cancel(number) for number in self._links.pop(link)]
             link.channel.connection.close()
         for message in messages:
-            if type(message) is Parcel:
+            if type(message) is RowsMessage:
                 try:
-                    outputs, params, rows = (load := link.open(message))()
+                    load = link.open(message)
+                    outputs, params, (inputs, rows, key, lengths, packed) = load()
                 except HANDLER_FAULTS as error:
-                    link.put_parcel(message.id, ({}, None, _as_failure(cannot_cross("prepare", error)), 0.0))
+                    link.put_rows(message.id, ({}, None, _as_failure(cannot_cross("prepare", error)), 0.0))
                     continue
-                job = Job(Request({}, None, {}, outputs, params), *rows)
-                job.load_request = load
+                job = Job(Request({}, None, {}, outputs, params), inputs, rows, key)
+                job.lengths, job.packed, job.load_request = lengths, packed, load
                 jobs[message.id], self._origins[job] = job, (link, message.id, time.monotonic())
                 self._steps.add(job)
             elif type(message) is Pause and message.id in jobs:
@@ -104,7 +106,7 @@ class Runner:
                 link.put(message)
 
     def _turn(self) -> None:
-        ended = [] if self._patience() or self._is_ahead() else self._steps.turn()
+        ended = [] if self._seconds_to_wait() or self._is_ahead() else self._steps.turn()
         if self._steps.chunks:
             self._send_chunks(ended)
         reports = [self._report.take()] if ended else []
@@ -121,7 +123,7 @@ class Runner:
         for job, rows, outputs in chunks:
             link, number, _ = self._origins[job]
             try:
-                link.put_parcel(number, (rows, outputs), is_chunk=True)
+                link.put_rows(number, (rows, outputs), is_chunk=True)
             except HANDLER_FAULTS as error:
                 job.error = cannot_cross("forward", error)
                 if job not in ended:
@@ -134,10 +136,10 @@ class Runner:
         if job.error is None:
             changed = None if job.load_request else (job.request.params, job.request.parameters)
             try:
-                return link.put_parcel(number, (assemble(job) if job.parts else None, changed, None, job.began_at))
+                return link.put_rows(number, (assemble(job) if job.parts or job.checked_outputs else None, changed, None, job.began_at))
             except HANDLER_FAULTS as error:
                 job.error = error if isinstance(error, V2Error) else cannot_cross("forward", error)
-        return link.put_parcel(number, ({}, None, _as_failure(job.error), job.began_at))
+        return link.put_rows(number, ({}, None, _as_failure(job.error), job.began_at))
 
 
 def _as_failure(error: BaseException) -> tuple[int, str, str]:

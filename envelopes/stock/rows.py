@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .codecs.torchserve_errors import TorchServeError
-from .errors import Kind, V2Error, show
-from .messages import Head, Reply, Request
-from .outputs import is_torch_tensor
+from v2serve.envelopes.codecs.torchserve_errors import TorchServeError
+from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.messages import Head, Reply, Request
+from v2serve.envelopes.outputs import is_torch_tensor
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 # With `indent`, json does without its encoder in C.
@@ -45,7 +45,7 @@ class RowsRequest(Request):
     def of(
         cls, rows: list[Any], content_types: dict[str, str], streams: bool, has_status: bool = True
     ) -> "RowsRequest":
-        return cls({}, None, {"rows": rows}, {}, {}, content_types, streams, has_status)
+        return cls({}, parameters={"rows": rows}, content_types=content_types, streams=streams, has_status=has_status)
 
     @property
     def rows(self) -> list[Any]:

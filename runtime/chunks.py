@@ -1,7 +1,6 @@
 """One request's chunks: each is finished, and then passed on or kept to be joined."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +33,8 @@ class Chunks:
         self._signature = signature
         self._finish = finish
 
-    def add(self, rows: list[int], outputs: dict[str, Any]) -> None:
+    def add(self, rows: list[int], outputs: dict[str, Any]) -> Response | None:
+        """Returns the chunk, if the caller is to have it now."""
         raise NotImplementedError
 
     def begin_again(self, rows: list[int]) -> None:
@@ -89,21 +89,20 @@ class Streamed(Chunks):
 
     def __init__(self, job: Job, signature: Signature, finish: Finish) -> None:
         super().__init__(job, signature, finish)
-        self.ready: deque[Response] = deque()
         self._sent: dict[int, _Trace] = {}
         self._repeated: dict[int, _Trace] = {}
 
-    def add(self, rows: list[int], outputs: dict[str, Any]) -> None:
+    def add(self, rows: list[int], outputs: dict[str, Any]) -> Response | None:
         news = [place for place, row in enumerate(rows) if self._is_news(row, outputs, place)]
         if not news:
-            return
+            return None
         if len(news) < len(rows):
             rows, outputs = [rows[place] for place in news], pick(outputs, news)
         response = self._finished(rows, outputs)
         if len(rows) < self._rows:
             response.parameters = {**(response.parameters or {}), ROWS_PARAMETER: ",".join(map(str, rows))}
-        self.ready.append(response)
         self.count += 1
+        return response
 
     def begin_again(self, rows: list[int]) -> None:
         self._repeated |= {row: _Trace() for row in rows if row in self._sent}

@@ -9,7 +9,7 @@ from v2serve.envelopes import Spec
 from v2serve.envelopes.datatypes import FLOATS, Array, cast, objects, widen
 from v2serve.envelopes.outputs import to_array
 
-from .handler import Handler
+from v2serve.handlers.handler import Handler
 
 # Each row's length, for each pair of requests.
 _LENGTHS = ((3,), (7, 2, 5), (12, 9), (21,))

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from importlib import machinery
 from pathlib import Path
 from types import CodeType
-from typing import Any
+
+from v2serve.common.worker_config import WorkerConfig
 
 logger = logging.getLogger("v2serve")
 
@@ -25,27 +26,27 @@ class CopyLoader(machinery.SourceFileLoader):
         return super().get_code(fullname)
 
 
-def set_up(serving: Mapping[str, Any], model_dir: Path) -> None:
-    if origins := serving.get("origins"):
-        _origins.update({os.fspath(model_dir / name): origin for name, origin in origins.items()})
+def set_up(config: WorkerConfig, model_dir: Path) -> None:
+    if config.origins:
+        _origins.update({os.fspath(model_dir / name): origin for name, origin in config.origins.items()})
         loaders = (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES), (CopyLoader, machinery.SOURCE_SUFFIXES)
         for folder in {os.fspath(model_dir), *map(os.path.dirname, _origins)}:
             sys.path_importer_cache[folder] = machinery.FileFinder(folder, *loaders)
-    if terminal := serving.get("terminal"):
-        sys.stdin = _Terminal(terminal)
-    elif serving and "PYTHONBREAKPOINT" not in os.environ:  # pdb would find no input, and fail the request
-        sys.breakpointhook = _pass_by
+    if config.terminal:
+        sys.stdin = _Terminal(config.terminal)
+    elif "PYTHONBREAKPOINT" not in os.environ:  # pdb would find no input, and fail the request
+        sys.breakpointhook = _ignore_breakpoint
 
 
-def from_own_code_on(error: BaseException, serving: Mapping[str, Any]) -> BaseException:
-    """Without the frames that led to the user's code."""
-    own, frames = set(serving.get("origins", {}).values()), error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename not in own:
+def from_users_code_on(error: BaseException, config: WorkerConfig) -> BaseException:
+    """Returns the error without the frames that led to the user's code."""
+    files, frames = set(config.origins.values()), error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename not in files:
         frames = frames.tb_next
-    return error.with_traceback(frames) if frames or getattr(error, "filename", None) in own else error
+    return error.with_traceback(frames) if frames or getattr(error, "filename", None) in files else error
 
 
-def _pass_by(*arguments: object, **options: object) -> None:
+def _ignore_breakpoint(*arguments: object, **options: object) -> None:
     logger.warning("breakpoint() is ignored: to stop there, use `v2serve serve --debug`")
     sys.breakpointhook = lambda *arguments, **options: None
 

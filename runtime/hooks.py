@@ -2,27 +2,37 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from v2serve.batching.batch import Batch, as_list
-from v2serve.batching.continuous import Stepper
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.isolation import in_this_process
+from v2serve.envelopes.messages import Request
 from v2serve.envelopes.outputs import is_mapping
 
-if TYPE_CHECKING:
-    from .handler import Handler
+from .settings import RuntimeSettings
 
 _ENDED = object()
 
 
+class Hooks(Protocol):
+    """What the runtime calls of a `Handler`."""
+
+    def prepare(self, request: Request) -> Mapping[str, Any]: ...
+
+    def forward(self, batch: Batch) -> Any: ...
+
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Any: ...
+
+
 class DeviceHooks:
-    def __init__(self, handler: "Handler", stepper: Stepper | None, half: torch.dtype | None, sole_output: str) -> None:
+    def __init__(self, handler: Hooks, settings: RuntimeSettings, sole_output: str) -> None:
         self._handler = handler
-        self._stepper: Any = stepper
-        self._half = half
+        self._stepper: Any = settings.stepper
+        self._device = settings.transfer.device.type
+        self._half = None if settings.precision.converted else settings.precision.half
         self._sole_output = sole_output
 
     def forward(self, batch: Batch) -> Any:
@@ -43,7 +53,7 @@ class DeviceHooks:
 
     def _yielded(self, generator: Generator[Any, None, None], batch: Batch) -> Generator[Mapping[str, Any], None, None]:
         """An autocast that one generator holds open across a `yield` must not reach the others."""
-        device = self._handler.device.type
+        device = self._device
         outside = _autocast_of(device)
         inside = (True, self._half, False) if self._half else outside
 
@@ -66,7 +76,7 @@ class DeviceHooks:
         if self._half is None:
             return in_this_process(hook, *arguments)
         # The cache of cast weights would be freed under a recorded graph.
-        with torch.autocast(self._handler.device.type, self._half, cache_enabled=False):
+        with torch.autocast(self._device, self._half, cache_enabled=False):
             return in_this_process(hook, *arguments)
 
     def _named(self, result: Any) -> Mapping[str, Any]:

@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from .errors import Kind, V2Error
-from .isolation import in_this_process
-from .limits import active_limits
-from .messages import Exchange, Head
-from .stats import current_stats
-from .stock_rows import ChunkSocket, HandlerFailure, RowsRequest, Sent, as_sent, head_of
+from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.isolation import in_this_process
+from v2serve.envelopes.limits import active_limits
+from v2serve.envelopes.messages import ActiveRequest, Head
+from v2serve.envelopes.stats import current_stats
+from .rows import ChunkSocket, HandlerFailure, RowsRequest, Sent, as_sent, head_of
 
-SendChunk = Callable[[Exchange, bytes, int, Head], bool]
+SendChunk = Callable[[ActiveRequest, bytes, int, Head], bool]
 """Sends a chunk at once, with the reply's status and head. Returns whether the caller is still there."""
 
 _SWAPPED = ("request_processor", "request_ids", "cl_socket", "request_parameters")
@@ -22,7 +22,7 @@ _SWAPPED = ("request_processor", "request_ids", "cl_socket", "request_parameters
 class StockCall:
     """`owners` has each item's request. Index i of the context is item i's, whatever was refused before."""
 
-    def __init__(self, items: list[Any], owners: list[Exchange], context: Any, send: SendChunk | None) -> None:
+    def __init__(self, items: list[Any], owners: list[ActiveRequest], context: Any, send: SendChunk | None) -> None:
         self.failures: dict[int, V2Error] = {}
         """By the index of the request whose chunks could not be passed on."""
         self._items, self._owners, self._context, self._send = items, owners, context, send
@@ -48,8 +48,8 @@ class StockCall:
         ]
         context.cl_socket = ChunkSocket(self._take_chunks)
         for own in self._owners:
-            if own.sent:
-                own.sent.begin_again()
+            if own.chunks:
+                own.chunks.begin_again()
         try:
             results = in_this_process(handle, self._items, context)
         except Exception as error:
@@ -96,18 +96,18 @@ class StockCall:
             if self._is_over or len(self._gone) == len({own.index for own in self._owners}):
                 raise BrokenPipeError("nobody waits for these chunks any more")
 
-    def _take(self, place: int, own: Exchange, chunk: bytes) -> bool:
+    def _take(self, place: int, own: ActiveRequest, chunk: bytes) -> bool:
         if self._send and type(own.request) is RowsRequest and own.request.streams:
-            own.sent = own.sent or Sent()
-            return self._send(own, chunk if own.sent.is_news(chunk) else b"", *head_of(self.processors[place]))
+            own.chunks = own.chunks or Sent()
+            return self._send(own, chunk if own.chunks.is_news(chunk) else b"", *head_of(self.processors[place]))
         (kept := self._kept.setdefault(place, bytearray())).extend(chunk)
         if len(kept) > (limit := active_limits.get().reply_bytes):
             raise V2Error(Kind.TOO_LARGE, f"joining the chunks takes over {limit} bytes (max_response_size)")
         return self._send(own, b"", 200, ("", {})) if self._send else True
 
 
-def _processor(given: Any, exchange: Exchange) -> Any:
+def _processor(given: Any, active: ActiveRequest) -> Any:
     headers = {name: value for name, value in given.get_request_properties().items() if not name.startswith(":")}
-    if type(exchange.request) is RowsRequest:
-        headers = {name: {"content-type": kind} for name, kind in exchange.request.content_types.items()} | headers
+    if type(active.request) is RowsRequest:
+        headers = {name: {"content-type": kind} for name, kind in active.request.content_types.items()} | headers
     return type(given)(headers)

@@ -10,15 +10,18 @@ import numpy as np
 
 from v2serve.envelopes import Response, V2Error
 from v2serve.envelopes.datatypes import Array, objects, widen
+from v2serve.handlers.handler import Handler
+from v2serve.runtime.drivers import CallersDriver, Sample
 
-Sample = Mapping[str, Any]
-"""A request, as a dict of its inputs and parameters."""
+from .sample_requests import made_up_pairs
+
 Result = Response | V2Error
 Run = Callable[[Sequence[Sample]], tuple[list[Result], bool]]
 """Answers the requests together, and tells whether any row was padded."""
 
 _NUMBER = re.compile(r"(-?\d+\.\d+(?:[eE][-+]?\d+)?)")
-_HALF_TOLERANCE = 2e-2
+# A model in half precision rounds more, and so does an output in a 16-bit datatype.
+_TOLERANCE, _HALF_MODEL_TOLERANCE, _HALF_TOLERANCE = 2e-3, 5e-2, 2e-2
 # Rounding can tip an integer that is made from a float, such as a pixel or a class, but only a few of them.
 _TIPPED_SHARE = 0.01
 # A random output may repeat by chance, so a difference counts only if it is the same in this many runs.
@@ -45,7 +48,30 @@ class _Gap(NamedTuple):
     description: str
 
 
-def compare_batches(run: Run, groups: Sequence[Sequence[Sample]], tolerance: float) -> list[Finding]:
+def check_batching(handler: Handler, driver: CallersDriver, requests: Sequence[Sample] | None = None) -> list[Finding]:
+    """With no `requests`, it makes some up."""
+    if not (handler.retry and handler.batched):  # it must not run twice, or never shares a forward
+        return []
+
+    def run(batch: Sequence[Sample]) -> tuple[list[Result], bool]:
+        results, stats = driver.run_together(batch)
+        return results, any(real < cells for _, _, real, cells in stats.forwards)
+
+    groups: list[Sequence[Sample]] = [[request] for request in requests or ()]
+    if requests is None:
+        parameters = dict(handler.example_parameters)
+        groups = [[{"inputs": inputs, "parameters": parameters} for inputs in pair] for pair in made_up_pairs(handler)]
+    stages = handler.runtime_stages
+    ready = stages.steps.ready
+    forward_cost, ready.forward_cost = ready.forward_cost, 1 << 40  # so that rows of all lengths meet
+    try:
+        with stages.cutting_streams_short():
+            return _compare(run, groups, _HALF_MODEL_TOLERANCE if stages.precision.half else _TOLERANCE)
+    finally:
+        ready.forward_cost = forward_cost
+
+
+def _compare(run: Run, groups: Sequence[Sequence[Sample]], tolerance: float) -> list[Finding]:
     """The requests of one group have the same shapes, so they can share a forward with no padding."""
     alone = {id(sample): run([sample])[0][0] for group in groups for sample in group}
     groups = [[sample for sample in group if isinstance(alone[id(sample)], Response)] for group in groups]

@@ -9,13 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakSet
 
-from v2serve.envelopes.stats import current_stats
-
 from .messages import FrameReader, Message, frame
 
 _READ_BYTES = 128 << 10
-# The device's event has no descriptor to wait on, so it is looked at this often.
-_POLL_SECONDS = 1e-4
 _open: WeakSet[socket.socket] = WeakSet()
 
 
@@ -89,9 +85,3 @@ def readable(channels: Sequence[Channel], seconds: float | None, *sockets: socke
     for own in sockets:
         poll.register(own, select.POLLIN)
     return {number for number, events in poll.poll(seconds and seconds * 1000) if events != select.POLLOUT}
-
-
-def let_the_device_work() -> None:
-    started = time.perf_counter()
-    time.sleep(_POLL_SECONDS)
-    current_stats().add_time("forward", time.perf_counter() - started)

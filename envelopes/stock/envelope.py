@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import marshal
+import sys
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from .client import readable
-from .codecs import Served
-from .datatypes import widen
-from .envelope import KServeV2Envelope, is_sequence, refusal
-from .errors import BadOutput, Kind, Mismatch, V2Error
-from .isolation import HANDLER_FAULTS
-from .messages import BATCH_WIDE_HEADERS, Exchange, Reply, Request, Response, Tensor
-from .outputs import to_plain, to_tensor
-from .stock_call import SendChunk, StockCall
-from .stock_rows import HandlerFailure, RowsRequest, as_torchserve_fails, head_of, reply_of
+from v2serve.envelopes.client import readable
+from v2serve.envelopes.codecs import Served
+from v2serve.envelopes.datatypes import widen
+from v2serve.envelopes.envelope import KServeV2Envelope, handler_refusal, is_sequence
+from v2serve.envelopes.errors import BadOutput, Kind, Mismatch, V2Error
+from v2serve.envelopes.isolation import HANDLER_FAULTS
+from v2serve.envelopes.messages import BATCH_WIDE_HEADERS, ActiveRequest, Reply, Request, Response, Tensor
+from v2serve.envelopes.outputs import to_plain, to_tensor
+from .call import SendChunk, StockCall
+from .rows import HandlerFailure, RowsRequest, as_torchserve_fails, head_of, reply_of
 
 logger = logging.getLogger("v2serve")
 
@@ -49,58 +50,54 @@ class StockHandlerEnvelope(KServeV2Envelope):
         super().__init__(handle_fn, retry=retry, **options)
         self._batch_multi_input = batch_multi_input
         self._json_output = json_output
-        self._most_rows = 1 << 62
 
-    def _decode(self, exchange: Exchange, body: Any, model: Served) -> None:
-        super()._decode(exchange, body, model)
-        if not exchange.request.id and type(exchange.request) is Request:  # stock replies always have an id
-            exchange.request = replace(exchange.request, id=exchange.request_id or str(uuid.uuid4()))
+    def decode(self, active: ActiveRequest, body: Any, model: Served) -> None:
+        super().decode(active, body, model)
+        if type(active.request) is Request and not active.request.id:  # stock replies always have an id
+            active.request.id = active.request_id or str(uuid.uuid4())
 
-    def _run(self, exchanges: list[Exchange], context: Any) -> None:
-        self._most_rows = getattr(context, "system_properties", {}).get("batch_size") or self._most_rows
-        super()._run(exchanges, context)
-
-    def _groups(self, exchanges: list[Exchange]) -> list[list[Exchange]]:
+    def _groups(self, batch: list[ActiveRequest], context: Any) -> list[list[ActiveRequest]]:
         """Each API's rows have a form of their own, and V1's instances count against the batch's size."""
-        groups: dict[object, list[list[Exchange]]] = {}
-        for exchange in exchanges:
-            request = exchange.request
-            special = any(exchange.headers.get(name, "").lower() == "true" for name in BATCH_WIDE_HEADERS)
-            key = exchange.codec if type(request) is RowsRequest else len(request.inputs)
+        max_rows = getattr(context, "system_properties", {}).get("batch_size") or sys.maxsize
+        groups: dict[object, list[list[ActiveRequest]]] = {}
+        for active in batch:
+            request = active.request
+            special = any(active.headers.get(name, "").lower() == "true" for name in BATCH_WIDE_HEADERS)
+            key = active.codec if type(request) is RowsRequest else len(request.inputs)
             is_alone = special or self._is_spread(request) or not self.shares_calls
-            own = groups.setdefault((exchange.index,) if is_alone else key, [[]])
+            own = groups.setdefault((active.index,) if is_alone else key, [[]])
             is_listed = type(request) is RowsRequest and request.listed_as
-            if is_listed and own[-1] and sum(map(_row_count, [*own[-1], exchange])) > self._most_rows:
+            if is_listed and own[-1] and sum(map(_row_count, [*own[-1], active])) > max_rows:
                 own.append([])
-            own[-1].append(exchange)
+            own[-1].append(active)
         return [group for own in groups.values() for group in own]
 
-    def _attempt(self, exchanges: list[Exchange], context: Any) -> None:
-        each = [self._items(own.request, is_only_try=len(exchanges) == 1 or not self._retry) for own in exchanges]
-        owners = [exchange for exchange, items in zip(exchanges, each, strict=True) for _ in items]
+    def _attempt(self, batch: list[ActiveRequest], context: Any) -> None:
+        each = [self._items(own.request, is_only_try=len(batch) == 1 or not self._retry) for own in batch]
+        owners = [active for active, items in zip(batch, each, strict=True) for _ in items]
         call = StockCall([item for items in each for item in items], owners, context, self.send_chunk)
         recorded = getattr(getattr(context, "metrics", None), "recorded", [])
-        before, first = len(recorded), exchanges[0].request
+        before, first = len(recorded), batch[0].request
         try:
             results = call.run(self._handle_fn) if owners else []
-            if len(exchanges) > 1 and is_sequence(results) and len(results) == 1 and not self._retry:
+            if len(batch) > 1 and is_sequence(results) and len(results) == 1 and not self._retry:
                 logger.warning("the handler answers only the first request of a batch, so it now gets one at a time")
                 self.shares_calls = False
-            has_any_count = len(exchanges) == 1 and (self._is_spread(first) or bool(getattr(first, "listed_as", None)))
+            has_any_count = len(batch) == 1 and (self._is_spread(first) or bool(getattr(first, "listed_as", None)))
             _check_results(results, None if has_any_count else len(owners), type(first) is RowsRequest)
         except HANDLER_FAULTS:
-            if len(exchanges) > 1 and self._retry:  # its requests are run, and counted, again
+            if len(batch) > 1 and self._retry:  # its requests are run, and counted, again
                 del recorded[before:]
             raise
         start = 0
-        for exchange, items in zip(exchanges, each, strict=True):
+        for active, items in zip(batch, each, strict=True):
             places = range(start, len(results) if has_any_count else start + len(items))
             processors, start = call.processors[start : start + len(items)], start + len(items)
             try:
                 own = [call.with_chunks(place, results[place]) for place in places]
-                exchange.result = call.failures.get(exchange.index) or self._result(exchange, own, processors)
+                active.result = call.failures.get(active.index) or self._result(active, own, processors)
             except V2Error as error:
-                exchange.result = error
+                active.result = error
 
     def _items(self, request: Request, is_only_try: bool) -> list[Any]:
         if type(request) is RowsRequest:  # a handler may change its rows, which a second try must not see
@@ -108,16 +105,16 @@ class StockHandlerEnvelope(KServeV2Envelope):
         inputs = [_input_dict(tensor) for tensor in request.inputs.values()]
         return inputs if len(inputs) == 1 or self._is_spread(request) else [inputs]
 
-    def _result(self, exchange: Exchange, results: list[Any], processors: list[Any]) -> Any:
-        request = exchange.request
+    def _result(self, active: ActiveRequest, results: list[Any], processors: list[Any]) -> Any:
+        request = active.request
         telling = max(processors, key=lambda own: own.get_response_status_code() or 200, default=None)
         if type(request) is RowsRequest:
-            if exchange.sent:
-                exchange.sent.check()
+            if active.chunks:
+                active.chunks.check()
             head = head_of(telling) if telling else (200, ("", {}))
             return reply_of(request, results if request.listed_as else results[0], *head)
         if telling and (status := telling.get_response_status_code()) >= 400:
-            return self._handler_refusal(status, telling.get_response_status_phrase(), results and results[0])
+            return handler_refusal(status, telling.get_response_status_phrase(), results and results[0])
         if not 0 < len(results) <= len(request.inputs):
             raise V2Error(Kind.INTERNAL, f"expected the handler to return a list of 1 to {len(request.inputs)} results")
         outputs: dict[str, Any] = {}
@@ -131,26 +128,17 @@ class StockHandlerEnvelope(KServeV2Envelope):
             outputs |= {f"{input_name}.{name}" if name in outputs else name: value for name, value in named.items()}
         return outputs
 
-    def _write(self, exchange: Exchange, model: Served, context: Any) -> Reply:
-        if type(exchange.request) is not RowsRequest:
-            return super()._write(exchange, model, context)
-        try:
-            if isinstance(exchange.result, BaseException):
-                raise exchange.result
-            reply: Reply = exchange.result
-            self._check_size(len(reply.body))
-        except HANDLER_FAULTS as error:
-            return refusal(
-                error, exchange, model, context, None if exchange.request.listed_as else as_torchserve_fails(error)
-            )
-        return reply
+    def _shown(self, active: ActiveRequest, error: BaseException) -> V2Error:
+        if type(active.request) is RowsRequest and not active.request.listed_as:
+            return as_torchserve_fails(error)
+        return super()._shown(active, error)
 
     def _is_spread(self, request: Request) -> bool:
         return len(request.inputs) > 1 and not self._batch_multi_input
 
 
-def _row_count(exchange: Exchange) -> int:
-    return len(exchange.request.parameters["rows"])
+def _row_count(active: ActiveRequest) -> int:
+    return len(active.request.parameters["rows"])
 
 
 def _copied(row: Any) -> Any:

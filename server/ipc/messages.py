@@ -13,6 +13,8 @@ import numpy as np
 from v2serve.envelopes.messages import Buffer, Head, Span
 
 CANCELLED = 499
+# The front takes a process that holds work for hung once it has been silent for this and the model's responseTimeout.
+BEAT_SECONDS = 0.1
 Recorded = tuple[str, str, dict[str, str], float]
 """A value of a handler's metric: its kind, name, labels and value."""
 _LENGTHS = struct.Struct("<IQ")
@@ -129,7 +131,7 @@ class Stats(NamedTuple):
     gpu_bytes: dict[str, int] | None = None
 
 
-class Parcel(NamedTuple):
+class RowsMessage(NamedTuple):
     """A request's prepared rows on their way to the runner, or its outputs on their way back.
 
     It is a pickle and its buffers, of these `sizes`, in a slot of the sender's shared memory; or else it is `body`.
@@ -142,7 +144,7 @@ class Parcel(NamedTuple):
     body: Sequence[Buffer] = ()
 
 
-_WithBody = Submit | Done | Parcel | Chunk
+_WithBody = Submit | Done | RowsMessage | Chunk
 Message = _WithBody | Pause | Cancel | Ready | NotLoaded | Credit | Released | Stats | Digests | Refuse | Threads
 _KINDS: tuple[Any, ...] = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}

@@ -6,9 +6,10 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from v2serve.common.archive_info import BATCH_CHECK_FILE
 from v2serve.common.check_marker import marker_for
@@ -24,18 +25,18 @@ _DIED = "answers alone and in a batch were not compared, as a made-up request hu
 class CheckRecord:
     """Make it before the model loads, as a handler may write to its own folder."""
 
-    def __init__(self, model_dir: Path, handler_config: object) -> None:
-        self._model_dir = model_dir
-        self._fingerprint = _fingerprint(model_dir, handler_config)
+    def __init__(self, model_dir: Path, yaml: Mapping[str, Any] | None) -> None:
+        self.model_dir = model_dir
+        self._fingerprint = _fingerprint(model_dir, (yaml or {}).get("handler"))
 
     def store(self, findings: list[Finding]) -> None:
         record = {"fingerprint": self._fingerprint, "failure": failure_in(findings)}
-        (self._model_dir / BATCH_CHECK_FILE).write_text(json.dumps(record), encoding="utf-8")
+        (self.model_dir / BATCH_CHECK_FILE).write_text(json.dumps(record), encoding="utf-8")
 
     def stored_failure(self) -> str | None:
         """Empty if the model passed. None if `pack` did not check it, or it has been edited since."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads((self._model_dir / BATCH_CHECK_FILE).read_bytes())
+            record = json.loads((self.model_dir / BATCH_CHECK_FILE).read_bytes())
             if record["fingerprint"] == self._fingerprint:
                 return str(record["failure"])
         return None
@@ -67,6 +68,11 @@ def check_in_one_worker(model_dir: Path, check: Callable[[], list[Finding]]) -> 
             faulthandler.cancel_dump_traceback_later()
         print(json.dumps(failure), file=marker)
         return failure
+
+
+def unbatched_message(failure: str) -> str:
+    cure = "To batch it all the same, put `batching: {check: false}` in its YAML"
+    return f"gets a forward for each request, as {failure}. {cure}"
 
 
 def failure_in(findings: list[Finding]) -> str:

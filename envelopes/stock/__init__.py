@@ -1,0 +1,1 @@
+"""Calling a handler that was written for TorchServe."""

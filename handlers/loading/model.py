@@ -1,0 +1,151 @@
+"""Takes a handler from its class to an engine: loaded, warmed up and checked. It changes nothing in the process."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from v2serve.common.archive_info import READY_MADE, ArchiveInfo
+from v2serve.common.settings import retry_setting, truth, whole_numbers
+from v2serve.common.worker_config import WorkerConfig
+from v2serve.envelopes import KServeV2Envelope, StockHandlerEnvelope
+from v2serve.envelopes.limits import RequestLimits
+from v2serve.envelopes.messages import ModelInfo
+from v2serve.handlers.handler import Handler, describe, overrides
+from v2serve.runtime import Engine
+from v2serve.runtime.calls import SharedEngine
+from v2serve.runtime.drivers import CallersDriver
+from v2serve.runtime.executors import LocalExecutor, StockExecutor
+from v2serve.runtime.stages import Stages
+
+from .batch_check import Finding, check_batching
+from .check_record import CheckRecord, check_in_one_worker, failure_in, unbatched_message
+from .examples import shown_request
+from .finding import built_in_module, is_native
+from .warm_up import warm_up
+
+logger = logging.getLogger("v2serve")
+
+RunCheck = Callable[[CheckRecord, Callable[[], list[Finding]]], str]
+"""Decides where the check of batching runs, and returns its failure, if any."""
+
+
+@dataclass
+class LoadedModel:
+    engine: Engine
+    envelope: KServeV2Envelope
+    handler: Handler | None = None
+    stages: Stages | None = None
+    """None where the handler takes a whole batch in one call: it was made for TorchServe, or has its own `handle`."""
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.envelope.info
+
+    def share(self) -> SharedEngine:
+        """The engine, for callers in this process."""
+        return SharedEngine(self.engine, self.info, self.envelope.limits)
+
+
+def load_model(
+    found: Any, archive: ArchiveInfo, config: WorkerConfig, context: Any, run_check: RunCheck, strict: bool = False
+) -> LoadedModel:
+    """`found` is what `find_handler` returned. With `strict`, a warm-up that fails more often refuses the model."""
+    context.model_name = config.name or context.model_name
+    if getattr(context, "metrics", None):
+        context.metrics.model_name = context.model_name
+    if not is_native(found):
+        return _load_stock(found, archive, config, context)
+    if config.max_rows:
+        _limit_rows(context, config.max_rows)
+    # The other ready-made kinds prove their models as they load.
+    is_checked = archive.handler == "module" or archive.handler not in READY_MADE
+    record = CheckRecord(Path(context.system_properties["model_dir"]), context.model_yaml_config) if is_checked else None
+
+    handler = found()
+    handler.initialize(context)
+    model = wrap_handler(handler, context, config)
+    example = warm_up(handler, context, strict, config.was_warmed_up)
+    shown = example and shown_request(example, handler.inputs, config.example_file)
+    failure = ""
+    if record and (handler.inputs or handler.example) and handler.runtime_stages.limits.check:
+        failure = run_check(record, lambda: check_batching(handler, CallersDriver(_for_the_check(handler, context))))
+    if failure:
+        logger.warning("model %s %s", context.model_name, unbatched_message(failure))
+        handler.runtime_stages.steps.shares_forwards = model.envelope.shares_calls = False
+    handler.runtime_stages.steps.ready.max_requests = config.batch_size
+    model.envelope.info = replace(model.info, example=shown, unbatched_reason=failure)
+    return model
+
+
+def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> LoadedModel:
+    """Puts an engine and an envelope around a handler that has loaded."""
+    info = replace(describe(handler), scheduling=config.scheduling)
+    envelope = KServeV2Envelope(handler.handle, info=info, retry=handler.retry, limits=_request_limits(config))
+    if overrides(handler, "handle"):
+        return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope, handler)
+    return LoadedModel(Engine(LocalExecutor(handler.runtime_stages)), envelope, handler, handler.runtime_stages)
+
+
+def check_here(record: CheckRecord, check: Callable[[], list[Finding]]) -> str:
+    stored = record.stored_failure()
+    return failure_in(check()) if stored is None else stored
+
+
+def check_in_worker(record: CheckRecord, check: Callable[[], list[Finding]]) -> str:
+    stored = record.stored_failure()
+    return check_in_one_worker(record.model_dir, check) if stored is None else stored
+
+
+def _for_the_check(handler: Handler, context: Any) -> SharedEngine:
+    """The check needs all its requests in one batch, whatever the model's batchSize is."""
+    return wrap_handler(handler, context, WorkerConfig(batch_size=1 << 30)).share()
+
+
+def _load_stock(found: Any, archive: ArchiveInfo, config: WorkerConfig, context: Any) -> LoadedModel:
+    yaml, gpu_id = context.model_yaml_config or {}, context.system_properties.get("gpu_id")
+    retry = retry_setting(yaml)
+    if retry is None:  # only TorchServe's own handlers are known to have no side effects
+        retry = built_in_module(archive.handler, Path(context.system_properties["model_dir"])) is not None
+    if isinstance(found, type):
+        instance = found()
+        instance.initialize(context)
+        handle = instance.handle
+    else:
+        found(None, context)
+        handle = found
+    info = ModelInfo(
+        device="cpu" if gpu_id is None else f"cuda:{gpu_id}",
+        is_stock=True,
+        retry=retry,
+        decodes_bodies=config.decodes_bodies,
+        scheduling=config.scheduling,
+    )
+    envelope = StockHandlerEnvelope(
+        handle,
+        batch_multi_input=archive.batch_multi_input,
+        json_output=bool(truth(yaml.get("json_output")) if config.json_output is None else config.json_output),
+        info=info,
+        retry=retry,
+        limits=_request_limits(config),
+    )
+    return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope)
+
+
+def _request_limits(config: WorkerConfig) -> RequestLimits:
+    default = RequestLimits()
+    return RequestLimits(
+        config.max_request_bytes or default.request_bytes,
+        config.max_request_strings or default.strings,
+        config.max_request_tensors or default.tensors,
+        config.max_response_bytes or default.reply_bytes,
+    )
+
+
+def _limit_rows(context: Any, most: int) -> None:
+    context.model_yaml_config = settings = dict(context.model_yaml_config or {})
+    settings["batching"] = section = {**(settings.get("batching") or {}), "max_rows": most}
+    buckets = whole_numbers(section.get("buckets") or [])
+    if buckets:
+        section["buckets"] = [*(size for size in buckets if size < most), most]

@@ -1,0 +1,1 @@
+"""The messages between the front and its workers, and their channels. No torch."""

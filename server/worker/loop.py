@@ -1,0 +1,278 @@
+"""The loop that takes requests from the front, drives an engine and sends the replies back.
+
+It runs in each feeder, or in a worker that has none.
+"""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from v2serve.common.shared_memory import Reader
+from v2serve.envelopes.codecs import Served
+from v2serve.envelopes.envelope import KServeV2Envelope
+from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.isolation import HANDLER_FAULTS
+from v2serve.envelopes.messages import ActiveRequest, Buffer, Head, Reply, Response
+from v2serve.envelopes.stock.envelope import StockHandlerEnvelope
+from v2serve.runtime.engine import SLICE_SECONDS, Engine
+from v2serve.server.ipc.channel import Channel, readable
+from v2serve.server.ipc.culprits import Culprits, digest_without_id, exact_digest, known_culprit
+from v2serve.server.ipc.messages import (
+    BEAT_SECONDS,
+    CANCELLED,
+    Cancel,
+    Chunk,
+    Credit,
+    Digests,
+    Done,
+    Message,
+    Pause,
+    Refuse,
+    Released,
+    Submit,
+    Threads,
+)
+
+from .report import Report, recorded
+
+# A larger reply gets a write of its own, so that the front never has to hold a whole batch of them.
+_MAX_GATHERED_BYTES = 256 << 10
+_CALLER_LEFT = V2Error(Kind.UNAVAILABLE, "the caller has left")
+
+
+class WorkerLoop:
+    def __init__(
+        self,
+        front: Channel,
+        slots: Reader | None,
+        engine: Engine,
+        envelope: KServeV2Envelope,
+        model: Served,
+        max_bytes: int,
+        report: Report,
+        wait_for_runner: Callable[[Channel], None] | None = None,
+    ) -> None:
+        """`max_bytes` is how much to hold at once. A feeder waits in `wait_for_runner`, which the front can also end."""
+        self._front = front
+        self._slots = slots
+        self._engine = engine
+        self._envelope = envelope
+        self._model = model
+        self._max_bytes = max_bytes
+        self._report = report
+        self._wait_for_runner = wait_for_runner
+        self._arrived: dict[int, Submit] = {}
+        """Requests that are not decoded yet."""
+        self._paused: set[int] = set()
+        self._outbox: list[Message] = []
+        self._seen = 0
+        self._last_credit: Credit | None = None
+        self._heard_at = 0.0
+        self._culprits = Culprits()
+        if isinstance(envelope, StockHandlerEnvelope):
+            envelope.send_chunk = self._send_stock_chunk
+
+    def serve(self) -> None:
+        """Runs until the front goes. Each stage is a call of its own, so that no view of a body outlives its request."""
+        engine = self._engine
+        with engine.running(self._report.stats, self._envelope.limits):
+            while True:
+                self._send_news()
+                self._handle(self._receive())
+                if self._arrived:
+                    self._decode_some()
+                if not self._arrived or engine.executor.is_remote:
+                    self._step()
+
+    def _receive(self) -> list[Message]:
+        """Waits for the front only if there is nothing else to do."""
+        engine = self._engine
+        if self._arrived or engine.has_work:
+            return self._front.receive(wait=False)
+        if self._wait_for_runner:
+            self._wait_for_runner(self._front)
+        elif engine.executor.is_on_device:
+            engine.executor.wait_for_device()
+        elif engine.requests:  # all are paused, and the front must not take the silence for a hang
+            readable([self._front], BEAT_SECONDS)
+        else:
+            return self._front.receive(wait=True)
+        return self._front.receive(wait=False)
+
+    def _handle(self, messages: list[Message]) -> None:
+        self._heard_at = time.perf_counter()
+        arrived = self._arrived
+        if not (self._engine.requests or arrived):
+            self._report.restart_clock()
+        for message in messages:
+            if type(message) is Submit:
+                self._seen += 1
+                arrived[message.id] = message
+            elif type(message) is Cancel:
+                self._cancel(message.id)
+            elif type(message) is Pause:
+                self._pause(message.id, message.paused)
+            elif type(message) is Refuse:
+                self._culprits = Culprits(*message)
+            elif type(message) is Threads:
+                torch.set_num_threads(message.each)
+
+    def _cancel(self, number: int) -> None:
+        submit = self._arrived.pop(number, None)
+        if submit:
+            self._body_of(submit)  # a slot is released when its view goes
+            self._outbox.append(Done(number, CANCELLED))
+        else:
+            self._engine.cancel(number, _CALLER_LEFT)
+
+    def _pause(self, number: int, paused: bool) -> None:
+        """Paused streams make room for others, so only one batch of them may wait. The front cuts off the rest."""
+        self._paused = (self._paused & self._engine.requests.keys()) - {number}
+        paused = paused and len(self._paused) < self._engine.executor.capacity
+        if paused:
+            self._paused.add(number)
+        self._engine.pause(number, paused)
+
+    def _body_of(self, submit: Submit) -> Buffer:
+        if submit.slot is None:
+            return submit.body[0]
+        assert self._slots is not None
+        return self._slots.read(submit.slot, submit.size)
+
+    def _decode_some(self) -> None:
+        """Decodes all before it prepares any: taking each request through both costs a third more, in cache misses."""
+        arrived, decode, model, add = self._arrived, self._envelope.decode, self._model, self._engine.add
+        has_culprits = bool(self._culprits.sizes)
+        now = started = time.perf_counter()
+        for submit in list(arrived.values()):
+            del arrived[submit.id]
+            active = ActiveRequest(submit.id, submit.headers, submit.codec)
+            active.size, active.arrived_at, active.request_id = submit.size, submit.arrived_at, submit.request_id
+            active.is_id_given = submit.is_id_given
+            body = submit.body[0] if submit.slot is None else self._body_of(submit)
+            if has_culprits or submit.on_trial:
+                self._decode_suspect(active, body, submit.on_trial)
+            else:
+                decode(active, body, model)
+            before, now = now, time.perf_counter()
+            if submit.is_traced:
+                active.spans = [("decode", before, now)]
+            if active.result is None:
+                add(active)
+            else:
+                self._send_replies([active])
+            if now - started > SLICE_SECONDS:
+                break
+        self._report.stats.add_time("decode", now - started)
+
+    def _decode_suspect(self, active: ActiveRequest, body: Buffer, on_trial: bool) -> None:
+        """Refuses a request that is known to end a worker. One on trial is named to the front before each risk."""
+        culprits, active.on_trial = self._culprits, on_trial
+        exact = exact_digest(active.codec, active.headers, [body]) if on_trial else b""
+        if on_trial:
+            self._front.send([Digests(active.id, exact, None)])
+        if culprits.has_body(active.codec, active.headers, [body], active.size):
+            active.result = known_culprit()
+            return
+        self._envelope.decode(active, body, self._model)
+        if active.result is not None:
+            return
+        if culprits.has_request(active.request, active.headers):
+            active.result = known_culprit()
+        elif on_trial:
+            without_id = digest_without_id(active.request, active.headers)
+            self._front.send([Digests(active.id, exact, without_id, active.body_id)])
+
+    def _step(self) -> None:
+        chunks, finished = self._engine.step()
+        if chunks:
+            self._send_chunks(chunks)
+        if finished:
+            self._send_replies(finished)
+
+    def _send_chunks(self, chunks: list[tuple[ActiveRequest, Response | None]]) -> None:
+        started = time.perf_counter()
+        for active, chunk in chunks:
+            if active.cancel_reason is not None:
+                continue
+            if chunk is None:
+                if active.on_trial:
+                    self._outbox.append(Chunk(active.id))
+                continue
+            try:
+                body = self._envelope.encode_chunk(active, chunk, self._model)
+            except HANDLER_FAULTS as error:
+                self._engine.cancel(active.id, error)
+                active.cancel_reason = active.result = error  # this step may have finished it already
+                continue
+            if body:
+                self._outbox.append(Chunk(active.id, 200, None, active.body_id, (body,)))
+        self._report.stats.add_time("encode", time.perf_counter() - started)
+
+    def _send_stock_chunk(self, active: ActiveRequest, chunk: bytes, status: int, head: Head) -> bool:
+        """Sends a chunk from within a stock handler's call. Returns whether the caller is still there."""
+        if time.perf_counter() - self._heard_at > SLICE_SECONDS:
+            self._handle(self._front.receive(wait=False))
+            if self._report.is_due:  # without the handler's metrics, which a retry of this call would count again
+                self._front.send([self._report.take(with_metrics=False)])
+        is_wanted = active.cancel_reason is None
+        if is_wanted and (chunk or active.on_trial):
+            self._front.send([Chunk(active.id, status, head, "", (chunk,))])
+        return is_wanted
+
+    def _send_replies(self, finished: list[ActiveRequest]) -> None:
+        encode, model, outbox = self._envelope.encode, self._model, self._outbox
+        started = time.perf_counter()
+        for active in finished:
+            if active.result is _CALLER_LEFT:
+                outbox.append(Done(active.id, CANCELLED))
+                continue
+            reply: Reply = encode(active, model)
+            spans = [*active.spans, ("encode", started, time.perf_counter())] if active.spans else ()
+            rows = active.job.rows if active.job else 1
+            outbox.append(
+                Done(
+                    active.id,
+                    reply.status,
+                    reply.json_length,
+                    reply.head,
+                    reply.is_refusal,
+                    active.body_id,
+                    rows,
+                    spans,
+                    (reply.body,),
+                )
+            )
+            if len(reply.body) > _MAX_GATHERED_BYTES:
+                self._front.send(outbox)
+                outbox.clear()
+        self._report.stats.add_time("encode", time.perf_counter() - started)
+
+    def _send_news(self) -> None:
+        """Sends the replies, and with them the statistics, the slots that are free again and any new credit."""
+        engine, report = self._engine, self._report
+        outbox, self._outbox = self._outbox, []
+        if outbox or report.is_due or ((report.stats.forwards or recorded) and not engine.requests):
+            outbox.append(report.take())
+        if self._slots:
+            released = self._slots.done_with()
+            if released:
+                outbox.append(Released(released))
+        # Asking in the middle of a batch would split the next one, or leave it waiting here while another worker is idle.
+        if not (self._arrived or engine.is_mid_batch) or engine.executor.is_remote:
+            credit = self._credit()
+            if credit != self._last_credit:
+                self._last_credit = credit
+                outbox.append(credit)
+        if outbox:
+            self._front.send(outbox)
+
+    def _credit(self) -> Credit:
+        engine = self._engine
+        if not (engine.requests or self._arrived):
+            return Credit(self._seen, engine.executor.capacity, self._max_bytes)
+        sizes = [active.size for active in engine.requests.values()] + [submit.size for submit in self._arrived.values()]
+        paused = len(self._paused & engine.requests.keys())
+        # The largest request does not count, so that small ones come in between its parts.
+        return Credit(self._seen, engine.executor.capacity - len(sizes) + paused, self._max_bytes - sum(sizes) + max(sizes))
