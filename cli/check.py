@@ -19,7 +19,7 @@ from v2serve.handlers import Handler
 from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes.isolation import in_this_process
 from v2serve.handlers.loading.batch_check import Finding
-from v2serve.handlers.loading.check_record import CheckRecord, unbatched_message
+from v2serve.handlers.loading.check_record import fingerprint, store_outcome, unbatched_message
 from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
 from v2serve.handlers.loading.warm_up import CODE_FAULTS, WARM_UP_NOTE, warm_up
@@ -50,10 +50,10 @@ def main(folder: str, depth: str, report: str) -> None:
     sys.path.insert(0, folder)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     is_loading = False
-    checks: list[tuple[CheckRecord, Callable[[], list[Finding]]]] = []
+    checks: list[Callable[[], list[Finding]]] = []
 
-    def check_later(record: CheckRecord, check: Callable[[], list[Finding]]) -> str:
-        checks.append((record, check))
+    def check_later(check: Callable[[], list[Finding]]) -> str:
+        checks.append(check)
         return ""
 
     try:
@@ -64,6 +64,7 @@ def main(folder: str, depth: str, report: str) -> None:
         if depth == "load":
             is_loading = True
             context = make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None)
+            model_fingerprint = fingerprint(model_dir, context.model_yaml_config)
             config = WorkerConfig(batch_size=sys.maxsize)
             handler = in_this_process(load_model, found, archive, config, context, check_later, True).handler
             if handler and (archive.handler == "module" or archive.handler not in READY_MADE):
@@ -72,8 +73,8 @@ def main(folder: str, depth: str, report: str) -> None:
         message = _refusal(error, model_dir, is_loading).replace(f"{folder}/", "")
         Path(report).write_text(message, encoding="utf-8", errors="backslashreplace")
         sys.exit(1)
-    for record, check in checks:
-        _check_batching(record, check, Path(report).with_suffix(LOADED_SUFFIX))
+    for check in checks:
+        store_outcome(model_dir, model_fingerprint, _check_batching(check, Path(report).with_suffix(LOADED_SUFFIX)))
 
 
 def _refusal(error: BaseException, model_dir: Path, is_loading: bool) -> str:
@@ -93,15 +94,15 @@ def _from_the_hook_on(error: BaseException, first: traceback.FrameSummary) -> li
     return [*traceback.format_list(frames[frames.index(first) :]), traceback.format_exception_only(error)[0]]
 
 
-def _check_batching(record: CheckRecord, check: Callable[[], list[Finding]], marker: Path) -> None:
+def _check_batching(check: Callable[[], list[Finding]], marker: Path) -> list[Finding]:
     """Made-up requests may hang or kill a sound handler, so from the marker on, nothing refuses the archive."""
     marker.touch()
     signal.alarm(_MOST_SECONDS)
     findings = check()
-    record.store(findings)
     for finding in findings:
         message = f"the model {unbatched_message(finding.message)}" if finding.is_failure else finding.message
         print(f"warning: {message}.", file=sys.stderr)
+    return findings
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+DEFAULT_MAX_RESPONSE_BYTES = 256 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:

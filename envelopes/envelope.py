@@ -12,11 +12,11 @@ from v2serve.common.tags import usable_id
 from . import torchserve
 from .classification import class_count, classified
 from .codecs import Served, codec_named
-from .compression import inflate, is_compressed
+from .compression import DEFAULT_MAX_REQUEST_BYTES, inflate, is_compressed
 from .errors import Kind, V2Error, for_the_client
 from .extensions import take_extensions
 from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
-from .limits import RequestLimits, active_limits
+from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
 from .messages import STREAM_END, ActiveRequest, Answer, Buffer, ModelInfo, Reply, Request, StreamEncoder
 from .outputs import as_response, reply_parameters, wanted_tensors
 from .stats import BatchStats, active_stats
@@ -25,7 +25,6 @@ logger = logging.getLogger("v2serve")
 logger.addFilter(keep_lines_honest)  # here, as under TorchServe the log's handlers are not ours
 
 TORCHSERVE_MAX_RESPONSE_BYTES = 6_553_500
-_DEFAULT_LIMITS = RequestLimits(reply_bytes=TORCHSERVE_MAX_RESPONSE_BYTES)
 
 
 class KServeV2Envelope:
@@ -44,10 +43,13 @@ class KServeV2Envelope:
         *,
         info: ModelInfo | None = None,
         retry: bool = True,
-        limits: RequestLimits = _DEFAULT_LIMITS,
+        max_request_bytes: int = DEFAULT_MAX_REQUEST_BYTES,
+        max_response_bytes: int = TORCHSERVE_MAX_RESPONSE_BYTES,
+        max_request_strings: int = DEFAULT_MAX_STRINGS,
+        max_request_tensors: int = DEFAULT_MAX_TENSORS,
     ) -> None:
         self.info = info or ModelInfo(is_declared=False)
-        self.limits = limits
+        self.limits = RequestLimits(max_request_bytes, max_request_strings, max_request_tensors, max_response_bytes)
         self.shares_calls = True
         """False calls `handle_fn` with one request at a time."""
         self._handle_fn = handle_fn

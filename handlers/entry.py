@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from v2serve.envelopes.isolation import in_this_process
 from v2serve.envelopes.stock import server as stock_server
 
 from .loading import developing
+from .loading.check_record import check_in_one_worker
 from .loading.finding import explain, find_handler, is_native
-from .loading.model import LoadedModel, check_in_worker, load_model
+from .loading.model import LoadedModel, load_model
 
 logger = logging.getLogger("v2serve")
 
@@ -87,7 +89,7 @@ def _load(archive: ArchiveInfo, model_dir: Path, context: Any) -> LoadedModel:
     found = find_handler(archive.handler, model_dir)
     if is_native(found):
         root.setLevel(level)
-    return load_model(found, archive, config, context, check_in_worker, strict=config.is_edit)
+    return load_model(found, archive, config, context, partial(check_in_one_worker, model_dir), strict=config.is_edit)
 
 
 def _set_up_process(config: WorkerConfig, model_dir: Path) -> None:

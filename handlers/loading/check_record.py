@@ -22,24 +22,18 @@ MAX_CHECK_SECONDS = 60
 _DIED = "answers alone and in a batch were not compared, as a made-up request hung or ended the handler's process"
 
 
-class CheckRecord:
-    """Make it before the model loads, as a handler may write to its own folder."""
+def store_outcome(model_dir: Path, model_fingerprint: str, findings: list[Finding]) -> None:
+    record = {"fingerprint": model_fingerprint, "failure": failure_in(findings)}
+    (model_dir / BATCH_CHECK_FILE).write_text(json.dumps(record), encoding="utf-8")
 
-    def __init__(self, model_dir: Path, yaml: Mapping[str, Any] | None) -> None:
-        self.model_dir = model_dir
-        self._fingerprint = _fingerprint(model_dir, (yaml or {}).get("handler"))
 
-    def store(self, findings: list[Finding]) -> None:
-        record = {"fingerprint": self._fingerprint, "failure": failure_in(findings)}
-        (self.model_dir / BATCH_CHECK_FILE).write_text(json.dumps(record), encoding="utf-8")
-
-    def stored_failure(self) -> str | None:
-        """Empty if the model passed. None if `pack` did not check it, or it has been edited since."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads((self.model_dir / BATCH_CHECK_FILE).read_bytes())
-            if record["fingerprint"] == self._fingerprint:
-                return str(record["failure"])
-        return None
+def stored_failure(model_dir: Path, yaml: Mapping[str, Any] | None) -> str | None:
+    """Empty if the model passed. None if `pack` did not check it, or it has been edited since."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads((model_dir / BATCH_CHECK_FILE).read_bytes())
+        if record["fingerprint"] == fingerprint(model_dir, yaml):
+            return str(record["failure"])
+    return None
 
 
 def check_in_one_worker(model_dir: Path, check: Callable[[], list[Finding]]) -> str:
@@ -79,9 +73,9 @@ def failure_in(findings: list[Finding]) -> str:
     return next((finding.message for finding in findings if finding.is_failure), "")
 
 
-def _fingerprint(model_dir: Path, handler_config: object) -> str:
-    """Covers the code and the settings, and the sizes of the other files: an unpacked archive can be edited."""
-    digest = hashlib.sha256(repr(handler_config).encode())
+def fingerprint(model_dir: Path, yaml: Mapping[str, Any] | None) -> str:
+    """Covers the code, the settings and the other files' sizes. Take it before `load`, which may write files."""
+    digest = hashlib.sha256(repr((yaml or {}).get("handler")).encode())
     for path in sorted(model_dir.rglob("*")):
         name = path.relative_to(model_dir)
         is_ours = name.parts[0].startswith(("v2serve", "MAR-INF")) or "__pycache__" in name.parts

@@ -20,9 +20,13 @@ _origins: dict[str, str] = {}
 class CopyLoader(machinery.SourceFileLoader):
     """Runs the worker's copy of a file under the name of the original, which is the one to edit."""
 
+    def __init__(self, name: str, path: str, origins: Mapping[str, str] = _origins) -> None:
+        super().__init__(name, path)
+        self._origin = origins.get(path)
+
     def get_code(self, fullname: str) -> CodeType | None:
-        if origin := _origins.get(self.path):
-            return compile(self.get_data(self.path), origin, "exec", dont_inherit=True)
+        if self._origin:
+            return compile(self.get_data(self.path), self._origin, "exec", dont_inherit=True)
         return super().get_code(fullname)
 
 

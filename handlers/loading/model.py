@@ -20,14 +20,14 @@ from v2serve.runtime.executors import LocalExecutor, StockExecutor
 from v2serve.runtime.stages import Stages
 
 from .batch_check import Finding, check_batching
-from .check_record import CheckRecord, check_in_one_worker, failure_in, unbatched_message
+from .check_record import failure_in, stored_failure, unbatched_message
 from .examples import shown_request
 from .finding import built_in_module, is_native
 from .warm_up import warm_up
 
 logger = logging.getLogger("v2serve")
 
-RunCheck = Callable[[CheckRecord, Callable[[], list[Finding]]], str]
+RunCheck = Callable[[Callable[[], list[Finding]]], str]
 """Decides where the check of batching runs, and returns its failure, if any."""
 
 
@@ -61,16 +61,17 @@ def load_model(
         _limit_rows(context, config.max_rows)
     # The other ready-made kinds prove their models as they load.
     is_checked = archive.handler == "module" or archive.handler not in READY_MADE
-    record = CheckRecord(Path(context.system_properties["model_dir"]), context.model_yaml_config) if is_checked else None
+    failure = stored_failure(Path(context.system_properties["model_dir"]), context.model_yaml_config)
 
     handler = found()
     handler.initialize(context)
     model = wrap_handler(handler, context, config)
     example = warm_up(handler, context, strict, config.was_warmed_up)
     shown = example and shown_request(example, handler.inputs, config.example_file)
-    failure = ""
-    if record and (handler.inputs or handler.example) and handler.runtime_stages.limits.check:
-        failure = run_check(record, lambda: check_batching(handler, CallersDriver(_for_the_check(handler, context))))
+    if not (is_checked and (handler.inputs or handler.example) and handler.runtime_stages.limits.check):
+        failure = ""
+    elif failure is None:
+        failure = run_check(lambda: check_batching(handler, CallersDriver(_for_the_check(handler, context))))
     if failure:
         logger.warning("model %s %s", context.model_name, unbatched_message(failure))
         handler.runtime_stages.steps.shares_forwards = model.envelope.shares_calls = False
@@ -82,20 +83,14 @@ def load_model(
 def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> LoadedModel:
     """Puts an engine and an envelope around a handler that has loaded."""
     info = replace(describe(handler), scheduling=config.scheduling)
-    envelope = KServeV2Envelope(handler.handle, info=info, retry=handler.retry, limits=_request_limits(config))
+    envelope = KServeV2Envelope(handler.handle, info=info, retry=handler.retry, **_request_limits(config))
     if overrides(handler, "handle"):
         return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope, handler)
     return LoadedModel(Engine(LocalExecutor(handler.runtime_stages)), envelope, handler, handler.runtime_stages)
 
 
-def check_here(record: CheckRecord, check: Callable[[], list[Finding]]) -> str:
-    stored = record.stored_failure()
-    return failure_in(check()) if stored is None else stored
-
-
-def check_in_worker(record: CheckRecord, check: Callable[[], list[Finding]]) -> str:
-    stored = record.stored_failure()
-    return check_in_one_worker(record.model_dir, check) if stored is None else stored
+def check_here(check: Callable[[], list[Finding]]) -> str:
+    return failure_in(check())
 
 
 def _for_the_check(handler: Handler, context: Any) -> SharedEngine:
@@ -128,19 +123,19 @@ def _load_stock(found: Any, archive: ArchiveInfo, config: WorkerConfig, context:
         json_output=bool(truth(yaml.get("json_output")) if config.json_output is None else config.json_output),
         info=info,
         retry=retry,
-        limits=_request_limits(config),
+        **_request_limits(config),
     )
     return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope)
 
 
-def _request_limits(config: WorkerConfig) -> RequestLimits:
+def _request_limits(config: WorkerConfig) -> dict[str, Any]:
     default = RequestLimits()
-    return RequestLimits(
-        config.max_request_bytes or default.request_bytes,
-        config.max_request_strings or default.strings,
-        config.max_request_tensors or default.tensors,
-        config.max_response_bytes or default.reply_bytes,
-    )
+    return {
+        "max_request_bytes": config.max_request_bytes or default.request_bytes,
+        "max_request_strings": config.max_request_strings or default.strings,
+        "max_request_tensors": config.max_request_tensors or default.tensors,
+        "max_response_bytes": config.max_response_bytes or default.reply_bytes,
+    }
 
 
 def _limit_rows(context: Any, most: int) -> None:
