@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STORE ?= model_store
-FOLDERS := common envelopes batching handlers archives server cli
+FOLDERS := common envelopes batching runtime handlers archives server cli
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
@@ -15,7 +15,7 @@ run: examples
 run-torchserve: examples
 	mkdir -p build/torchserve
 	TEMP=$(abspath build/torchserve) TMPDIR=$(abspath build/torchserve) $(BIN)/torchserve --foreground --ncs \
-		--ts-config $(or $(TS_CONFIG),config.properties) --log-config server/log4j2.xml --model-store $(STORE)
+		--ts-config $(or $(TS_CONFIG),config.properties) --log-config server/pool/java/log4j2.xml --model-store $(STORE)
 
 examples: $(EXAMPLES)
 
@@ -51,6 +51,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	mkdir -p build/types/v2serve
 	for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/types/v2serve/$$folder; done
+	for file in python_api/*.py; do ln -sfn ../../../$$file build/types/v2serve/; done
 	$(BIN)/mypy
 	PYTHONPATH=build/types $(BIN)/lint-imports
 

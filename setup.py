@@ -2,10 +2,10 @@
 
 from setuptools import find_packages, setup
 
-FOLDERS = ["common", "envelopes", "batching", "handlers", "archives", "server", "cli"]
+FOLDERS = ["common", "envelopes", "batching", "runtime", "handlers", "archives", "server", "cli"]
 
 setup(
-    packages=[f"v2serve.{name}" for name in find_packages(include=[f"{folder}*" for folder in FOLDERS])],
-    package_dir={f"v2serve.{folder}": folder for folder in FOLDERS},
+    packages=["v2serve", *(f"v2serve.{name}" for name in find_packages(include=[f"{folder}*" for folder in FOLDERS]))],
+    package_dir={"v2serve": "python_api", **{f"v2serve.{folder}": folder for folder in FOLDERS}},
     package_data={"": ["py.typed", "*.proto", "*.desc", "*.xml"]},
 )

@@ -1,13 +1,17 @@
 """Opens a model that was never packed: its code is copied, as it may be edited, and its weights are linked."""
 
+import inspect
 import logging
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from v2serve.common.archive_info import ArchiveInfo
+from v2serve.common.worker_config import WorkerConfig
+
 from .errors import ArchiveError
-from .model_yaml import CONFIG_FILE
+from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
 from .reader import MANIFEST, UnpackedModel, open_folder
 from .sources import TOKENS_FILE, Staging
 from .writer import Recipe, stage
@@ -42,7 +46,27 @@ def open_in_place(recipe: Recipe, staging: Staging) -> UnpackedModel:
     except OSError as error:
         raise ArchiveError(f"{error.filename}: {error.strerror}") from None
     code = {name: os.path.abspath(path) for name, path in staging.origins.items() if name.endswith(".py")}
-    return replace(model, hints={"origins": code})
+    return replace(model, worker=WorkerConfig(origins=code))
+
+
+def open_class(handler: type, recipe: Recipe, staging: Staging) -> UnpackedModel:
+    """Makes the model's folder for a handler class that is imported already."""
+    if recipe.handler or recipe.model_file:
+        raise ArchiveError(f"{handler.__name__} is the handler, so it takes no other handler or model file")
+    settings = read_checked_yaml(recipe.config) if recipe.config else {}
+    staging.folder.mkdir()
+    for path in recipe.extra_files:
+        staging.add(path, path.resolve().name)
+    model = {"modelName": recipe.name, "modelVersion": recipe.version}
+    if not recipe.model:
+        file = getattr(inspect.getmodule(handler), "__file__", None)
+        _link_neighbours(Path(file or handler.__name__), staging.folder)  # in a notebook, the working folder
+    elif serialized_file := staging.add_model(recipe.model):
+        model["serializedFile"] = serialized_file
+    info = ArchiveInfo(f"{handler.__name__}.py", trust_remote_code=recipe.trust_remote_code)
+    return UnpackedModel(
+        staging.folder, {"model": model}, info, {"batchSize": TORCHSERVE_DEFAULTS["batchSize"], **settings}
+    )
 
 
 def _link_neighbours(handler: Path, folder: Path) -> None:

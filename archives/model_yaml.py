@@ -1,6 +1,8 @@
 """The model's YAML: TorchServe's keys, and ours."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import yaml
 
 from v2serve.common.settings import (
     PRECISIONS,
-    Limits,
+    BatchLimits,
     closest,
     refuse_unknown_keys,
     truth,
@@ -83,6 +85,18 @@ def read_checked_yaml(path: Path) -> dict[str, Any]:
     return settings
 
 
+def as_file(config: str | PathLike[str] | Mapping[str, Any] | None, scratch: Path) -> Path | None:
+    """Settings that were given in Python are written to a file, so that they are read and checked like any other."""
+    if not isinstance(config, Mapping):
+        return None if config is None else Path(config)
+    path = scratch / CONFIG_FILE
+    try:
+        path.write_text(yaml.safe_dump(dict(config)), encoding="utf-8")
+    except yaml.YAMLError as error:
+        raise ArchiveError(f"config: expected only what a YAML file can hold ({error})") from None
+    return path
+
+
 def check_servable(settings: dict[str, Any]) -> None:
     """At load: raises ValueError for a key of TorchServe's that v2serve cannot honour, even if it is misspelt."""
     for key, value in settings.items():
@@ -121,5 +135,5 @@ def _check(settings: dict[str, Any]) -> None:
         settings[key] = flag
     if not isinstance(settings.get("handler", {}), dict):
         raise ValueError(f"handler: expected a section of keys and values, got {settings['handler']!r}")
-    limits = asdict(Limits.parse(batching := settings.get("batching", {})))
+    limits = asdict(BatchLimits.parse(batching := settings.get("batching", {})))
     batching |= {key: limits[key] for key in batching if isinstance(limits[key], bool)}

@@ -18,6 +18,7 @@ import yaml
 from packaging.version import InvalidVersion, Version
 
 from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
+from v2serve.common.worker_config import WorkerConfig
 
 from .entry_module import ENTRY_FILE, write_entry
 from .errors import ArchiveError
@@ -46,8 +47,8 @@ class UnpackedModel:
     info: ArchiveInfo
     settings: dict[str, Any]
     """The model's YAML."""
-    hints: dict[str, Any] = field(default_factory=dict)
-    """What its worker is told besides, by whoever opened it."""
+    worker: WorkerConfig = field(default_factory=WorkerConfig)
+    """What whoever opened it has to tell its worker. The loader fills in the rest."""
 
     @property
     def version(self) -> str:
@@ -63,8 +64,8 @@ class UnpackedModel:
         (self.folder / name).write_text(yaml.safe_dump(settings), encoding="utf-8")
         (self.folder / MANIFEST).write_text(json.dumps(self.manifest), encoding="utf-8")
 
-    def tell_worker(self, serving: dict[str, Any]) -> None:
-        write_entry(self.folder, replace(self.info, serving=self.hints | serving))
+    def tell_worker(self, config: WorkerConfig) -> None:
+        write_entry(self.folder, replace(self.info, serving=config))
 
 
 def check_name(name: str) -> None:

@@ -16,7 +16,7 @@ from .errors import ArchiveError
 from .hub import download, is_hub_id
 from .kinds import WEIGHTS
 
-_BUNDLED = ("common", "envelopes", "batching", "handlers")
+_BUNDLED = ("common", "envelopes", "batching", "runtime", "handlers")
 _MOST_BYTES_TO_COPY = 1 << 20
 # A server writes its tokens to this file, in its working folder.
 TOKENS_FILE = "key_file.json"
@@ -114,6 +114,7 @@ class Staging:
             spec = find_spec(f"v2serve.{folder}")
             assert spec is not None and spec.origin is not None
             self.add(Path(spec.origin).parent, f"v2serve/{folder}")
+        (self.folder / "v2serve/__init__.py").touch()  # else an installed v2serve would take its place
 
 
 def link_or_copy(source: Path, target: Path) -> None:

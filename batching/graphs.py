@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .batch import Batch, device_values, shape_key, was_read_on_host
-from .proof import give_up, proves_itself, require_same
+from .fast_paths import give_up, passes_check, require_same
 from .ragged import Cut, Ragged
 from .transfer import Transfer
 
@@ -78,7 +78,7 @@ class Graphs:
                 self._graphs[key] = _Graph(statics, *self._transfer.record(lambda: self._forward(batch)))
             require_same(self._graphs[key].run(batch), eager, _TOLERANCE)
 
-        self.usable = proves_itself(_NAME, check)
+        self.usable = passes_check(_NAME, check)
         return eager
 
     def _give_up(self, reason: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from v2serve.common.settings import Limits
+from v2serve.common.settings import BatchLimits
 
 
 def bucket_for(size: int, buckets: Sequence[int]) -> int:
@@ -26,7 +26,7 @@ def round_length(length: int) -> int:
     return -(-length // step) * step
 
 
-def row_limit(limits: Limits, width: int = 0) -> int:
+def row_limit(limits: BatchLimits, width: int = 0) -> int:
     """The most rows of this width in one forward, such that rounding up to a bucket stays within the limits too."""
     most = max(1, min(limits.max_rows, limits.max_tokens // width)) if width else limits.max_rows
     return (
@@ -46,7 +46,7 @@ def take_even(requests: Iterable[tuple[int, int]], limit: int, max_requests: int
     return taken
 
 
-def take_packed(requests: Iterable[Iterable[int]], limits: Limits, max_requests: int) -> list[tuple[int, int]]:
+def take_packed(requests: Iterable[Iterable[int]], limits: BatchLimits, max_requests: int) -> list[tuple[int, int]]:
     """Likewise from the lengths of each request's waiting rows, where a forward costs their sum."""
     taken: list[tuple[int, int]] = []
     rows, tokens = row_limit(limits), limits.max_tokens
@@ -65,7 +65,7 @@ def take_packed(requests: Iterable[Iterable[int]], limits: Limits, max_requests:
 
 
 def take_padded(
-    requests: Sequence[Sequence[int]], limits: Limits, max_requests: int, forward_cost: int
+    requests: Sequence[Sequence[int]], limits: BatchLimits, max_requests: int, forward_cost: int
 ) -> list[tuple[int, list[int]]]:
     """(Request, places among its lengths): of the cheapest forwards for all these rows, the one with the first."""
     places = [(request, place) for request, lengths in enumerate(requests) for place in range(len(lengths))]
@@ -77,7 +77,7 @@ def take_padded(
     return list(taken.items())[:max_requests]
 
 
-def cut_ragged(lengths: Sequence[int], limits: Limits, forward_cost: int) -> list[list[int]]:
+def cut_ragged(lengths: Sequence[int], limits: BatchLimits, forward_cost: int) -> list[list[int]]:
     """Forwards of row indices. A forward costs its rows times its longest row, plus `forward_cost`."""
     # Forwards are cut from the long end. Of equal rows the earlier stand there, and so are in the full ones.
     order = sorted(range(len(lengths) - 1, -1, -1), key=lengths.__getitem__)

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 
-from v2serve.common.settings import Limits
+from v2serve.common.settings import BatchLimits
 
 from .job import Job, Piece, Rows
 from .plan import bucket_for, round_width, row_limit, take_even, take_packed, take_padded
@@ -15,7 +15,7 @@ _FORWARDS_AHEAD = 4
 class ReadyRows:
     """Jobs take turns, oldest first. One with rows left goes to the back, so others pass between its parts."""
 
-    def __init__(self, limits: Limits, forward_cost: int) -> None:
+    def __init__(self, limits: BatchLimits, forward_cost: int) -> None:
         self.max_requests = sys.maxsize
         self.waiting: dict[Job, Rows] = {}
         self.in_parts = False
@@ -59,7 +59,7 @@ class ReadyRows:
             pieces.append(Piece(job, rows))
         return pieces
 
-    def _of_like_length(self, jobs: list[Job], rounded: bool, limits: Limits) -> list[Piece]:
+    def _of_like_length(self, jobs: list[Job], rounded: bool, limits: BatchLimits) -> list[Piece]:
         room = _FORWARDS_AHEAD * self._row_limit
         offered: list[list[int]] = []
         for job in jobs:

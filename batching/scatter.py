@@ -30,7 +30,7 @@ def check_rows(outputs: Mapping[str, Any], rows: int) -> None:
             raise error
 
 
-class Landing:
+class PendingOutputs:
     """A forward's outputs on their way to the CPU, in one transfer for each."""
 
     __slots__ = ("_arrays", "_event", "_outputs", "_places")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from v2serve.common.settings import Limits
+from v2serve.common.settings import BatchLimits
 from v2serve.envelopes.isolation import HANDLER_FAULTS, Search, shared_fault
 from v2serve.envelopes.signature import Signature
 from v2serve.envelopes.stats import current_stats
@@ -24,7 +24,7 @@ from .open_rows import Chunk, OpenRows, Row, Stepped, pieces_of
 from .plan import bucket_for
 from .ragged import Ragged
 from .ready import ReadyRows
-from .scatter import Landing, check_rows, only_wanted, pick, scatter
+from .scatter import PendingOutputs, check_rows, only_wanted, pick, scatter
 from .transfer import Transfer
 
 
@@ -34,7 +34,7 @@ class _Step:
     search: Search | None = None
     """Set once these rows have been in a forward that failed."""
     graphed: bool = False
-    landing: Landing = None  # type: ignore[assignment]
+    landing: PendingOutputs = None  # type: ignore[assignment]
 
 
 class StepLoop:
@@ -47,7 +47,7 @@ class StepLoop:
         self,
         forward: Forward,
         signature: Signature,
-        limits: Limits,
+        limits: BatchLimits,
         transfer: Transfer,
         retry: bool,
         has_finish: bool,
@@ -185,7 +185,7 @@ class StepLoop:
                 check_rows(outputs, size)
             if not self._has_finish and pieces[0].job.request.outputs and all(p.job.request.outputs for p in pieces):
                 outputs = only_wanted(outputs, {name for piece in pieces for name in piece.job.request.outputs})
-            step.landing = Landing(outputs, self._transfer)
+            step.landing = PendingOutputs(outputs, self._transfer)
         finally:
             stats.add_time("forward", time.perf_counter() - filled)
 
@@ -193,7 +193,7 @@ class StepLoop:
         """Rows that stay are stepped one step at a time, so nothing else may be under way in the buffers."""
         while self.launched:
             self._collect(self.launched.popleft())
-        Landing({}, self._transfer).on_host(False)
+        PendingOutputs({}, self._transfer).on_host(False)
 
     def _advance(self) -> None:
         started = time.perf_counter()
@@ -218,11 +218,11 @@ class StepLoop:
         if places:
             if batched or self._continuous:
                 check_rows(outputs, len(stepped.rows))
-            outputs = Landing(outputs, self._transfer, ends_launch=False).on_host(self._has_finish)
+            outputs = PendingOutputs(outputs, self._transfer, ends_launch=False).on_host(self._has_finish)
             live = sum(map(len, places.values()))
             current_stats().forwards.append((len(places), live, live, len(stepped.rows)))
         elif stepped.blank and not self._has_finish:
-            outputs = Landing(outputs, self._transfer, ends_launch=False).on_host(False)
+            outputs = PendingOutputs(outputs, self._transfer, ends_launch=False).on_host(False)
         for row in filter(None, stepped.rows):
             row.chunks += 1
         for job, own in places.items():

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 from ts.torch_handler.request_envelope.kservev2 import KServev2Envelope
 
-from v2serve.envelopes.codecs import rest
+from v2serve.envelopes.codecs.v2 import rest
 
 ROUNDS = 15
 

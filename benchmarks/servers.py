@@ -204,4 +204,4 @@ def start_torchserve(programs: Path, folder: Path, ports: list[int], env: dict[s
     )
     command = [programs / "torchserve", "--foreground", "--ncs", "--ts-config=config.properties", "--model-store=store"]
     scratch = {"TEMP": str(folder), "TMPDIR": str(folder)}
-    return Family([*command, "--log-config", ROOT / "server/log4j2.xml"], folder, env | scratch)
+    return Family([*command, "--log-config", ROOT / "server/pool/java/log4j2.xml"], folder, env | scratch)

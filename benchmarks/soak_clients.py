@@ -13,8 +13,8 @@ import numpy as np
 
 from v2serve.envelopes import Tensor
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.codecs import rest
 from v2serve.envelopes.codecs.descriptors import message_class
+from v2serve.envelopes.codecs.v2 import rest
 from v2serve.envelopes.errors import Kind
 
 from .workloads import GRPC_PATH, REST_PATH

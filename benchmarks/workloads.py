@@ -7,9 +7,9 @@ from statistics import NormalDist
 import numpy as np
 
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.codecs import rest
 from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, message_class
-from v2serve.envelopes.codecs.raw import encode_raw
+from v2serve.envelopes.codecs.v2 import rest
+from v2serve.envelopes.codecs.v2.raw import encode_raw
 from v2serve.envelopes.outputs import to_tensor
 
 WORKLOADS = ("mlp", "image", "embed")

@@ -6,23 +6,22 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from v2serve.archives.context import make_context
-from v2serve.common.archive_info import INFO_FILE, READY_MADE, ArchiveInfo
+from v2serve.common.archive_info import READY_MADE, ArchiveInfo
 from v2serve.common.settings import closest
+from v2serve.common.worker_config import WorkerConfig
+from v2serve.envelopes.isolation import in_this_process
 from v2serve.envelopes.labels import check_labels
 from v2serve.envelopes.signature import Signature
 from v2serve.handlers import Handler
-from v2serve.common.worker_config import WorkerConfig
-from v2serve.envelopes.isolation import in_this_process
 from v2serve.handlers.loading.batch_check import Finding
 from v2serve.handlers.loading.check_record import fingerprint, store_outcome, unbatched_message
 from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
-from v2serve.handlers.loading.warm_up import CODE_FAULTS, WARM_UP_NOTE, warm_up
+from v2serve.handlers.loading.warm_up import CODE_FAULTS, WARM_UP_NOTE
 
 from .pack import LOADED_SUFFIX
 

@@ -12,8 +12,8 @@ from typer import Argument, Option
 from v2serve.envelopes import Tensor, V2Error
 from v2serve.envelopes.client import readable
 from v2serve.envelopes.codecs.json_writer import dumps
-from v2serve.envelopes.codecs.plain import text_role
-from v2serve.envelopes.codecs.rest import decode_reply, encode_tensor
+from v2serve.envelopes.codecs.torchserve.plain import text_role
+from v2serve.envelopes.codecs.v2.rest import decode_reply, encode_tensor
 from v2serve.envelopes.datatypes import widen
 from v2serve.envelopes.errors import Kind
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, ROWS_PARAMETER

@@ -1,21 +1,14 @@
 """`v2serve serve`."""
 
 import inspect
-import os
-import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Context, Option
 
-from v2serve.archives.errors import ArchiveError
-from v2serve.archives.hub import download, is_hub_id
-from v2serve.archives.in_place import name_for, tidy_name
-from v2serve.archives.kinds import is_pretrained
-from v2serve.archives.reader import check_name, is_model, peek
-from v2serve.archives.upload import MODELS_FOLDER
-from v2serve.archives.writer import HANDLER_FILE, Recipe
+from v2serve.archives.reader import check_name
+from v2serve.archives.targets import resolve_target
+from v2serve.archives.writer import Recipe
 from v2serve.server.options import Options
 
 from .pack import ConfigOption, ExtraFilesOption, HandlerOption, ModelFileOption, ModelOption, TrustOption, all_listed
@@ -56,49 +49,16 @@ def serve(
     )
 
     def run(options: Options) -> None:
-        from v2serve.server import app, workbench  # the other commands should not wait for their imports
+        from v2serve.server import app
+        from v2serve.server.dev import store as workbench  # the other commands should not wait for their imports
 
-        own_name, path, recipe = _resolve(target, given)
+        own_name, path, recipe = resolve_target(target, given)
         recipe = recipe and replace(recipe, name=name or own_name)
-        store = workbench.Workbench(name or own_name, path.absolute(), recipe, reload, debug, trust_remote_code)
+        store = workbench.DevStore(name or own_name, path.absolute(), recipe, reload, debug, trust_remote_code)
         app.serve(replace(options, wait_for_store=False, no_config_snapshots=True), store)
 
     context.obj = run
     start(context, **flags)
-
-
-def _resolve(target: str, given: Recipe) -> tuple[str, Path, Recipe | None]:
-    """The model's name, its path, and its recipe unless it is packed."""
-    if code := HANDLER_FILE.fullmatch(target):
-        if given.handler:
-            raise BadParameter(f"{target} is a handler, so --handler cannot name another")
-        if not (path := Path(os.path.expanduser(code[1]))).is_file():
-            raise ArchiveError(f"{path}: no such file")
-        return name_for(path), path, replace(given, handler=target, model=given.model and str(_fetch(given.model)))
-    if given.model:
-        raise BadParameter(f"{target} is a model, so --model cannot name another")
-    if is_model(path := _fetch(target)):
-        if not (given.trust_remote_code or os.path.exists(os.path.expanduser(target))):
-            raise ArchiveError(f"{target} is an unpacked archive, which runs code of its own: give --trust-remote-code")
-        if given != Recipe(name="", extra_files=[], trust_remote_code=given.trust_remote_code):
-            raise BadParameter(f"{target} is packed, with its own handler, files and settings")
-        return tidy_name(peek(path)[0] or name_for(path)), path, None
-    is_unknown = path.is_dir() and not given.handler and not is_pretrained(path)
-    if is_unknown and ((path / MODELS_FOLDER).is_dir() or any(map(is_model, path.iterdir()))):
-        raise ArchiveError(f"{target} is a model store: serve it with `v2serve start --model-store {target}`")
-    return name_for(path), path, replace(given, model=str(path))
-
-
-def _fetch(model: str) -> Path:
-    """A hub model stays in the hub's own cache."""
-    if not model:
-        raise ArchiveError("expected a path or a Hugging Face id, got an empty word")
-    if os.path.exists(path := Path(os.path.expanduser(model))):
-        return path
-    if not is_hub_id(model):
-        raise ArchiveError(f"{model}: no such file or folder, nor is it a Hugging Face id, like ORGANISATION/MODEL")
-    print(f"fetching {model} from Hugging Face, unless it is in the cache", file=sys.stderr)
-    return download(model)[0]
 
 
 def _with_the_flags_of_start(signature: inspect.Signature) -> inspect.Signature:

@@ -92,6 +92,7 @@ def start(
     no_config_snapshots: Annotated[
         bool, Option("--ncs", "--no-config-snapshots", help="Ignore the kept changes, and keep no new ones.")
     ] = False,
+    parent_socket: Annotated[int | None, Option(hidden=True)] = None,
     foreground: Annotated[bool, _of_torchserve("--foreground", "--start")] = False,
     stop: Annotated[bool, _of_torchserve("--stop")] = False,
     show_version: Annotated[bool, _of_torchserve("--version", "-v")] = False,
@@ -136,6 +137,7 @@ def start(
             log_level=log_level.value,
             log_format=log_format.value,
             access_log=access_log,
+            parent_socket=parent_socket,
             wait_for_store=os.environ.get("MODEL_INIT_MODE") == "async",
         )
     )

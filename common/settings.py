@@ -35,7 +35,7 @@ def word(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     max_rows: int = 512
     max_tokens: int = 16384
     """Where inputs are ragged: rows times the longest row, or if they are packed, the sum of their lengths."""
@@ -51,7 +51,7 @@ class Limits:
     """Whether a model that answers differently alone and in a batch gets a forward for each request."""
 
     @classmethod
-    def parse(cls, section: object) -> "Limits":
+    def parse(cls, section: object) -> "BatchLimits":
         if not isinstance(section, Mapping):
             raise ValueError(f"batching: expected a section of keys and values, got {section!r}")
         refuse_unknown_keys("batching", section, [field.name for field in fields(cls)])
@@ -77,7 +77,7 @@ class Limits:
             raise ValueError("batching.cuda_graphs: needs buckets, like [1, 8, 32], as there is a graph for each")
         return cls(**values)
 
-    def within(self, accepted: Sequence[int]) -> "Limits":
+    def within(self, accepted: Sequence[int]) -> "BatchLimits":
         """For a model that takes only these row counts, which ascend."""
         usable = [size for size in accepted if size <= self.max_rows] or [accepted[0]]
         if self.buckets:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .codecs.json_writer import dumps
-from .codecs.rest import encode_tensor
+from .codecs.v2.rest import encode_tensor
 from .datatypes import Array, objects
 from .messages import JSON_LENGTH_HEADER, Tensor
 

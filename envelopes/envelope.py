@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from v2serve.common.logs import keep_lines_honest
-from v2serve.common.tags import usable_id
+from v2serve.common.request_ids import usable_id
 
 from . import torchserve
 from .classification import class_count, classified
@@ -90,7 +90,11 @@ class KServeV2Envelope:
         """Gives the request its `request` and its encoder, or else an error as its `result`."""
         headers = active.headers
         try:
-            if "content-encoding" in headers and is_compressed(headers["content-encoding"]) and isinstance(body, Buffer):
+            if (
+                "content-encoding" in headers
+                and is_compressed(headers["content-encoding"])
+                and isinstance(body, Buffer)
+            ):
                 body = b"".join(inflate(body, self.limits.request_bytes))
             request, active.encode = codec_named(active.codec).decode(body, headers, model)
             active.request = request

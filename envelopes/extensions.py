@@ -1,7 +1,6 @@
 """The parameters that Triton's clients add to a request: each either acts, or is refused by name."""
 
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container
 
 from .classification import class_count
 from .errors import InvalidRequest, show

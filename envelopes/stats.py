@@ -7,7 +7,7 @@ STAGES = ("decode", "prepare", "fill", "forward", "finish", "encode")
 
 
 @dataclass(slots=True)
-class WindowStats:
+class BatchStats:
     seconds: dict[str, float] = field(default_factory=dict)
     """Time by stage."""
     forwards: list[tuple[int, int, int, int]] = field(default_factory=list)
@@ -21,8 +21,8 @@ class WindowStats:
         self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
 
 
-active_stats: ContextVar[WindowStats | None] = ContextVar("active_stats", default=None)
+active_stats: ContextVar[BatchStats | None] = ContextVar("active_stats", default=None)
 
 
-def current_stats() -> WindowStats:
-    return active_stats.get() or WindowStats()
+def current_stats() -> BatchStats:
+    return active_stats.get() or BatchStats()

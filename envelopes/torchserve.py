@@ -9,7 +9,7 @@ from typing import Any
 from .codecs import CODECS, Served
 from .errors import InvalidRequest
 from .messages import ActiveRequest, Reply, in_lower_case
-from .stats import WindowStats
+from .stats import BatchStats
 
 # Set by v2serve's own front, to a codec's name. Replies to it carry it back, which tells them from TorchServe's.
 CODEC_HEADER = "v2serve-protocol"
@@ -44,7 +44,7 @@ def read_rows(data: Sequence[Any], context: Any, model: Served) -> tuple[list[Ac
     return batch, bodies
 
 
-def set_response_headers(context: Any, batch: list[ActiveRequest], replies: list[Reply], stats: WindowStats) -> None:
+def set_response_headers(context: Any, batch: list[ActiveRequest], replies: list[Reply], stats: BatchStats) -> None:
     reported = False
     for index, reply in enumerate(replies if _has_headers(context) else ()):
         context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)

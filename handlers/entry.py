@@ -44,7 +44,9 @@ class Entry:
         """Imports what workers will need, before they are forked. Never the user's code, which may start threads."""
         os.register_at_fork(after_in_child=_reseed)
         archive = ArchiveInfo.read(model_dir)
-        if archive.serving and not archive.serving.on_cpu:  # these imports may ask for CUDA, which would not survive the fork
+        if (
+            archive.serving and not archive.serving.on_cpu
+        ):  # these imports may ask for CUDA, which would not survive the fork
             return
         if any(model_dir.glob("*.pt2")):
             for module in ("torch._dynamo", "torch.export.pt2_archive._package"):

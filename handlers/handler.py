@@ -46,7 +46,9 @@ class Handler:
     device: torch.device
     config: dict[str, Any]
 
-    # These names are v2serve's. The first is set before `load`, and the others after it.
+    # These names are v2serve's. It sets `runtime_settings` before `load`, and the next two after it.
+    reports_ignored_parameters = False
+    """Whether a reply names the parameters that were not declared. A user's hooks may read any."""
     runtime_settings: RuntimeSettings
     runtime_stages: Stages
     runtime_lock: threading.RLock
@@ -94,6 +96,7 @@ class Handler:
             settings,
             has_prepare=overrides(self, "prepare"),
             has_finish=overrides(self, "finish"),
+            reports_ignored=self.reports_ignored_parameters,
         )
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
@@ -133,7 +136,9 @@ def _stepper_of(handler: Handler) -> Stepper | None:
     missing = [name for name in _CONTINUOUS_HOOKS if not callable(getattr(handler, name, None))]
     if missing:
         detail = f" ({missing[0]} is missing)" if len(missing) < len(_CONTINUOUS_HOOKS) else ""
-        raise TypeError(f"{type(handler).__name__} must define forward(self, batch), or else join, step and leave{detail}")
+        raise TypeError(
+            f"{type(handler).__name__} must define forward(self, batch), or else join, step and leave{detail}"
+        )
     return cast(Stepper, handler)
 
 

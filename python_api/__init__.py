@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Model", "Server", "load", "serve"]
 
-# Each is imported at its first use: every command and the server's front import this package, and must not wait for torch.
+# Each is imported at its first use: the commands and the front import this package, and must not wait for torch.
 _MODULES = {"Model": "in_process", "load": "in_process", "Server": "local_server", "serve": "local_server"}
 
 

@@ -18,7 +18,7 @@ import torch
 from v2serve.archives.context import new_context
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.in_place import open_class, open_in_place
-from v2serve.archives.model_yaml import as_file, refuse_unserved
+from v2serve.archives.model_yaml import as_file, check_servable
 from v2serve.archives.reader import UnpackedModel, unpack
 from v2serve.archives.sources import Staging
 from v2serve.archives.targets import resolve_target
@@ -145,7 +145,7 @@ def _open(
     """What has to be undone when the model is closed goes on `resources`."""
     scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="v2serve-"))).resolve()
     name, model = _unpack(target, replace(recipe, config=as_file(yaml, scratch)), scratch / "model")
-    refuse_unserved(model.settings)
+    check_servable(model.settings)
     is_delay_set = "maxBatchDelay" not in model.info.filled_in
     config = replace(
         model.worker,
@@ -171,7 +171,9 @@ def _unpack(target: AnyPath | type, recipe: Recipe, folder: Path) -> tuple[str, 
     name, path, resolved = resolve_target(fspath(target), recipe)
     if resolved is None:
         model = unpack(path, folder, links=True)
-        return name, replace(model, info=replace(model.info, trust_remote_code=True)) if recipe.trust_remote_code else model
+        return name, replace(
+            model, info=replace(model.info, trust_remote_code=True)
+        ) if recipe.trust_remote_code else model
     return name, open_in_place(replace(resolved, name=name), Staging(folder, links=True))
 
 

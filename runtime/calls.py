@@ -21,7 +21,7 @@ from .engine import Engine
 
 Outputs = dict[str, Array]
 
-# A stream pauses at the first count of unread chunks. If it shares its steps it cannot, and it is cut off at the second.
+# A stream pauses at the first count of unread chunks. One that cannot pause is cut off at the second.
 _PAUSE_CHUNKS, _MAX_UNREAD_CHUNKS = 64, 100_000
 
 
@@ -185,7 +185,9 @@ class SharedEngine:
 class Stream(Iterator[Response]):
     """A request's chunks, as they come. `close()` leaves early, as does letting go of the stream."""
 
-    def __init__(self, shared: SharedEngine, call: Call, wait: Callable[[Call], None], leave: Callable[[Call], None]) -> None:
+    def __init__(
+        self, shared: SharedEngine, call: Call, wait: Callable[[Call], None], leave: Callable[[Call], None]
+    ) -> None:
         self._shared, self._call, self._wait, self._leave = shared, call, wait, leave
         self._is_closed = False
 
@@ -215,7 +217,9 @@ def outputs_of(call: Call) -> Outputs:
 
 def _make_request(inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None, outputs: Sequence[str]) -> Request:
     if not isinstance(inputs, Mapping) or not inputs:
-        raise InvalidRequest(f"expected the inputs as a dict of at least one name and its rows, got {type(inputs).__name__}")
+        raise InvalidRequest(
+            f"expected the inputs as a dict of at least one name and its rows, got {type(inputs).__name__}"
+        )
     tensors = {}
     for name, value in inputs.items():
         tensor = to_input(name, value)

@@ -41,7 +41,9 @@ class CallersDriver:
         made: list[Call | V2Error] = []
         for sample in samples:
             try:
-                made.append(shared.make_call(sample["inputs"], sample.get("parameters"), sample.get("outputs", ()), False))
+                made.append(
+                    shared.make_call(sample["inputs"], sample.get("parameters"), sample.get("outputs", ()), False)
+                )
             except V2Error as error:
                 made.append(error)
         shared.stats = stats = BatchStats()

@@ -111,7 +111,7 @@ class LocalExecutor(Executor):
 
 
 class StockExecutor(Executor):
-    """Gives a whole batch to one call: of a handler that was written for TorchServe, or of a `Handler`'s own `handle`."""
+    """Gives a whole batch to one call: of a stock TorchServe handler, or of a `Handler`'s own `handle`."""
 
     uses_inference_mode = False
 
@@ -155,7 +155,9 @@ class StockExecutor(Executor):
         context = self._context
         context.request_processor = [RequestProcessor(active.headers) for active in batch]
         # A handler may keep state by these ids, so they are never of a client's choosing.
-        ids = [str(uuid.uuid4()) if active.is_id_given or not active.request_id else active.request_id for active in batch]
+        ids = [
+            str(uuid.uuid4()) if active.is_id_given or not active.request_id else active.request_id for active in batch
+        ]
         context.request_ids = context.metrics.request_ids = dict(enumerate(ids))
         for index, active in enumerate(batch):
             active.index, active.headers = index, in_lower_case(active.headers)

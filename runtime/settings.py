@@ -19,5 +19,3 @@ class RuntimeSettings:
     """The only row counts that the model takes, ascending. A forward of another count is filled up to one."""
     stepper: Stepper | None = None
     """Its `join`, `step` and `leave` take the place of the handler's `forward`."""
-    reports_unused: bool = False
-    """Whether a reply names the parameters that were not read. A user's hooks may read any, declared or not."""

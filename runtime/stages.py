@@ -52,6 +52,7 @@ class Stages:
         *,
         has_prepare: bool,
         has_finish: bool,
+        reports_ignored: bool,
     ) -> None:
         self.signature = signature
         self.limits = limits
@@ -62,7 +63,7 @@ class Stages:
         self.steps = StepLoop(hooks.forward, signature, limits, settings.transfer, limits.retry, has_finish, stepper)
         self._handler = handler
         self._has_prepare = has_prepare
-        self._reports_unused = settings.reports_unused
+        self._reports_ignored = reports_ignored
         self._max_chunks = sys.maxsize
         self._splitting = [name for name, param in signature.params.items() if not param.per_row]
         self._bindings: dict[Hashable, _Binding] = {}
@@ -125,7 +126,9 @@ class Stages:
         if job.error is None:
             try:
                 if job.checked_outputs is not None:
-                    return Response(job.checked_outputs, _all_notes(job, job.request) if self._reports_unused else None)
+                    return Response(
+                        job.checked_outputs, _all_notes(job, job.request) if self._reports_ignored else None
+                    )
                 if job.parts:
                     return self._finish_rows(job, job.request, assemble(job))
                 return self._chunks_of(active).result()
@@ -143,7 +146,7 @@ class Stages:
         except HANDLER_FAULTS as error:
             return _failed_job(request, error)
         job.notes = notes
-        # Each request needs its own copy of a dict, and which input a lone tensor is meant for may depend on its values.
+        # Each request needs its own copy of a dict, and a lone tensor's values may decide which input it is.
         has_choices = dict in map(type, params.values()) or (len(sent.inputs) == 1 < len(signature.inputs))
         if sent.layout is not None and not has_choices:
             if len(self._bindings) == _MAX_BINDINGS:
@@ -158,7 +161,7 @@ class Stages:
         return make_job(request, prepared, self._splitting, self.signature.batched)
 
     def _notes(self, request: Request) -> Parameters | None:
-        unused = self.signature.unused_parameters(request) if self._reports_unused else ()
+        unused = self.signature.unused_parameters(request) if self._reports_ignored else ()
         if not unused:
             return None
         # JSON lets a lone surrogate into a name.
@@ -175,7 +178,7 @@ class Stages:
     def _finish_rows(self, job: Job, request: Request, outputs: dict[str, Any]) -> Response:
         response = as_response(in_this_process(self._handler.finish, request, outputs), self._sole_output)
         parameters = response.parameters
-        if self._reports_unused:
+        if self._reports_ignored:
             parameters = {**(parameters or {}), **_all_notes(job, request)}
         return Response(self.signature.check_outputs(pad_ragged(response.outputs), request), parameters)
 

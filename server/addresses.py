@@ -7,8 +7,7 @@ import ipaddress
 import logging
 from dataclasses import replace
 
-from v2serve.archives.server_config import ServerConfig
-
+from .config.server_config import ServerConfig
 from .options import LOOPBACK, Management, Options, StartError
 from .transport.certificates import Certificates
 from .transport.listeners import Address

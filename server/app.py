@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import os
 import signal
@@ -18,29 +19,29 @@ from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
 from .addresses import choose_addresses, withheld_apis
-from .api.gate import gate_for
+from .api.auth import gate_for
 from .api.ports import Ports
-from .api.witness import Witness
 from .banner import print_banner
 from .config.files import check_working_folder, log_what_is_ignored, read_named_config, read_store_config
-from .engines.children import Children
-from .engines.embedded import EmbeddedEngine
-from .engines.engine import Engine
+from .dev.store import DevStore
 from .logs import choose_logging
 from .models.loader import Loader
 from .models.machine import Machine
-from .models.metrics import Metrics
 from .models.registry import Registry
 from .models.repository import Repository
 from .models.store import Source, Store
+from .observe.call_log import CallLog
+from .observe.metrics import Metrics
 from .options import Options, StartError
+from .pool.backend import Backend
+from .pool.children import Children
+from .pool.embedded import EmbeddedBackend
 from .process import allow_connections, hide_variables, suit_any_user
 from .transport.limits import SizeLimits
 from .transport.listeners import Address, Listeners
-from .workbench import Workbench
 
 if TYPE_CHECKING:
-    from .tracing import Tracer
+    from .observe.tracing import Tracer
 
 logger = logging.getLogger("v2serve")
 
@@ -69,7 +70,7 @@ def _tracer() -> "Tracer | None":
     if is_off or not any(map(named.get, _ASKING_FOR_TRACES)):
         return None
     try:
-        from .tracing import Tracer
+        from .observe.tracing import Tracer
 
         return Tracer()
     except Exception as error:  # a cluster may set these for every pod, so they are no reason not to serve
@@ -110,9 +111,18 @@ class _Server:
 
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, on_signal, number)
+        parent = self._options.parent_socket
+        if parent is not None:
+
+            def on_parent_gone() -> None:
+                loop.remove_reader(parent)
+                on_signal(signal.SIGTERM)
+
+            os.set_inheritable(parent, False)
+            loop.add_reader(parent, on_parent_gone)
         addresses, management = choose_addresses(self._options, self._config)
         tracer = _tracer()
-        ports = Ports(self._repository, self._metrics, self._gate, Witness(self._options.access_log, tracer))
+        ports = Ports(self._repository, self._metrics, self._gate, CallLog(self._options.access_log, tracer))
         ports.withheld = withheld_apis(addresses, self._config)
         ports.exports_metrics = self._config.metrics_api
         if self._options.engine == "embedded":
@@ -133,7 +143,7 @@ class _Server:
                 delay = self._options.drain_delay
         finally:
             self._repository.draining = True
-            debugs = isinstance(self._store, Workbench) and self._store.debugs  # a request may be at a breakpoint
+            debugs = isinstance(self._store, DevStore) and self._store.debugs  # a request may be at a breakpoint
             await listeners.drain(delay, delay + 1 if debugs else SHUTDOWN_SECONDS)
             opening.cancel()
             await asyncio.gather(opening, self._repository.close(), return_exceptions=True)
@@ -141,14 +151,14 @@ class _Server:
             if tracer:
                 tracer.close()
 
-    def _engine(self) -> Engine:
+    def _engine(self) -> Backend:
         if self._options.engine == "embedded":
-            return EmbeddedEngine(self._children)
-        from .engines.torchserve import TorchServeEngine  # only it needs an HTTP client
+            return EmbeddedBackend(self._children)
+        from .pool.java.backend import TorchServeBackend  # only it needs an HTTP client
 
-        return TorchServeEngine(self._children)
+        return TorchServeBackend(self._children)
 
-    async def _open(self, engine: Engine, ports: Ports, addresses: dict[str, Address]) -> None:
+    async def _open(self, engine: Backend, ports: Ports, addresses: dict[str, Address]) -> None:
         if self._options.wait_for_store:
             await self._wait_for_store()
             self._read_mounted_config()
@@ -166,7 +176,7 @@ class _Server:
             engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
         )
         opening = self._repository.open(loader, sources, self._loads_all())
-        if isinstance(self._store, Workbench):
+        if isinstance(self._store, DevStore):
             return await self._store.run(
                 opening, self._repository, self._children.scratch, partial(self._announce, addresses)
             )
@@ -175,6 +185,14 @@ class _Server:
 
     def _announce(self, addresses: dict[str, Address]) -> None:
         print_banner(self._repository, addresses, self._options.engine, self._machine.gpu_problem, self._gate.key_hint)
+        if self._options.parent_socket is not None:
+            places = {
+                "http": addresses["http"].url,
+                "grpc": str(addresses["grpc"]),
+                "metrics": addresses["metrics"].url,
+            }
+            announcement = {**places, "models": [model.name for model in self._repository.models]}
+            os.write(self._options.parent_socket, json.dumps(announcement).encode() + b"\n")
         gc.collect()
         gc.freeze()
 
@@ -202,7 +220,7 @@ class _Server:
         """A named file with no list loads nothing, unless the operator has named one model in place of a store."""
         config, path = self._config, self._store.path
         if config.omits_models:
-            return isinstance(self._store, Workbench) or is_model(path) or is_pretrained(path)
+            return isinstance(self._store, DevStore) or is_model(path) or is_pretrained(path)
         return config.named is None
 
     async def _wait_for_store(self) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import charset_normalizer
 
+from .file_state import stamp
 from .key_strength import weakness
 from .options import StartError
-from .stamps import stamp
 
 logger = logging.getLogger("v2serve")
 

@@ -7,18 +7,12 @@ import sys
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
-from v2serve.common.logs import keep_lines_honest
+from v2serve.common.logs import Current, keep_lines_honest
 
 ACCESS_LOGGER = "v2serve.access"
 # They carry the flags to the workers.
 _LEVEL, _FORMAT = "V2SERVE_LOG_LEVEL", "V2SERVE_LOG_FORMAT"
 _FIELDS = ("request_id", "model", "version", "peer", "method", "path", "status", "ms")
-
-
-class Current:
-    """The request that this process is working on alone, so that a handler's own lines can name it."""
-
-    request_id = ""
 
 
 def choose_logging(level: str, form: str) -> None:
@@ -54,15 +48,18 @@ def log_what_is_printed() -> None:
 
 class _TextLines(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        is_unnamed = Current.request_id and not hasattr(record, "request_id")
-        return super().formatMessage(record) + (f" (request {Current.request_id!r})" if is_unnamed else "")
+        text = super().formatMessage(record)
+        if Current.request and not hasattr(record, "request_id"):
+            return f"{text} (request {Current.request.log_id!r})"
+        return text
 
 
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": moment, "level": record.levelname, "logger": record.name, "message": record.getMessage()}
-        line |= {"request_id": Current.request_id} if Current.request_id else {}
+        if Current.request:
+            line["request_id"] = Current.request.log_id
         line |= {name: vars(record)[name] for name in _FIELDS if name in vars(record)}
         return json.dumps(line | ({"traceback": record.exc_text} if record.exc_text else {}), default=str)
 

@@ -48,6 +48,8 @@ class Options:
     log_level: str = "info"
     log_format: str = "text"
     access_log: bool = False
+    parent_socket: int | None = None
+    """The descriptor on which `v2serve.serve` is told the addresses. The server stops when its other end closes."""
 
 
 @dataclass(frozen=True)

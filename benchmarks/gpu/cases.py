@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import made_up, workloads
 from benchmarks.peers.plain_models import Plain
-from v2serve.handlers.ready_made.pictures import DEFAULT_MAX_PIXELS, decode_image
-from v2serve.handlers.ready_made.pixels import Pixels
+from v2serve.handlers.ready_made.vision.pictures import DEFAULT_MAX_PIXELS, decode_image
+from v2serve.handlers.ready_made.vision.pixels import Pixels
 
 from .crowd import whole_request
 

@@ -11,9 +11,9 @@ from benchmarks import made_up
 from benchmarks.processes import free_ports
 from benchmarks.servers import start_v2serve
 from benchmarks.workloads import WORDS
-from v2serve.handlers import placement
-from v2serve.handlers.ready_made.decoding import checked_pool
-from v2serve.handlers.ready_made.kv_cache import all_at_once
+from v2serve.handlers.ready_made.generation.decoding import checked_pool
+from v2serve.handlers.ready_made.generation.kv_cache import all_at_once
+from v2serve.runtime import placement
 
 from .crowd import drive, whole_request
 

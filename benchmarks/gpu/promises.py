@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.peers.plain_models import Plain
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.codecs.rest import decode_reply
+from v2serve.envelopes.codecs.v2.rest import decode_reply
 from v2serve.envelopes.outputs import to_tensor
 
 from .cases import Case

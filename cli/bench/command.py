@@ -16,7 +16,7 @@ from v2serve.cli.remote import DEFAULT_URL, ApiKeyFile, CaFile, ClientCert, Clie
 from v2serve.cli.typed_requests import INPUTS_HELP, typed_parameters, typed_request
 from v2serve.envelopes import InvalidRequest, Spec, V2Error
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.codecs.rest import decode_request
+from v2serve.envelopes.codecs.v2.rest import decode_request
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER
 from v2serve.envelopes.signature import Signature
 from v2serve.server.options import STATUS_PATH

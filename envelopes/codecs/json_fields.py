@@ -6,7 +6,7 @@ from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Buffer
 
-from .json_census import check_counts
+from .json_limits import check_counts
 from .json_reader import loads
 
 

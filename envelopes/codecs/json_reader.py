@@ -22,7 +22,7 @@ from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Buffer
 from v2serve.envelopes.shapes import MAX_RANK, resolve_shape
 
-from .json_census import check_counts
+from .json_limits import check_counts
 
 try:
     import orjson

@@ -11,6 +11,7 @@ from v2serve.envelopes.isolation import in_this_process
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import ActiveRequest, Head
 from v2serve.envelopes.stats import current_stats
+
 from .rows import ChunkSocket, HandlerFailure, RowsRequest, Sent, as_sent, head_of
 
 SendChunk = Callable[[ActiveRequest, bytes, int, Head], bool]

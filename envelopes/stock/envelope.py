@@ -7,7 +7,6 @@ import marshal
 import sys
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,9 @@ from v2serve.envelopes.datatypes import widen
 from v2serve.envelopes.envelope import KServeV2Envelope, handler_refusal, is_sequence
 from v2serve.envelopes.errors import BadOutput, Kind, Mismatch, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS
-from v2serve.envelopes.messages import BATCH_WIDE_HEADERS, ActiveRequest, Reply, Request, Response, Tensor
+from v2serve.envelopes.messages import BATCH_WIDE_HEADERS, ActiveRequest, Request, Response, Tensor
 from v2serve.envelopes.outputs import to_plain, to_tensor
+
 from .call import SendChunk, StockCall
 from .rows import HandlerFailure, RowsRequest, as_torchserve_fails, head_of, reply_of
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from v2serve.envelopes.codecs.torchserve_errors import TorchServeError
+from v2serve.envelopes.codecs.torchserve.errors import TorchServeError
 from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.envelopes.messages import Head, Reply, Request
 from v2serve.envelopes.outputs import is_torch_tensor

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from v2serve.envelopes import InvalidRequest, Request, Spec, Tensor
 from v2serve.envelopes.codecs.json_writer import dumps
-from v2serve.envelopes.codecs.rest import encode_tensor
+from v2serve.envelopes.codecs.v2.rest import encode_tensor
 from v2serve.envelopes.datatypes import objects
 
 _MOST_VALUES, _MOST_CHARACTERS = 32, 1000

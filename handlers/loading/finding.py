@@ -17,13 +17,22 @@ from v2serve.handlers.handler import Handler
 
 from .developing import CopyLoader
 
+_READY_MADE_MODULES = {
+    "module": "module.handler",
+    "embedding": "text.embedding",
+    "pipeline": "text.pipeline",
+    "generation": "generation.handler",
+    "image": "vision.image",
+    "rerank": "text.rerank",
+    "speech": "speech.handler",
+}
 _STOCK_HANDLER_NEEDS = ("captum", "torchvision")
 
 
 def find_handler(reference: str, model_dir: Path, loader: Callable[[str, str], Loader] = CopyLoader) -> Any:
     """`reference` is a ready-made kind, FILE.py, FILE.py:NAME, or the name of one of TorchServe's handlers."""
     if reference in READY_MADE:
-        return _only_class(importlib.import_module(f"v2serve.handlers.ready_made.{reference}"))
+        return _only_class(importlib.import_module(f"v2serve.handlers.ready_made.{_READY_MADE_MODULES[reference]}"))
     file, _, name = reference.partition(":")
     module = _import(file, model_dir, loader)
     if name:

@@ -8,7 +8,6 @@ import numpy as np
 from v2serve.envelopes import Spec
 from v2serve.envelopes.datatypes import FLOATS, Array, cast, objects, widen
 from v2serve.envelopes.outputs import to_array
-
 from v2serve.handlers.handler import Handler
 
 # Each row's length, for each pair of requests.

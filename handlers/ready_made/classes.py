@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from v2serve.handlers import Batch, Request
-from v2serve.handlers.truncation import note_cuts
+from v2serve.runtime.truncation import note_cuts
 
-from .frames import Frame, Ids, Rows, fit, read_columns
-from .own_rows import TEXTS, OwnRows
 from .pretrained import require
+from .text.special_tokens import Frame, Ids, Rows, fit, read_columns
+from .text.token_tasks import TEXTS, OwnRows
 
 _Function = require("transformers.pipelines.text_classification", "transformers").ClassificationFunction
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from v2serve.batching.proof import proves_itself, require_same
+from v2serve.batching.fast_paths import passes_check, require_same
 
 # Below this many weights the layout gains less than the call costs.
 _MIN_WEIGHTS = 1 << 15
@@ -46,7 +46,7 @@ class _Packed:
         # Held, so that no other tensor can get their addresses.
         self._held = (weight, weight.data, bias if bias is None else bias.data)
         self._linear = torch.ops.mkldnn._linear_pointwise.default
-        if self._state and not proves_itself("prepack for one layer", lambda: self._pack(weight, bias)):
+        if self._state and not passes_check("prepack for one layer", lambda: self._pack(weight, bias)):
             self._state = None
 
     def _pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:

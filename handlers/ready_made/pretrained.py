@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from v2serve.batching.proof import proves_itself, require_same
+from v2serve.batching.fast_paths import passes_check, require_same
 from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
 
+from .module.weights_only import is_trusted, refusal
 from .tokens import tokenize as tokenize
 from .tokens import try_backend
-from .weights_only import is_trusted, refusal
 
 # Tokenizers say this, or more, where they have no limit.
 _NO_LIMIT = 1_000_000
@@ -174,4 +174,4 @@ def ignores_padding(model: Any, pad: int) -> bool:
         padded, alone = (model(input_ids=ids[:, :n], attention_mask=mask[:, :n])[0] for n in (11, 5))
         require_same(padded[:, : alone.shape[1]], alone, max(1e-3, 8 * torch.finfo(model.dtype).eps))
 
-    return proves_itself("padded batches", check)
+    return passes_check("padded batches", check)

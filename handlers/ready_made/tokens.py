@@ -3,7 +3,7 @@
 from typing import Any
 from weakref import WeakSet
 
-from v2serve.batching.proof import proves_itself, require_same
+from v2serve.batching.fast_paths import passes_check, require_same
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.limits import active_limits
 
@@ -18,7 +18,7 @@ _with_proven_backend: WeakSet[Any] = WeakSet()
 
 
 def try_backend(tokenizer: Any) -> None:
-    if hasattr(tokenizer, "backend_tokenizer") and proves_itself("the tokenizer's backend", lambda: _check(tokenizer)):
+    if hasattr(tokenizer, "backend_tokenizer") and passes_check("the tokenizer's backend", lambda: _check(tokenizer)):
         _with_proven_backend.add(tokenizer)
 
 

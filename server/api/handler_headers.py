@@ -13,7 +13,7 @@ _NOT_ON_V2 = frozenset(
 
 
 def reads_headers(model: Model) -> bool:
-    return model.instance is not None and model.instance.runner.info.reads_headers
+    return model.instance is not None and model.instance.runner.info.is_stock
 
 
 def on_v2(model: Model, request: HttpRequest) -> dict[str, str]:

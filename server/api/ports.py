@@ -2,31 +2,31 @@
 
 from collections.abc import Callable
 
-from v2serve.server.models.metrics import Metrics
 from v2serve.server.models.registry import Registry
 from v2serve.server.models.repository import Repository
+from v2serve.server.observe.call_log import CallLog
+from v2serve.server.observe.metrics import Metrics
 from v2serve.server.options import LOOPBACK, Management
 from v2serve.server.transport.connections import Port
-from v2serve.server.transport.either import EitherPort
+from v2serve.server.transport.dual_port import DualProtocolPort
 from v2serve.server.transport.http1 import HttpPort
 from v2serve.server.transport.limits import Allowance
 
-from .gate import Access, Gate
-from .grpc_api import STREAM_INFER, GrpcApi
-from .kserve_v1 import KServeV1Api
-from .management import ManagementApi
-from .openai import OpenAiApi
+from .auth import Access, Gate
+from .openai.rerank import RerankApi
+from .openai.routes import OpenAiApi
 from .prometheus import MetricsApi
-from .reflection import reflection_methods
-from .rerank import RerankApi
-from .rest import RestApi
 from .routing import Route, Router
 from .status import StatusApi
-from .token_api import TokenApi
-from .torchserve import TorchServeApi
-from .torchserve_grpc import torchserve_methods
-from .triton import TritonApi
-from .witness import Witness
+from .torchserve.grpc import torchserve_methods
+from .torchserve.inference import TorchServeApi
+from .torchserve.kserve_v1 import KServeV1Api
+from .torchserve.management import ManagementApi
+from .torchserve.tokens import TokenApi
+from .triton.routes import TritonApi
+from .v2.grpc import STREAM_INFER, GrpcApi
+from .v2.reflection import reflection_methods
+from .v2.rest import RestApi
 
 # Of gRPC's methods, by name.
 _ACCESS = dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check", "Watch"), Access.PROBE)
@@ -35,7 +35,7 @@ _ACCESS |= dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), Acces
 
 
 class Ports:
-    def __init__(self, repository: Repository, metrics: Metrics, gate: Gate, witness: Witness) -> None:
+    def __init__(self, repository: Repository, metrics: Metrics, gate: Gate, witness: CallLog) -> None:
         self._repository = repository
         self._metrics = metrics
         self._gate = gate
@@ -83,7 +83,7 @@ class Ports:
             if access in (Access.PROBE, Access.PING):
                 probes.append(path)
         answer = self._witness.over_http(router)
-        return EitherPort(answer, methods, lambda: self._repository.limits, [STREAM_INFER], probes)
+        return DualProtocolPort(answer, methods, lambda: self._repository.limits, [STREAM_INFER], probes)
 
     def _management_routes(self, role: str) -> list[Route]:
         routes: list[Route] = []

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from v2serve.server.models.metrics import Metrics
+from v2serve.server.observe.metrics import Metrics
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse
 
 _PLAIN_TEXT = b"Content-Type: text/plain\r\n"

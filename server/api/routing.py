@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from v2serve.envelopes.codecs.torchserve_errors import as_java_writes
+from v2serve.envelopes.codecs.torchserve.errors import as_java_writes
 from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.envelopes.messages import Reply
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
 
-from .gate import Access, Gate, InvalidToken
+from .auth import Access, Gate, InvalidToken
 
 logger = logging.getLogger("v2serve")
 

@@ -3,13 +3,13 @@
 import time
 from typing import Any
 
-from v2serve.server.engines.meters import OUTCOMES
 from v2serve.server.models.model import Model
 from v2serve.server.models.repository import Repository
+from v2serve.server.observe.meters import OUTCOMES
 from v2serve.server.options import STATUS_PATH
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
 
-from .gate import Access
+from .auth import Access
 from .routing import Route
 
 
@@ -70,6 +70,6 @@ def _described(model: Model, is_default: bool) -> dict[str, Any]:
         "inputs": info.inputs,
         "optional": info.optional,
         "example": info.example,
-        "takes_feeders": not info.takes_rows,
+        "takes_feeders": not info.is_stock,
         "counts": counts,
     }

@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.server_config import ServerConfig, read_server_config
 from v2serve.server.options import Options, StartError
+
+from .server_config import ServerConfig, read_server_config
 
 logger = logging.getLogger("v2serve")
 

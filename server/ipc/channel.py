@@ -3,7 +3,6 @@
 import os
 import select
 import socket
-import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress

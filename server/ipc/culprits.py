@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from v2serve.envelopes.codecs.raw import encode_raw
+from v2serve.envelopes.codecs.v2.raw import encode_raw
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer, Request
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from v2serve.common.tags import Tag
+from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer, Reply
-from v2serve.server.engines.engine import Payload, Runner, deadline_passed, queue_full
+from v2serve.server.ipc.messages import CANCELLED
+from v2serve.server.pool.backend import Payload, Runner, deadline_passed, queue_full
 from v2serve.server.transport.connections import Connection
 from v2serve.server.transport.limits import Claim, SizeLimits
-from v2serve.server.worker.messages import CANCELLED
 
 from .model import Model
 from .relay import Outlet, Relay
@@ -29,7 +29,7 @@ class Incoming(Protocol):
     def connection(self) -> Connection: ...
 
     @property
-    def tag(self) -> Tag: ...
+    def tag(self) -> RequestId: ...
 
     @property
     def timeout(self) -> float | None:
@@ -47,7 +47,7 @@ class Arrived:
     arrived_at: float
     timeout: float | None
     connection: Connection
-    tag: Tag
+    tag: RequestId
 
     async def read(self, limit: int, hold: Callable[[int], None]) -> tuple[list[Buffer], int]:
         hold(size := sum(map(len, self.pieces)))

@@ -2,8 +2,8 @@
 
 from v2serve.archives.reader import version_order
 from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.server.observe.metrics import Metrics
 
-from .metrics import Metrics
 from .model import Model
 from .store import Source
 

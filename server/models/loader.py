@@ -6,18 +6,20 @@ import logging
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import cache
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name
-from v2serve.archives.server_config import ServerConfig
 from v2serve.archives.torchserve_settings import SETTINGS, Place, Verdict
-from v2serve.common.settings import word
+from v2serve.common.settings import truth, word
+from v2serve.common.worker_config import DEFAULT_MAX_RESPONSE_BYTES
 from v2serve.envelopes.limits import RequestLimits
-from v2serve.server.engines.children import Children
-from v2serve.server.engines.engine import Deployment, Engine, LoadError, ModelPlan
-from v2serve.server.engines.meters import ModelMetrics
+from v2serve.server.config.server_config import ServerConfig
+from v2serve.server.observe.meters import ModelMetrics
 from v2serve.server.options import Options
+from v2serve.server.pool.backend import Backend, Deployment, LoadError, ModelPlan
+from v2serve.server.pool.children import Children
 
 from .machine import Machine
 from .model import Instance
@@ -27,14 +29,13 @@ from .store import Source
 
 logger = logging.getLogger("v2serve")
 
-DEFAULT_MAX_RESPONSE_BYTES = 256 << 20
 _TURN_SECONDS = 8
 
 
 class Loader:
     def __init__(
         self,
-        engine: Engine,
+        engine: Backend,
         children: Children,
         options: Options,
         config: ServerConfig,
@@ -96,22 +97,30 @@ class Loader:
                 source.name, model, plan, metrics, scratch / "load-error.txt", packages, self._config.metrics.path
             )
             outside = self._config.model_defaults.get(source.name, {}).get(model.version, {})
-            model.tell_worker(
-                {
-                    "name": source.name,
-                    "threads": plan.threads,
-                    "max_rows": source.overrides.get("max_rows"),
-                    "scheduling": plan.scheduling if embedded else [],
-                    "decodes_bodies": self._config.decodes_bodies,
-                    "json_output": {**outside, **model.settings, **source.overrides}.get("json_output"),
-                    "error_file": str(deployment.error_file),
-                    "packages": packages and str(packages),
-                    "max_request_bytes": self._limits.request_bytes,
-                    "max_request_strings": self._limits.strings,
-                    "max_request_tensors": self._limits.tensors,
-                    "max_response_bytes": self._config.counts.get("max_response_size") or DEFAULT_MAX_RESPONSE_BYTES,
-                }
+            json_output = {**outside, **model.settings, **source.overrides}.get("json_output")
+            metrics_config = self._config.metrics.path
+            config = replace(
+                model.worker,
+                name=source.name,
+                on_cpu=not plan.gpus,
+                threads=plan.threads,
+                packages=str(packages) if packages else None,
+                metrics_config=str(metrics_config) if metrics_config else None,
+                error_file=str(deployment.error_file),
+                batch_size=plan.window,
+                batch_bytes=plan.window_bytes,
+                delay_ms=plan.delay_ms,
+                feeders=plan.feeders,
+                max_rows=source.overrides.get("max_rows"),
+                scheduling=plan.scheduling if embedded else [],
+                decodes_bodies=self._config.decodes_bodies,
+                json_output=bool(truth(json_output)),
+                max_request_bytes=self._limits.request_bytes,
+                max_request_strings=self._limits.strings,
+                max_request_tensors=self._limits.tensors,
+                max_response_bytes=self._config.counts.get("max_response_size") or DEFAULT_MAX_RESPONSE_BYTES,
             )
+            model.tell_worker(config)
             try:
                 async with self._turn():
                     return Instance(await self._engine.load(deployment), plan, scratch)

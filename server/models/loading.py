@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from v2serve.envelopes.errors import show
-from v2serve.server.engines.engine import LoadError, ModelPlan
+from v2serve.server.observe.metrics import Metrics
+from v2serve.server.pool.backend import LoadError, ModelPlan
 
 from .catalogue import Catalogue
 from .loader import Loader
-from .metrics import Metrics
 from .model import Instance, Model
 from .model_config import config_of
 from .store import Source

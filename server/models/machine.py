@@ -58,7 +58,7 @@ def _usable_gpus(root: Path) -> tuple[int, str]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_gpu(root):
         return 0, ""
     # Only torch knows what its build and the driver allow, and the front does not import it.
-    done = _run(sys.executable, "-P", "-m", "v2serve.handlers.placement")
+    done = _run(sys.executable, "-P", "-m", "v2serve.runtime.placement")
     count, _, problem = done.stdout.strip().rpartition("\n")[2].partition(" ")
     if count.isdecimal():
         return int(count), problem

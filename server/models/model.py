@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.server.engines.engine import ModelPlan, Runner
-from v2serve.server.engines.meters import ModelMetrics
+from v2serve.server.observe.meters import ModelMetrics
+from v2serve.server.pool.backend import ModelPlan, Runner
 from v2serve.server.transport.limits import Allowance
 
 from .store import Source
@@ -53,8 +53,8 @@ class Model:
         return self.instance is not None and self.instance.runner.ready
 
     @property
-    def takes_rows(self) -> bool:
-        return self.instance is not None and self.instance.runner.info.takes_rows
+    def is_stock(self) -> bool:
+        return self.instance is not None and self.instance.runner.info.is_stock
 
     @property
     def workers(self) -> int:

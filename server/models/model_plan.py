@@ -6,11 +6,11 @@ from typing import Any
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS, check_servable
 from v2serve.archives.reader import UnpackedModel
-from v2serve.archives.server_config import ServerConfig
 from v2serve.archives.torchserve_settings import Place, check_refused
 from v2serve.common.archive_info import READY_MADE
 from v2serve.common.settings import truth, whole_number, whole_numbers, word
-from v2serve.server.engines.engine import ModelPlan
+from v2serve.server.config.server_config import ServerConfig
+from v2serve.server.pool.backend import ModelPlan
 
 from .machine import Machine
 from .store import Source

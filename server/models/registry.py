@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name
-from v2serve.envelopes.codecs.torchserve_errors import TorchServeError
+from v2serve.envelopes.codecs.torchserve.errors import TorchServeError
 from v2serve.envelopes.errors import show
-from v2serve.server.engines.engine import LoadError
+from v2serve.server.pool.backend import LoadError
 
 from .choices import Choice, Edit, Registration, Scale
 from .loading import NO_WORKERS

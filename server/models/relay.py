@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from v2serve.common.tags import Tag
+from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Reply
 from v2serve.server.transport.connections import Connection
@@ -22,7 +22,7 @@ class Outlet(Protocol):
 
 
 class Relay:
-    def __init__(self, outlet: Outlet, tag: Tag, connection: Connection, all_replies_bytes: int) -> None:
+    def __init__(self, outlet: Outlet, tag: RequestId, connection: Connection, all_replies_bytes: int) -> None:
         self._outlet = outlet
         self._tag = tag
         self._connection = connection

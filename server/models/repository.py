@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+from v2serve.server.observe.metrics import Metrics
 from v2serve.server.options import Options, StartError
 from v2serve.server.transport.limits import SizeLimits
 
@@ -21,7 +22,6 @@ from .choices import NOTHING_CHOSEN, Choice, Edit
 from .load_config import LoadConfig, check_unload, read_load_config
 from .loader import Loader
 from .loading import Loading
-from .metrics import Metrics
 from .model_config import config_of
 from .state_file import Pins
 from .store import Source, Store

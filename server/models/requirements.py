@@ -8,8 +8,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from v2serve.server.engines.children import Children
-from v2serve.server.engines.engine import LoadError
+from v2serve.server.pool.backend import LoadError
+from v2serve.server.pool.children import Children
 
 
 async def install_requirements(requirements: Path, target: Path, children: Children) -> Path:

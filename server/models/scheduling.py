@@ -3,11 +3,11 @@
 from functools import partial
 
 from v2serve.common.settings import whole_number
-from v2serve.envelopes.codecs.peeking import peek_parameters
+from v2serve.envelopes.codecs.v2.scheduling_parameters import peek_parameters
 from v2serve.envelopes.errors import InvalidRequest, show
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Parameters
-from v2serve.server.engines.engine import ModelPlan, Payload
+from v2serve.server.pool.backend import ModelPlan, Payload
 from v2serve.server.transport.inflating import inflated, joined, scanned
 
 _LONGEST_SECONDS = 1e6

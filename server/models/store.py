@@ -11,10 +11,10 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.in_place import name_for, open_in_place, tidy_name
 from v2serve.archives.kinds import is_pretrained
 from v2serve.archives.reader import UnpackedModel, is_model, peek, unpack
-from v2serve.archives.server_config import NamedModel
 from v2serve.archives.sources import Staging
 from v2serve.archives.upload import CONFIG_PATH, MODELS_FOLDER
 from v2serve.archives.writer import Recipe
+from v2serve.server.config.server_config import NamedModel
 
 
 @dataclass(frozen=True)

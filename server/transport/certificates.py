@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from v2serve.server.file_state import stamp
 from v2serve.server.options import StartError
-from v2serve.server.stamps import stamp
 
 logger = logging.getLogger("v2serve")
 

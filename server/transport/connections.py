@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
 from .accept_queue import run_dry
-from .crowd import Crowd
-from .outflow import Outflow
+from .connection_limits import ConnectionLimits
+from .send_progress import Outflow
 from .tls import Tls
 
 BACKLOG = 4096
@@ -155,7 +155,7 @@ class Port:
     """A listening socket. One timer serves all its connections: one for each request would cost too much."""
 
     def __init__(self) -> None:
-        self.crowd = Crowd()
+        self.crowd = ConnectionLimits()
         """A server gives all its ports the same one."""
         self.connections: set[Connection] = set()
         self.has_key: Callable[[Mapping[bytes, bytes]], bool] | None = None

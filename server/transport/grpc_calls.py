@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from v2serve.common.tags import Tag
+from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.compression import too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
@@ -130,7 +130,7 @@ class Call(Stream):
         self._is_two_way = headers.get(b":path") in self._port.two_way
         self._is_draining = self._is_two_way and self._port.closing
         self.arrived_at = connection.last_read
-        self.tag = Tag(headers.get(b"x-request-id"))
+        self.tag = RequestId(headers.get(b"x-request-id"))
         self._part = Body()
         self.limits = connection.port.limits()
         self._held = 0

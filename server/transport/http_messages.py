@@ -11,7 +11,7 @@ from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 
-from v2serve.common.tags import Tag
+from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.compression import is_compressed, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer, Reply
@@ -46,7 +46,7 @@ class HttpRequest:
         self.fields = fields
         """The headers as they came."""
         self.headers = {name.lower(): value for name, value in fields}
-        self.tag = Tag(self.headers.get(b"x-request-id"))
+        self.tag = RequestId(self.headers.get(b"x-request-id"))
         self.more_headers = b""
         """Whole lines, for whatever response it gets."""
         self.keep_alive = keep_alive

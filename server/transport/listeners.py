@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from v2serve.server.options import StartError
 
 from .certificates import Certificates
+from .connection_limits import ConnectionLimits
 from .connections import BACKLOG, Port
-from .crowd import Crowd
 
 logger = logging.getLogger("v2serve")
 
@@ -44,7 +44,7 @@ class Listeners:
         self.addresses = {role: replace(wanted[role], port=own.getsockname()[1]) for role, own in self._sockets.items()}
         self._ports = {role: port_for(role) for role in self._sockets}
         self._inference = [port for role, port in self._ports.items() if role != "metrics"]
-        crowd = Crowd(max_connections)
+        crowd = ConnectionLimits(max_connections)
         for port in self._ports.values():
             port.crowd = crowd
 

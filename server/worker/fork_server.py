@@ -4,9 +4,7 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from v2serve.server.ipc.channel import readable
 from v2serve.server.ipc.forking import REQUEST_BYTES

@@ -5,7 +5,6 @@ It runs none of the user's code and loads no weights, so it holds no thread, con
 
 import gc
 import importlib
-import json
 import logging
 import os
 import socket
@@ -15,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from v2serve.archives.entry_module import ENTRY_MODULE
-from v2serve.server.logs import configure_logging, log_what_is_printed
-
 from v2serve.server.ipc.channel import Channel
 from v2serve.server.ipc.messages import NotLoaded
+from v2serve.server.logs import configure_logging, log_what_is_printed
+
 from .fork_server import fork_on_demand
 
 _WORKER_MODULE = "v2serve.server.worker.main"

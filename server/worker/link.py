@@ -16,9 +16,8 @@ from v2serve.batching.transfer import to_torch
 from v2serve.common.shared_memory import Reader, Slots
 from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.outputs import from_torch
-
 from v2serve.server.ipc.channel import Channel
-from v2serve.server.ipc.messages import Message, RowsMessage, Released
+from v2serve.server.ipc.messages import Message, Released, RowsMessage
 
 _SLOT_BYTES, _SLOTS = 256 << 20, 256
 # Below this, a copy through the socket costs less than a slot's bookkeeping.

@@ -53,7 +53,7 @@ class WorkerLoop:
         report: Report,
         wait_for_runner: Callable[[Channel], None] | None = None,
     ) -> None:
-        """`max_bytes` is how much to hold at once. A feeder waits in `wait_for_runner`, which the front can also end."""
+        """`max_bytes` is how much to hold at once. A feeder waits for either process in `wait_for_runner`."""
         self._front = front
         self._slots = slots
         self._engine = engine
@@ -74,7 +74,7 @@ class WorkerLoop:
             envelope.send_chunk = self._send_stock_chunk
 
     def serve(self) -> None:
-        """Runs until the front goes. Each stage is a call of its own, so that no view of a body outlives its request."""
+        """Runs until the front goes. Each stage is its own call, so no view of a body outlives its request."""
         engine = self._engine
         with engine.running(self._report.stats, self._envelope.limits):
             while True:
@@ -259,7 +259,7 @@ class WorkerLoop:
             released = self._slots.done_with()
             if released:
                 outbox.append(Released(released))
-        # Asking in the middle of a batch would split the next one, or leave it waiting here while another worker is idle.
+        # Asking in the middle of a batch would split the next one, or hold it here while another worker is idle.
         if not (self._arrived or engine.is_mid_batch) or engine.executor.is_remote:
             credit = self._credit()
             if credit != self._last_credit:
@@ -272,7 +272,11 @@ class WorkerLoop:
         engine = self._engine
         if not (engine.requests or self._arrived):
             return Credit(self._seen, engine.executor.capacity, self._max_bytes)
-        sizes = [active.size for active in engine.requests.values()] + [submit.size for submit in self._arrived.values()]
+        sizes = [active.size for active in engine.requests.values()] + [
+            submit.size for submit in self._arrived.values()
+        ]
         paused = len(self._paused & engine.requests.keys())
         # The largest request does not count, so that small ones come in between its parts.
-        return Credit(self._seen, engine.executor.capacity - len(sizes) + paused, self._max_bytes - sum(sizes) + max(sizes))
+        return Credit(
+            self._seen, engine.executor.capacity - len(sizes) + paused, self._max_bytes - sum(sizes) + max(sizes)
+        )

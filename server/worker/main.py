@@ -1,4 +1,4 @@
-"""A worker's process: it loads an archive as TorchServe would, then serves alone or with feeders until the front goes."""
+"""A worker's process: it loads an archive as TorchServe would, then serves, alone or with feeders."""
 
 import gc
 import importlib
@@ -116,4 +116,6 @@ class Worker:
         executor = RemoteExecutor(stages, Link(ours), max(2, -(-batches * config.batch_size // config.feeders)))
         max_bytes = batches * config.batch_bytes // config.feeders
         envelope = self._model.envelope
-        WorkerLoop(front, self._slots, Engine(executor), envelope, self._served, max_bytes, Report(), executor.wait).serve()
+        WorkerLoop(
+            front, self._slots, Engine(executor), envelope, self._served, max_bytes, Report(), executor.wait
+        ).serve()

@@ -5,8 +5,7 @@ import os
 import time
 from collections.abc import Callable
 
-from v2serve.envelopes.stats import WindowStats
-
+from v2serve.envelopes.stats import BatchStats
 from v2serve.server.ipc.messages import BEAT_SECONDS, Message, Recorded, Stats
 
 _GPU_LOOK_SECONDS = 1
@@ -18,7 +17,7 @@ os.register_at_fork(after_in_child=recorded.clear)
 class Report:
     def __init__(self, gpu_bytes: Callable[[], dict[str, int] | None] | None = None) -> None:
         self._gpu_bytes, self._gpu_seen_at = gpu_bytes, -math.inf
-        self.stats = WindowStats()
+        self.stats = BatchStats()
         self._sent_at = time.monotonic()
 
     @property

@@ -13,19 +13,21 @@ from v2serve.common.logs import format_error
 from v2serve.envelopes.errors import V2Error, for_the_client
 from v2serve.envelopes.isolation import HANDLER_FAULTS, drop_tracebacks
 from v2serve.envelopes.messages import Request
-
 from v2serve.runtime.executors import let_the_device_work
 from v2serve.server.ipc.channel import Channel, readable
+from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage, Threads
+
 from .feeder import cannot_cross
 from .link import Link
-from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, RowsMessage, Pause, Threads
 from .report import Report
 
 _MAX_STEPS_AHEAD = 1
 
 
 class Runner:
-    def __init__(self, front: Channel, link_inbox: socket.socket, steps: StepLoop, delay: float, report: Report) -> None:
+    def __init__(
+        self, front: Channel, link_inbox: socket.socket, steps: StepLoop, delay: float, report: Report
+    ) -> None:
         """Each new feeder sends its link through `link_inbox`. `delay` is the model's maxBatchDelay, in seconds."""
         self._front = front
         self._link_inbox = link_inbox
@@ -136,7 +138,9 @@ class Runner:
         if job.error is None:
             changed = None if job.load_request else (job.request.params, job.request.parameters)
             try:
-                return link.put_rows(number, (assemble(job) if job.parts or job.checked_outputs else None, changed, None, job.began_at))
+                return link.put_rows(
+                    number, (assemble(job) if job.parts or job.checked_outputs else None, changed, None, job.began_at)
+                )
             except HANDLER_FAULTS as error:
                 job.error = error if isinstance(error, V2Error) else cannot_cross("forward", error)
         return link.put_rows(number, ({}, None, _as_failure(job.error), job.began_at))

@@ -71,4 +71,4 @@ def test_a_wheel_and_a_git_url_install_the_one_name(image, tmp_path):
     )
     assert {path.name for path in (tmp_path / "site").iterdir() if ".dist-info" not in path.name} == {"bin", "v2serve"}
     assert sorted(path.parent.name for path in tmp_path.glob("site/v2serve/*/py.typed")) == FOLDERS
-    assert (tmp_path / "site/v2serve/server/log4j2.xml").exists()
+    assert (tmp_path / "site/v2serve/server/pool/java/log4j2.xml").exists()

@@ -74,7 +74,7 @@ def test_python_3_14_needs_no_pysimdjson():
     code = (
         "import sys; sys.modules['simdjson'] = None\n"
         "import v2serve.server.app\n"
-        "from v2serve.envelopes.codecs.rest import decode_reply\n"
+        "from v2serve.envelopes.codecs.v2.rest import decode_reply\n"
         "print(decode_reply(sys.argv[1].encode(), None)[0]['y'].data.tolist())"
     )
     reply = '{"outputs": [{"name": "y", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 2]}]}'

@@ -8,12 +8,12 @@ import torch
 import transformers
 
 from support.tiny_models import tiny_decoder
-from v2serve.handlers.ready_made.embedding import EmbeddingHandler
-from v2serve.handlers.ready_made.generation import GenerationHandler
-from v2serve.handlers.ready_made.image import ImageHandler
-from v2serve.handlers.ready_made.pipeline import PipelineHandler
-from v2serve.handlers.ready_made.rerank import RerankHandler
-from v2serve.handlers.ready_made.speech import SpeechHandler
+from v2serve.handlers.ready_made.generation.handler import GenerationHandler
+from v2serve.handlers.ready_made.speech.handler import SpeechHandler
+from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
+from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
+from v2serve.handlers.ready_made.text.rerank import RerankHandler
+from v2serve.handlers.ready_made.vision.image import ImageHandler
 from v2serve.handlers.testing import Harness
 
 FILES = {

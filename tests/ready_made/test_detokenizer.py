@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from support.tiny_models import SST2, sentencepiece_tokenizer
-from v2serve.handlers.ready_made.detokenizer import Detokenizer, Vocabulary
+from v2serve.handlers.ready_made.generation.detokenizer import Detokenizer, Vocabulary
 
 PARTS = st.lists(
     st.sampled_from([*"猫犬🙂é\n .,'?", " the", " cat", "sat", "  ", " n't", " 's", "\ufffd a"]), max_size=8

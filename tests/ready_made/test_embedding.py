@@ -13,8 +13,8 @@ from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server
 from support.tiny_models import tiny_bert
 from v2serve.envelopes import V2Error
-from v2serve.handlers.ready_made.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.pretrained import load_tokenizer
+from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.tokens import shorten, tokenize
 from v2serve.handlers.testing import Harness
 

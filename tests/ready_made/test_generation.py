@@ -11,7 +11,7 @@ from support.bodies import body, tensor
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server, events
 from support.tiny_models import tiny_bert, tiny_causal, tiny_decoder
-from v2serve.handlers.ready_made.generation import GenerationHandler
+from v2serve.handlers.ready_made.generation.handler import GenerationHandler
 from v2serve.handlers.testing import Harness
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,9 +15,9 @@ from support.crowds import alone_and_together, cut_rows, refusal
 from support.packing import pack_by_command
 from support.servers import Server
 from support.tiny_models import RESNET, encode, picture, tiny_resnet
-from v2serve.handlers.ready_made.image import ImageHandler
-from v2serve.handlers.ready_made.pipeline import PipelineHandler
-from v2serve.handlers.ready_made.pixels import Pixels
+from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
+from v2serve.handlers.ready_made.vision.image import ImageHandler
+from v2serve.handlers.ready_made.vision.pixels import Pixels
 from v2serve.handlers.testing import Harness
 
 

@@ -11,9 +11,9 @@ from support.bodies import body, tensor
 from support.packing import pack_by_command
 from support.servers import Server
 from v2serve.envelopes import V2Error
-from v2serve.handlers.ready_made.module import ModuleHandler
+from v2serve.handlers.ready_made.module.handler import ModuleHandler
+from v2serve.handlers.ready_made.module.row_counts import accepted_rows
 from v2serve.handlers.ready_made.prepack import prepack
-from v2serve.handlers.ready_made.row_counts import accepted_rows
 from v2serve.handlers.testing import Harness
 
 SOURCE = """

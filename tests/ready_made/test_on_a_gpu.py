@@ -9,12 +9,12 @@ import transformers
 
 from benchmarks import made_up, workloads
 from support.tiny_models import tiny_decoder, tiny_text_model
-from v2serve.handlers.ready_made.embedding import EmbeddingHandler
-from v2serve.handlers.ready_made.generation import GenerationHandler
-from v2serve.handlers.ready_made.image import ImageHandler
-from v2serve.handlers.ready_made.module import ModuleHandler
-from v2serve.handlers.ready_made.pipeline import PipelineHandler
-from v2serve.handlers.ready_made.rerank import RerankHandler
+from v2serve.handlers.ready_made.generation.handler import GenerationHandler
+from v2serve.handlers.ready_made.module.handler import ModuleHandler
+from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
+from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
+from v2serve.handlers.ready_made.text.rerank import RerankHandler
+from v2serve.handlers.ready_made.vision.image import ImageHandler
 from v2serve.handlers.testing import Harness
 
 TEXTS = workloads.texts(24)

@@ -15,7 +15,7 @@ from support.packing import pack
 from support.servers import Server
 from support.tiny_models import from_the_hub, labels, letter_tokenizer, tiny_bert, tiny_causal, tiny_text_model
 from v2serve.envelopes import V2Error
-from v2serve.handlers.ready_made.pipeline import PipelineHandler
+from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
 from v2serve.handlers.testing import Harness
 
 NER = "dslim/bert-base-NER"

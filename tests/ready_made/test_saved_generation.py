@@ -10,8 +10,8 @@ import transformers
 
 from support.crowds import alone_and_together, refusal
 from support.tiny_models import sentencepiece_tokenizer, tiny_decoder
-from v2serve.handlers.ready_made.generation import GenerationHandler
-from v2serve.handlers.ready_made.pipeline import PipelineHandler
+from v2serve.handlers.ready_made.generation.handler import GenerationHandler
+from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
 from v2serve.handlers.testing import Harness
 
 PROMPTS = ["the cat", "a cat sat on the mat. the cat sat", "a"]

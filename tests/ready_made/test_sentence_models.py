@@ -14,9 +14,9 @@ from sentence_transformers.sentence_transformer import modules
 
 from support.crowds import alone_and_together, cut_rows, refusal
 from support.tiny_models import letter_tokenizer, tiny_text_model
-from v2serve.handlers.ready_made.embedding import EmbeddingHandler
-from v2serve.handlers.ready_made.frames import Frame, fit
-from v2serve.handlers.ready_made.rerank import RerankHandler
+from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
+from v2serve.handlers.ready_made.text.rerank import RerankHandler
+from v2serve.handlers.ready_made.text.special_tokens import Frame, fit
 from v2serve.handlers.testing import Harness
 
 TEXTS = ["A Cat.", "", "  the Quick fox ", "été 猫 [SEP] x", "Long Words " * 30, "no"]

@@ -5,9 +5,9 @@ import pytest
 
 from support.sounds import RATE, WHISPER, as_file, spoken, tone
 from support.tiny_models import from_the_hub
-from v2serve.handlers.ready_made.silence import sounding_frames
-from v2serve.handlers.ready_made.sounds import Listener
-from v2serve.handlers.ready_made.speech import SpeechHandler
+from v2serve.handlers.ready_made.speech.handler import SpeechHandler
+from v2serve.handlers.ready_made.speech.silence import sounding_frames
+from v2serve.handlers.ready_made.speech.sounds import Listener
 from v2serve.handlers.testing import Harness
 
 SENTENCE = "Good morning, how are you today?"

@@ -12,8 +12,8 @@ from support.crowds import alone_and_together, cut_rows, refusal
 from support.sounds import RATE, WHISPER, as_file, tone
 from support.tiny_models import from_the_hub, tiny_text_model
 from v2serve.envelopes import InvalidRequest
-from v2serve.handlers.ready_made.sounds import Listener
-from v2serve.handlers.ready_made.speech import SpeechHandler
+from v2serve.handlers.ready_made.speech.handler import SpeechHandler
+from v2serve.handlers.ready_made.speech.sounds import Listener
 from v2serve.handlers.testing import Harness
 
 GOOD = {"audio": [as_file(tone(1))]}

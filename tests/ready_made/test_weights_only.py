@@ -19,8 +19,8 @@ from support.packing import pack, v2serve
 from support.servers import Server
 from v2serve.archives.entry_module import write_entry
 from v2serve.common.archive_info import ArchiveInfo
-from v2serve.handlers.ready_made.module import ModuleHandler
-from v2serve.handlers.ready_made.weights_only import check_program
+from v2serve.handlers.ready_made.module.handler import ModuleHandler
+from v2serve.handlers.ready_made.module.weights_only import check_program
 from v2serve.handlers.testing import Harness
 
 RUN = "__import__('os').mkdir('ran')"

@@ -19,7 +19,7 @@ from support.packing import pack
 from support.servers import Server, is_running, together, wait_until
 from v2serve.envelopes import Tensor
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.codecs.rest import decode_reply
+from v2serve.envelopes.codecs.v2.rest import decode_reply
 
 WEIGHTS_BYTES = 200_000_000
 both = pytest.mark.parametrize("model", ["alone", "fed"])

@@ -17,7 +17,7 @@ from support.packing import pack, v2serve
 from support.servers import Server, free_ports, together, wait_until
 from v2serve.envelopes import Tensor
 from v2serve.envelopes.client import encode_request
-from v2serve.envelopes.codecs.rest import decode_reply
+from v2serve.envelopes.codecs.v2.rest import decode_reply
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER
 
 

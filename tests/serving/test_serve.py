@@ -24,7 +24,7 @@ from support.tiny_models import RESNET, labels, tiny_bert, tiny_decoder, tiny_re
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.hub import download
 from v2serve.cli.main import app
-from v2serve.server.watching import named_beside
+from v2serve.server.dev.watching import named_beside
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SCALER = """import factor

@@ -216,7 +216,9 @@ class PlainTorchServe(Process):
             store,
         ]
         environment = {**os.environ, "TEMP": scratch.name, "TMPDIR": scratch.name, **(env or {})}
-        super().__init__([*command, "--log-config", ROOT / "server/log4j2.xml"], cwd=scratch.name, env=environment)
+        super().__init__(
+            [*command, "--log-config", ROOT / "server/pool/java/log4j2.xml"], cwd=scratch.name, env=environment
+        )
         for name in [archive.stem for archive in store.glob("*.mar")] if wait_for is None else wait_for:
             self.wait_until_serving(name)
 

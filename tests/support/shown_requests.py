@@ -12,16 +12,16 @@ from v2serve.archives.context import make_context
 from v2serve.archives.in_place import open_in_place
 from v2serve.archives.sources import Staging
 from v2serve.archives.writer import Recipe
-from v2serve.envelopes.envelope import EnvelopeStages
+from v2serve.common.worker_config import WorkerConfig
 from v2serve.handlers.entry import Entry
 
 
 def try_out(path, scratch):
     model = open_in_place(Recipe(name="m", model=path), Staging(scratch, links=True))
-    model.tell_worker({"example_file": str(scratch / "request.json")})
+    model.tell_worker(WorkerConfig(example_file=str(scratch / "request.json")))
     entry, context = Entry(), make_context(scratch)
     entry(None, context)
-    shown = EnvelopeStages(entry.envelope, context).model.describe()["example"]
+    shown = entry.model.info.example
     (answer,) = run_window(entry, [Path(shown[1:]).read_bytes() if shown[0] == "@" else shown.encode()], None, context)
     return model.info.handler, next(iter(answer.outputs))
 

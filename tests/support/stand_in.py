@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from v2serve.batching import cuda as under_test
-from v2serve.handlers import placement
+from v2serve.runtime import placement
 
 SHAPED_BY_VALUES = ("nonzero", "masked_select", "repeat_interleave", "unique")
 
@@ -178,7 +178,7 @@ class _Operations(TorchDispatchMode):
             return result
         if not cuda.holds((args, kwargs)):
             return run()
-        if operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
+        if operator._schema.is_mutable and torch.RequestId.inplace_view not in operator.tags:
             target = kwargs.get("out", args[0])
             if name == "copy_":
                 cuda.counts["sent"] += not cuda.holds(args[1])

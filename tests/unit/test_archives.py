@@ -15,9 +15,9 @@ from support.packing import archive_for_torchserve, pack
 from v2serve.archives import writer
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import peek, unpack
-from v2serve.archives.server_config import read_server_config
 from v2serve.archives.upload import list_in_config
 from v2serve.cli.main import app
+from v2serve.server.config.server_config import read_server_config
 from v2serve.server.models.store import Store
 
 WORDS = (MODELS / "words.py").read_text()

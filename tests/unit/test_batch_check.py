@@ -15,7 +15,6 @@ from support.window import Loaded
 from v2serve.envelopes import Tensor, V2Error
 from v2serve.envelopes.client import encode_request
 from v2serve.handlers import Handler, Param, Ragged, Spec
-from v2serve.handlers.blame import is_no_fault_of_the_input
 from v2serve.handlers.testing import Harness
 
 
@@ -172,12 +171,6 @@ def test_dicts_that_python_calls_equal_stay_each_requests_own(per_row):
         assert [answer["y"].item() for answer in answers] == [json.dumps(own or {}) for own in given]
 
 
-def test_a_failure_that_a_texts_content_may_explain_is_not_held_against_the_handler():
-    harness = Harness(handler(lambda b: [int(re.match(rb"\d+", own)[0]) for own in b["x"]], {"x": Spec("BYTES", [-1])}))
-    (error,) = harness.infer_batch([{"inputs": {"x": ["no year"]}}])
-    assert not is_no_fault_of_the_input(harness.handler, error.__cause__)
-
-
 SOURCE = """import os, torch
 from v2serve.handlers import Handler, Ragged, Spec
 class Mine(Handler):
@@ -199,7 +192,8 @@ RAGGED = '\n    def prepare(self, request): return {"x": Ragged(request["x"])}'
             "warning: the model gets a forward for each request, as output 'predictions' differs alone and in a batch",
         ),
         ([-1, -1], 'return batch["xx"]' + RAGGED, 1, "Traceback .*\n.*mine.py\", line 6.*'xx' is not in the batch"),
-        ([-1, -1], 'raise OSError("always")', 1, "Traceback .*OSError: always"),
+        ([-1, -1], 'raise OSError("always")', 0, "OSError: always.*Give the handler an `example`"),
+        ([-1, 4], 'return torch.linalg.cholesky(batch["x"][:1].view(2, 2))', 0, "Give the handler an `example`"),
         ([-1, 4], 'return batch["x"] @ torch.ones(5, 1)', 1, "Traceback .*cannot be multiplied"),
         ([-1, -1], 'return batch["x"] @ torch.ones(50, 1)', 0, "Give the handler an `example`"),
         ([-1], 'return batch["x"] if batch.rows < 3 else os._exit(1)', 0, "were not compared, as a made-up request"),

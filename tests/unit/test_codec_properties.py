@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from support.bodies import pack_bytes
 from v2serve.envelopes import Request, Tensor, V2Error
-from v2serve.envelopes.codecs import json_reader, json_writer, layouts, protobuf, rest
+from v2serve.envelopes.codecs import json_reader, json_writer
 from v2serve.envelopes.codecs.descriptors import message_class
+from v2serve.envelopes.codecs.v2 import layouts, protobuf, rest
 from v2serve.envelopes.datatypes import DTYPES, cast, objects, widen
 from v2serve.envelopes.messages import Answer
-from v2serve.envelopes.stock_rows import as_sent
+from v2serve.envelopes.stock.rows import as_sent
 
 
 @st.composite

@@ -15,9 +15,9 @@ from support.window import Loaded
 from v2serve.batching.cuda import CudaTransfer, DeviceBroken
 from v2serve.batching.transfer import Transfer
 from v2serve.envelopes import V2Error
-from v2serve.handlers import Handler, Param, Ragged, placement
-from v2serve.handlers.handler import precision_of
+from v2serve.handlers import Handler, Param, Ragged
 from v2serve.handlers.testing import Harness
+from v2serve.runtime import placement
 
 IN_FOURS = {"batching": {"max_rows": 4}}
 
@@ -150,10 +150,11 @@ def test_auto_follows_the_checkpoint_on_a_gpu_only(stand_in, tmp_path, config, s
     if saved:
         safetensors.torch.save_file({"a": torch.ones(2), "b": torch.ones(99, dtype=saved)}, tmp_path / "m.safetensors")
     chosen = [
-        precision_of(Harness(Affine, tmp_path, {"precision": "auto"}, gpu_id).handler).name for gpu_id in (0, None)
+        Harness(Affine, tmp_path, {"precision": "auto"}, gpu_id).handler.runtime_settings.precision.name
+        for gpu_id in (0, None)
     ]
     assert chosen == [expected, "fp32"]
-    assert precision_of(Harness(Affine, tmp_path, gpu_id=0).handler).name == "fp32"
+    assert Harness(Affine, tmp_path, gpu_id=0).handler.runtime_settings.precision.name == "fp32"
 
 
 @pytest.mark.gpu

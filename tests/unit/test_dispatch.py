@@ -11,11 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from v2serve.envelopes import V2Error
-from v2serve.server.engines.dispatch import Dispatcher, Taker
-from v2serve.server.engines.engine import ModelPlan, Payload
-from v2serve.server.worker import culprits
-from v2serve.server.worker.culprits import exact_digest
-from v2serve.server.worker.messages import (
+from v2serve.server.ipc import culprits
+from v2serve.server.ipc.culprits import exact_digest
+from v2serve.server.ipc.messages import (
     CANCELLED,
     Cancel,
     Credit,
@@ -27,9 +25,11 @@ from v2serve.server.worker.messages import (
     Submit,
     frame,
 )
+from v2serve.server.pool.backend import ModelPlan, Payload
+from v2serve.server.pool.dispatch import Consumer, Dispatcher
 
 
-class Played(Taker):
+class Played(Consumer):
     """A worker that answers each body with itself. Messages wait on the wire until they are let pass."""
 
     def __init__(self, dispatcher, worker=0):

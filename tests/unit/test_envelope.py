@@ -12,7 +12,7 @@ from ts.context import RequestProcessor
 from support.bodies import body, tensor
 from support.window import make_context, run_window
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Response
-from v2serve.envelopes.codecs import rest
+from v2serve.envelopes.codecs.v2 import rest
 
 ONE = body(tensor("x", [1.0]))
 

@@ -8,9 +8,9 @@ from support.packing import pack
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.in_place import name_for, open_in_place
 from v2serve.archives.kinds import guess_kind
-from v2serve.archives.server_config import NamedModel
 from v2serve.archives.sources import Staging
 from v2serve.archives.writer import Recipe
+from v2serve.server.config.server_config import NamedModel
 from v2serve.server.models.store import Store
 
 ONE_SCORE = {"id2label": {"0": "LABEL_0"}}

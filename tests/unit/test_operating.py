@@ -10,21 +10,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.certificates import certify
-from v2serve.archives.server_config import read_server_config
 from v2serve.cli.bench.advice import Level, advise
 from v2serve.cli.bench.clients import Load
 from v2serve.cli.readings import Work
 from v2serve.envelopes import InvalidRequest, Tensor
 from v2serve.envelopes.classification import classified
-from v2serve.envelopes.codecs.peeking import peek_parameters
+from v2serve.envelopes.codecs.v2.scheduling_parameters import peek_parameters
 from v2serve.envelopes.datatypes import DTYPES
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.stats import STAGES
-from v2serve.handlers.placement import gpu_bytes
+from v2serve.runtime.placement import gpu_bytes
 from v2serve.server.addresses import choose_addresses
 from v2serve.server.api.origins import Origins
-from v2serve.server.engines.meters import Totals
-from v2serve.server.models.metrics import Metrics
+from v2serve.server.config.server_config import read_server_config
+from v2serve.server.observe.meters import Totals
+from v2serve.server.observe.metrics import Metrics
 from v2serve.server.options import Options, StartError
 from v2serve.server.transport.certificates import Certificates
 from v2serve.server.worker.report import Report

@@ -9,7 +9,7 @@ import yaml
 from v2serve.archives import writer
 from v2serve.archives.errors import ArchiveError
 from v2serve.common.archive_info import BATCH_CHECK_FILE
-from v2serve.server.workbench import Workbench
+from v2serve.server.dev.store import DevStore
 
 TEN, TWO = "handler: {scale: 10}", "handler: {scale: 2}"
 
@@ -71,7 +71,7 @@ def test_an_unclear_yaml_is_refused(files, recipe):
 
 
 def test_serve_applies_and_watches_the_yaml_beside_the_handler(tmp_path):
-    bench = Workbench("m", tmp_path / "code/h.py", writer.Recipe(name="m", handler="code/h.py"), True, False)
+    bench = DevStore("m", tmp_path / "code/h.py", writer.Recipe(name="m", handler="code/h.py"), True, False)
     assert "handler" not in bench.scan()[0].open(tmp_path / "first").settings
     before = bench._look()
     write({"code/model-config.yaml": TEN})

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from v2serve.batching.job import Job
 from v2serve.batching.plan import bucket_for, cut_ragged, round_length
 from v2serve.batching.ready import ReadyRows
-from v2serve.common.settings import Limits
+from v2serve.common.settings import BatchLimits
 
 
 def job(lengths, form="padded", key=None):
@@ -22,7 +22,7 @@ def forwards(ready, jobs):
 
 
 def test_requests_that_fit_are_not_split_and_small_ones_pass_between_the_parts_of_a_large_one():
-    assert list(forwards(ReadyRows(Limits(4), 24), [job([0] * count, "even") for count in (9, 3, 2, 2)])) == [
+    assert list(forwards(ReadyRows(BatchLimits(4), 24), [job([0] * count, "even") for count in (9, 3, 2, 2)])) == [
         [(0, [0, 1, 2, 3])],
         [(1, [0, 1, 2]), (0, [4])],
         [(2, [0, 1]), (3, [0, 1])],
@@ -33,7 +33,7 @@ def test_requests_that_fit_are_not_split_and_small_ones_pass_between_the_parts_o
 @given(
     st.lists(st.tuples(st.lists(st.integers(0, 60), max_size=12), st.booleans()), min_size=1, max_size=12),
     st.sampled_from(["even", "padded", "packed"]),
-    st.builds(Limits, st.integers(1, 9), st.integers(1, 200)),
+    st.builds(BatchLimits, st.integers(1, 9), st.integers(1, 200)),
     st.integers(1, 5),
 )
 def test_ready_rows_each_run_once_within_the_limits_and_in_their_own_group(requests, form, limits, max_requests):
@@ -53,7 +53,7 @@ def test_ready_rows_each_run_once_within_the_limits_and_in_their_own_group(reque
 
 @pytest.mark.parametrize("form", ["padded", "packed"])
 def test_a_long_row_runs_next_however_many_short_ones_keep_coming(form):
-    ready, long = ReadyRows(Limits(8, 100), 24), job([90], form)
+    ready, long = ReadyRows(BatchLimits(8, 100), 24), job([90], form)
     for own in (job([2] * 8, form), long):
         ready.add(own)
     taken = []
@@ -66,7 +66,7 @@ def test_a_long_row_runs_next_however_many_short_ones_keep_coming(form):
 
 def test_rows_that_came_apart_share_a_forward_by_length():
     jobs = [job([length]) for length in (200, 3, 199, 4, 3)]
-    assert list(forwards(ReadyRows(Limits(), 24), jobs)) == [[(0, [0]), (2, [0])], [(1, [0]), (3, [0]), (4, [0])]]
+    assert list(forwards(ReadyRows(BatchLimits(), 24), jobs)) == [[(0, [0]), (2, [0])], [(1, [0]), (3, [0]), (4, [0])]]
 
 
 def test_rounded_lengths_are_few_and_waste_little():
@@ -77,7 +77,7 @@ def test_rounded_lengths_are_few_and_waste_little():
 
 @given(st.lists(st.integers(0, 60), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 200), st.booleans())
 def test_every_row_runs_once_within_the_limits(lengths, max_rows, max_tokens, bucketed):
-    limits = Limits(max_rows, max_tokens, (1, max_rows) if bucketed else ())
+    limits = BatchLimits(max_rows, max_tokens, (1, max_rows) if bucketed else ())
     forwards = cut_ragged(lengths, limits, 24)
     assert sorted(row for forward in forwards for row in forward) == list(range(len(lengths)))
     for forward in forwards:
@@ -94,5 +94,5 @@ def test_the_cut_is_the_cheapest_there_is(lengths, forward_cost):
         sum((end - start) * ordered[end - 1] + forward_cost for start, end in pairwise([0, *cut, len(ordered)]))
         for cut in every_cut
     )
-    forwards = cut_ragged(lengths, Limits(), forward_cost)
+    forwards = cut_ragged(lengths, BatchLimits(), forward_cost)
     assert sum(len(rows) * max(lengths[row] for row in rows) + forward_cost for rows in forwards) == cheapest

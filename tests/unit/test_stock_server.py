@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from ts.protocol import otf_message_handler as protocol
 
-from v2serve.handlers.stock_server import read_with_buffer
+from v2serve.envelopes.stock.server import read_with_buffer
 
 END = struct.pack("!i", -1)
 

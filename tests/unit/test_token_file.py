@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from v2serve.server import tokens as tokens_module
-from v2serve.server.api.gate import Gate
+from v2serve.server.api.auth import Gate
 from v2serve.server.options import StartError
 from v2serve.server.tokens import API, INFERENCE, MANAGEMENT, Tokens, read_tokens
 

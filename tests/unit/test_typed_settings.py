@@ -13,8 +13,8 @@ from support.packing import archive_for_torchserve, pack
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import read_checked_yaml, read_yaml
 from v2serve.archives.properties import read_properties
-from v2serve.archives.server_config import ServerConfig, read_server_config
-from v2serve.common.settings import Limits
+from v2serve.common.settings import BatchLimits
+from v2serve.server.config.server_config import ServerConfig, read_server_config
 from v2serve.server.models.machine import Machine
 from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Store
@@ -35,13 +35,13 @@ def test_every_number_may_be_typed_alike(tmp_path, typed):
     assert checked(tmp_path, "".join(f"{key}: {typed}\n" for key in COUNTS)) == dict.fromkeys(COUNTS, 10)
     keys = ["max_rows", "max_tokens", "forward_cost", "buckets", "length_buckets"]
     section = checked(tmp_path, "batching:\n" + "".join(f"  {key}: {typed}\n" for key in keys))["batching"]
-    assert Limits.parse(section) == Limits(10, 10, (10,), 10, length_buckets=(10,))
+    assert BatchLimits.parse(section) == BatchLimits(10, 10, (10,), 10, length_buckets=(10,))
 
 
 @pytest.mark.parametrize("typed", ["[1, 2]", "1, 2", "1,2", "'[1, 2]'", "['1', 2.0]", "1 2"])
 def test_every_list_may_be_typed_alike(tmp_path, typed):
     read = checked(tmp_path, f"deviceIds: {typed}\nbatching:\n  buckets: {typed}\n  length_buckets: {typed}")
-    limits = Limits.parse(read["batching"])
+    limits = BatchLimits.parse(read["batching"])
     assert (read["deviceIds"], limits.buckets, limits.length_buckets) == ([1, 2], (1, 2), (1, 2))
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's API, and the rerank routes that go with it."""

@@ -1,0 +1,96 @@
+"""What OpenAI's routes share: the model's name in the body, and the form of errors."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+from v2serve.envelopes.codecs import Served
+from v2serve.envelopes.codecs.json_fields import BadField, parse_fields
+from v2serve.envelopes.errors import V2Error, http_status, show
+from v2serve.envelopes.messages import Answer, Buffer, Reply
+
+MAX_INPUTS = 2048
+_MODEL_FIELD = re.compile(rb'"model"[ \t\r\n]{0,256}+:[ \t\r\n]{0,256}+"([ !#-\[\]-~]{0,256}+)"')
+_GIVEN_MODEL = re.compile(rb'"(model)"[ \t\r\n]{0,256}+:[ \t\r\n]{0,256}+[^n]')  # not null
+_MAX_MODEL_FIELDS = 64
+_NOTES = ("truncated", "truncated_rows", "ignored_parameters")
+_STRETCH_BYTES = 256 << 10
+# Whatever such a body holds, parsing it takes a few milliseconds.
+_MAX_BYTES_PARSED_TO_ROUTE = 64 << 10
+
+
+def scan(pattern: re.Pattern[bytes], body: Buffer) -> set[str]:
+    """For the front: the first groups of the first matches, each under 1 KiB. It makes no objects of the rest."""
+    # In stretches that overlap by more than a match, as other threads wait while a pattern is searched for.
+    stretches = (pattern.finditer(body, at, at + _STRETCH_BYTES + 1024) for at in range(0, len(body), _STRETCH_BYTES))
+    return {found[1].decode(errors="replace") for found in islice(chain.from_iterable(stretches), _MAX_MODEL_FIELDS)}
+
+
+def read_model_name(body: Buffer) -> str:
+    """For the front. `read_fields` checks what it found."""
+    names = scan(_MODEL_FIELD, body)
+    if len(names) == 1:
+        return names.pop()
+    if len(body) <= _MAX_BYTES_PARSED_TO_ROUTE:
+        return _model_name(parse_fields(body, '"model"'))
+    raise BadField(
+        "model",
+        f'expected one "model" field, in plain UTF-8, in a body of over {_MAX_BYTES_PARSED_TO_ROUTE} bytes, '
+        f"got {show(sorted(names))}",
+    )
+
+
+def parse_to_route(body: Buffer) -> dict[str, Any] | None:
+    """For the front: the fields of a small body in which a scan could take a nested field for one of the body's own."""
+    if len(body) <= _MAX_BYTES_PARSED_TO_ROUTE and bytes(body).count(b"{") > 1:
+        with suppress(V2Error):  # the worker says what is wrong
+            return parse_fields(body, '"model"')
+    return None
+
+
+def find_model_name(body: Buffer) -> str | None:
+    """Likewise, where it may be left out."""
+    return read_model_name(body) if scan(_GIVEN_MODEL, body) else None
+
+
+def read_fields(body: Buffer, model: Served, needed: str) -> dict[str, Any]:
+    check_model_name(fields := parse_fields(body, f'"model" and "{needed}"'), model)
+    return fields
+
+
+def check_model_name(fields: dict[str, Any], model: Served) -> None:
+    if (name := _model_name(fields)) != model.name:
+        raise BadField("model", f'expected one "model" field, got {show([name, model.name])}')
+
+
+def refuse_unsupported(fields: Mapping[str, Any], unsupported: Mapping[str, tuple[Any, ...]]) -> None:
+    """`unsupported` has the options that would change the answer, each with the values that ask for nothing."""
+    for name, harmless in unsupported.items():
+        if name in fields and fields[name] not in harmless:
+            raise BadField(name, f'"{name}" is not supported, and was {show(fields[name])}: leave it out')
+
+
+def notes_of(answer: Answer) -> dict[str, Any]:
+    """What was cut or ignored, as further fields of a reply."""
+    return {key: answer.parameters[key] for key in _NOTES if key in answer.parameters}
+
+
+def refuse(error: V2Error) -> Reply:
+    status = http_status(error)
+    details = {
+        "message": error.message,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": getattr(error, "field", None),
+        "code": {401: "invalid_api_key", 404: "model_not_found"}.get(status),
+    }
+    return Reply(status, json.dumps({"error": details}).encode())
+
+
+def _model_name(fields: dict[str, Any]) -> str:
+    name = fields.get("model")
+    if not isinstance(name, str):
+        raise BadField("model", f'expected "model" as the name of a model, got {show(name)}')
+    return name

@@ -1,0 +1,135 @@
+"""The codecs of OpenAI's `/v1/completions` and `/v1/chat/completions`: from a body to a request for a text model."""
+
+import json
+from functools import partial
+from typing import Any
+
+from v2serve.envelopes.codecs import Codec, Served
+from v2serve.envelopes.codecs.json_fields import BadField, read_field, utf8
+from v2serve.envelopes.codecs.torchserve.plain import text_role
+from v2serve.envelopes.datatypes import objects
+from v2serve.envelopes.errors import show
+from v2serve.envelopes.messages import Buffer, Request, Tensor
+
+from .choices import Choices, StreamedChoices
+from .common import MAX_INPUTS, read_fields, refuse, refuse_unsupported
+
+_DEFAULT_COMPLETION_TOKENS = 16
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# Options that would change the answer, each with the values at which it asks for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tools", "functions"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("audio", "prediction", "web_search_options", "grammar", "json_schema", "structured_outputs"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "verbosity"), ()),
+    **dict.fromkeys(("echo", "store"), (False,)),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "logit_bias": ({},),
+    "suffix": ("",),
+}
+# Other servers' options that would change the answer. They pass only to a handler that declares them.
+_UNLESS_DECLARED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("min_p", "min_tokens", "top_a", "mirostat", "dry_multiplier", "xtc_probability"), (0,)),
+    **dict.fromkeys(("typical_p", "repeat_penalty", "dynatemp_exponent"), (1,)),
+    **dict.fromkeys(("stop_token_ids", "bad_words", "documents", "logits_processors", "lora"), ([],)),
+    **dict.fromkeys(
+        ("ignore_eos", "use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)
+    ),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("chat_template", "add_special_tokens", "truncate_prompt_tokens", "allowed_token_ids"), ()),
+    **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "n_predict", "reasoning", "enable_thinking", "regex"), ()),
+    "chat_template_kwargs": ({},),
+}
+_READ_HERE = {"model", "stream", "stream_options", "n", "best_of", "logprobs", "max_completion_tokens", *_UNSUPPORTED}
+_OURS = ("prompt_format", "samples")
+
+
+def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Any]:
+    given = "messages" if is_chat else "prompt"
+    fields = {name: value for name, value in read_fields(body, model, given).items() if value is not None}
+    refuse_unsupported(fields, _UNSUPPORTED | dict.fromkeys(_OURS, ()))
+    info = model.info
+    text, declared = text_role(info.inputs, "text"), info.parameters
+    refuse_unsupported({name: fields[name] for name in fields if name not in declared}, _UNLESS_DECLARED)
+    outputs = info.outputs
+    if text is None or (outputs and text_role(outputs, "text") is None):
+        raise BadField("model", f"model {model.name!r} does not generate text: it needs one text input and output")
+    form, prompts = ("chat", [_chat(fields.get(given))]) if is_chat else _prompts(fields.get(given))
+    samples = read_field(fields, "n", int, 1)
+    if read_field(fields, "best_of", int, samples) != samples:
+        raise BadField("best_of", '"best_of" is not supported, unless it equals "n"')
+    parameters = {name: value for name, value in fields.items() if name not in _READ_HERE and name != given}
+    parameters |= _defaults(fields, declared, is_chat)
+    needs = {"prompt_format": (given, form != "text" and form), "samples": ("n", samples != 1 and samples)}
+    if not 0 < samples <= (declared.get("samples") or samples):
+        raise BadField("n", f'expected "n" from 1 to {declared.get("samples") or 1}, got {samples}')
+    if is_chat:
+        needs["logprobs"] = "logprobs", read_field(fields, "logprobs", bool, False)
+    elif (alternatives := read_field(fields, "logprobs", int)) is not None:
+        needs["logprobs"], parameters["top_logprobs"] = ("logprobs", True), alternatives
+    for name, (field, value) in needs.items():
+        if value and name not in declared:
+            what = {"chat": "chat, as it has no chat template", "token_ids": "token ids"}.get(value, f'"{field}"')
+            raise BadField(field, f"model {model.name!r} does not take {what}")
+        parameters |= {name: value} if value else {}
+    request = Request({text: Tensor(text, "BYTES", objects(prompts), from_json=True)}, None, parameters)
+    if not read_field(fields, "stream", bool):
+        return request, Choices(model.name, is_chat, samples)
+    with_usage = read_field(read_field(fields, "stream_options", dict, {}), "include_usage", bool, False)
+    return request, StreamedChoices(model.name, is_chat, samples, len(prompts) * samples, with_usage)
+
+
+def _defaults(fields: dict[str, Any], declared: dict[str, Any], is_chat: bool) -> dict[str, Any]:
+    """OpenAI's, which are not the handler's own."""
+    temperature = fields.get("temperature", 1)
+    if type(temperature) not in (int, float) or not 0 <= temperature <= 2:
+        raise BadField("temperature", f'expected "temperature" from 0 to 2, got {show(temperature)}')
+    defaults = {"temperature": temperature} if "temperature" in declared else {}
+    if "max_completion_tokens" in fields:
+        defaults["max_tokens"] = fields["max_completion_tokens"]
+    elif (cap := declared.get("max_tokens")) and not fields.keys() & {"max_tokens", "max_new_tokens"}:
+        defaults["max_tokens"] = cap if is_chat else min(cap, _DEFAULT_COMPLETION_TOKENS)
+    return defaults
+
+
+def _prompts(given: Any) -> tuple[str, list[bytes]]:
+    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(prompts) <= MAX_INPUTS and all(isinstance(own, str) for own in prompts):
+        return "text", [utf8("prompt", own) for own in prompts]
+    if len(prompts) <= MAX_INPUTS and all(
+        own and isinstance(own, list) and set(map(type, own)) == {int} for own in prompts
+    ):
+        return "token_ids", [json.dumps(own).encode() for own in prompts]
+    raise BadField(
+        "prompt",
+        f'expected "prompt" as a string, token ids, or a list of up to {MAX_INPUTS} of either, got {show(given)}',
+    )
+
+
+def _chat(messages: Any) -> bytes:
+    if not isinstance(messages, list) or not messages or not all(isinstance(own, dict) for own in messages):
+        raise BadField("messages", f'expected "messages" as a list of objects, got {show(messages)}')
+    return utf8("messages", json.dumps([_message(*each) for each in enumerate(messages)], ensure_ascii=False))
+
+
+def _message(index: int, message: dict[str, Any]) -> dict[str, str]:
+    place, role, content = f"messages[{index}]", message.get("role"), message.get("content")
+    for name in ("tool_calls", "function_call", "audio"):
+        if message.get(name):
+            raise BadField(place, f'{place}: "{name}" is not supported')
+    if not isinstance(role, str) or role not in _ROLES:
+        raise BadField(place, f"{place}: the role {show(role)} is not supported: expected one of {list(_ROLES)}")
+    texts = []
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        if isinstance(part, dict) and part.get("type") != "text":
+            raise BadField(place, f"{place}: content of type {show(part.get('type'))} is not supported, only text")
+        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+            raise BadField(place, f'{place}: expected "content" as a string or a list of parts, got {show(content)}')
+        texts.append(part["text"])
+    name = read_field(message, "name", str)
+    return {"role": _ROLES[role], "content": "\n".join(texts), **({"name": name} if name else {})}
+
+
+COMPLETIONS_CODEC, CHAT_CODEC = (Codec(partial(_decode, is_chat), refuse) for is_chat in (False, True))

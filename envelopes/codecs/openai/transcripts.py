@@ -1,0 +1,64 @@
+"""A speech model's outputs in OpenAI's formats: JSON, plain text, subtitles, or events."""
+
+import math
+from typing import Any
+
+from v2serve.envelopes.codecs.json_writer import as_event, dumps
+from v2serve.envelopes.codecs.torchserve.plain import by_name
+from v2serve.envelopes.messages import Answer, Reply, StreamEncoder
+
+from .common import notes_of
+
+TIMED_FORMATS = ("verbose_json", "srt", "vtt")
+FORMATS = ("json", "text", *TIMED_FORMATS)
+
+
+def write_transcript(form: str, task: str, answer: Answer) -> Reply:
+    said = by_name(answer, is_lone=True)
+    document: dict[str, Any] = {"text": said["text"].strip()}
+    if form in ("json", "verbose_json"):
+        if "duration" in said:
+            document["usage"] = {"type": "duration", "seconds": math.ceil(said["duration"])}
+        if form == "verbose_json":
+            document |= {"task": task, "language": said["language"], "duration": said["duration"]}
+            document["segments"] = _segments(said)
+        return Reply(200, dumps(document | notes_of(answer)))
+    text = f"{document['text']}\n" if form == "text" else _subtitles(form, _segments(said))
+    headers = {"content-type": f"text/{'vtt' if form == 'vtt' else 'plain'}; charset=utf-8"}
+    # The body has no place for it.
+    headers |= {"x-truncated": "true"} if answer.parameters.get("truncated") else {}
+    return Reply(200, text.encode(), head=("", headers))
+
+
+class StreamedTranscript(StreamEncoder):
+    def __init__(self) -> None:
+        self._text = ""
+        self._notes: dict[str, Any] = {}
+
+    def chunk(self, answer: Answer) -> bytes:
+        self._notes |= notes_of(answer)
+        text = by_name(answer, is_lone=True)["text"]
+        self._text += (delta := text if self._text else text.lstrip())
+        return as_event(dumps({"type": "transcript.text.delta", "delta": delta})) if delta else b""
+
+    def end(self) -> bytes:
+        return as_event(dumps({"type": "transcript.text.done", "text": self._text, **self._notes}))
+
+
+def _segments(said: dict[str, Any]) -> list[dict[str, Any]]:
+    timed = enumerate(zip(said["segment"], said["segment_times"], strict=True))
+    return [{"id": index, "start": start, "end": end, "text": text} for index, (text, (start, end)) in timed]
+
+
+def _subtitles(form: str, segments: list[dict[str, Any]]) -> str:
+    cues = ["WEBVTT\n\n"] if form == "vtt" else []
+    for number, segment in enumerate(segments, 1):
+        start, end = (_clock(segment[edge], "." if form == "vtt" else ",") for edge in ("start", "end"))
+        text = " ".join(segment["text"].replace("-->", "->").split())  # an arrow or an empty line would end the cue
+        cues.append(f"{number}\n" * (form == "srt") + f"{start} --> {end}\n{text}\n\n")
+    return "".join(cues)
+
+
+def _clock(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"

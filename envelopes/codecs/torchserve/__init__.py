@@ -1,0 +1,1 @@
+"""TorchServe's inference API, and KServe's V1."""

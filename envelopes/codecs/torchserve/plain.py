@@ -1,0 +1,100 @@
+"""Tensors as plain JSON values, for the APIs that name no datatype or shape."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from v2serve.envelopes.codecs.json_reader import decode_data
+from v2serve.envelopes.datatypes import Array, objects, widen
+from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
+from v2serve.envelopes.limits import active_limits
+from v2serve.envelopes.messages import Answer, Tensor
+from v2serve.envelopes.outputs import to_plain
+from v2serve.envelopes.shapes import MAX_RANK
+from v2serve.envelopes.signature import LENGTHS_SUFFIX
+
+_GUESSED = {str: "BYTES", bool: "BOOL"}
+
+
+def text_role(specs: Iterable[Mapping[str, Any]], own_name: str) -> str | None:
+    """Which input or output is the text: the one of that name, or "text", or the only one of BYTES."""
+    names = [spec["name"] for spec in specs if spec["datatype"] == "BYTES"]
+    return next((name for name in (own_name, "text") if name in names), names[0] if len(names) == 1 else None)
+
+
+def input_from(name: str, value: Any, spec: Mapping[str, Any] | None) -> Tensor:
+    """A lone value is one row. With no `spec`, numbers are FP32 unless all are whole."""
+    data = value if isinstance(value, list) else [value]
+    shape: list[int] = []
+    leaf: Any = data
+    while isinstance(leaf, list) and len(shape) <= MAX_RANK:
+        shape.append(len(leaf))
+        leaf = leaf[0] if leaf else None
+    datatype = (
+        spec["datatype"] if spec else _GUESSED.get(type(leaf)) or ("INT64" if _are_whole(data, len(shape)) else "FP32")
+    )
+    if spec and not isinstance(value, list):
+        shape = [1] * len(spec["shape"])
+    if datatype == "BYTES" or (isinstance(leaf, dict) and not spec):
+        files = [unwrapped(own) for own in data]
+        if files and all(type(own) is bytes for own in files):
+            return Tensor(name, "BYTES", objects(files).reshape(shape))
+    try:
+        array = decode_data(data, datatype, shape)
+    except Mismatch as error:
+        raise InvalidRequest(f"input {show(name)}: {error}") from None
+    if datatype == "BYTES":
+        active_limits.get().check_strings(array.size)
+    return Tensor(name, datatype, array, from_json=True)
+
+
+def unwrapped(value: Any) -> Any:
+    """V1's form for bytes is {"b64": "..."}."""
+    if type(value) is not dict or list(value) != ["b64"]:
+        return value
+    try:
+        return base64.b64decode(value["b64"])
+    except (ValueError, TypeError):
+        raise InvalidRequest(f'expected base64 text in "b64", got {show(value["b64"])}') from None
+
+
+def as_plain(array: Array) -> Any:
+    if array.dtype.kind != "O":
+        wide = widen(array)
+        return to_plain(wide.astype(str).astype(float) if wide.dtype == np.float32 else wide)  # the shortest decimals
+    return objects(list(map(_text_or_wrapped, array.flat))).reshape(array.shape).tolist()
+
+
+def by_name(answer: Answer, is_lone: bool) -> dict[str, Any]:
+    """Ragged rows have their own lengths. With `is_lone`, the one row stands for the whole."""
+    outputs, plain = {tensor.name: tensor.data for tensor in answer.outputs}, {}
+    for name, data in outputs.items():
+        if not (name.endswith(LENGTHS_SUFFIX) and name.removesuffix(LENGTHS_SUFFIX) in outputs):
+            value, lengths = as_plain(data), outputs.get(name + LENGTHS_SUFFIX)
+            if lengths is not None and data.ndim > 1 and lengths.shape == data.shape[:1]:
+                value = [row[:length] for row, length in zip(value, lengths.tolist(), strict=True)]
+            plain[name] = value[0] if is_lone and data.shape[:1] == (1,) else value
+    return plain
+
+
+def by_row(answer: Answer) -> list[dict[str, Any]]:
+    """Outputs that do not have the same number of rows are one prediction."""
+    columns = by_name(answer, is_lone=False)
+    if len(counts := {len(own) if isinstance(own, list) else -1 for own in columns.values()}) > 1 or -1 in counts:
+        return [columns]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _text_or_wrapped(element: bytes) -> Any:
+    try:
+        return element.decode()
+    except UnicodeDecodeError:
+        return {"b64": base64.b64encode(element).decode()}
+
+
+def _are_whole(values: Any, depth: int) -> bool:
+    return (
+        all(_are_whole(own, depth - 1) for own in values) if depth and isinstance(values, list) else type(values) is int
+    )

@@ -1,0 +1,130 @@
+"""Runs a BERT encoder on packed rows. Only attention mixes tokens, so it alone has to know where the rows end."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from v2serve.batching.fast_paths import passes_check, require_same
+
+
+@dataclass
+class TokenRows:
+    """Which row each of a flat run of tokens is in. Those that are in none have the row after the last."""
+
+    starts: torch.Tensor
+    lengths: torch.Tensor
+    owners: torch.Tensor
+    positions: torch.Tensor
+    width: int
+    offsets: torch.Tensor | None = None
+
+    @classmethod
+    def packed(cls, offsets: torch.Tensor, tokens: int, width: int) -> "TokenRows":
+        edges, places = offsets.long(), torch.arange(tokens, device=offsets.device)
+        owners = torch.searchsorted(edges[1:], places, right=True)
+        return cls(edges[:-1], edges.diff(), owners, (places - edges[owners]) * (places < edges[-1]), width, offsets)
+
+    @classmethod
+    def padded(cls, mask: torch.Tensor) -> "TokenRows":
+        """The padding is on the right."""
+        count, width = mask.shape
+        rows, positions = (torch.arange(size, device=mask.device) for size in mask.shape)
+        owners = torch.where(mask, rows[:, None], count).reshape(-1)
+        return cls(rows * width, mask.sum(1), owners, positions.repeat(count), width)
+
+    def without_first(self, counts: torch.Tensor) -> "TokenRows":
+        """Positions still count from each row's first token. A row may be left with none."""
+        rows, counts = len(self.starts), counts.minimum(self.lengths)
+        owners = self.owners.masked_fill(self.positions < counts[self.owners.clamp(max=rows - 1)], rows)
+        starts = self.starts + counts * (counts < self.lengths)
+        return TokenRows(starts, self.lengths - counts, owners, self.positions, self.width)
+
+    @cached_property
+    def host_lengths(self) -> list[int]:
+        return self.lengths.tolist()
+
+    @cached_property
+    def grid(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Rows by width: each one's tokens, and which are real. Its own last fills it out, never a neighbour's."""
+        steps, last = torch.arange(self.width, device=self.starts.device), self.lengths[:, None] - 1
+        return self.starts[:, None] + steps.minimum(last), steps <= last
+
+
+Heads = torch.Tensor
+"""Tokens by heads by features."""
+
+
+def _by_row(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
+    """A call for each row, which is cheap only on a CPU."""
+    each = zip(*(own.transpose(0, 1)[None].split(rows.host_lengths, 2) for own in (query, key, value)), strict=True)
+    return torch.cat([scaled_dot_product_attention(q, k, v) for q, k, v in each], 2)[0].transpose(0, 1)
+
+
+def _by_flash(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
+    """One kernel, on CUDA in half precision."""
+    attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+    result: Heads = attend(query, key, value, rows.offsets, rows.offsets, rows.width, rows.width)
+    return result
+
+
+def _by_gathering(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
+    """Pads for attention alone, on any device and in any precision."""
+    index, is_real = rows.grid
+    padded = [own[index].transpose(1, 2) for own in (query, key, value)]
+    result = scaled_dot_product_attention(padded[0], padded[1], padded[2], is_real[:, None, None])
+    return result.transpose(1, 2)[rows.owners.clamp(max=len(index) - 1), rows.positions]
+
+
+Attention = Callable[[Heads, Heads, Heads, TokenRows], Heads]
+
+
+def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
+    """The quickest way to attend under which `encode_packed` gives what the encoder itself does."""
+    # Other architectures may count positions otherwise, or attend within windows.
+    if encoder.config.model_type != "bert" or encoder.config.is_decoder:
+        return None
+    is_half = encoder.dtype != torch.float32
+    ways: dict[str, Attention] = {"flash attention over packed rows": _by_flash} if on_gpu and is_half else {}
+    ways["packed rows"] = _by_gathering if on_gpu else _by_row
+    offsets = [0, 3, 5, 11]
+    ids = torch.arange(1, offsets[-1] + 1 + on_gpu, device=encoder.device)  # under a graph, some are in no row
+
+    types = ids % encoder.config.type_vocab_size
+
+    def check(attend: Attention) -> None:
+        each = [(ids[None, start:end], types[None, start:end]) for start, end in pairwise(offsets)]
+        expected = torch.cat([encoder(row, token_type_ids=own).last_hidden_state[0] for row, own in each])
+        rows = TokenRows.packed(torch.tensor(offsets, dtype=torch.int32, device=encoder.device), len(ids), 8)
+        whole, firsts = (encode_packed(encoder, attend, ids, rows, types, only) for only in (False, True))
+        require_same([whole[: offsets[-1]], firsts], [expected, expected[offsets[:-1]]], 4e-2 if is_half else 1e-4)
+
+    return next((way for name, way in ways.items() if passes_check(name, partial(check, way))), None)
+
+
+def encode_packed(
+    encoder: Any,
+    attend: Attention,
+    ids: torch.Tensor,
+    rows: TokenRows,
+    types: torch.Tensor | None = None,
+    only_firsts: bool = False,
+) -> Any:
+    """A vector for each token, from the encoder's own layers. For `only_firsts`, most of the last layer is spared."""
+    first, heads = encoder.embeddings, (len(ids), encoder.config.num_attention_heads, -1)
+    kinds = first.token_type_embeddings
+    tokens = first.word_embeddings(ids) + (kinds.weight[0] if types is None else kinds(types))
+    tokens = first.LayerNorm(tokens.add_(first.position_embeddings(rows.positions)))
+    for layer in encoder.encoder.layer:
+        own, after, last = layer.attention.self, layer.attention.output, layer.output
+        mixed = attend(own.query(tokens).view(heads), own.key(tokens).view(heads), own.value(tokens).view(heads), rows)
+        if only_firsts and layer is encoder.encoder.layer[-1]:
+            mixed, tokens = mixed[rows.starts], tokens[rows.starts]
+        tokens = after.LayerNorm(after.dense(mixed.flatten(1)).add_(tokens))
+        tokens = last.LayerNorm(last.dense(layer.intermediate(tokens)).add_(tokens))
+    return tokens

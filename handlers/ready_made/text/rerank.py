@@ -1,0 +1,51 @@
+"""The `rerank` handler: a cross-encoder's score for a query with each document."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from v2serve.handlers import Batch, Param, Request, Response, Spec
+from v2serve.handlers.ready_made.pretrained import require
+
+from .sentence_handler import SentenceHandler
+from .sentence_layers import activation
+from .special_tokens import read_columns
+
+require("transformers", "transformers")
+
+
+class RerankHandler(SentenceHandler):
+    inputs = {name: Spec("BYTES", [-1], encoding="utf-8") for name in ("query", "document")}
+    example = {"query": ["Where is Oslo?"], "document": ["Cats sleep all day.", "Oslo is the capital of Norway."]}
+
+    def load(self) -> None:
+        labels = self._load_model(is_cross=True)
+        config = self.model.transformer.config
+        self._activation = activation(
+            self.model.saved.general.get("activation_fn")
+            or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+            or getattr(config, "sbert_ce_default_activation_function", None)
+            or ("torch.nn.Sigmoid" if labels == 1 else "torch.nn.Identity")
+        )
+        self.outputs = {"score": Spec("FP32", [-1] if labels == 1 else [-1, labels])}
+        self.params = {
+            "raw_scores": Param(False, per_row=True),
+            "truncation_direction": Param(
+                self.model.tokenizer.truncation_side, per_row=True, choices=("left", "right")
+            ),
+            **self.params,
+        }
+
+    def prepare(self, request: Request) -> Mapping[str, Any]:
+        self.model.tokenizer.truncation_side = request.params["truncation_direction"]
+        return self._prepare_rows(request, read_columns(request, "query", "document"))
+
+    def forward(self, batch: Batch) -> Mapping[str, Any]:
+        return dict(zip(("logits", "tokens"), self._run_rows(batch), strict=True))
+
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Response:
+        logits: torch.Tensor = outputs["logits"]
+        scores = logits if request.params["raw_scores"] else self._activation(logits)
+        parameters = {"prompt_tokens": sum(outputs["tokens"].tolist())}
+        return Response({"score": scores.squeeze(1)}, parameters)

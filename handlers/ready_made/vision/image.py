@@ -1,0 +1,84 @@
+"""The `image` handler: classification of image files or tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from v2serve.envelopes.labels import name_classes
+from v2serve.handlers import Batch, InvalidRequest, Param, Request, Spec
+from v2serve.handlers.handler import overrides
+from v2serve.handlers.ready_made.base import ReadyMadeHandler
+from v2serve.handlers.ready_made.half_precision import weights_dtype
+from v2serve.handlers.ready_made.pretrained import load_model, read_options, require
+from v2serve.runtime.truncation import TRUNCATE
+
+from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels, has_more_frames, note_frames
+from .pixels import Pixels
+
+transformers = require("transformers", "image")
+
+
+class ImageHandler(ReadyMadeHandler):
+    batching = {"max_rows": 32}
+
+    def load(self) -> None:
+        self.options = read_options(self.config, max_pixels=DEFAULT_MAX_PIXELS, max_images=256)
+        self.model = load_model(
+            "AutoModelForImageClassification", self.model_dir, "image classification", dtype=weights_dtype(self)
+        ).to(self.device)
+        self.model.config.id2label = name_classes(self.model.config.id2label, self.model_dir)
+        if self.runtime_settings.precision.on_gpu and self.batching is ImageHandler.batching:
+            self.batching = {"max_rows": 256}
+        self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir, trust_remote_code=False)
+        # A subclass's own hooks expect what the processor makes.
+        as_made = not any(overrides(self, hook, ImageHandler) for hook in ("prepare", "forward"))
+        self._pixels = Pixels(self.processor, self.device, may_split=as_made)
+        grey = np.full((1, 64, 64, 3), 128, np.uint8)
+        self.example = {"pixels": grey}
+        self.inputs = {
+            "image": Spec("BYTES", [-1], optional=True, encoding="base64", any_name=True),
+            "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True, any_name=True),
+            "pixel_values": Spec(
+                "FP32",
+                [-1, *self._pixels.processed(from_pixels(grey[0], grey.size, "")).shape],
+                optional=True,
+                any_name=True,
+            ),
+        }
+        self.outputs = {"label": Spec("BYTES", [-1, -1]), "score": Spec("FP32", [-1, -1])}
+        self.params = {"top_k": Param(5, per_row=True, minimum=1), "truncate": TRUNCATE}
+
+    def prepare(self, request: Request) -> Mapping[str, Any]:
+        if len(request.inputs) != 1:
+            raise InvalidRequest(f"expected one of the inputs {list(self.inputs)}, got {list(request.inputs)}")
+        ((name, tensor),) = request.inputs.items()
+        if len(tensor.data) > self.options["max_images"]:
+            raise InvalidRequest(
+                f"input {name!r}: expected at most {self.options['max_images']} images, got {len(tensor.data)}"
+            )
+        if name == "pixel_values":
+            return {"pixel_values": tensor.data}
+        read = [(self._pixels.prepare(image), has_more_frames(image)) for image in self._images(name, tensor.data)]
+        note_frames(request, [has_more for _, has_more in read])
+        rows = [row for row, _ in read]
+        return {"pixel_values": np.stack(rows) if rows else rows}
+
+    def forward(self, batch: Batch) -> Mapping[str, Any]:
+        pixels = self._pixels.normalize(batch["pixel_values"]).to(self.model.dtype)
+        logits = self.model(pixel_values=pixels).logits.float()
+        if self.model.config.problem_type == "regression":
+            return {"score": logits}
+        independent = self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
+        return {"score": logits.sigmoid() if independent else logits.softmax(-1)}
+
+    def finish(self, request: Request, outputs: dict[str, Any]) -> Mapping[str, Any]:
+        scores, indices = outputs["score"].topk(min(request.params["top_k"], outputs["score"].shape[1]))
+        labels = self.model.config.id2label
+        return {"label": [[labels[i] for i in row] for row in indices.tolist()], "score": scores}
+
+    def _images(self, name: str, rows: Any) -> Iterator[Any]:
+        """One at a time, as each may be far larger than what the processor makes of it."""
+        for index, row in enumerate(rows):
+            read = decode_image if name == "image" else from_pixels
+            yield read(row, self.options["max_pixels"], f"input {name!r}, image {index}")

@@ -1,0 +1,80 @@
+"""Splits an image processor in two: resizing on the CPU, to uint8, and normalising on the device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from v2serve.batching.fast_paths import passes_check, require_same
+from v2serve.envelopes.datatypes import Array
+
+from .pictures import Image
+
+_PROBE_SIZES = ((500, 375), (97, 230), (31, 31))
+_CONVNEXT_WARPS_FROM = 384
+# Those whose sizes follow rules that are known here. A few probes could miss another's special case.
+_PLAIN_PROCESSORS = ("ConvNext", "ViT", "Bit", "DeiT", "Beit", "CLIP", "Siglip", "MobileNetV1", "MobileNetV2")
+
+
+class Pixels:
+    """A quarter of the bytes cross to the device, and the arithmetic leaves the CPU."""
+
+    def __init__(self, processor: Any, device: torch.device, may_split: bool) -> None:
+        self._processor = processor
+        ways = {"resizing in Pillow alone": self._by_pillow} if may_split and _is_plain(processor) else {}
+        ways |= {"images as uint8": self._by_processor} if may_split else {}
+        proven = (way for name, way in ways.items() if passes_check(name, partial(self._check, way, device)))
+        self.prepare: Callable[[Any], Array] = next(proven, self.processed)
+
+    def processed(self, image: Any) -> Array:
+        array: Array = self._processor(images=image, return_tensors="pt")["pixel_values"][0].numpy()
+        return array
+
+    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        if pixels.dtype != torch.uint8:
+            return pixels
+        return torch.addcmul(self._shift, pixels.permute(0, 3, 1, 2).contiguous(), self._scale)
+
+    def _by_processor(self, image: Any) -> Array:
+        (resized,) = self._processor(images=image, do_rescale=False, do_normalize=False)["pixel_values"]
+        return np.asarray(resized).transpose(1, 2, 0)
+
+    def _by_pillow(self, image: Any) -> Array:
+        """The processor's own sizes and filter, without its several copies to numpy and back."""
+        own = self._processor
+        crop = (own.crop_size["width"], own.crop_size["height"]) if getattr(own, "do_center_crop", None) else None
+        if not (edge := own.size.get("shortest_edge")):
+            size = own.size["width"], own.size["height"]
+        elif getattr(own, "crop_pct", None) and edge >= _CONVNEXT_WARPS_FROM:
+            size = edge, edge
+        else:
+            if getattr(own, "crop_pct", None):
+                crop, edge = (edge, edge), int(edge / own.crop_pct)
+            longer = int(edge * max(image.size) / min(image.size))
+            size = (edge, longer) if image.width <= image.height else (longer, edge)
+        width, height = crop or size
+        left, top = (size[0] - width) // 2, (size[1] - height) // 2
+        if min(left, top) < 0:  # it would be padded
+            return self._by_processor(image)
+        return np.asarray(image.resize(size, own.resample).crop((left, top, left + width, top + height)))
+
+    def _check(self, way: Callable[[Any], Array], device: torch.device) -> None:
+        own = self._processor
+        mean, spread = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
+        scale, shift = np.divide(own.rescale_factor if own.do_rescale else 1, spread), -np.divide(mean, spread)
+        self._scale, self._shift = (
+            torch.tensor(values, dtype=torch.float32, device=device).reshape(-1, 1, 1) for values in (scale, shift)
+        )
+        for width, height in _PROBE_SIZES:
+            image = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
+            quick = self.normalize(torch.tensor(way(image)[None], device=device))[0].cpu()
+            require_same(quick, torch.from_numpy(self.processed(image)), 1e-5)
+
+
+def _is_plain(processor: Any) -> bool:
+    """With torchvision installed a processor resizes with that, which rounds otherwise."""
+    is_known = type(processor).__name__.partition("ImageProcessor")[0] in _PLAIN_PROCESSORS
+    is_pillows = is_known and getattr(processor, "backend", None) == "pil" and processor.do_resize
+    return bool(is_pillows and not processor.size.get("longest_edge"))

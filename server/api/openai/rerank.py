@@ -1,0 +1,47 @@
+"""The routes for reranking: Cohere's, Jina's and vLLM's, and text-embeddings-inference's (TEI's)."""
+
+from v2serve.envelopes.codecs.json_fields import BadField
+from v2serve.envelopes.codecs.openai.common import refuse
+from v2serve.envelopes.codecs.openai.rerank import as_tei_error, is_reranker, read_route
+from v2serve.envelopes.errors import V2Error, show
+from v2serve.server.api.routing import Route
+from v2serve.server.api.whole_bodies import read_whole
+from v2serve.server.models.admission import admit
+from v2serve.server.models.model import Model
+from v2serve.server.models.repository import Repository
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response
+from v2serve.server.transport.limits import Allowance
+
+
+class RerankApi:
+    def __init__(self, repository: Repository, arriving: Allowance) -> None:
+        self._repository = repository
+        self._arriving = arriving
+
+    def routes(self) -> list[Route]:
+        return [Route("POST", "(?:/openai)?(?:/v[12])?/rerank", self._answer, refuse)]
+
+    async def _answer(self, request: HttpRequest) -> HttpResponse:
+        limits = self._repository.limits
+        (name, is_tei), arrived = await read_whole(request, limits, self._arriving, read_route)
+        try:
+            model = self._only_reranker() if name is None else self._repository.find(name)
+            reply = await admit(model, limits, "rerank", arrived, {})
+            response = HttpResponse(reply.status, reply.body)
+        except V2Error as error:
+            response = error_response(error, refuse(error))
+        if is_tei and response.status != 200:  # only now, so that the metrics count what really happened
+            response.status, response.body = as_tei_error(response.status, response.body)
+        return response
+
+    def _only_reranker(self) -> Model:
+        """TEI serves one model, so its clients name none."""
+        models = list(self._repository.models)
+        infos = [(model.name, model.instance.runner.info) for model in models if model.instance]
+        names = sorted({name for name, info in infos if is_reranker(info.inputs, info.outputs)})
+        if len(names) == 1:
+            return self._repository.find(names[0])
+        if not names and (unready := next((model for model in models if not model.instance), None)):
+            return unready  # it may be the one, and says why it is not ready
+        has = f"the rerankers {show(names)}" if names else "no reranker"
+        raise BadField("model", f'expected "model" as the name of a reranker, as the server has {has}')

@@ -1,0 +1,1 @@
+"""The routes of TorchServe's APIs, and KServe's V1."""

@@ -1,0 +1,121 @@
+"""The V2 protocol over HTTP."""
+
+import json
+from typing import Any
+
+from v2serve.envelopes.errors import InvalidRequest, V2Error, show
+from v2serve.server.api import handler_headers
+from v2serve.server.api.auth import Access, Gate
+from v2serve.server.api.events import Events, plain_response
+from v2serve.server.api.routing import Route
+from v2serve.server.api.whole_bodies import read_inflated
+from v2serve.server.models.admission import admit
+from v2serve.server.models.repository import Repository
+from v2serve.server.transport.bodies import Body
+from v2serve.server.transport.deflating import ASKED_FOR, compressed
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
+from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
+
+MODEL_PATH = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+
+
+class RestApi:
+    def __init__(self, repository: Repository, arriving: Allowance, gate: Gate) -> None:
+        self._gate = gate
+        self._repository = repository
+        self._arriving = arriving
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", f"{MODEL_PATH}/infer", self._infer),
+            Route("POST", f"{MODEL_PATH}/(generate|generate_stream)", self._generate),
+            Route("GET", "/v2/health/live", self._live, access=Access.PROBE),
+            Route("GET", "/v2/health/ready", self._ready, access=Access.PROBE),
+            Route("GET", "/v2", self._server_metadata),
+            Route("GET", "", self._root, access=Access.PING),
+            Route("GET", f"{MODEL_PATH}/ready", self._model_ready, access=Access.PROBE),
+            Route("GET", MODEL_PATH, self._model_metadata),
+            Route("POST GET", "/v2/repository/index", self._index, access=Access.INSPECT),
+            Route("POST", "/v2/repository/models/([^/]+)/(load|unload)", self._control, access=Access.CHANGE),
+        ]
+
+    async def _infer(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
+        model, limits = self._repository.find(name, version), self._repository.limits
+        headers = handler_headers.on_v2(model, request)
+        if request.headers.get(b"accept") != b"text/event-stream":
+            response = plain_response(await admit(model, limits, "rest", request, headers, None, version))
+            accepted = request.headers.get(b"accept-encoding")
+            return await compressed(response, accepted) if accepted in ASKED_FOR else response
+        events = Events(request)
+        return await events.respond(admit(model, limits, "rest_stream", request, headers, events, version))
+
+    async def _generate(self, request: HttpRequest, name: str, version: str, codec: str) -> HttpResponse:
+        model, events = self._repository.find(name, version), Events(request)
+        headers = handler_headers.on_v2(model, request)
+        return await events.respond(admit(model, self._repository.limits, codec, request, headers, events, version))
+
+    async def _root(self, request: HttpRequest) -> HttpResponse:
+        """KServe's V1 asks here whether the server is live."""
+        return json_response({"status": "alive", **self._repository.server_metadata()})
+
+    async def _live(self, request: HttpRequest) -> HttpResponse:
+        return json_response({"live": True})
+
+    async def _ready(self, request: HttpRequest) -> HttpResponse:
+        ready = self._repository.ready
+        return json_response({"live": True, "ready": ready}, 200 if ready else 503)
+
+    async def _server_metadata(self, request: HttpRequest) -> HttpResponse:
+        return json_response(self._repository.server_metadata())
+
+    async def _model_ready(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
+        is_stranger = self._gate.is_stranger(request)  # it is not told the other models' names, or a load's error
+        try:
+            model = self._repository.find(name, version)
+        except V2Error as error:
+            raise V2Error(error.kind, "no such model is loaded") if is_stranger else error from None
+        if model.ready:
+            return json_response({"name": name, "ready": True})
+        return json_response(
+            {"name": name, "ready": False, "error": "it is not ready" if is_stranger else model.reason}, 503
+        )
+
+    async def _model_metadata(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
+        return json_response(self._repository.model_metadata(name, version))
+
+    async def _index(self, request: HttpRequest) -> HttpResponse:
+        body = await self._read_whole(request, 1 << 16)
+        try:
+            only_ready = json.loads(body).get("ready") is True
+        except (ValueError, AttributeError, RecursionError):
+            raise InvalidRequest('expected no body, or one like {"ready": true}') from None
+        return json_response(await self._repository.index(only_ready))
+
+    async def _control(self, request: HttpRequest, name: str, action: str) -> HttpResponse:
+        repository = self._repository
+        repository.allow_control(name)
+        parameters = _parameters(await self._read_whole(request, repository.limits.request_bytes), repository)
+        request.body = Body()  # a load may take minutes
+        notes = await (repository.load(name, parameters) if action == "load" else repository.unload(name, parameters))
+        return json_response({"name": name, action: True, **notes})
+
+    async def _read_whole(self, request: HttpRequest, limit: int) -> bytes:
+        claim = Claim(self._arriving, self._repository.limits, refuse_arrival)
+        try:
+            return bytes(await read_inflated(request, limit, claim)).strip() or b"{}"
+        finally:
+            claim.release()
+
+
+def _parameters(body: bytes, repository: Repository) -> dict[str, Any]:
+    """Of a load or an unload."""
+    if len(body) > (most := repository.limits.small_message_bytes):
+        raise InvalidRequest(f"expected a body of at most {most} bytes: a load takes no file: parameters")
+    try:
+        fields = json.loads(body)
+        parameters = {**(fields.pop("parameters", None) or {})}
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise InvalidRequest('expected no body, or one like {"parameters": {"config": "{...}"}}') from None
+    if misplaced := [name for name, value in fields.items() if value is not None]:
+        raise InvalidRequest(f'expected only "parameters" in the body, got {show(misplaced)}')
+    return parameters

@@ -1,0 +1,1 @@
+"""`v2serve serve`, with `--reload` and `--debug`."""

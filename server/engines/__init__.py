@@ -1,1 +1,0 @@
-"""What runs a model: a queue and its workers, or TorchServe."""

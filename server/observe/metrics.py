@@ -1,0 +1,110 @@
+"""Prometheus metrics, by model."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, cast
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from .meters import BUSY_SECONDS, OUTCOMES, Histogram, ModelMetrics
+from .torchserve_metrics import TorchServeMetrics
+
+# A metric with this prefix has the label `version` too. The others are sums over the versions.
+_BY_VERSION = "version_"
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._models: dict[tuple[str, str], ModelMetrics] = {}
+        self.torchserve = TorchServeMetrics()
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def of(self, name: str, version: str) -> ModelMetrics:
+        if (name, version) not in self._models:
+            self._models[name, version] = ModelMetrics(partial(self.torchserve.record, name))
+        return self._models[name, version]
+
+    def text(self) -> bytes:
+        return generate_latest(self.registry) + self.torchserve.text(self._models).encode(errors="replace")
+
+    def collect(self) -> Iterator[Metric]:
+        kinds = (CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily)
+        for prefix in ("", _BY_VERSION):
+            counter, gauge, histogram = (partial(self._family, prefix, kind) for kind in kinds)
+            yield counter("requests", "Inference requests, by outcome.", _outcomes, "outcome")
+            yield histogram("request_seconds", "From a request's arrival to its answer.", lambda m: m.request_seconds)
+            yield gauge("requests_in_flight", "Requests being read, queued or computed.", lambda m: m.in_flight)
+            yield gauge("queue_depth", "Requests waiting for a worker.", lambda m: m.queued())
+            yield histogram("queue_wait_seconds", "Time that a request waited for a worker.", lambda m: m.queue_wait)
+            yield histogram("stage_seconds", "A window's time in each stage.", lambda m: m.stage_seconds, "stage")
+            yield histogram(
+                "time_to_first_token_seconds", "To a request's first chunk.", lambda m: m.first_chunk_seconds
+            )
+            yield histogram(
+                "time_between_tokens_seconds", "From one chunk to the next.", lambda m: m.later_chunk_seconds
+            )
+            yield histogram("forward_rows", "Rows in each forward.", lambda m: m.forward_rows)
+            yield histogram("forward_requests", "Requests in each forward.", lambda m: m.forward_requests)
+            yield counter(
+                "forward_cells", "Tokens (or rows, if not ragged) computed: real, or padding.", _cells, "kind"
+            )
+            yield counter("worker_restarts", "Workers that died or hung, and were restarted.", lambda m: m.restarts)
+            yield counter(
+                "feeder_restarts", "Feeders that died or hung, and were replaced.", lambda m: m.feeder_restarts
+            )
+        yield from self._of_workers()
+        shares = GaugeMetricFamily(
+            "v2serve_padding_share",
+            "The share of cells that were padding or filler, since the start.",
+            labels=["model"],
+        )
+        padding = self._sums(_cells, by_version=False)
+        for model in dict.fromkeys(name for name, _ in self._models):
+            shares.add_metric(
+                [model], padding[model, "padding"] / (padding[model, "padding"] + padding[model, "real"] or 1)
+            )
+        yield shares
+
+    def _of_workers(self) -> Iterator[Metric]:
+        whose = ["model", "version", "worker"]
+        seconds = CounterMetricFamily("v2serve_busy_seconds", "Time in the stages.", labels=[*whose, "role"])
+        shares = GaugeMetricFamily("v2serve_busy_share", f"Of the last {BUSY_SECONDS} s.", labels=[*whose, "role"])
+        memory = GaugeMetricFamily("v2serve_gpu_memory_bytes", "A worker's, and its GPU's.", labels=[*whose, "kind"])
+        for labels, metrics in self._models.items():
+            for (worker, role), count in metrics.processes().items():
+                seconds.add_metric([*labels, str(worker), role], metrics.busy[worker, role].total)
+                shares.add_metric([*labels, str(worker), role], metrics.busy[worker, role].share(count))
+                for kind, size in metrics.gpu_bytes.get(worker, {}).items() if role == "runner" else ():
+                    memory.add_metric([*labels, str(worker), kind], size)
+        yield from (seconds, shares, memory)
+
+    def _family(
+        self, prefix: str, kind: Any, name: str, text: str, read: Callable[[ModelMetrics], Any], *label: str
+    ) -> Metric:
+        """With a label, `read` returns a dict by that label's values."""
+        by_version = bool(prefix)
+        family = kind(f"v2serve_{prefix}{name}", text, labels=["model", *["version"] * by_version, *label])
+        for labels, value in self._sums(read, by_version).items():
+            family.add_metric(labels, *(value.read() if isinstance(value, Histogram) else (value,)))
+        return cast(Metric, family)
+
+    def _sums(self, read: Callable[[ModelMetrics], Any], by_version: bool) -> dict[tuple[str, ...], Any]:
+        sums: dict[tuple[str, ...], Any] = {}
+        for whose, metrics in self._models.items():
+            values = read(metrics)
+            for own, value in [((k,), v) for k, v in values.items()] if isinstance(values, dict) else [((), values)]:
+                labels = (*whose[: 1 + by_version], *own)
+                sums[labels] = sums[labels] + value if labels in sums else value
+        return sums
+
+
+def _outcomes(metrics: ModelMetrics) -> dict[str, int]:
+    return {OUTCOMES[status]: count for status, count in metrics.outcomes.items()}
+
+
+def _cells(metrics: ModelMetrics) -> dict[str, int]:
+    return {"real": metrics.real_cells, "padding": metrics.padding_cells}

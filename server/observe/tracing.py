@@ -1,0 +1,102 @@
+"""OpenTelemetry's spans for each inference. Imported only if the OTEL_* variables, which the SDK reads, ask for it."""
+
+import importlib
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
+
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+
+from v2serve.common.request_ids import RequestId
+from v2serve.envelopes.messages import Span
+
+_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+# A collector that is down must not take the shutdown past its 30 s.
+_FLUSH_SECONDS = 2
+
+
+class Tracer:
+    def __init__(self) -> None:
+        resource = Resource.create()
+        if str(resource.attributes.get("service.name")).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "v2serve"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","):
+            self._provider.add_span_processor(BatchSpanProcessor(_exporter(name.strip().lower())))
+        self._tracer = self._provider.get_tracer("v2serve")
+
+    def prepare(self, headers: Mapping[bytes, bytes]) -> "Trace":
+        return Trace(self._tracer, headers)
+
+    def close(self) -> None:
+        flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flushing.start()
+        flushing.join(_FLUSH_SECONDS)
+
+
+class Trace:
+    """Of one call. It has spans only if the call comes to a model, so probes leave none."""
+
+    def __init__(self, tracer: trace.Tracer, headers: Mapping[bytes, bytes]) -> None:
+        self._tracer = tracer
+        self._headers = headers
+        self._span: trace.Span | None = None
+        self._epoch = time.time() - time.monotonic()
+
+    def begin(self, model: str, version: str, arrived_at: float) -> bool:
+        """Returns whether it is sampled."""
+        if self._span is None:
+            carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in self._headers.items()}
+            self._span = self._tracer.start_span(
+                f"infer {model}",
+                propagate.extract(carrier, Context()),
+                trace.SpanKind.SERVER,
+                {"v2serve.model": model, "v2serve.version": version},
+                start_time=self._nanoseconds(arrived_at),
+            )
+        return self._span.is_recording()
+
+    def add(self, spans: Sequence[Span], tag: RequestId) -> None:
+        """Each has its request's id, as a gRPC stream carries many."""
+        assert self._span is not None
+        within, attributes = trace.set_span_in_context(self._span), {"v2serve.request_id": tag.id}
+        for name, start, end in spans:
+            span = self._tracer.start_span(name, within, attributes=attributes, start_time=self._nanoseconds(start))
+            span.end(self._nanoseconds(end))
+
+    def end(self, method: str, path: str, status: int, tag: RequestId) -> None:
+        if self._span is None:
+            return
+        if method == "gRPC":
+            self._span.set_attributes({"rpc.system": "grpc", "rpc.method": path, "rpc.grpc.status_code": status})
+        else:
+            self._span.set_attributes(
+                {"http.request.method": method, "url.path": path, "http.response.status_code": status}
+            )
+        self._span.set_attribute("v2serve.request_id", tag.id)
+        if status >= 500 or (method == "gRPC" and status in (4, 13, 14)):  # the server's own faults
+            self._span.set_status(trace.StatusCode.ERROR)
+        self._span.end(self._nanoseconds(time.monotonic()))
+
+    def _nanoseconds(self, moment: float) -> int:
+        return int((self._epoch + moment) * 1e9)
+
+
+def _exporter(name: str) -> SpanExporter:
+    if name == "otlp":
+        given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        if not (protocol := _PROTOCOLS.get((given or "http/protobuf").strip().lower())):
+            raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL: expected http/protobuf or grpc, got {given!r}")
+        kind = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter").OTLPSpanExporter
+    elif found := tuple(entry_points(group="opentelemetry_traces_exporter", name=name)):
+        kind = found[0].load()
+    else:
+        raise ValueError(f"OTEL_TRACES_EXPORTER: no exporter named {name!r} is installed")
+    exporter: SpanExporter = kind()
+    return exporter

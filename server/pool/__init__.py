@@ -1,0 +1,1 @@
+"""One model's queue, crash isolation, and the lives of its workers."""

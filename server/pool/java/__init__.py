@@ -1,0 +1,1 @@
+"""The backend that runs models in a real TorchServe."""
