@@ -199,7 +199,7 @@ RAGGED = '\n    def prepare(self, request): return {"x": Ragged(request["x"])}'
         ([-1], 'return batch["x"] if batch.rows < 3 else os._exit(1)', 0, "were not compared, as a made-up request"),
         ([-1, 4], 'return batch["x"].sum(1)', 0, r"\A\Z"),
     ],
-    ids=["padding", "name", "always", "shape", "input's fault", "dies", "sound"],
+    ids=["padding", "name", "always", "values", "shape", "input's fault", "dies", "sound"],
 )
 def test_pack_warns_or_refuses(tmp_path, shape, forward, status, words):
     (tmp_path / "mine.py").write_text(SOURCE.format(shape=shape, forward=forward))
