@@ -178,7 +178,7 @@ class _Operations(TorchDispatchMode):
             return result
         if not cuda.holds((args, kwargs)):
             return run()
-        if operator._schema.is_mutable and torch.RequestId.inplace_view not in operator.tags:
+        if operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
             target = kwargs.get("out", args[0])
             if name == "copy_":
                 cuda.counts["sent"] += not cuda.holds(args[1])

@@ -11,7 +11,9 @@ from v2serve.common.settings import BatchLimits
 
 
 def job(lengths, form="padded", key=None):
-    return Job(None, {}, len(lengths), key, () if form == "even" else lengths, form == "packed")
+    made = Job(None, {}, len(lengths), key)
+    made.lengths, made.packed = () if form == "even" else lengths, form == "packed"
+    return made
 
 
 def forwards(ready, jobs):
