@@ -1,6 +1,5 @@
 """`v2serve.load`: a model in the caller's process, with no port and no child."""
 
-import inspect
 import tempfile
 import threading
 import weakref
@@ -158,14 +157,14 @@ def _open(
     modules = PrivateModules(model.folder, config.origins)
     with undone_at_exit(resources), modules.visible():
         context = new_context(model.folder, model.manifest, model.settings, _gpu_id(model.settings), config.batch_size)
-        found = target if inspect.isclass(target) else find_handler(model.info.handler, model.folder, modules.loader)
+        found = target if isinstance(target, type) else find_handler(model.info.handler, model.folder, modules.loader)
         # TorchServe runs a handler in its model's folder, from which it may open its files as it loads.
         with nullcontext() if is_native(found) else chdir(model.folder):
             return name, load_model(found, model.info, config, context, check_here), config
 
 
 def _unpack(target: AnyPath | type, recipe: Recipe, folder: Path) -> tuple[str, UnpackedModel]:
-    if inspect.isclass(target):
+    if isinstance(target, type):
         name = target.__name__.lower()
         return name, open_class(target, replace(recipe, name=name), Staging(folder, links=True))
     name, path, resolved = resolve_target(fspath(target), recipe)

@@ -107,7 +107,7 @@ def _stop(process: "subprocess.Popen[bytes]", link: socket.socket, scratch: "tem
 
 
 def _as_argument(target: AnyPath | type) -> str:
-    if not inspect.isclass(target):
+    if not isinstance(target, type):
         return fspath(target)
     file = getattr(inspect.getmodule(target), "__file__", None)
     if not file or target.__module__ == "__main__" or target.__qualname__ != target.__name__:

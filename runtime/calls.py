@@ -244,7 +244,7 @@ def _as_arrays(result: object, request: Request) -> Response:
 
 
 def _outcome(call: Call) -> Response | V2Error:
-    result = call.result
+    result: object = call.result
     if result is STREAM_END:
         return STREAM_END
     if not isinstance(result, BaseException):

@@ -67,7 +67,7 @@ def load_model(
     handler.initialize(context)
     model = wrap_handler(handler, context, config)
     example = warm_up(handler, context, strict, config.was_warmed_up)
-    shown = example and shown_request(example, handler.inputs, config.example_file)
+    shown = shown_request(example, handler.inputs, config.example_file) if example else None
     if not (is_checked and (handler.inputs or handler.example) and handler.runtime_stages.limits.check):
         failure = ""
     elif failure is None:

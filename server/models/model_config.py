@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from v2serve.envelopes.messages import TensorMetadata
+
 from .model import Model
 
 # Even a model that streams answers a plain call.
@@ -14,7 +16,7 @@ def config_of(model: Model) -> dict[str, Any]:
     info, plan, workers = instance.runner.info, instance.plan, instance.runner.workers
     gpus = sorted({own.gpu for own in workers if own.gpu is not None and info.device != "cpu"})
 
-    def tensor(spec: dict[str, Any]) -> dict[str, Any]:
+    def tensor(spec: TensorMetadata) -> dict[str, Any]:
         datatype = "STRING" if spec["datatype"] == "BYTES" else spec["datatype"]
         return {"name": spec["name"], "data_type": f"TYPE_{datatype}", "dims": spec["shape"][info.batched :]}
 

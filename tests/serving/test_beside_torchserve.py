@@ -46,7 +46,7 @@ def both(java, tmp_path_factory):
     store, batched = folder / "store", {"batchSize": 4, "maxBatchDelay": 20}
     digits = MODELS / "stock/digits_model.py"
     torch.save(runpy.run_path(digits)["Digits"]().state_dict(), folder / "digits.pt")
-    archive_for_torchserve(store, "probe", "probe_handler.py", batched)
+    archive_for_torchserve(store, "probe", "probe_handler.py", batched | {"retry": True})
     archive_for_torchserve(store, "probe", "probe_handler.py", version="2.0", file="probe2.mar")
     archive_for_torchserve(
         store, "digits", "digits_handler.py", model_file=str(digits), serialized_file=str(folder / "digits.pt")

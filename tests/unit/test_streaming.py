@@ -112,7 +112,8 @@ def test_a_stream_begins_in_the_middle_of_another_and_one_that_is_closed_frees_i
 def test_generators_can_be_kept_from_interleaving(tmp_path):
     settings = {"handler": {"trace": str(trace := tmp_path / "trace")}, "batching": {"interleave": False}}
     harness = Harness(COUNTING["Yielding"], settings=settings)
-    next(harness.stream(**counting(10, 4)))
+    first = harness.stream(**counting(10, 4))
+    next(first)
     assert numbers(harness.stream(**counting(20, 2))) == [20, 21]
     assert [own for own in trace.read_text().split() if own in ("10", "20")] == ["10"] * 4 + ["20"] * 2
 

@@ -15,7 +15,7 @@ def decode_bare(body: Buffer, info: ModelInfo) -> Request:
     needed = [own for own in inputs if own["name"] not in info.optional] or inputs[:1]
     if len(needed) != 1:
         raise InvalidRequest(f"{_NEEDS} a model that declares one input; this has {[own['name'] for own in needed]}")
-    name, datatype, shape = (needed[0][key] for key in ("name", "datatype", "shape"))
+    name, datatype, shape = needed[0]["name"], needed[0]["datatype"], needed[0]["shape"]
     shape = [1, *shape[1:]] if info.batched else shape
     try:
         if shape.count(-1) > 1 or (datatype == "BYTES" and set(shape) - {1, -1}):
