@@ -38,8 +38,8 @@ ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	mkdir -p build
-	nice $(BIN)/pytest -p no:cacheprovider --ignore tests/serving >build/other-tests.log 2>&1 & lane=$$!; \
-		$(BIN)/pytest tests/serving; serving=$$?; \
+	nice $(BIN)/pytest -p no:cacheprovider --ignore tests/server >build/other-tests.log 2>&1 & lane=$$!; \
+		$(BIN)/pytest tests/server; serving=$$?; \
 		wait $$lane; others=$$?; cat build/other-tests.log; exit $$((serving | others))
 endif
 

@@ -28,6 +28,9 @@ from .sources import Staging
 HANDLER_FILE = re.compile(r"(.*\.py)(:\w+)?", re.DOTALL)
 _MOST_NAMES_SHOWN = 10
 
+# Nothing imports this file. It stays, so that the load refuses the model and does not generate in another way.
+_CUSTOM_GENERATE = "custom_generate/generate.py"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -162,7 +165,7 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
         say(f"using the {handler} handler, as {evidence}; --handler chooses another")
     # The folder is first on the worker's path, so a hub model's `transformers.py` would be run.
     wants_no_code = handler in READY_MADE and recipe.handler != "module" and not (recipe.model_file or serialized_file)
-    if wants_no_code and (code := staging.remove_code(staging.origins.keys() - own_files)):
+    if wants_no_code and (code := staging.remove_code(staging.origins.keys() - own_files - {_CUSTOM_GENERATE})):
         if handler == "module" and "model.py" in code:
             raise ArchiveError("the model has code of its own, model.py: to have it run, give --handler module")
         say(f"leaving out {', '.join(code)}, as a ready-made handler runs none of a model's code")

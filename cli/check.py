@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ from v2serve.envelopes.labels import check_labels
 from v2serve.envelopes.signature import Signature
 from v2serve.handlers import Handler
 from v2serve.handlers.loading.batch_check import Finding
-from v2serve.handlers.loading.check_record import fingerprint, store_outcome, unbatched_message
+from v2serve.handlers.loading.check_record import Check, fingerprint, store_outcome, unbatched_message
 from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
 from v2serve.handlers.loading.warm_up import CODE_FAULTS, WARM_UP_NOTE
@@ -49,9 +48,9 @@ def main(folder: str, depth: str, report: str) -> None:
     sys.path.insert(0, folder)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     is_loading = False
-    checks: list[Callable[[], list[Finding]]] = []
+    checks: list[Check] = []
 
-    def check_later(check: Callable[[], list[Finding]]) -> str:
+    def check_later(check: Check) -> str:
         checks.append(check)
         return ""
 
@@ -93,11 +92,11 @@ def _from_the_hook_on(error: BaseException, first: traceback.FrameSummary) -> li
     return [*traceback.format_list(frames[frames.index(first) :]), traceback.format_exception_only(error)[0]]
 
 
-def _check_batching(check: Callable[[], list[Finding]], marker: Path) -> list[Finding]:
+def _check_batching(check: Check, marker: Path) -> list[Finding]:
     """Made-up requests may hang or kill a sound handler, so from the marker on, nothing refuses the archive."""
     marker.touch()
     signal.alarm(_MOST_SECONDS)
-    findings = check()
+    findings = check(_MOST_SECONDS / 10)
     for finding in findings:
         message = f"the model {unbatched_message(finding.message)}" if finding.is_failure else finding.message
         print(f"warning: {message}.", file=sys.stderr)

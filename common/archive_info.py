@@ -22,7 +22,7 @@ class ArchiveInfo:
     serving: WorkerConfig | None = None
     """Never stored: `v2serve start` adds it to its private copy, for the worker."""
     trust_remote_code: bool = False
-    """Whether the model's files may run code as they load. Stored only if true, so older releases read the rest."""
+    """Whether the model's files may run code as they load."""
 
     @classmethod
     def read(cls, model_dir: Path) -> "ArchiveInfo":
@@ -34,6 +34,8 @@ class ArchiveInfo:
             values = json.loads(text)
             version = values.pop("format")
             if version == FORMAT_VERSION:
+                # Before 0.2.0 `pack` loaded a module's file in full, and did not store this.
+                values.setdefault("trust_remote_code", values.get("handler") == "module")
                 serving = values.pop("serving", None)
                 info = cls(**values, serving=WorkerConfig(**serving) if serving else None)
                 if (type(info.handler), type(info.filled_in), type(info.trust_remote_code)) == (str, list, bool):
@@ -46,6 +48,6 @@ class ArchiveInfo:
         )
 
     def dumps(self) -> str:
-        optional = ("serving", "trust_remote_code")
+        optional = ("serving",) if self.handler == "module" else ("serving", "trust_remote_code")
         values = {key: value for key, value in asdict(self).items() if value or key not in optional}
         return json.dumps({"format": FORMAT_VERSION, **values}, indent=2) + "\n"

@@ -15,8 +15,6 @@ pytest.register_assert_rewrite("support")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("serving", "ready_made"):
-            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
@@ -45,6 +43,13 @@ def shared():
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs V2SERVE_SHARED, the folder of sample requests and KServe's CRDs")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def store(tmp_path):
+    from support.packing import pack
+
+    return pack(tmp_path / "store", "lab", "lab.py").parent
 
 
 @pytest.fixture(scope="session")

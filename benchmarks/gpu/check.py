@@ -26,8 +26,8 @@ from .crowd import Load, drive
 CLIENTS = 256
 MOST_SECONDS = 8 * 60
 _TESTS = (
-    *(f"tests/unit/test_{name}.py" for name in ("device", "graphs", "streaming")),
-    "tests/ready_made/test_on_a_gpu.py",
+    *(f"tests/batching/test_{name}.py" for name in ("device", "graphs", "streaming")),
+    "tests/handlers/ready_made/test_on_a_gpu.py",
 )
 _CORES = len(os.sched_getaffinity(0))
 

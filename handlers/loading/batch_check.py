@@ -1,7 +1,9 @@
 """Checks that a handler gives a request the same answer alone and in a batch."""
 
 import json
+import math
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,6 +28,8 @@ _TOLERANCE, _HALF_MODEL_TOLERANCE, _HALF_TOLERANCE = 2e-3, 5e-2, 2e-2
 _TIPPED_SHARE = 0.01
 # A random output may repeat by chance, so a difference counts only if it is the same in this many runs.
 _REPEATS = 3
+# Enough for two that differ in their values, and a third of another length.
+_MIN_SAMPLES = 3
 _PADDING = (
     "Rows are padded to the longest in their batch, and the padding reaches the result: "
     "use batch.mask(name), or batch.unpad for a result that has an entry for each position"
@@ -48,8 +52,10 @@ class _Gap(NamedTuple):
     description: str
 
 
-def check_batching(handler: Handler, driver: CallersDriver, requests: Sequence[Sample] | None = None) -> list[Finding]:
-    """With no `requests`, it makes some up."""
+def check_batching(
+    handler: Handler, driver: CallersDriver, requests: Sequence[Sample] | None = None, seconds: float = math.inf
+) -> list[Finding]:
+    """With no `requests`, it makes some up. Once running them alone has taken `seconds`, it leaves the rest out."""
     if not (handler.retry and handler.batched):  # it must not run twice, or never shares a forward
         return []
 
@@ -66,15 +72,21 @@ def check_batching(handler: Handler, driver: CallersDriver, requests: Sequence[S
     forward_cost, ready.forward_cost = ready.forward_cost, 1 << 40  # so that rows of all lengths meet
     try:
         with stages.cutting_streams_short():
-            return _compare(run, groups, _HALF_MODEL_TOLERANCE if stages.precision.half else _TOLERANCE)
+            return _compare(run, groups, _HALF_MODEL_TOLERANCE if stages.precision.half else _TOLERANCE, seconds)
     finally:
         ready.forward_cost = forward_cost
 
 
-def _compare(run: Run, groups: Sequence[Sequence[Sample]], tolerance: float) -> list[Finding]:
+def _compare(run: Run, groups: Sequence[Sequence[Sample]], tolerance: float, seconds: float) -> list[Finding]:
     """The requests of one group have the same shapes, so they can share a forward with no padding."""
-    alone = {id(sample): run([sample])[0][0] for group in groups for sample in group}
-    groups = [[sample for sample in group if isinstance(alone[id(sample)], Response)] for group in groups]
+    alone: dict[int, Result] = {}
+    deadline = time.monotonic() + seconds
+    for sample in (sample for group in groups for sample in group):
+        if len(alone) < _MIN_SAMPLES or time.monotonic() < deadline:
+            (result,), _ = run([sample])
+            if isinstance(result, Response):
+                alone[id(sample)] = result
+    groups = [[sample for sample in group if id(sample) in alone] for group in groups]
     samples = [sample for group in groups for sample in group]
     if len(samples) < 2:
         problem = "answers alone and in a batch were not compared, as made-up requests fail"

@@ -18,6 +18,10 @@ from .batch_check import Finding
 
 logger = logging.getLogger("v2serve")
 
+Check = Callable[[float], list[Finding]]
+"""Runs the check. It is given the seconds after which to add no more requests."""
+
+SECONDS_AT_LOAD = 1
 MAX_CHECK_SECONDS = 60
 _DIED = "answers alone and in a batch were not compared, as a made-up request hung or ended the handler's process"
 
@@ -36,7 +40,7 @@ def stored_failure(model_dir: Path, yaml: Mapping[str, Any] | None) -> str | Non
     return None
 
 
-def check_in_one_worker(model_dir: Path, check: Callable[[], list[Finding]]) -> str:
+def check_in_one_worker(model_dir: Path, check: Check) -> str:
     """Returns the failure, if any. The first worker runs the check, and the others read its outcome.
 
     Made-up requests may hang or kill a sound handler. The marker then has no outcome, and the next worker goes on.
@@ -44,7 +48,7 @@ def check_in_one_worker(model_dir: Path, check: Callable[[], list[Finding]]) -> 
     try:
         marker = marker_for(model_dir).open("a+", encoding="utf-8")
     except OSError:  # TorchServe may serve from a read-only folder
-        return failure_in(check())
+        return failure_in(check(SECONDS_AT_LOAD))
     with marker:
         fcntl.flock(marker, fcntl.LOCK_EX)
         marker.seek(0)
@@ -57,7 +61,7 @@ def check_in_one_worker(model_dir: Path, check: Callable[[], list[Finding]]) -> 
         print(os.getpid(), file=marker, flush=True)
         faulthandler.dump_traceback_later(MAX_CHECK_SECONDS, exit=True, file=2)
         try:
-            failure = failure_in(check())
+            failure = failure_in(check(SECONDS_AT_LOAD))
         finally:
             faulthandler.cancel_dump_traceback_later()
         print(json.dumps(failure), file=marker)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,15 @@ from v2serve.runtime.drivers import CallersDriver
 from v2serve.runtime.executors import LocalExecutor, StockExecutor
 from v2serve.runtime.stages import Stages
 
-from .batch_check import Finding, check_batching
-from .check_record import failure_in, stored_failure, unbatched_message
+from .batch_check import check_batching
+from .check_record import SECONDS_AT_LOAD, Check, failure_in, stored_failure, unbatched_message
 from .examples import shown_request
 from .finding import built_in_module, is_native
 from .warm_up import warm_up
 
 logger = logging.getLogger("v2serve")
 
-RunCheck = Callable[[Callable[[], list[Finding]]], str]
+RunCheck = Callable[[Check], str]
 """Decides where the check of batching runs, and returns its failure, if any."""
 
 
@@ -71,7 +72,7 @@ def load_model(
     if not (is_checked and (handler.inputs or handler.example) and handler.runtime_stages.limits.check):
         failure = ""
     elif failure is None:
-        failure = run_check(lambda: check_batching(handler, CallersDriver(_for_the_check(handler, context))))
+        failure = run_check(partial(check_batching, handler, CallersDriver(_for_the_check(handler, context)), None))
     if failure:
         logger.warning("model %s %s", context.model_name, unbatched_message(failure))
         handler.runtime_stages.steps.shares_forwards = model.envelope.shares_calls = False
@@ -89,8 +90,8 @@ def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> Loaded
     return LoadedModel(Engine(LocalExecutor(handler.runtime_stages)), envelope, handler, handler.runtime_stages)
 
 
-def check_here(check: Callable[[], list[Finding]]) -> str:
-    return failure_in(check())
+def check_here(check: Check) -> str:
+    return failure_in(check(SECONDS_AT_LOAD))
 
 
 def _for_the_check(handler: Handler, context: Any) -> SharedEngine:

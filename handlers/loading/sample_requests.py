@@ -12,8 +12,9 @@ from v2serve.handlers.handler import Handler
 
 # Each row's length, for each pair of requests.
 _LENGTHS = ((3,), (7, 2, 5), (12, 9), (21,))
-# The first request of each pair has its floats scaled by these, as a handler may branch on a batch's range.
-_SCALES = (0.25, 1, -1, 8)
+# The scale of the floats in each pair's two requests: a handler may branch on a batch's range. Small values come
+# first, as a value may stand for an amount of work, and a slow model is given only the first pairs.
+_SCALES = ((0.03, 0.1), (0.05, 0.15), (-1, 1), (8, 1))
 # The words have one length, so that the two texts of a pair do too.
 _WORDS = ("good", "poor", "film", "rain", "city", "love", "dark", "time", "home", "best", "cold", "play")
 
@@ -26,9 +27,9 @@ def made_up_pairs(handler: Handler) -> Iterator[tuple[Inputs, Inputs]]:
     example = {name: to_array(value) for name, value in (handler.example or {}).items()}
     specs = {name: spec for name, spec in handler.inputs.items() if name in example or not spec.optional}
     specs = specs or dict(list(handler.inputs.items())[:1])
-    for lengths, scale in zip(_LENGTHS, _SCALES, strict=True):
+    for lengths, (first, second) in zip(_LENGTHS, _SCALES, strict=True):
         if specs:
-            yield _from_specs(specs, lengths, scale, random), _from_specs(specs, lengths, 1, random)
+            yield _from_specs(specs, lengths, first, random), _from_specs(specs, lengths, second, random)
         if example and all(array.ndim and len(array) for array in example.values()):
             yield _from_example(example, lengths, random), _from_example(example, lengths, random)
 

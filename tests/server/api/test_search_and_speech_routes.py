@@ -1,0 +1,239 @@
+"""Reranking, prompts and transcription on one server, with the hub's models and the real clients."""
+
+import io
+import json
+import runpy
+from functools import partial
+
+import cohere
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from support import ROOT
+from support.bodies import body, multipart, tensor
+from support.packing import pack
+from support.servers import Server
+from support.sounds import RATE, WHISPER, as_file, spoken, tone
+from support.tiny_models import from_the_hub
+
+pytestmark = pytest.mark.slow
+
+MINILM, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "How many people live in Oslo?"
+DOCUMENTS = ["Cats sleep all day.", "Oslo has 720,000 people.", "", "Oslo lies by a fjord. " * 100, 'A "model": "x" 猫']
+SENTENCE = "Please open the door and come in."
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    return SentenceTransformer(from_the_hub(MINILM), device="cpu", prompts={"query": "query: "})
+
+
+@pytest.fixture(scope="module")
+def logits():
+    return CrossEncoder(from_the_hub(MARCO), device="cpu").predict([(QUERY, own) for own in DOCUMENTS], batch_size=1)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, embedder):
+    folder = tmp_path_factory.mktemp("search")
+    embedder.save(str(folder / "prompted"), create_model_card=False)
+    pack(folder / "store", "embed", "embedding", model=str(folder / "prompted"))
+    pack(folder / "store", "rerank", "rerank", model=from_the_hub(MARCO))
+    pack(folder / "store", "whisper", "speech", {"handler": {"num_beams": 1}}, model=from_the_hub(WHISPER))
+    with Server(folder / "store") as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{server.http}/v1", api_key="unused", max_retries=0) as opened:
+        yield opened
+
+
+def test_the_search_example(server):
+    search = runpy.run_path(str(ROOT / "examples/search/search.py"))["search"]
+    (best, document), (second, _) = search(f"http://127.0.0.1:{server.http}", QUERY)
+    assert document == "Oslo has a population of about 720,000." and 1 > best > second > 0
+
+
+def test_prompts_on_openais_route(server, client, embedder):
+    def embed(texts, **options):
+        return client.embeddings.create(model="embed", input=texts, extra_body=options)
+
+    asked = [{}, {"prompt_name": "query"}, {"prompt": "passage: "}] * 4
+    replies = server.share_forwards("embed", [partial(embed, [QUERY], **own) for own in asked])
+    for options, reply in zip(asked, replies, strict=True):
+        np.testing.assert_allclose(reply.data[0].embedding, embedder.encode(QUERY, **options), atol=1e-5)
+    assert embed(DOCUMENTS).model_extra == {"truncated": True, "truncated_rows": "3"}
+    for texts, options, words in [
+        ("a", {"prompt_name": "other"}, r"one of \W+query\W+document"),
+        ("a", {"prompt": 1}, "as a string"),
+        ([[101, 102]], {}, "check_embedding_ctx_length=False"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=words):
+            embed(texts, **options)
+
+
+def test_every_form_of_reranking_shares_forwards_and_gives_the_librarys_scores(server, logits):
+    order, chances = np.argsort(-logits).tolist(), torch.tensor(logits).double().sigmoid().numpy()
+    url = f"http://127.0.0.1:{server.http}"
+
+    def same(pairs, expected, count=5):
+        assert [index for index, _ in pairs] == order[:count]
+        np.testing.assert_allclose([score for _, score in pairs], expected[order[:count]], rtol=1e-3)
+
+    def by_v2():
+        answer = server.infer("rerank", body(tensor("query", QUERY), tensor("document", DOCUMENTS)))
+        np.testing.assert_allclose(answer["score"], logits, atol=1e-4)
+        assert answer.json["parameters"]["truncated_rows"] == "3"
+
+    def by_cohere(kind, **options):
+        with kind(base_url=url, api_key="unused") as client:
+            results = client.rerank(model="rerank", query=QUERY, documents=DOCUMENTS, top_n=2, **options).results
+        same([(own.index, own.relevance_score) for own in results], chances, 2)
+
+    def as_vllm(path, **fields):
+        sent = {"query": QUERY, "documents": [{"text": own} for own in DOCUMENTS], "top_n": 0, "user": "a", **fields}
+        reply = server.request("POST", path, sent).json
+        same([(own["index"], own["relevance_score"]) for own in reply["results"]], chances)
+        assert [own["document"]["text"] for own in reply["results"]] == [DOCUMENTS[index] for index in order]
+        assert (reply["model"], reply["truncated_rows"], reply["ignored_parameters"]) == ("rerank", "3", "user")
+        assert reply["usage"]["total_tokens"] == reply["usage"]["prompt_tokens"] > 512
+
+    def as_tei(expected, **fields):
+        results = server.request("POST", "/rerank", {"query": QUERY, "texts": DOCUMENTS, **fields}).json
+        same([(own["index"], own["score"]) for own in results], expected)
+        assert [own.get("text") for own in results] == [DOCUMENTS[index] if fields else None for index in order]
+        assert [own["index"] for own in results if own.get("truncated")] == [3]
+
+    calls = [by_v2, partial(by_cohere, cohere.ClientV2), partial(by_cohere, cohere.Client, return_documents=False)]
+    calls += [partial(as_vllm, path, model="rerank") for path in ("/rerank", "/v1/rerank", "/openai/v1/rerank")]
+    calls += [partial(as_vllm, "/v1/rerank", model=None), partial(as_tei, chances)]
+    calls.append(partial(as_tei, logits, raw_scores=True, return_text=True, truncation_direction="Right"))
+    server.share_forwards("rerank", calls)
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "words"),
+    [
+        ({"model": "embed"}, 400, "is no reranker"),
+        ({"model": "absent"}, 404, "no model named"),
+        ({"model": 1}, 400, "the name of a model"),
+        ({"query": None}, 400, '"query" as a string'),
+        ({"query": "\ud800"}, 400, "lone surrogate"),
+        ({"documents": []}, 400, "got none"),
+        ({"documents": ["a"] * 2049}, 400, "1 to 2048, got 2049"),
+        ({"documents": ["a", {"title": "b"}]}, 400, "documents[1]"),
+        ({"top_n": -1}, 400, '"top_n"'),
+        ({"max_tokens_per_doc": 9}, 400, "not supported"),
+        ({"truncate": False}, 400, "text 3 is longer than the model's 512 tokens"),
+    ],
+)
+def test_refusals_of_reranking(server, fields, status, words):
+    answer = server.request("POST", "/v1/rerank", {"model": "rerank", "query": QUERY, "documents": DOCUMENTS, **fields})
+    assert answer.status == status and words in answer.error["message"]
+
+
+def test_a_documents_own_fields_do_not_choose_the_model_or_the_form(server):
+    def ask(**fields):
+        sent = {"query": QUERY, "documents": [{"text": DOCUMENTS[0], **fields}]}
+        return server.request("POST", "/v1/rerank", sent).json["results"]
+
+    assert ask(model="embed", texts=["a"]) == ask()
+    refused = server.request("POST", "/v1/rerank", {"query": QUERY, "documents": [{"texts": ["a"]}]})
+    assert refused.status == 400 and "documents[0]" in refused.error["message"]
+
+
+def test_refusals_in_teis_form(server):
+    for fields, status, kind in [
+        ({"texts": []}, 400, "empty"),
+        ({"truncate": False}, 422, "validation"),
+        ({"documents": ["a"]}, 422, "validation"),
+        ({"model": "absent"}, 404, "validation"),
+    ]:
+        answer = server.request("POST", "/rerank", {"query": QUERY, "texts": DOCUMENTS, **fields})
+        assert (answer.status, answer.json["error_type"], type(answer.error)) == (status, kind, str)
+
+
+def test_transcriptions_share_steps_and_a_damaged_file_fails_alone(server, client):
+    def transcribe(file, **options):
+        try:
+            return client.audio.transcriptions.create(model="whisper", file=io.BytesIO(file), language="en", **options)
+        except openai.BadRequestError as error:
+            return error.body["message"]
+
+    stereo = np.stack([spoken(SENTENCE, 44_100)] * 2, 1)
+    long = np.concatenate([spoken(SENTENCE), np.zeros(28 * RATE, np.float32), spoken("Thank you very much.")])
+    flac = as_file(stereo, 44_100, "FLAC")
+    mp3, ogg, timed, damaged = server.share_forwards(
+        "whisper",
+        [
+            partial(transcribe, as_file(stereo, 44_100, "MP3")),
+            partial(transcribe, as_file(stereo, 44_100, "OGG"), response_format="text"),
+            partial(transcribe, as_file(long, subtype="FLOAT"), response_format="verbose_json"),
+            partial(transcribe, flac[: len(flac) // 2]),
+        ],
+    )
+    assert (mp3.text.replace(",", ""), ogg.replace(",", ""), "it is damaged" in damaged) == (
+        SENTENCE,
+        f"{SENTENCE}\n",
+        True,
+    )
+    library = transformers.pipeline("automatic-speech-recognition", from_the_hub(WHISPER))
+    expected = library(long, return_timestamps=True, generate_kwargs={"language": "en", "num_beams": 1})
+    assert timed.text == expected["text"].strip() and "Thank you very much" in timed.text
+    assert [(own.text, own.start) for own in timed.segments] == [
+        (own["text"], pytest.approx(own["timestamp"][0])) for own in expected["chunks"]
+    ]
+    assert (timed.language, timed.duration) == ("en", pytest.approx(len(long) / RATE))
+
+
+def test_subtitles_streams_and_translations(server, client):
+    file = as_file(spoken(SENTENCE))
+    options = {"model": "whisper", "file": ("a.wav", file)}
+    srt = client.audio.transcriptions.with_raw_response.create(**options, response_format="srt")
+    assert srt.headers["content-type"] == "text/plain; charset=utf-8"
+    number, times, text, _ = srt.text.splitlines()
+    assert (number, times[:26], text) == ("1", "00:00:00,000 --> 00:00:02,", SENTENCE)
+    assert client.audio.translations.create(**options, response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
+    delta, done = client.audio.transcriptions.create(**options, stream=True)
+    assert (delta.delta, done.type, done.text) == (SENTENCE, "transcript.text.done", SENTENCE)
+    on_v2 = server.request("POST", "/predictions/whisper", file)
+    assert on_v2.json["text"].strip() == SENTENCE
+
+
+def test_silence_is_empty_in_every_format(client):
+    create = partial(client.audio.transcriptions.create, model="whisper", file=("a.wav", as_file(np.zeros(40 * RATE))))
+    assert [create(response_format=form).strip() for form in ("text", "srt", "vtt")] == ["", "", "WEBVTT"]
+    verbose = create(response_format="verbose_json")
+    assert (create().text, verbose.text, verbose.segments, verbose.duration) == ("", "", [], 40)
+    assert [(event.type, event.text) for event in create(stream=True)] == [("transcript.text.done", "")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ([("model", b"embed")], "is no speech model"),
+        ([], 'one "model" field'),
+        ([("model", b"whisper"), ("file", b"another")], 'one "file", got 2'),
+        ([("model", b"whisper"), ("response_format", b"diarized_json")], "one of ['json', 'text'"),
+        ([("model", b"whisper"), *(("timestamp_granularities[]", own) for own in (b"word", b"segment"))], "'word'"),
+        ([("model", b"whisper"), ("stream", b"true"), ("response_format", b"srt")], "a stream has no times"),
+        ([("model", b"whisper"), ("temperature", b"warm")], "'temperature'"),
+        ([("model", b"whisper"), ("prompt", b"\xff")], "as UTF-8 text"),
+    ],
+)
+def test_refusals_of_transcription(server, fields, words):
+    form, headers = multipart(("file", as_file(tone(20)), "audio/wav"), *fields)
+    answer = server.request("POST", "/openai/v1/audio/transcriptions", form, headers)
+    assert answer.status == 400 and words in answer.error["message"]
+
+
+def test_json_in_the_place_of_a_form(server):
+    answer = server.request("POST", "/v1/audio/transcriptions", json.dumps({"model": "whisper"}))
+    assert "expected a multipart form" in answer.error["message"]
