@@ -23,7 +23,7 @@ def test_it_serves_on_loopback_and_leaves_no_process():
         with urllib.request.urlopen(f"{server.url}/v2/models/{server.name}/infer", sent) as reply:
             assert json.load(reply)["outputs"][0]["data"] == [5, 10]
         started = set(psutil.Process().children(recursive=True)) - before
-        listening = {link.laddr for process in started for link in process.net_connections() if link.status == "LISTEN"}
+        listening = {link.laddr for process in started for link in process.connections() if link.status == "LISTEN"}
         assert {address.ip for address in listening} == {"127.0.0.1"}
         assert server.grpc_address in {f"127.0.0.1:{address.port}" for address in listening}
     wait_until(lambda: not any(map(is_running, started)), 10)
