@@ -112,8 +112,8 @@ class KServeV2Envelope:
             for group in self._groups(batch, context):
                 run_isolating(group, lambda part: self._attempt(part, context), _fail, retry=self._retry)
 
-    def encode(self, active: ActiveRequest, model: Served) -> Reply:
-        """The reply to a request that has its `result`, in the form that it was asked in."""
+    def encode_result(self, active: ActiveRequest, model: Served) -> Reply | V2Error:
+        """The reply in the form that the request was asked in, or its error, logged and fit for the client to see."""
         result = active.result
         if not isinstance(result, BaseException):
             try:
@@ -129,6 +129,11 @@ class KServeV2Envelope:
             except HANDLER_FAULTS as error:
                 result = error
         return self._refusal(active, result, model)
+
+    def encode(self, active: ActiveRequest, model: Served) -> Reply:
+        """As `encode_result`, with an error worded as the request's API words it."""
+        reply = self.encode_result(active, model)
+        return codec_named(active.codec).refuse(reply) if isinstance(reply, V2Error) else reply
 
     def encode_chunk(self, active: ActiveRequest, chunk: object, model: Served) -> bytes:
         """Raises if the chunk cannot be sent."""
@@ -155,15 +160,14 @@ class KServeV2Envelope:
             if status >= 400:
                 active.result = handler_refusal(status, processor.get_response_status_phrase(), active.result)
 
-    def _refusal(self, active: ActiveRequest, error: BaseException, model: Served) -> Reply:
+    def _refusal(self, active: ActiveRequest, error: BaseException, model: Served) -> V2Error:
         if not isinstance(error, V2Error) or error.kind is Kind.INTERNAL:
             request_id = active.log_id
             logger.error(
                 "model %s: request %r failed", model.name, request_id, exc_info=error, extra={"request_id": request_id}
             )
-        reply = codec_named(active.codec).refuse(self._shown(active, error))
         drop_tracebacks(error)
-        return reply
+        return self._shown(active, error)
 
     def _shown(self, active: ActiveRequest, error: BaseException) -> V2Error:
         """The error as its client may see it."""

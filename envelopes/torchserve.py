@@ -39,7 +39,7 @@ def read_rows(data: Sequence[Any], context: Any, model: Served) -> tuple[list[Ac
         if not body and headers.get(DESCRIBE_HEADER, "").lower() == "true":
             active.result = Reply(200, json.dumps(asdict(model.info)).encode())
         elif body is None:
-            active.result = Reply.of_error(InvalidRequest(_NO_BODY))
+            active.result = InvalidRequest(_NO_BODY)
         batch.append(active)
     return batch, bodies
 

@@ -66,6 +66,7 @@ class Server:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        self.pid = process.pid
         self._stop = weakref.finalize(self, _stop, process, ours, scratch)
         try:
             with ours.makefile("rb") as lines:
