@@ -87,7 +87,7 @@ _PARALLEL_LEVEL = _refused("parallelLevel", _ONE_PROCESS, unless=_is_one_process
 TABLE: dict[Place, list[Setting]] = {
     Place.PROPERTIES: [
         _followed("model_store", "the folder of models", is_deployment=True),
-        _followed("load_models", "which models to load. Without it, a file that is named loads none"),
+        _followed("load_models", "which models to load. Without it, all in the store are loaded; TorchServe loads none"),
         _followed("model_snapshot", "which models to load, with settings that outrank their YAML"),
         _followed("models", "settings by model and version, which the model's YAML outranks"),
         _followed(

@@ -44,9 +44,15 @@ def choose_addresses(options: Options, config: ServerConfig) -> tuple[dict[str, 
     if "grpc" not in ports and _TORCHSERVE_GRPC_PORT not in taken:
         addresses[_TORCHSERVE_GRPC] = address("grpc", _TORCHSERVE_GRPC_PORT, is_needed=False)
     management = address("management", _TORCHSERVE_MANAGEMENT_PORT, is_needed=options.management_port is not None)
+    # Tokens are renewed on the management API. With no port of its own, that answers on gRPC's.
+    is_only_way_to_renew = config.wants_tokens and (
+        "management" in ports or not _covers(addresses["grpc"].host, management.host)
+    )
+    if is_only_way_to_renew:
+        management = replace(management, is_needed=True)
     if "management" in ports:
         return _with_management(addresses, management, taken.get(management.port))
-    if options.grpc_port is None and management.port not in taken:
+    if is_only_way_to_renew or (options.grpc_port is None and management.port not in taken):
         addresses["management"] = management
     is_local = all(_is_loopback(listener.host) for listener in addresses.values())
     is_elsewhere_too = is_local or options.model_control or not config.is_named

@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from v2serve.archives.kinds import is_pretrained
-from v2serve.archives.reader import is_model
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
@@ -175,7 +173,7 @@ class _Server:
         loader = Loader(
             engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
         )
-        opening = self._repository.open(loader, sources, self._loads_all())
+        opening = self._repository.open(loader, sources, config.named is None)
         if isinstance(self._store, DevStore):
             return await self._store.run(
                 opening, self._repository, self._children.scratch, partial(self._announce, addresses)
@@ -207,21 +205,11 @@ class _Server:
         try:
             if self._config.named is not None:
                 return self._store.named(self._config.named)
-            if not self._loads_all():
-                logger.warning("as in TorchServe, no model is loaded: set load_models=all, or give --models")
-                return []
             for skipped in self._store.skipped(sources := self._store.at_start()):
                 logger.warning("the model store: skipping %s", skipped)
         except OSError as error:
             raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
         return sources
-
-    def _loads_all(self) -> bool:
-        """A named file with no list loads nothing, unless the operator has named one model in place of a store."""
-        config, path = self._config, self._store.path
-        if config.omits_models:
-            return isinstance(self._store, DevStore) or is_model(path) or is_pretrained(path)
-        return config.named is None
 
     async def _wait_for_store(self) -> None:
         """Until it holds a model, and has stopped changing. KServe's agent starts with an empty one."""

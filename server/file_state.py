@@ -1,13 +1,17 @@
 """Tells when a file has changed."""
 
-import os
 from pathlib import Path
 
+FileState = tuple[int, int, int] | None
 
-def stamp(path: Path) -> tuple[int, int, int] | None:
-    """It follows links, which is how Kubernetes replaces a Secret's files. None if there is no such file."""
+
+def file_state(path: Path) -> FileState:
+    """A value that changes with the file, or None if it is missing. Links are followed, as Kubernetes swaps those."""
     try:
-        found = os.stat(path)
+        found = path.stat()
     except OSError:
         return None
     return found.st_ino, found.st_ctime_ns, found.st_size
+
+
+stamp = file_state

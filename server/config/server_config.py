@@ -49,8 +49,6 @@ class ServerConfig:
     counts: dict[str, int] = field(default_factory=dict)
     named: list[NamedModel] | None = None
     """None means all that the store holds."""
-    omits_models: bool = False
-    """The file is named and has no list of models, so TorchServe would load none."""
     model_defaults: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     """`models`: settings by name and version, which the model's YAML outranks."""
     install_requirements: bool = False
@@ -127,7 +125,6 @@ def _read(path: Path | None, with_places: bool, flags: Mapping[str, str]) -> Ser
         is_named=is_named,
         counts={key: _count(key, values[key], low) for key, low in counts(Place.PROPERTIES).items() if key in values},
         named=_named(values),
-        omits_models=is_named and not values.keys() & {"load_models", "model_snapshot"},
         model_defaults=_versions("models", _json("models", values.get("models", "{}"))),
         install_requirements=switches.get("install_py_dep_per_model", False),
         hidden_variables=_pattern(values, "blacklist_env_vars"),

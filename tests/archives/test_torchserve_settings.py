@@ -137,10 +137,17 @@ def test_ts_config_file_outranks_the_flag(monkeypatch):
         assert (config.named, config.wants_tokens) == ([NamedModel("a.mar")], True)
 
 
-def test_a_named_file_with_no_list_loads_no_model():
-    assert [named(text).omits_models for text in ("", "load_models=", "load_models=all")] == [True, True, False]
-    assert not named("", models="all").omits_models
-    assert not read_store_config(saved(""), Options()).omits_models
+def test_a_file_with_no_list_loads_all_that_the_store_holds():
+    assert [named(text).named for text in ("", "load_models=", "load_models=all")] == [None] * 3
+    assert read_store_config(saved(""), Options()).named is None
+
+
+@pytest.mark.parametrize(
+    "text", ["management_address=http://127.0.0.1:9001", "grpc_inference_address=127.0.0.2\ngrpc_inference_port=9002"]
+)
+def test_a_server_with_tokens_needs_the_port_that_renews_them(text):
+    assert choose_addresses(Options(), named(text))[0]["management"].is_needed
+    assert not choose_addresses(Options(), named(OPEN + text))[0]["management"].is_needed
 
 
 @pytest.mark.parametrize(

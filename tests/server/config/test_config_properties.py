@@ -74,7 +74,7 @@ def test_the_engines_torchserve_takes_no_call_but_ours(server, engine):
         assert codes == {grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED}
 
 
-def test_each_protocol_answers_only_at_its_address_and_no_list_loads_no_model(tmp_path):
+def test_each_protocol_answers_only_at_its_address_and_no_list_loads_every_model(tmp_path):
     archive_for_torchserve(tmp_path / "store", "pairs", "pairs_handler.py")
 
     def answers(host, port):
@@ -90,5 +90,5 @@ def test_each_protocol_answers_only_at_its_address_and_no_list_loads_no_model(tm
         server.wait_until_loaded()
         assert answers("127.0.0.1", server.http) == (True, False)
         assert answers("127.0.0.2", server.grpc) == (False, True)
-        assert server.request("GET", "/models", port=server.management).json == {"models": []}
-        assert "load_models=all" in server.log
+        listed = server.request("GET", "/models", port=server.management).json["models"]
+        assert [model["modelName"] for model in listed] == ["pairs"]
