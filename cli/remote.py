@@ -13,8 +13,8 @@ from urllib.parse import quote, urlsplit
 from typer import Option
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
-from v2serve.server.keys import read_keys
-from v2serve.server.tokens import INFERENCE, KEY_FILE, MANAGEMENT, read_tokens
+from v2serve.server.access.keys import read_keys
+from v2serve.server.access.tokens import INFERENCE, KEY_FILE, MANAGEMENT, read_tokens
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 Url = Annotated[str, Option(help="The server.")]

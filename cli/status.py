@@ -13,8 +13,8 @@ from rich.text import Text
 from typer import Argument, Option
 
 from v2serve.envelopes import InvalidRequest
+from v2serve.server.models.pin_report import pinned_lines
 from v2serve.server.options import STATUS_PATH
-from v2serve.server.pinned import pinned_lines
 
 from .readings import Work
 from .remote import DEFAULT_URL, ApiKeyFile, CaFile, ClientCert, ClientKey, Remote, Url

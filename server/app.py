@@ -16,16 +16,14 @@ from v2serve.common.allocator import keep_freed_memory
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
-from .addresses import choose_addresses, withheld_apis
 from .api.auth import gate_for
 from .api.ports import Ports
-from .banner import print_banner
+from .api.torchserve.registry import Registry
 from .config.files import check_working_folder, log_what_is_ignored, read_named_config, read_store_config
 from .dev.store import DevStore
 from .logs import choose_logging
 from .models.loader import Loader
 from .models.machine import Machine
-from .models.registry import Registry
 from .models.repository import Repository
 from .models.store import Source, Store
 from .observe.call_log import CallLog
@@ -34,7 +32,9 @@ from .options import Options, StartError
 from .pool.backend import Backend
 from .pool.children import Children
 from .pool.embedded import EmbeddedBackend
-from .process import allow_connections, hide_variables, suit_any_user
+from .startup.addresses import choose_addresses, withheld_apis
+from .startup.banner import print_banner
+from .startup.process import allow_connections, hide_variables, suit_any_user
 from .transport.limits import SizeLimits
 from .transport.listeners import Address, Listeners
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.server.access.keys import Keys
+from v2serve.server.access.tokens import API, INFERENCE, KEY_FILE, MANAGEMENT, Tokens
 from v2serve.server.config.server_config import ServerConfig
-from v2serve.server.keys import Keys
 from v2serve.server.options import Options, StartError
-from v2serve.server.tokens import API, INFERENCE, KEY_FILE, MANAGEMENT, Tokens
 from v2serve.server.transport.connections import Connection
 from v2serve.server.transport.grpc_calls import Call, GrpcError, Method
 from v2serve.server.transport.http_messages import HttpRequest

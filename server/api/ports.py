@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from v2serve.server.models.registry import Registry
 from v2serve.server.models.repository import Repository
 from v2serve.server.observe.call_log import CallLog
 from v2serve.server.observe.metrics import Metrics
@@ -22,6 +21,7 @@ from .torchserve.grpc import torchserve_methods
 from .torchserve.inference import TorchServeApi
 from .torchserve.kserve_v1 import KServeV1Api
 from .torchserve.management import ManagementApi
+from .torchserve.registry import Registry
 from .torchserve.tokens import TokenApi
 from .triton.routes import TritonApi
 from .v2.grpc import STREAM_INFER, GrpcApi

@@ -21,7 +21,6 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import unpack
 from v2serve.archives.torchserve_settings import SETTINGS, TABLE, VARIABLES, Place
 from v2serve.cli.main import app
-from v2serve.server.addresses import choose_addresses, withheld_apis
 from v2serve.server.config.files import check_working_folder, read_named_config, read_store_config
 from v2serve.server.config.reference import page
 from v2serve.server.config.server_config import NamedModel, read_server_config
@@ -29,6 +28,7 @@ from v2serve.server.models.machine import Machine
 from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Source
 from v2serve.server.options import Options, StartError
+from v2serve.server.startup.addresses import choose_addresses, withheld_apis
 
 JAR = str(files("ts") / "frontend/model-server.jar")
 OPEN = "disable_token_authorization=true\n"

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from v2serve.server import keys as keys_module
-from v2serve.server.key_strength import weakness
-from v2serve.server.keys import Keys, read_keys
+from v2serve.server.access.key_strength import weakness
+from v2serve.server.access.keys import Keys, read_keys
 from v2serve.server.options import StartError
 
 ONE, TWO = "5c1e97d04b7a83f2", "u3+Jq8/Zr0xTbA=="

@@ -20,12 +20,12 @@ from v2serve.envelopes.datatypes import DTYPES
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.stats import STAGES
 from v2serve.runtime.placement import gpu_bytes
-from v2serve.server.addresses import choose_addresses
 from v2serve.server.api.origins import Origins
 from v2serve.server.config.server_config import read_server_config
 from v2serve.server.observe.meters import Totals
 from v2serve.server.observe.metrics import Metrics
 from v2serve.server.options import Options, StartError
+from v2serve.server.startup.addresses import choose_addresses
 from v2serve.server.transport.certificates import Certificates
 from v2serve.server.worker.report import Report
 

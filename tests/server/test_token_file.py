@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from v2serve.server import tokens as tokens_module
+from v2serve.server.access.tokens import API, INFERENCE, MANAGEMENT, Tokens, read_tokens
 from v2serve.server.api.auth import Gate
 from v2serve.server.options import StartError
-from v2serve.server.tokens import API, INFERENCE, MANAGEMENT, Tokens, read_tokens
 
 
 def test_a_token_expires_and_renewing_it_leaves_the_other_expired(tmp_path, monkeypatch):

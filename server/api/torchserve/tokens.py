@@ -5,9 +5,9 @@ import socket
 from urllib.parse import parse_qs
 
 from v2serve.envelopes.codecs.torchserve.errors import TorchServeError
+from v2serve.server.access.tokens import INFERENCE, KEY_FILE, MANAGEMENT, Tokens
 from v2serve.server.api.auth import RENEWAL_REFUSED, Access
 from v2serve.server.api.routing import Route
-from v2serve.server.tokens import INFERENCE, KEY_FILE, MANAGEMENT, Tokens
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse
 
 from .inference import torchserve_route

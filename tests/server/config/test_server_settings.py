@@ -15,13 +15,13 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.properties import format_properties, read_properties
 from v2serve.archives.reader import unpack
 from v2serve.archives.upload import list_in_config
-from v2serve.server.addresses import choose_addresses
 from v2serve.server.config.server_config import NamedModel, ServerConfig, read_server_config
 from v2serve.server.models.machine import Machine
 from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Source, Store
 from v2serve.server.options import Options, StartError
 from v2serve.server.pool.java.process import BUFFER_FLAGS
+from v2serve.server.startup.addresses import choose_addresses
 
 GB = 1 << 30
 

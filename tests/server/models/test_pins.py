@@ -13,11 +13,11 @@ import pytest
 
 from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import ModelInfo
+from v2serve.server.api.torchserve.registry import Registry
 from v2serve.server.config.server_config import listed_models
 from v2serve.server.models import state_file
 from v2serve.server.models.choices import Choice, Registration, Scale
 from v2serve.server.models.model import Instance
-from v2serve.server.models.registry import Registry
 from v2serve.server.models.repository import Repository
 from v2serve.server.models.state_file import StateFile
 from v2serve.server.models.store import Store

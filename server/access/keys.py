@@ -11,9 +11,10 @@ from pathlib import Path
 
 import charset_normalizer
 
-from .file_state import stamp
+from v2serve.server.file_state import stamp
+from v2serve.server.options import StartError
+
 from .key_strength import weakness
-from .options import StartError
 
 logger = logging.getLogger("v2serve")
 

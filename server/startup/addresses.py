@@ -7,10 +7,10 @@ import ipaddress
 import logging
 from dataclasses import replace
 
-from .config.server_config import ServerConfig
-from .options import LOOPBACK, Management, Options, StartError
-from .transport.certificates import Certificates
-from .transport.listeners import Address
+from v2serve.server.config.server_config import ServerConfig
+from v2serve.server.options import LOOPBACK, Management, Options, StartError
+from v2serve.server.transport.certificates import Certificates
+from v2serve.server.transport.listeners import Address
 
 logger = logging.getLogger("v2serve")
 

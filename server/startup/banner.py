@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .logs import show_always
-from .models.repository import Repository
-from .pinned import pinned_lines
-from .transport.listeners import Address
+from v2serve.server.logs import show_always
+from v2serve.server.models.pin_report import pinned_lines
+from v2serve.server.models.repository import Repository
+from v2serve.server.transport.listeners import Address
 
 
 def print_banner(
