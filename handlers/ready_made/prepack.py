@@ -13,69 +13,72 @@ from v2serve.batching.fast_paths import passes_check, require_same
 _MIN_WEIGHTS = 1 << 15
 _TYPICAL_ROWS = 64
 
+Product = Callable[[torch.Tensor], Any]
+_in_inference, _in_autocast = torch.is_inference_mode_enabled, torch.is_autocast_enabled
+_in_functorch = torch._C._are_functorch_transforms_active
 
-def _prepacked_linear(parameters: Mapping[str, Any]) -> Callable[[torch.Tensor], Any]:
-    """`parameters` are the layer's own. They are packed at its first call, as a model may set them in `forward`."""
+
+def _prepacked_linear(parameters: Mapping[str, Any]) -> Product:
+    """The layer's `parameters` are packed at its first call, as a model may set them in its `forward`."""
     packed: _Packed | None = None
 
-    def prepacked_linear(input: torch.Tensor) -> Any:  # the name is Linear.forward's
+    # This runs for each layer in each forward, so it calls no helpers. `input` is Linear.forward's name for it.
+    def prepacked_linear(input: torch.Tensor) -> Any:
         nonlocal packed
         weight, bias = parameters["weight"], parameters["bias"]
-        if _is_plain_inference(input):
+        is_plain = type(input) is torch.Tensor and input.dtype is torch.float32
+        if is_plain and _in_inference() and not _in_autocast("cpu") and not _in_functorch():
             try:
                 packed = packed or _Packed(weight, bias)
-                if (result := packed.multiply(input, weight, bias)) is not None:
-                    return result
+                multiply = packed.one_row if input.numel() == packed.width else packed.many_rows
+                if multiply and packed.is_current(weight, bias):
+                    return multiply(input)
             except (RuntimeError, TypeError, ValueError):
-                pass  # a sparse or nested input, or a wrong one, which torch words best
+                pass  # the input is sparse, nested or wrong, and torch's own error says so best
         return torch.nn.functional.linear(input, weight, bias)
 
     return prepacked_linear
 
 
-def _is_plain_inference(rows: torch.Tensor) -> bool:
-    if type(rows) is not torch.Tensor or rows.dtype is not torch.float32 or not torch.is_inference_mode_enabled():
-        return False
-    return not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
-
-
 class _Packed:
+    """A layer's quick products. Each is None where the plain product is as quick, or the quick one is wrong."""
+
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._state = _state_of(weight, bias) if _suits(weight) else None
-        self._width = weight.shape[-1]
-        # Held, so that no other tensor can get their addresses.
-        self._held = (weight, weight.data, bias if bias is None else bias.data)
-        self._linear = torch.ops.mkldnn._linear_pointwise.default
-        if self._state and not passes_check("prepack for one layer", lambda: self._pack(weight, bias)):
-            self._state = None
+        self.width = weight.shape[-1]
+        self.one_row: Product | None = None
+        self.many_rows: Product | None = None
+        # These are held, so that no other tensor can get their addresses.
+        self._weight, self._storages = weight, (weight.data, None if bias is None else bias.data)
+        if _suits(weight):
+            self._state = weight.data_ptr(), weight._version, bias is None or bias.data_ptr()
+            passes_check("prepack for one layer", lambda: self._pack(weight, bias))
+
+    def is_current(self, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+        """Whether the parameters are still those that were packed."""
+        state = weight.data_ptr(), weight._version, bias is None or bias.data_ptr()
+        return weight is self._weight and state == self._state
 
     def _pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._one_row = _by_numpy(weight, bias) if _numpy_has_one_thread() else None
-        is_large = weight.numel() >= _MIN_WEIGHTS
-        self._matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS) if is_large else None
-        for count in (1, 2):
-            rows = torch.randn(count, self._width, generator=torch.Generator().manual_seed(0))
-            if (result := self.multiply(rows, weight, bias)) is not None:
-                require_same(result, rows @ weight.T + (0 if bias is None else bias), 1e-3)
-
-    def multiply(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        """None where the plain product is as quick, or the parameters are no longer those that were packed."""
-        if _state_of(weight, bias) != self._state:
-            return None
-        if rows.numel() == self._width:
-            return self._one_row and self._one_row(rows)
-        return None if self._matrix is None else self._linear(rows, self._matrix, bias, "none", [], "")
+        one_row = _by_numpy(weight, bias) if _numpy_has_one_thread() else None
+        many_rows = _by_onednn(weight, bias) if weight.numel() >= _MIN_WEIGHTS else None
+        for count, multiply in ((1, one_row), (2, many_rows)):
+            if multiply:
+                rows = torch.randn(count, self.width, generator=torch.Generator().manual_seed(0))
+                require_same(multiply(rows), rows @ weight.T + (0 if bias is None else bias), 1e-3)
+        self.one_row, self.many_rows = one_row, many_rows
 
 
-def _state_of(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[int, ...]:
-    return id(weight), weight.data_ptr(), weight._version, 0 if bias is None else bias.data_ptr()
+def _by_onednn(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
+    matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+    multiply, offset = torch.ops.mkldnn._linear_pointwise.default, None if bias is None else bias.detach()
+    return lambda rows: multiply(rows, matrix, offset, "none", [], "")
 
 
-def _by_numpy(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor]:
+def _by_numpy(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
     """One row is a matrix-vector product. Without numpy's, a lone request to a small model takes 15% longer."""
     matrix, offset = weight.detach().numpy().T, None if bias is None else bias.detach().numpy()
 
-    @np.errstate(all="ignore")  # torch overflows without a word
+    @np.errstate(all="ignore")  # torch gives no warning of an overflow either
     def one_row(row: torch.Tensor) -> torch.Tensor:
         array = row.numpy()
         if array.ndim > 2:  # numpy would not use BLAS
@@ -90,7 +93,7 @@ def _by_numpy(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torc
 
 
 def _numpy_has_one_thread() -> bool:
-    """Else its pool of threads would fight torch's for the cores."""
+    """With more, numpy's threads would fight torch's for the cores."""
     return (os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")) == "1"
 
 
@@ -110,20 +113,20 @@ def prepack(model: Any) -> bool:
 def keep_few_kernels() -> None:
     """oneDNN keeps a kernel for each shape, up to 1024: hundreds of MB, of no use where shapes seldom repeat.
 
-    It reads these at its first use in the process.
+    oneDNN reads these variables at its first use in the process.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "16")
 
 
 def _is_plain_linear(module: torch.nn.Module) -> bool:
-    """A hook may change its weights, and a `forward` that was set on it is the model's own."""
-    is_as_made = not module._forward_pre_hooks and "forward" not in vars(module)
-    return type(module) is torch.nn.Linear and is_as_made and module._parameters.keys() >= {"weight", "bias"}
+    """A hook may change a layer's weights, and a `forward` that the model has set on a layer must stay."""
+    is_untouched = not module._forward_pre_hooks and "forward" not in vars(module)
+    return type(module) is torch.nn.Linear and is_untouched and module._parameters.keys() >= {"weight", "bias"}
 
 
 def _suits(weight: torch.Tensor) -> bool:
-    # What is no Parameter is computed anew for each call, as under weight_norm or pruning.
+    # A weight that is no Parameter is computed anew for each call, as under weight_norm or pruning.
     is_plain = type(weight) is torch.nn.Parameter and weight.device.type == "cpu" and weight.dtype == torch.float32
     return is_plain and weight.ndim == 2 and weight.numel() > 0 and weight.is_contiguous() and not weight.is_inference()
 

@@ -12,9 +12,9 @@ import torch
 from v2serve.batching.fast_paths import passes_check, require_same
 from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
 
-from .module.weights_only import is_trusted, refusal
 from .tokens import tokenize as tokenize
 from .tokens import try_backend
+from .weights_only import is_trusted, refusal
 
 # Tokenizers say this, or more, where they have no limit.
 _NO_LIMIT = 1_000_000

@@ -1,18 +1,21 @@
 """A `torch.export` program: its signature, and a call with inputs by name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export.graph_signature import ConstantArgument
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from v2serve.envelopes.outputs import DEFAULT_OUTPUT, to_tensor
 from v2serve.handlers import InvalidRequest, Spec
+from v2serve.handlers.ready_made.weights_only import check_program
 
-from .weights_only import check_program
+Run = Callable[[Mapping[str, Any]], dict[str, Any]]
+"""Calls a model on named inputs, and names its outputs."""
 
 
 def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
@@ -38,11 +41,6 @@ class Exported:
         if device.type != "cpu":
             program = move_to_device_pass(program, device)
         self.module = program.module()
-        if hasattr(self.module, "_guards_fn"):
-            # The graph checks the shapes itself. Its slow hooks only check the nesting, which `arrange` makes.
-            self.module._forward_pre_hooks.clear()
-            self.module._forward_hooks.clear()
-        self._layout = program.call_spec.in_spec
         self._out_layout = program.call_spec.out_spec
         self._ranges = program.range_constraints
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -53,10 +51,32 @@ class Exported:
             )
         # A constant argument is listed by its value, a tensor by its name.
         self._arguments = [spec.arg for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
-        self._inputs = {a.name: values[a.name] for a in self._arguments if not hasattr(a, "value")}
+        self._inputs = {a.name: values[a.name] for a in self._arguments if type(a) is not ConstantArgument}
         self._results = [values.get(name) if isinstance(name, str) else None for name in signature.user_outputs]
         if not all(isinstance(value, torch.Tensor) for value in self._inputs.values()):
             raise ValueError(f"the program's inputs, {list(self._inputs)}, must all be tensors")
+        self._flatten_call()
+
+    def _flatten_call(self) -> None:
+        """Makes the module take and return flat tuples. Nesting and unnesting cost more than a small model does."""
+        self.module.graph.set_codegen(torch.fx.graph.CodeGen())
+        self.module.recompile()
+        self.module._in_spec = pytree.tree_structure(((0,) * len(self._arguments), {}))
+        if hasattr(self.module, "_guards_fn"):  # the graph checks the shapes itself, so its slow hooks are not needed
+            self.module._forward_pre_hooks.clear()
+            self.module._forward_hooks.clear()
+
+    def bind(self, model: Callable[..., Any], names: list[str]) -> Run:
+        """`model` is `self.module`, or its compiled form. `names` are the outputs that the YAML lists, if any."""
+        arguments = self._arguments
+        places = {id(result): place for place, result in enumerate(self._results)}
+        outputs = [(name, places[id(result)]) for name, result in self._named_results(names).items()]
+
+        def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            results = model(*[a.value if type(a) is ConstantArgument else inputs[a.name] for a in arguments])
+            return {name: results[place] for name, place in outputs}
+
+        return run
 
     @property
     def batched(self) -> bool:
@@ -67,7 +87,7 @@ class Exported:
 
     @property
     def min_rows(self) -> int:
-        """An export says 2 where it means any."""
+        """An export gives 2 as the lower bound of an axis that has none."""
         least = self._bounds(next(iter(self._inputs.values())).shape[0])[0]
         return least if least > 2 else 1
 
@@ -79,12 +99,17 @@ class Exported:
     def inputs(self) -> dict[str, Spec]:
         return {name: spec_of(value) for name, value in self._inputs.items()}
 
-    def outputs(self, names: list[str] | None) -> dict[str, Spec]:
+    def outputs(self, names: list[str]) -> dict[str, Spec]:
+        return {name: spec_of(value) for name, value in self._named_results(names).items()}
+
+    def _named_results(self, names: list[str]) -> dict[str, torch.Tensor]:
         named = name_outputs(pytree.tree_unflatten(self._results, self._out_layout), names)
         for name, value in named.items():
             if not isinstance(value, torch.Tensor):
                 raise ValueError(f"the program's output {name!r} is nested: return a flat dict or tuple of tensors")
-        return {name: spec_of(value) for name, value in named.items()}
+        if unknown := set(names) - named.keys():
+            raise ValueError(f"handler.outputs names {sorted(unknown)}, but the program returns {list(named)}")
+        return {name: named[name] for name in names or named}
 
     def example(self) -> dict[str, torch.Tensor]:
         def length(axis: Any) -> int:
@@ -96,19 +121,14 @@ class Exported:
         """A length outside what was exported is the request's fault, not a failure of the program."""
         for axis, traced in list(enumerate(self._inputs[name].shape))[first_axis:]:
             low, high = self._bounds(traced)
-            if isinstance(traced, torch.SymInt) and not (low if low > 2 else 0) <= shape[axis] <= (high or math.inf):
+            least = low if low > 2 else 0
+            if isinstance(traced, torch.SymInt) and not least <= shape[axis] <= (high or math.inf):
                 raise InvalidRequest(
                     f"input {name!r}: expected axis {axis} from {low} to {high or 'any'} long, got {shape[axis]}"
                 )
 
-    def arrange(self, inputs: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Positional and keyword arguments, nested as they were at the export."""
-        leaves = [a.value if hasattr(a, "value") else inputs[a.name] for a in self._arguments]
-        arranged: tuple[tuple[Any, ...], dict[str, Any]] = pytree.tree_unflatten(leaves, self._layout)
-        return arranged
-
     @property
-    def bounded_lengths(self) -> bool:
+    def has_free_lengths(self) -> bool:
         return any(isinstance(axis, torch.SymInt) for t in self._inputs.values() for axis in t.shape[self.batched :])
 
     def _bounds(self, axis: Any) -> tuple[int, int | None]:
@@ -119,7 +139,7 @@ class Exported:
 
 
 def _is_training(node: Any, signature: Any) -> bool:
-    """Whether it writes to a buffer in place, drops out at random, or normalises by the batch's own statistics."""
+    """Whether the node writes to a buffer in place, drops out at random, or normalises by the batch's statistics."""
     schema = getattr(node.target, "_schema", None)
     if schema is None:
         return False

@@ -7,6 +7,7 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,39 +20,30 @@ from v2serve.handlers.ready_made.base import ReadyMadeHandler
 from v2serve.handlers.ready_made.half_precision import convert_weights
 from v2serve.handlers.ready_made.prepack import prepack
 from v2serve.handlers.ready_made.pretrained import read_options
+from v2serve.handlers.ready_made.weights_only import check_script, is_trusted, load_checkpoint
 from v2serve.runtime.precision import Precision, saved_precision
 
-from .exported import Exported, name_outputs, spec_of
+from .exported import Exported, Run, name_outputs, spec_of
 from .row_counts import accepted_rows
-from .weights_only import check_script, is_trusted, load_checkpoint
 
 _WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
-_MOST_ROWS = 1 << 16
+_MAX_ROWS = 1 << 16
 _HOW_TO_DECLARE = "give --config a YAML like  handler: {inputs: {x: {datatype: FP32, shape: [-1, 4]}}}"
 
 
 class ModuleHandler(ReadyMadeHandler):
-    _may_try = True
-
-    def initialize(self, context: Any) -> None:
-        batching = (getattr(context, "model_yaml_config", None) or {}).get("batching")
-        self._may_try = not isinstance(batching, Mapping) or batching.get("retry") is not False
-        super().initialize(context)
-
     def load(self) -> None:
         options = read_options(
             self.config, inputs={}, outputs=None, batched=True, init={}, model_class="", compile=None, prepack=True
         )
         weights, model_file = _find_files(self.model_dir)
-        declared = _specs("inputs", options["inputs"])
-        outputs = options["outputs"] or {}
-        self.output_names = list(outputs)
-        precision = self.runtime_settings.precision
-        trusted = is_trusted(self.model_dir)
-        self.exported = Exported(weights, self.device, trusted) if weights.suffix == ".pt2" else None
-        if self.exported:
-            self.model: Any = self.exported.module
-            self._adopt_signature(self.exported, declared, options["batched"])
+        declared, outputs = _specs("inputs", options["inputs"]), options["outputs"] or {}
+        self._output_names = list(outputs)
+        precision, trusted = self.runtime_settings.precision, is_trusted(self.model_dir)
+        self._exported = Exported(weights, self.device, trusted) if weights.suffix == ".pt2" else None
+        if self._exported:
+            self.model: Any = self._exported.module
+            self._adopt_signature(self._exported, declared, options["batched"])
         else:
             if model_file:
                 module = _load_eager(model_file, weights, options, precision, trusted)
@@ -61,91 +53,71 @@ class ModuleHandler(ReadyMadeHandler):
             if not declared:
                 raise ValueError(f"only a .pt2 file carries its signature: {_HOW_TO_DECLARE}")
             self.inputs, self.batched = declared, options["batched"]
-            self._check_names()
+            self._by_keyword = _takes_by_keyword(self.model, list(declared))
         if isinstance(outputs, Mapping) and outputs:
             self.outputs = _specs("outputs", outputs)
+        self._run = self._bind()
         self._rows = self._accepted_rows() if self.batched else range(1, 4)
-        if precision.follows_checkpoint and (self.exported or not model_file):
+        if precision.follows_checkpoint and (self._exported or not model_file):
             precision.name = "fp32"  # a program runs in the dtypes that it was saved with
         if precision.half:
-            self._halve()
+            # The outputs are probed first, so that clients get the datatypes that the model was made with.
+            self.outputs = self.outputs or self._probe_outputs()
+            convert_weights(self, self.model, lambda: self._run(self._trial(self._rows[:2][-1])))
         if options["compile"] and truth(options["compile"]) is not False:
-            self.model = torch.compile(
-                self.model, **(options["compile"] if isinstance(options["compile"], dict) else {})
-            )
+            arguments = options["compile"] if isinstance(options["compile"], dict) else {}
+            self.model = torch.compile(self.model, **arguments)
+            self._run = self._bind()
         elif options["prepack"] and not isinstance(self.model, torch.jit.ScriptModule):
             prepack(self.model)
-        if not self.outputs:
-            self.outputs = self._probe_outputs()
-
-    def prepare(self, request: Request) -> Mapping[str, Any]:
-        if self.check_lengths and self.exported:
-            for name, tensor in request.inputs.items():
-                self.exported.check_lengths(name, tensor.shape, first_axis=int(self.batched))
-        return super().prepare(request)
+        self.outputs = self.outputs or self._probe_outputs()
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         return self._run(batch)
 
-    def _accepted_rows(self) -> Sequence[int]:
-        least, most = (self.exported.min_rows, self.exported.max_rows) if self.exported else (1, None)
-        most = min(most or _MOST_ROWS, _MOST_ROWS)
-        accepted: Sequence[int] = range(least, most + 1)
-        if self._may_try:  # a model with side effects is not run on made-up data
-            accepted = accepted_rows(lambda rows: self._run(self._trial(rows)), least, most)
-        self.runtime_settings.accepted_rows = accepted
-        return accepted
+    def _bind(self) -> Run:
+        return self._exported.bind(self.model, self._output_names) if self._exported else self._run_module
 
-    def _halve(self) -> None:
-        if not self.outputs:  # first, so that clients get the datatypes that the model was made with
-            self.outputs = self._probe_outputs()
-        convert_weights(self, self.model, lambda: self._run(self._trial(self._rows[:2][-1])))
-
-    def _trial(self, rows: int) -> dict[str, torch.Tensor]:
-        if not (self.exported and self.example):
-            return self._made_up(rows, 32)
-        example = {name: value.to(self.device, copy=True) for name, value in self.example.items()}
-        return (
-            {name: value[:1].repeat_interleave(rows, 0) for name, value in example.items()} if self.batched else example
-        )
-
-    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if self.exported:
-            positional, keywords = self.exported.arrange(inputs)
-        else:
-            positional, keywords = (
-                ((), dict(inputs)) if self.by_keyword else (tuple(map(inputs.__getitem__, inputs)), {})
-            )
-        named = name_outputs(self.model(*positional, **keywords), self.output_names)
-        return {name: named[name] for name in self.output_names if name in named} if self.output_names else named
+    def _run_module(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        result = self.model(**inputs) if self._by_keyword else self.model(*map(inputs.__getitem__, inputs))
+        names = self._output_names
+        named = name_outputs(result, names)
+        return {name: named[name] for name in names if name in named} if names else named
 
     def _adopt_signature(self, exported: Exported, declared: dict[str, Spec], batched: bool) -> None:
         if unknown := declared.keys() - exported.inputs.keys():
             raise ValueError(f"handler.inputs names {sorted(unknown)}, but the program takes {list(exported.inputs)}")
         self.inputs = exported.inputs | declared
-        traced = exported.outputs(self.output_names)
-        if unknown := set(self.output_names) - traced.keys():
-            raise ValueError(f"handler.outputs names {sorted(unknown)}, but the program returns {list(traced)}")
-        self.outputs = {name: traced[name] for name in self.output_names or traced}
+        self.outputs = exported.outputs(self._output_names)
         self.batched = batched and exported.batched
-        self.check_lengths = exported.bounded_lengths
         if self.batched and exported.max_rows:
             self.batching = {"max_rows": min(exported.max_rows, 512)}
-        if self.check_lengths and not declared:
-            self.example = exported.example()
+        if exported.has_free_lengths:
+            # Only this case gets a `prepare`: without one, requests that are alike are handled as one.
+            self.prepare = partial(self._check_lengths, exported)  # type: ignore[method-assign]
+            self.example = None if declared else exported.example()
 
-    def _check_names(self) -> None:
-        if isinstance(self.model, torch.jit.ScriptModule):
-            names = [argument.name for argument in self.model.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
-            takes_any = False
-        else:
-            parameters = inspect.signature(self.model.forward).parameters
-            names = list(parameters)
-            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        self.check_lengths = False
-        self.by_keyword = takes_any or set(self.inputs) <= set(names)
-        if not self.by_keyword and len(self.inputs) > 1:  # a sole input may have any name
-            raise ValueError(f"handler.inputs names {list(self.inputs)}, but the model's forward takes {names}")
+    def _check_lengths(self, exported: Exported, request: Request) -> Mapping[str, Any]:
+        for name, tensor in request.inputs.items():
+            exported.check_lengths(name, tensor.shape, first_axis=int(self.batched))
+        return super().prepare(request)
+
+    def _accepted_rows(self) -> Sequence[int]:
+        least, most = (self._exported.min_rows, self._exported.max_rows) if self._exported else (1, None)
+        most = min(most or _MAX_ROWS, _MAX_ROWS)
+        accepted: Sequence[int] = range(least, most + 1)
+        if self.retry:  # a model with side effects is not run on made-up data
+            accepted = accepted_rows(lambda rows: self._run(self._trial(rows)), least, most)
+        self.runtime_settings.accepted_rows = accepted
+        return accepted
+
+    def _trial(self, rows: int) -> dict[str, torch.Tensor]:
+        if not self.example:
+            return self._made_up(rows, 32)
+        example = {name: value.to(self.device, copy=True) for name, value in self.example.items()}
+        if not self.batched:
+            return example
+        return {name: value[:1].repeat_interleave(rows, 0) for name, value in example.items()}
 
     def _probe_outputs(self) -> dict[str, Spec]:
         """Runs made-up inputs of two sizes: an axis that differs between the two is free."""
@@ -168,9 +140,26 @@ class ModuleHandler(ReadyMadeHandler):
     def _made_up(self, rows: int, length: int) -> dict[str, torch.Tensor]:
         inputs = {}
         for name, spec in self.inputs.items():
-            shape = [n if n >= 0 else length if axis or not self.batched else rows for axis, n in enumerate(spec.shape)]
+            free = [rows if self.batched else length, *[length] * len(spec.shape)]
+            shape = [size if size >= 0 else free[axis] for axis, size in enumerate(spec.shape)]
             inputs[name] = to_torch(spec.sample(shape)).to(self.device)
         return inputs
+
+
+def _takes_by_keyword(model: Any, inputs: list[str]) -> bool:
+    """Whether the model's forward knows the inputs by name. A sole input may have any name, and goes by position."""
+    if isinstance(model, torch.jit.ScriptModule):
+        names = [argument.name for argument in model.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
+    else:
+        parameters = inspect.signature(model.forward).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return True
+        names = list(parameters)
+    if set(inputs) <= set(names):
+        return True
+    if len(inputs) > 1:
+        raise ValueError(f"handler.inputs names {inputs}, but the model's forward takes {names}")
+    return False
 
 
 def _specs(role: str, section: Mapping[str, Any]) -> dict[str, Spec]:
@@ -200,7 +189,7 @@ def _find_files(folder: Path) -> tuple[Path, Path | None]:
 
 
 def _load_whole(weights: Path, device: torch.device, trusted: bool) -> Any:
-    """TorchScript, or a module that was pickled whole."""
+    """Loads TorchScript, or a module that was pickled whole."""
     if zipfile.is_zipfile(weights):
         with zipfile.ZipFile(weights) as archive:
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
@@ -208,7 +197,8 @@ def _load_whole(weights: Path, device: torch.device, trusted: bool) -> Any:
                     check_script(weights)
                 with warnings.catch_warnings(action="ignore"):  # deprecated, but it is what the user has
                     return torch.jit.load(weights, map_location=device)
-    if weights.suffix != ".safetensors" and isinstance(saved := load_checkpoint(weights, trusted), torch.nn.Module):
+    saved = None if weights.suffix == ".safetensors" else load_checkpoint(weights, trusted)
+    if isinstance(saved, torch.nn.Module):
         return saved
     raise ValueError(
         f"{weights.name} is neither a .pt2 program nor TorchScript: if it holds weights, "
@@ -219,7 +209,7 @@ def _load_whole(weights: Path, device: torch.device, trusted: bool) -> Any:
 def _load_eager(
     model_file: Path, weights: Path, options: Mapping[str, Any], precision: Precision, trusted: bool
 ) -> torch.nn.Module:
-    if str(model_file.parent) not in sys.path:  # a server has put it there; `pack` and a test have not
+    if str(model_file.parent) not in sys.path:  # only a Harness has not put the folder there already
         sys.path.insert(0, str(model_file.parent))
     code = importlib.import_module(model_file.stem)
     classes = {
@@ -239,6 +229,7 @@ def _load_eager(
         state = state.state_dict()
     state = state.get("state_dict", state.get("model_state_dict", state))
     model.load_state_dict(state)
-    if precision.follows_checkpoint and (saved := [own for own in state.values() if torch.is_tensor(own)]):
+    saved = list(filter(torch.is_tensor, state.values()))
+    if precision.follows_checkpoint and saved:
         precision.name = saved_precision(max(saved, key=torch.numel).dtype)
     return model

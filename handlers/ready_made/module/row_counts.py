@@ -1,4 +1,4 @@
-"""Finds the batch sizes that a model takes. A request must not fail alone and be answered in company."""
+"""Finds the batch sizes that a model takes. A request must not fail alone and succeed in a batch."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,6 @@ _SECONDS_OF_FAILURES = 5
 @torch.inference_mode()
 def accepted_rows(run: Callable[[int], Mapping[str, Any]], least: int, most: int) -> Sequence[int]:
     """`run` calls the model on so many made-up rows. The first three sizes that work show the rule."""
-
     found: list[int] = []
     wasted = 0.0
     for rows in range(least, min(least + _SIZES_TRIED, most + 1)):
@@ -28,4 +27,4 @@ def accepted_rows(run: Callable[[int], Mapping[str, Any]], least: int, most: int
         wasted += time.monotonic() - started
     if len(found) == 3 and found[2] - found[1] == found[1] - found[0]:
         return range(found[0], most + 1, found[1] - found[0])
-    return found or range(least, most + 1)  # if none works, it is the made-up values that do not
+    return found or range(least, most + 1)  # if none works, the made-up values are at fault

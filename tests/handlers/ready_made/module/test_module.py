@@ -11,6 +11,7 @@ from support.bodies import body, tensor
 from support.packing import pack_by_command
 from support.servers import Server
 from v2serve.envelopes import V2Error
+from v2serve.handlers.handler import overrides
 from v2serve.handlers.ready_made.module.handler import ModuleHandler
 from v2serve.handlers.ready_made.module.row_counts import accepted_rows
 from v2serve.handlers.ready_made.prepack import prepack
@@ -145,6 +146,26 @@ def test_a_named_tuple_names_its_outputs(tmp_path):
         outputs = load(tmp_path, inputs={"v": {"datatype": "INT32", "shape": [-1]}}).infer({"v": [5]})
     del sys.modules["model"]
     assert {name: value.tolist() for name, value in outputs.items()} == {"low": [4], "high": [6]}
+
+
+@pytest.mark.parametrize("keeps_its_example", [True, False])
+def test_a_program_with_nested_and_constant_arguments(tmp_path, keeps_its_example):
+    class Nested(torch.nn.Module):
+        def forward(self, pair, scale, *, shift):
+            total = (pair[0] - pair[1]) * scale + shift
+            return {"total": total, "nothing": None, "first": pair[0], "again": total}
+
+    rows = {0: torch.export.Dim("rows")}
+    arguments, keywords = ([torch.ones(3, 2), torch.ones(3, 2)], 3), {"shift": torch.ones(3, 2)}
+    program = torch.export.export(Nested(), arguments, keywords, dynamic_shapes=([rows, rows], None, rows))
+    if not keeps_its_example:  # torch then checks the shapes in a hook
+        program.example_inputs = None
+    torch.export.save(program, tmp_path / "nested.pt2")
+    harness = load(tmp_path)
+    outputs = harness.infer({"shift": [[0.5, 0.5]], "pair_1": [[1.0, 2.0]], "pair_0": [[5.0, 4.0]]})
+    expected = {"total": [[12.5, 6.5]], "first": [[5, 4]], "again": [[12.5, 6.5]]}
+    assert {name: value.tolist() for name, value in outputs.items()} == expected
+    assert not overrides(harness.handler, "prepare"), "a `prepare` would keep like requests off the fast path"
 
 
 def test_a_program_with_a_fixed_first_axis_runs_each_request_alone(tmp_path):

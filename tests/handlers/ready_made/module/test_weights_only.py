@@ -20,7 +20,7 @@ from support.servers import Server
 from v2serve.archives.entry_module import write_entry
 from v2serve.common.archive_info import ArchiveInfo
 from v2serve.handlers.ready_made.module.handler import ModuleHandler
-from v2serve.handlers.ready_made.module.weights_only import check_program
+from v2serve.handlers.ready_made.weights_only import check_program
 from v2serve.handlers.testing import Harness
 
 pytestmark = pytest.mark.slow
