@@ -42,8 +42,14 @@ class V2Error(Exception):
         return json.dumps({"error": self.message}).encode()
 
 
+class StatusError(V2Error):
+    """An error with an HTTP status that V2 has no kind for. A subclass sets `status`."""
+
+    status: int
+
+
 class InvalidRequest(V2Error):
-    """The request is at fault. It alone gets a 400 with this message."""
+    """The request is at fault, and gets a 400 with this message. The rest of its batch is not affected."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Kind.INVALID, message)
@@ -64,7 +70,7 @@ def http_status(error: V2Error) -> int:
 
 
 def for_the_client(error: BaseException) -> V2Error:
-    """Another error's text may hold the server's paths or secrets."""
+    """Hides the text of any error but a V2Error, as it may hold the server's paths or secrets."""
     if isinstance(error, V2Error):
         return error
     return V2Error(Kind.INTERNAL, f"the handler failed with {type(error).__name__}; the server's log has the traceback")
@@ -81,5 +87,5 @@ _short.maxlevel = 2
 
 
 def show(value: object) -> str:
-    """A client's value, quoted and cut short, for a message or a log line."""
+    """Quotes a client's value and cuts it short, for a message or a log line."""
     return _short.repr(value)
