@@ -19,11 +19,11 @@ _COUNT = Param(0, minimum=0)
 
 
 def class_count(output: str, parameters: Parameters) -> int:
-    """Zero where none is asked for."""
+    """The number of classes that a request asks for in this output, or 0."""
+    if "classification" not in parameters:
+        return 0
     try:
-        return (
-            int(_COUNT.read("classification", Request({}, None, parameters))) if "classification" in parameters else 0
-        )
+        return int(_COUNT.read("classification", Request({}, None, parameters)))
     except InvalidRequest as error:
         raise InvalidRequest(f"output {show(output)}: {error}") from None
 
@@ -33,19 +33,21 @@ def classified(tensor: Tensor, count: int, is_batched: bool, folder: str | None,
     if tensor.datatype in ("BYTES", "BOOL"):
         raise InvalidRequest(f"output {show(tensor.name)}: classification needs numbers, but it is {tensor.datatype}")
     rows = tensor.shape[:1] if is_batched else ()
-    scores = widen(tensor.data).reshape(math.prod(rows), classes := math.prod(tensor.shape[len(rows) :]))
-    active_limits.get().check_strings(len(scores) * (count := min(count, classes)))
+    classes = math.prod(tensor.shape[len(rows) :])
+    count = min(count, classes)
+    scores = widen(tensor.data).reshape(math.prod(rows), classes)
+    active_limits.get().check_strings(len(scores) * count)
     is_float = tensor.datatype in FLOATS
     ranked = np.where(np.isnan(scores), np.inf, -scores) if is_float else ~scores  # negating an integer can overflow
     best = np.argsort(ranked, axis=1, kind="stable")[:, :count]
     labels = _names(folder, tensor.name, classes, is_only_output) if folder else []
-    texts = [
-        f"{value:{'f' if is_float else 'd'}}:{index}" + (f":{labels[index]}" if labels else "")
-        for value, index in zip(
-            np.take_along_axis(scores, best, 1).ravel().tolist(), best.ravel().tolist(), strict=True
-        )
-    ]
-    return Tensor(tensor.name, "BYTES", objects([text.encode() for text in texts]).reshape(*rows, count))
+    texts = []
+    for value, index in zip(np.take_along_axis(scores, best, 1).ravel().tolist(), best.ravel().tolist(), strict=True):
+        text = f"{value:f}:{index}" if is_float else f"{value}:{index}"
+        if labels:
+            text += f":{labels[index]}"
+        texts.append(text.encode())
+    return Tensor(tensor.name, "BYTES", objects(texts).reshape(*rows, count))
 
 
 def _names(folder: str, output: str, classes: int, is_only_output: bool) -> list[str]:
@@ -60,7 +62,8 @@ def _names(folder: str, output: str, classes: int, is_only_output: bool) -> list
 
 @cache
 def _labels(folder: str) -> Labels | None:
-    if (info := Path(folder, INFO_FILE)).is_file():
+    info = Path(folder, INFO_FILE)
+    if info.is_file():
         handler = ArchiveInfo.parse(info.read_text(encoding="utf-8")).handler
         if handler in READY_MADE and handler != "module":
             return None  # their scores are sorted, or are not of classes, so a score's place names no class

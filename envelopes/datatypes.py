@@ -14,7 +14,7 @@ try:
 
     BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 except ImportError:
-    # A bundled archive may have numpy alone: hold the bits.
+    # A bundled archive may have numpy alone. This dtype then only holds the bits.
     BF16 = np.dtype([("bfloat16", "<u2")])
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -60,8 +60,14 @@ def cast(array: Array, datatype: str) -> Array:
     dtype = DTYPES[datatype]
     if array.dtype == dtype:
         return array
-    array = widen(array)
+    if array.itemsize == 2:
+        array = widen(array)
     if datatype in FLOATS:
+        if datatype != "BF16":
+            try:
+                return _narrow(array, dtype)
+            except FloatingPointError:
+                pass  # the slower way finds the value that overflowed
         return _cast_to_float(array, datatype)
     if array.size:
         if array.dtype.kind == "f":
@@ -80,14 +86,9 @@ def misfit(value: object, datatype: str) -> Mismatch:
 
 
 def _cast_to_float(array: Array, datatype: str) -> Array:
-    if datatype != "BF16":
-        try:
-            return _narrow(array, DTYPES[datatype])
-        except FloatingPointError:
-            pass  # the way below finds the value
     with np.errstate(all="ignore"):
         result = _round_to_bf16(array) if datatype == "BF16" else array.astype(DTYPES[datatype])
-    infinite = np.isinf(widen(result) if datatype == "BF16" else result)
+    infinite = np.isinf(widen(result))
     if infinite.any():
         overflowed = infinite & np.isfinite(array)
         if overflowed.any():

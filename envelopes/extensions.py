@@ -17,12 +17,14 @@ def refuse_shared_memory(role: str, name: str, parameters: Container[str]) -> No
 
 
 def take_extensions(request: Request, codec: str, info: ModelInfo) -> None:
-    """Before the model runs. A handler that declares one of these parameters has it as its own."""
+    """Runs before the model does. A parameter that the handler declares is left for the handler."""
     for name, parameters in request.outputs.items():
-        if parameters:
+        if "classification" in parameters or "shared_memory_region" in parameters:
             refuse_shared_memory("output", name, parameters)
             class_count(name, parameters)
-    if not (info.is_declared and request.parameters):  # a bare envelope's function reads what it likes
+    if not (info.scheduling or "sequence_id" in request.parameters):
+        return
+    if not info.is_declared:  # a bare envelope's function reads what it likes
         return
     declared = info.parameters
     if request.parameters.get("sequence_id") not in (None, 0, "", "0") and "sequence_id" not in declared:
@@ -30,6 +32,7 @@ def take_extensions(request: Request, codec: str, info: ModelInfo) -> None:
             f"{', '.join(_SEQUENCE)}: Triton's sequence extension is not supported, and no request is kept with "
             "another; a handler that reads sequence_id itself declares it in its params"
         )
-    for name in info.scheduling if codec in SCHEDULED_CODECS else ():  # the queue has acted on them
-        if name not in declared:
-            request.parameters.pop(name, None)
+    if codec in SCHEDULED_CODECS:
+        for name in info.scheduling:
+            if name not in declared:
+                request.parameters.pop(name, None)  # the queue has acted on it

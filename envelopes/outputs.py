@@ -13,13 +13,16 @@ from .errors import BadOutput, InvalidRequest, Kind, Mismatch, V2Error, show
 from .messages import Parameters, Request, Response, Tensor
 
 DEFAULT_OUTPUT = "predictions"
+_NUMERIC_DATATYPES = {dtype: name for dtype, name in DATATYPES.items() if name != "BYTES"}
 _TEXTS = (str, bytes, bytearray, memoryview, Mapping)
 
 
 def as_response(result: object, sole_name: str = DEFAULT_OUTPUT) -> Response:
     if not isinstance(result, Response):
         return Response(result if is_mapping(result) else {sole_name: result})
-    return result if is_mapping(result.outputs) else Response({sole_name: result.outputs}, result.parameters)
+    if type(result.outputs) is dict or is_mapping(result.outputs):
+        return result
+    return Response({sole_name: result.outputs}, result.parameters)
 
 
 def is_mapping(value: object) -> TypeGuard[Mapping[Any, Any]]:
@@ -28,10 +31,14 @@ def is_mapping(value: object) -> TypeGuard[Mapping[Any, Any]]:
 
 def wanted_tensors(response: Response, request: Request) -> list[Tensor]:
     """The outputs that the request asked for, in its order."""
+    given = response.outputs
     for name in request.outputs:
-        if name not in response.outputs:
-            raise InvalidRequest(f"unknown output {show(name)}: the model gave {show(list(response.outputs))}")
-    return [to_tensor(name, response.outputs[name]) for name in request.outputs or response.outputs]
+        if name not in given:
+            raise InvalidRequest(f"unknown output {show(name)}: the model gave {show(list(given))}")
+    tensors = []
+    for name in request.outputs or given:
+        tensors.append(to_tensor(name, given[name]))
+    return tensors
 
 
 def reply_parameters(response: Response) -> Parameters:
@@ -46,8 +53,8 @@ def reply_parameters(response: Response) -> Parameters:
 def to_tensor(name: object, value: Any, datatype: str | None = None) -> Tensor:
     """With a `datatype`, floats may change width and integers may too, if they fit; nothing else is converted."""
     if type(value) is np.ndarray and type(name) is str:  # the usual case, which needs no conversion
-        found = DATATYPES.get(value.dtype, "BYTES")
-        if found != "BYTES" and datatype in (None, found):
+        found = _NUMERIC_DATATYPES.get(value.dtype)
+        if found and (datatype is None or datatype == found):
             return Tensor(name, found, value, {})
     if not isinstance(name, str):
         if not isinstance(name, int | np.integer):
@@ -55,10 +62,12 @@ def to_tensor(name: object, value: Any, datatype: str | None = None) -> Tensor:
         name = str(name)
     if isinstance(value, Tensor):
         array = value.data
-        fits = type(array) is np.ndarray and DATATYPES.get(array.dtype, "BYTES") == value.datatype != "BYTES"
+        fits = type(array) is np.ndarray and _NUMERIC_DATATYPES.get(array.dtype) == value.datatype
         if fits and value.name == name and datatype is None:
             return _without_transport(value) if value.parameters else value
-        value, datatype = array, datatype or (value.datatype if value.datatype in DTYPES else None)
+        if not datatype and value.datatype in DTYPES:
+            datatype = value.datatype
+        value = array
     try:
         array = to_array(value)
         found = DATATYPES[array.dtype]
@@ -75,16 +84,16 @@ def to_tensor(name: object, value: Any, datatype: str | None = None) -> Tensor:
 
 
 def _without_transport(tensor: Tensor) -> Tensor:
-    """An input that is returned still says how it came, which is not how it leaves."""
+    """An input that the handler returns still has the request's binary_data_size, which the reply must not."""
     try:
-        parameters = to_plain({key: own for key, own in tensor.parameters.items() if key != "binary_data_size"})
+        parameters = to_plain({key: value for key, value in tensor.parameters.items() if key != "binary_data_size"})
     except Mismatch as error:
         raise BadOutput(tensor.name, f"its parameters: {error}") from None
     return Tensor(tensor.name, tensor.datatype, tensor.data, parameters)
 
 
 def to_input(name: str, value: Any) -> Tensor:
-    """Likewise, for a request that is made in this process."""
+    """Makes an input for a request in this process, by the rules for outputs."""
     try:
         return to_tensor(name, value)
     except BadOutput as error:
@@ -149,7 +158,9 @@ def to_plain(value: Any) -> Any:
 
 
 def _family(datatype: str) -> str:
-    return "float" if datatype in FLOATS else "integer" if "INT" in datatype else datatype
+    if datatype in FLOATS:
+        return "float"
+    return "integer" if "INT" in datatype else datatype
 
 
 def _from_nested(value: Any) -> Array:

@@ -1,4 +1,4 @@
-"""One module for each wire format, and the table by which a request names its own."""
+"""One module for each wire format, and the table that finds a codec by its name."""
 
 import importlib
 from collections.abc import Callable
@@ -9,7 +9,9 @@ from typing import Any
 from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import Answer, ModelInfo, Reply, Request
 
-# Each is imported at its first use: REST needs no protobuf package.
+Encoder = Callable[[Answer], Reply]
+
+# A codec is imported at its first use, so that REST needs no protobuf package.
 CODECS = {
     "rest": ("v2.rest", "CODEC"),
     "rest_stream": ("v2.rest", "STREAM_CODEC"),
@@ -45,8 +47,8 @@ class Served:
 
 @dataclass(frozen=True)
 class Codec:
-    decode: Callable[[Any, dict[str, str], Served], tuple[Request, Callable[[Answer], Reply]]]
-    """From a body and its headers: the request, and the encoder that answers in the form it was asked in."""
+    decode: Callable[[Any, dict[str, str], Served], tuple[Request, Encoder]]
+    """Turns a body and its headers into a request, and the encoder of its reply."""
     refuse: Callable[[V2Error], Reply] = Reply.of_error
 
 

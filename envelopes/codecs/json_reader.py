@@ -1,15 +1,17 @@
 """Reads JSON bodies. With pysimdjson, numbers go straight into an array; anything unusual takes the plain path.
 
-The fast path only ever accepts. Whatever it cannot vouch for is read again by the standard library, which
-therefore words every refusal: the two paths cannot disagree about an error.
+The fast path only ever accepts. Whatever it is unsure of is read again by the standard library, which therefore
+words every error: the two paths cannot disagree about one.
 """
 
 import json
+import marshal
 import math
 import re
 import secrets
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -32,7 +34,6 @@ try:
 except ImportError:
     FAST = False
 
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # A parser keeps the memory of its largest document, some ten times the document's size.
 _MAX_BYTES_FOR_KEPT_PARSER = 8 << 20
@@ -40,8 +41,8 @@ _PIECE_BYTES = 128 << 10
 _kept = threading.local()
 # simdjson stops counting a list's items at 2**24, and each item takes two bytes or more.
 _MAX_OUTLINE_BYTES = 1 << 25
-_DATA_LIST = re.compile(rb'"data"[ \t\r\n]*:[ \t\r\n]*\[')
-# Stands where a list was cut out. No client can know it, so none can forge it.
+_DATA_LIST = re.compile(rb'"data"[ \t\r\n]*:[ \t\r\n]*(?=\[)')
+# This marks where a list was cut out. No client can know it, so none can forge it.
 _MARKER = secrets.token_hex(16)
 _QUOTED_MARKER = f'"{_MARKER}%d"'.encode()
 _BUFFER_TYPES = {
@@ -49,6 +50,10 @@ _BUFFER_TYPES = {
     **dict.fromkeys(INTEGER_RANGES, ("i", np.dtype(np.int64))),
     "UINT64": ("u", np.dtype(np.uint64)),
 }
+
+
+CutList = tuple[bytes, int, int]
+"""A JSON text, with the start and the end of a list of numbers in it."""
 
 
 @dataclass(slots=True)
@@ -67,63 +72,105 @@ class _TooLargeForFloat:
         return self.text
 
 
-class _Unusual(Exception):
-    """The fast path cannot vouch for this body."""
+class _Unusual(Mismatch):
+    """The fast path is unsure of this body."""
 
 
-_NOT_VOUCHED_FOR = (_Unusual, ValueError, RuntimeError, TypeError, KeyError, AttributeError)
+_FAST_PATH_ERRORS = (_Unusual, ValueError, RuntimeError, TypeError, KeyError, AttributeError)
 
 
-class JsonBody:
-    """JSON text, as an outline and the `spans` of the lists of numbers that were cut out of it."""
-
-    __slots__ = ("_text", "lists_are_data", "outline", "spans")
-
-    def __init__(self, body: Buffer) -> None:
-        self._text = text = bytes(body).removeprefix(_BYTE_ORDER_MARK)
-        self.outline, self.spans = _cut_out_numbers(text) if FAST else (text, [])
-        self.lists_are_data = False
-        """Whether `parse` found each list to be the data of an input."""
-
-    def parse(self) -> Any:
-        """The body as plain values, but for tensor data that was read straight into arrays."""
-        limits = active_limits.get()
-        check_counts(self.outline, limits, limits.lists)
-        if len(self._text) > limits.lists and sum(self._text.count(b"[", *span) for span in self.spans) > limits.lists:
-            raise limits.too_many_lists(limits.lists)
-        if FAST and len(self.outline) <= _MAX_OUTLINE_BYTES:
-            try:
-                return self._parse_fast()
-            except _NOT_VOUCHED_FOR:
-                pass
-        return _parse_plain(self._text)
-
-    def numbers(self, index: int, datatype: str) -> _Numbers | list[Any] | None:
-        """One of the lists, for `decode_data`. None where only `parse` can tell."""
-        if len(self._text) > active_limits.get().lists:
-            return None
-        try:
-            return _read_numbers(self._text, *self.spans[index], datatype)
-        except _NOT_VOUCHED_FOR:
-            return None
-
-    def _parse_fast(self) -> dict[str, Any]:
-        document: dict[str, Any] = _parse(self.outline, True)
-        spans = {f"{_MARKER}{index}": span for index, span in enumerate(self.spans)}
-        for entry in document["inputs"] if spans else ():
-            if type(data := entry.get("data")) is str and data in spans:
-                entry["data"] = _read_numbers(self._text, *spans.pop(data), entry["datatype"].upper())
-        if spans:  # it stood somewhere else, such as among the parameters
-            raise _Unusual
-        self.lists_are_data = True
-        return document
+def cut_out_numbers(text: bytes) -> tuple[bytes, list[CutList]]:
+    """Returns the text's outline, which has a marker for each list of numbers under a "data" key, and those lists."""
+    lists: list[CutList] = []
+    found = _DATA_LIST.search(text)
+    if not (found and FAST):
+        return text, lists
+    pieces = []
+    kept_from, most = 0, active_limits.get().fields
+    while found:
+        if not most:
+            raise active_limits.get().too_many_strings()
+        most -= 1
+        start = found.end()
+        # A list of numbers ends before the next quote or brace. A list of texts has no end there, and stays.
+        stop = text.find(b'"', start)
+        if stop < 0:
+            stop = len(text)
+        brace = text.find(b"}", start, stop)
+        end = text.rfind(b"]", start, stop if brace < 0 else brace) + 1
+        if end:
+            pieces += text[kept_from:start], _QUOTED_MARKER % len(lists)
+            lists.append((text, start, end))
+            kept_from = end
+        found = _DATA_LIST.search(text, stop)
+    return b"".join(pieces) + text[kept_from:], lists
 
 
-def _parse_plain(encoded: bytes) -> Any:
+def parse_body(text: bytes, outline: bytes, lists: list[CutList]) -> Any:
+    """The body as plain values, but for tensor data that was read straight into arrays."""
+    limits = active_limits.get()
+    check_counts(outline, limits, limits.lists)
+    if len(text) > limits.lists and sum(text.count(b"[", start, end) for _, start, end in lists) > limits.lists:
+        raise limits.too_many_lists(limits.lists)
+    if FAST and len(outline) <= _MAX_OUTLINE_BYTES:
+        with suppress(*_FAST_PATH_ERRORS):
+            return _parse_fast(outline, lists)
+    return _parse_plain(text)
+
+
+def split_values(outline: bytes, lists: list[CutList]) -> tuple[bytes, Any, list[Any]] | None:
+    """Splits a request into a key that holds its layout, its id, and its inputs' data. Returns None if it is unusual."""
     try:
-        text = encoded.decode(json.detect_encoding(encoded[:4]))
-        if not text.strip():
-            raise InvalidRequest('the body is empty: expected a V2 request, {"inputs": [...]}')
+        document = _parse(outline, True) if FAST else _parse_plain(outline)
+        request_id = document.pop("id", None)
+        values: list[Any] = []
+        used = 0
+        for entry in document["inputs"]:
+            data = entry.get("data")
+            if type(data) is list:
+                values.append(data)
+                entry["data"] = []
+            elif data is not None and data == f"{_MARKER}{used}":
+                values.append(lists[used])
+                used += 1
+        if used == len(lists):
+            return marshal.dumps(document, 2), request_id, values  # version 2 writes equal values as equal bytes
+    except (InvalidRequest, *_FAST_PATH_ERRORS):
+        pass
+    return None
+
+
+def decode_cut_list(cut: CutList, datatype: str, shape: list[int]) -> Array:
+    """Reads a list of a known shape. After a Mismatch or a ValueError, only `parse_body` can tell what is wrong."""
+    text, start, end = cut
+    try:
+        if text.find(b"[", start + 1, end) < 0:
+            if end - start <= _PIECE_BYTES and datatype in _BUFFER_TYPES:
+                code, dtype = _BUFFER_TYPES[datatype]
+                flat = np.frombuffer(_parse(text[start:end], False).as_buffer(of_type=code), dtype)
+                return cast(flat, datatype).reshape(shape)
+        elif len(text) > active_limits.get().lists:
+            raise _Unusual
+        return decode_data(_read_numbers(text, start, end, datatype), datatype, shape)
+    except _FAST_PATH_ERRORS:
+        raise _Unusual from None
+
+
+def _parse_fast(outline: bytes, lists: list[CutList]) -> Any:
+    document = _parse(outline, True)
+    unread = {f"{_MARKER}{index}": cut for index, cut in enumerate(lists)}
+    if unread:
+        for entry in document["inputs"]:
+            data = entry.get("data")
+            if type(data) is str and data in unread:
+                entry["data"] = _read_numbers(*unread.pop(data), entry["datatype"].upper())
+    if unread:  # a list stood somewhere else, such as among the parameters
+        raise _Unusual
+    return document
+
+
+def _parse_plain(text: bytes) -> Any:
+    try:
         return json.loads(text, parse_float=_parse_float)
     except UnicodeDecodeError as error:
         raise InvalidRequest(
@@ -131,6 +178,8 @@ def _parse_plain(encoded: bytes) -> Any:
             "or an Inference-Header-Content-Length header if binary tensors follow it"
         ) from None
     except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
+            raise InvalidRequest('the body is empty: expected a V2 request, {"inputs": [...]}') from None
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise InvalidRequest("the body's JSON is nested too deeply") from None
@@ -156,11 +205,13 @@ def _parse_float(text: str) -> object:
 
 def _flatten(values: list[Any]) -> tuple[list[Any], list[int] | None]:
     nesting = [len(values)]
-    while list in (kinds := set(map(type, values))):
+    kinds = set(map(type, values))
+    while list in kinds:
         if len(kinds) > 1 or len(set(map(len, values))) > 1 or len(nesting) == MAX_RANK:
             raise Mismatch(f"expected data that is flat or evenly nested, got uneven lists at depth {len(nesting)}")
         nesting.append(len(values[0]))
         values = list(chain.from_iterable(values))
+        kinds = set(map(type, values))
     return values, nesting if len(nesting) > 1 else None
 
 
@@ -208,29 +259,8 @@ def _integers(values: list[Any], datatype: str) -> Array:
     return np.array(values, np.uint64 if datatype == "UINT64" else np.int64)
 
 
-def _cut_out_numbers(text: bytes) -> tuple[bytes, list[tuple[int, int]]]:
-    """Puts a marker in the place of each list of numbers under a "data" key."""
-    spans: list[tuple[int, int]] = []
-    rest = []
-    position = kept_from = seen = 0
-    limits = active_limits.get()
-    while found := _DATA_LIST.search(text, position):
-        if (seen := seen + 1) > limits.fields:
-            raise limits.too_many_strings()
-        position = found.end()
-        start = position - 1
-        # A list of numbers ends before the next quote or brace. A list of texts has no end there, and stays.
-        quote = text.find(b'"', start)
-        brace = text.find(b"}", start, quote if quote >= 0 else None)
-        if end := text.rfind(b"]", start, brace if brace >= 0 else max(quote, start)) + 1:
-            rest += [text[kept_from:start], _QUOTED_MARKER % len(spans)]
-            spans.append((start, end))
-            position = kept_from = end
-    return b"".join([*rest, text[kept_from:]]) if rest else text, spans
-
-
 def loads(text: bytes) -> Any:
-    """As `json.loads`. What simdjson refuses, such as NaN or a huge integer, is left to that."""
+    """A quicker `json.loads`, which still reads what simdjson refuses, such as NaN or a huge integer."""
     if FAST and len(text) <= _MAX_BYTES_FOR_KEPT_PARSER:
         try:
             return _parse(text, True)
@@ -250,8 +280,10 @@ def _parse(text: Buffer, to_python: bool) -> Any:
 
 
 def _read_numbers(text: bytes, start: int, end: int, datatype: str) -> _Numbers | list[Any]:
-    if end - start > _PIECE_BYTES and (flat := _read_flat_in_pieces(text, start, end, datatype)) is not None:
-        return _Numbers(flat, None)
+    if end - start > _PIECE_BYTES:
+        flat = _read_flat_in_pieces(text, start, end, datatype)
+        if flat is not None:
+            return _Numbers(flat, None)
     data = _parse(memoryview(text)[start:end], False)
     try:
         code, dtype = _BUFFER_TYPES[datatype]
@@ -262,7 +294,8 @@ def _read_numbers(text: bytes, start: int, end: int, datatype: str) -> _Numbers 
         return _Numbers(flat, None)
     nesting = [len(data)]
     first = data
-    while len(first) and isinstance(first := first[0], simdjson.Array):
+    while len(first) and isinstance(first[0], simdjson.Array):
+        first = first[0]
         nesting.append(len(first))
         if len(nesting) > MAX_RANK:
             raise _Unusual
@@ -275,14 +308,17 @@ def _read_numbers(text: bytes, start: int, end: int, datatype: str) -> _Numbers 
 
 
 def _read_flat_in_pieces(text: bytes, start: int, end: int, datatype: str) -> Array | None:
-    """A piece and the parser's notes on it stay in the cache. None unless the list holds numbers alone."""
+    """Small pieces stay in the CPU's cache. Returns None unless the list is flat and holds only numbers."""
     view, position, parts = memoryview(text), start + 1, []
     try:
         code, dtype = _BUFFER_TYPES[datatype]
         while position < end:
-            stop = comma if (comma := text.find(b",", position + _PIECE_BYTES, end)) >= 0 else end - 1
+            stop = text.find(b",", position + _PIECE_BYTES, end)
+            if stop < 0:
+                stop = end - 1
             piece = b"".join((b"[", view[position:stop], b"]"))
-            if piece.find(b"[", 1) >= 0 or not (numbers := _parse(piece, False).as_buffer(of_type=code)).size:
+            numbers = _parse(piece, False).as_buffer(of_type=code)
+            if piece.find(b"[", 1) >= 0 or not numbers.size:
                 return None
             parts.append(np.frombuffer(numbers, dtype))
             position = stop + 1

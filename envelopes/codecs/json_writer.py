@@ -18,10 +18,13 @@ except ImportError:
 
 def encode_data(array: Array) -> Any:
     """An array, flat, as a value for `dumps`. Raises UnicodeDecodeError for BYTES that are not text."""
-    flat = widen(array.ravel())
-    if flat.dtype.kind == "O":
+    flat = array.ravel()
+    if flat.itemsize == 2:
+        flat = widen(flat)
+    kind = flat.dtype.kind
+    if kind == "O":
         return [element.decode() for element in flat]
-    if flat.dtype.kind == "f" and 0 in np.isfinite(flat).tobytes():
+    if kind == "f" and 0 in np.isfinite(flat).tobytes():  # quicker than `all` on a small array
         return [spell_float(value) for value in _to_list(flat)]
     if not FAST:
         return _to_list(flat)
@@ -32,7 +35,9 @@ def spell_float(value: float) -> float | str:
     """JSON has no NaN or infinity. Both tritonclient and kserve read these strings back as floats."""
     if math.isfinite(value):
         return value
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if math.isnan(value):
+        return "NaN"
+    return "Infinity" if value > 0 else "-Infinity"
 
 
 def dumps(document: Any) -> bytes:
@@ -43,11 +48,11 @@ def dumps(document: Any) -> bytes:
 
 def _to_list(flat: Array) -> list[Any]:
     if flat.dtype == np.float32:
-        # By way of the shortest decimal, so that 0.1 is not written as 0.10000000149011612.
+        # Text gives the shortest decimal, so that 0.1 is not written as 0.10000000149011612.
         return [float(text) for text in flat.astype(str).tolist()]
     return list(flat.tolist())
 
 
 def as_event(text: bytes) -> bytes:
-    """A server-sent event, of JSON that is on one line."""
+    """Wraps one line of JSON as a server-sent event."""
     return b"data: %s\n\n" % text

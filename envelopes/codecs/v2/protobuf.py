@@ -1,24 +1,25 @@
 """The gRPC codec: serialized ModelInferRequest in, serialized ModelInferResponse out."""
 
 import json
-from collections.abc import Callable, Set
-from functools import partial
+from collections.abc import Set
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from v2serve.envelopes.codecs import Codec, Served
+from v2serve.envelopes.codecs import Codec, Encoder, Served
 from v2serve.envelopes.codecs.descriptors import message_class
-from v2serve.envelopes.datatypes import Array, cast, objects, parse_datatype
+from v2serve.envelopes.datatypes import Array, cast, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
 from v2serve.envelopes.extensions import refuse_shared_memory
 from v2serve.envelopes.limits import RequestLimits, active_limits
 from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, StreamEncoder, Tensor
 from v2serve.envelopes.shapes import parse_shape, resolve_shape
 
-from .protobuf_fields import ID, MODEL_NAME, MODEL_VERSION, RAW_INPUT_CONTENTS, check_nested, top_fields
-from .raw import decode_raw, encode_raw
+from . import layouts
+from .protobuf_fields import ID, MODEL_NAME, MODEL_VERSION, RAW_INPUT_CONTENTS, check_nested, field_prefix, top_fields
+from .raw import decode_raw, encode_raw, raw_reader
 
 _InferRequest = message_class("ModelInferRequest")
 _InferResponse = message_class("ModelInferResponse")
@@ -27,6 +28,8 @@ _NOT_A_REQUEST = "the body is not a ModelInferRequest"
 # Below this, letting protobuf copy the tensors is quicker than stepping around them in Python.
 _MIN_BYTES_TO_SCAN = 32 << 10
 
+# The number of a field of ModelInferResponse, and of one of ModelStreamInferResponse.
+_RAW_OUTPUT_CONTENTS, _INFER_RESPONSE = 6, 2
 _DEFAULT_LIMITS = RequestLimits()
 _ROUTE = frozenset({MODEL_NAME, MODEL_VERSION, ID})
 
@@ -49,129 +52,176 @@ def read_route(pieces: list[Buffer], limits: RequestLimits = _DEFAULT_LIMITS) ->
 
 
 def read_head(pieces: list[Buffer], limits: RequestLimits, numbers: Set[int] = _ROUTE) -> Any:
-    """A request of which these fields can be read."""
+    """Parses a request at least as far as the fields with these numbers."""
     return _parse(pieces[0] if len(pieces) == 1 else b"".join(pieces), limits, numbers)[0]
 
 
-def decode_request(body: Any) -> tuple[Request, Callable[[Answer], Reply]]:
-    """The request, and the encoder that answers in the form it was asked in."""
+def decode_request(body: Any) -> tuple[Request, Encoder]:
+    """Returns the request, and an encoder that answers with raw contents if the request had them."""
     if not isinstance(body, Buffer):
         raise InvalidRequest(_NOT_A_REQUEST)
-    limits, strings = active_limits.get(), 0
+    limits = active_limits.get()
     message, raw = _parse(body, limits)
+    values: list[Any] = raw or _take_typed_contents(message, limits)
+    request_id = message.id or None
+    message.ClearField("id")
+    message.ClearField("raw_input_contents")
+
+    rest = message.SerializeToString()
+    key = ("grpc", rest, len(raw))
+    layout = layouts.known.get(key)
+    request = layout and layout.fill(values, request_id)
+    if not request:
+        request = _decode_in_full(message, values, bool(raw), request_id)
+        if len(rest) <= layouts.MAX_KEY_BYTES:
+            readers = [raw_reader(tensor.datatype) if raw else _decode_typed for tensor in request.inputs.values()]
+            layouts.remember([key], request, readers, range(len(values)))
+    return request, _encode_raw_reply if raw else _encode_reply
+
+
+def _take_typed_contents(message: Any, limits: RequestLimits) -> list[Any]:
+    """Removes each input's contents from the message, and returns the fields that were filled in them."""
+    limits.check_tensors(len(message.inputs))
+    taken = []
+    for entry in message.inputs[:]:  # a list is quicker to walk than protobuf's container
+        taken.append(entry.contents.ListFields())
+        entry.ClearField("contents")
+    return taken
+
+
+def _decode_in_full(message: Any, values: list[Any], is_raw: bool, request_id: str | None) -> Request:
+    limits, strings = active_limits.get(), 0
     limits.check_tensors(max(len(message.inputs), len(message.outputs)))
-    entries = message.inputs[:]  # a list, which is quicker to walk than protobuf's own container
+    entries = message.inputs[:]
     if not entries:
         raise InvalidRequest("expected at least one tensor in inputs")
-    if raw and len(raw) != len(entries):
+    if len(values) != len(entries):
         for entry in entries:
             refuse_shared_memory("input", entry.name, entry.parameters)
-        raise InvalidRequest(f"expected raw_input_contents for each of {len(entries)} inputs, got {len(raw)}")
+        raise InvalidRequest(f"expected raw_input_contents for each of {len(entries)} inputs, got {len(values)}")
+    decode = decode_raw if is_raw else _decode_typed
     inputs: dict[str, Tensor] = {}
-    for index, entry in enumerate(entries):
-        name = entry.name
+    for entry, contents in zip(entries, values, strict=True):
+        name, parameters = entry.name, read_parameters(entry.parameters)
         if name in inputs:
             raise InvalidRequest(f"input {show(name)} is named twice")
-        if parameters := read_parameters(entry.parameters):
-            refuse_shared_memory("input", name, parameters)
+        refuse_shared_memory("input", name, parameters)
         try:
-            datatype = parse_datatype(entry.datatype)
-            data = _decode_contents(entry, datatype, raw[index] if raw else None)
+            datatype, shape = parse_datatype(entry.datatype), parse_shape(entry.shape[:])
+            for field, _ in entry.contents.ListFields():  # these are left only beside raw contents
+                raise Mismatch(f"expected either raw_input_contents or {field.name}, got both")
+            data = decode(contents, datatype, shape)
         except Mismatch as error:
             raise InvalidRequest(f"input {show(name)}: {error}") from None
         if datatype == "BYTES":
-            limits.check_strings(strings := strings + data.size)
+            strings += data.size
+            limits.check_strings(strings)
         inputs[name] = Tensor(name, datatype, data, parameters)
     outputs: dict[str, Parameters] = {}
     for entry in message.outputs[:]:
         if entry.name in outputs:
             raise InvalidRequest(f"output {show(entry.name)} is named twice")
         outputs[entry.name] = read_parameters(entry.parameters)
-    request = Request(inputs, message.id or None, read_parameters(message.parameters), outputs, {})
-    return request, _encode_raw_reply if raw else _encode_reply
+    return Request(inputs, request_id, read_parameters(message.parameters), outputs, {})
 
 
-def _encode_reply(answer: Answer, raw: bool = False) -> Reply:
-    message = _InferResponse(model_name=answer.model_name, model_version=answer.model_version, id=answer.request.id)
-    _fill(message, answer, raw)
-    return Reply(200, message.SerializeToString())
+def _decode_typed(filled: Any, datatype: str, shape: list[int]) -> Array:
+    """`filled` has each field of the contents that is set, with its values."""
+    if datatype not in _TYPED_FIELDS:
+        raise Mismatch(f"expected raw_input_contents, the only way to send {datatype}")
+    expected, dtype = _TYPED_FIELDS[datatype]
+    values: Any = ()
+    for field, values in filled:  # noqa: B007
+        if field.name != expected:
+            names = ", ".join(field.name for field, _ in filled)
+            raise Mismatch(f"expected {datatype} data in {expected}, got {names}")
+    shape = resolve_shape(shape, len(values))
+    return cast(np.fromiter(values[:], dtype, len(values)), datatype).reshape(shape)
+
+
+# A serialized message is its fields one after another. So a reply is joined from pieces, most of which are remembered,
+# and protobuf never copies a tensor's raw contents.
+
+
+def _encode_reply(answer: Answer) -> Reply:
+    return Reply(200, b"".join(_reply_pieces(answer, answer.parameters, False)))
+
+
+def _encode_raw_reply(answer: Answer) -> Reply:
+    return Reply(200, b"".join(_reply_pieces(answer, answer.parameters, True)))
+
+
+def _reply_pieces(answer: Answer, parameters: Parameters, is_raw: bool) -> list[bytes]:
+    pieces = [_model_fields(answer.model_name, answer.model_version)]
+    if answer.request.id or parameters:
+        message = _InferResponse(id=answer.request.id)
+        for name, value in parameters.items():
+            _write_parameter(message.parameters[name], value)
+        pieces.append(message.SerializeToString())
+    # The specification allows raw contents for all outputs or for none.
+    if not is_raw and all(tensor.datatype in _TYPED_FIELDS for tensor in answer.outputs):
+        return [*pieces, *map(_typed_output, answer.outputs)]
+    contents: list[bytes] = []
+    for tensor in answer.outputs:
+        raw = encode_raw(tensor.data)
+        pieces.append(_raw_output(tensor.name, tensor.datatype, tensor.data.shape))
+        contents += field_prefix(_RAW_OUTPUT_CONTENTS, len(raw)), raw
+    return pieces + contents
+
+
+@lru_cache(64)
+def _model_fields(name: str, version: str | None) -> bytes:
+    return bytes(_InferResponse(model_name=name, model_version=version).SerializeToString())
+
+
+@lru_cache(layouts.MAX_LAYOUTS)
+def _raw_output(name: str, datatype: str, shape: tuple[int, ...]) -> bytes:
+    return bytes(_InferResponse(outputs=[{"name": name, "datatype": datatype, "shape": shape}]).SerializeToString())
+
+
+def _typed_output(tensor: Tensor) -> bytes:
+    message = _InferResponse.FromString(_raw_output(tensor.name, tensor.datatype, tensor.data.shape))
+    field, _ = _TYPED_FIELDS[tensor.datatype]
+    getattr(message.outputs[0].contents, field).extend(tensor.data.ravel().tolist())
+    return bytes(message.SerializeToString())
 
 
 class _StreamedReplies(StreamEncoder):
-    """Each is one ModelStreamInferResponse."""
+    """Each reply is one ModelStreamInferResponse."""
 
-    def __init__(self, request: Request, model: Served, raw: bool) -> None:
-        self._nothing = Answer(model.name, model.version, request, [], {})
-        self._raw = raw
+    def __init__(self, request: Request, model: Served, is_raw: bool) -> None:
+        self._request = request
+        self._model = model
+        self._is_raw = is_raw
 
     def chunk(self, answer: Answer) -> bytes:
         return self._encode(answer, is_final=False)
 
     def end(self) -> bytes:
-        is_wanted = self._nothing.request.parameters.get("triton_enable_empty_final_response") is True
-        return self._encode(self._nothing, is_final=True) if is_wanted else b""
+        if self._request.parameters.get("triton_enable_empty_final_response") is not True:
+            return b""
+        return self._encode(Answer(self._model.name, self._model.version, self._request, [], {}), is_final=True)
 
     def __call__(self, answer: Answer) -> Reply:
         return Reply(200, self._encode(answer, is_final=True))
 
     def _encode(self, answer: Answer, is_final: bool) -> bytes:
-        message = _stream_response(answer.model_name, answer.model_version, answer.request.id, is_final)
-        _fill(message.infer_response, answer, self._raw)
-        return bytes(message.SerializeToString())
+        pieces = _reply_pieces(answer, {"triton_final_response": is_final, **answer.parameters}, self._is_raw)
+        return b"".join([field_prefix(_INFER_RESPONSE, sum(map(len, pieces))), *pieces])
 
 
-def _decode_streamed(body: Any, headers: dict[str, str], model: Served) -> tuple[Request, StreamEncoder]:
+def _decode_streamed(body: Any, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
     request, encode = decode_request(body)
-    return request, _StreamedReplies(request, model, raw=encode is _encode_raw_reply)
+    return request, _StreamedReplies(request, model, encode is _encode_raw_reply)
 
 
 def encode_stream_error(head: Any, problem: str) -> bytes:
-    """`head` is the request's, if it could be read."""
+    """`head` is what `read_head` returned, or None if the request could not be read."""
     head = head or _InferRequest()
-    message = _stream_response(head.model_name, head.model_version, head.id, is_final=True)
-    message.error_message = problem or "the request failed"
+    response = {"model_name": head.model_name, "model_version": head.model_version, "id": head.id}
+    message = _StreamResponse(error_message=problem or "the request failed", infer_response=response)
+    message.infer_response.parameters["triton_final_response"].bool_param = True
     return bytes(message.SerializeToString())
-
-
-def _stream_response(name: str, version: str | None, request_id: str | None, is_final: bool) -> Any:
-    message = _StreamResponse(infer_response={"model_name": name, "model_version": version, "id": request_id})
-    message.infer_response.parameters["triton_final_response"].bool_param = is_final
-    return message
-
-
-def _fill(message: Any, answer: Answer, raw: bool) -> None:
-    for name, value in answer.parameters.items():
-        _write_parameter(message.parameters[name], value)
-    # The specification allows raw contents for all outputs or for none.
-    raw = raw or any(tensor.datatype not in _TYPED_FIELDS for tensor in answer.outputs)
-    for tensor in answer.outputs:
-        entry = message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.data.shape)
-        if raw:
-            message.raw_output_contents.append(encode_raw(tensor.data))
-        else:
-            getattr(entry.contents, _TYPED_FIELDS[tensor.datatype][0]).extend(tensor.data.reshape(-1).tolist())
-
-
-_encode_raw_reply = partial(_encode_reply, raw=True)
-
-
-def _decode_contents(entry: Any, datatype: str, raw: Buffer | None) -> Array:
-    shape = parse_shape(entry.shape[:])
-    filled = [field.name for field, _ in entry.contents.ListFields()] if entry.HasField("contents") else []
-    if raw is not None:
-        if filled:
-            raise Mismatch(f"expected either raw_input_contents or {filled[0]}, got both")
-        return decode_raw(raw, datatype, shape)
-    if datatype not in _TYPED_FIELDS:
-        raise Mismatch(f"expected raw_input_contents, the only way to send {datatype}")
-    field, dtype = _TYPED_FIELDS[datatype]
-    if filled not in ([], [field]):
-        raise Mismatch(f"expected {datatype} data in {field}, got {', '.join(filled)}")
-    values = getattr(entry.contents, field)
-    shape = resolve_shape(shape, len(values))
-    if datatype == "BYTES":
-        return objects(list(values)).reshape(shape)
-    return cast(np.fromiter(values, dtype, len(values)), datatype).reshape(shape)
 
 
 def read_parameters(parameters: Any) -> Parameters:
@@ -184,8 +234,10 @@ def read_parameters(parameters: Any) -> Parameters:
 def _write_parameter(parameter: Any, value: Any) -> None:
     if isinstance(value, bool):
         parameter.bool_param = value
-    elif isinstance(value, int) and -(1 << 63) <= value < 1 << 64:
-        setattr(parameter, "int64_param" if value < 1 << 63 else "uint64_param", value)
+    elif isinstance(value, int) and -(1 << 63) <= value < 1 << 63:
+        parameter.int64_param = value
+    elif isinstance(value, int) and 0 <= value < 1 << 64:
+        parameter.uint64_param = value
     elif isinstance(value, float):
         parameter.double_param = value
     else:
@@ -193,19 +245,21 @@ def _write_parameter(parameter: Any, value: Any) -> None:
 
 
 def _parse(body: Buffer, limits: RequestLimits, only: Set[int] = frozenset()) -> tuple[Any, list[Buffer]]:
-    """The message, and its raw contents: views of the body, where that is large."""
+    """Returns the message and its raw contents. In a large body these are views, not copies."""
     try:
         if len(body) < _MIN_BYTES_TO_SCAN:
-            message = _InferRequest.FromString(body if isinstance(body, bytes) else bytes(body))
+            message = _InferRequest.FromString(bytes(body))
             return message, [] if only else message.raw_input_contents[:]
-        fields = top_fields(view := memoryview(body).toreadonly(), limits)
-        if fields[-1][3] != len(view):
+        view = memoryview(body).toreadonly()
+        fields = top_fields(view, limits)
+        if fields[-1].end != len(view):
             raise DecodeError
         if not only:
             check_nested(view, fields, limits)
-        kept = only or {field[0] for field in fields} - {RAW_INPUT_CONTENTS}
-        message = _InferRequest.FromString(b"".join(view[start:end] for n, start, _, end in fields if n in kept))
-        return message, [view[value:end] for number, _, value, end in fields if number == RAW_INPUT_CONTENTS]
+        kept = only or {field.number for field in fields} - {RAW_INPUT_CONTENTS}
+        head = b"".join(view[field.start : field.end] for field in fields if field.number in kept)
+        raw: list[Buffer] = [view[field.value : field.end] for field in fields if field.number == RAW_INPUT_CONTENTS]
+        return _InferRequest.FromString(head), raw
     except (DecodeError, IndexError, UnicodeDecodeError):
         raise InvalidRequest(_NOT_A_REQUEST) from None
 

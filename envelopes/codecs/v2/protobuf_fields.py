@@ -1,6 +1,8 @@
 """Walks a serialized ModelInferRequest without parsing it, in work that the limits bound."""
 
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -16,22 +18,38 @@ _MAX_VARINT_BYTES = 10
 # Each tensor may come with its raw contents, an output and a parameter.
 _TOP_FIELDS_FOR_EACH_TENSOR = 4
 
-Field = tuple[int, int, int, int]
-"""Its number, its start, its value's start and its end."""
+
+class Field(NamedTuple):
+    number: int
+    start: int
+    value: int
+    """The position of its value, after its tag and its length."""
+    end: int
+
+
+@lru_cache(1024)
+def field_prefix(number: int, length: int) -> bytes:
+    """The tag and the length that go before a field of bytes, or before a nested message."""
+    prefix = bytearray([number << 3 | _DELIMITED])
+    while length >= 0x80:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    prefix.append(length)
+    return bytes(prefix)
 
 
 def top_fields(view: memoryview, limits: RequestLimits) -> list[Field]:
-    """The last one ends past the view, if that is cut short."""
+    """If the message is cut short, its last field ends past the view."""
     fields = []
     for field in _scan(view, 0, len(view)):
-        fields.append(field)
+        fields.append(Field(*field))
         if len(fields) > _TOP_FIELDS_FOR_EACH_TENSOR * (limits.tensors + 1):
             raise limits.too_many_tensors()
     return fields
 
 
 def check_nested(view: memoryview, fields: list[Field], limits: RequestLimits) -> None:
-    """The strings, parameters and axes inside the tensors."""
+    """Refuses too many strings, parameters or axes inside the tensors."""
     pending = [(number == INPUTS, value, end) for number, _, value, end in fields if number in (INPUTS, OUTPUTS)]
     left = limits.fields
     if sum(end - value for _, value, end in pending) <= left:
@@ -40,19 +58,19 @@ def check_nested(view: memoryview, fields: list[Field], limits: RequestLimits) -
         is_input, start, stop = pending.pop()
         shape_bytes = 0
         for number, _, value, end in _scan(view, start, stop):
-            if (left := left - 1) < 0:
+            left -= 1
+            if left < 0:
                 raise limits.too_many_strings()
             if is_input and number == _CONTENTS:
                 pending.append((False, value, min(end, stop)))
-            elif (
-                is_input
-                and number == _SHAPE
-                and (shape_bytes := shape_bytes + end - value) > MAX_RANK * _MAX_VARINT_BYTES
-            ):
-                raise InvalidRequest(f"expected shapes of at most {MAX_RANK} axes")
+            elif is_input and number == _SHAPE:
+                shape_bytes += end - value
+                if shape_bytes > MAX_RANK * _MAX_VARINT_BYTES:
+                    raise InvalidRequest(f"expected shapes of at most {MAX_RANK} axes")
 
 
-def _scan(view: memoryview, position: int, stop: int) -> Iterator[Field]:
+def _scan(view: memoryview, position: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yields plain tuples in the order of `Field`, as there may be very many."""
     while position < stop:
         tag, value = _varint(view, position)
         if tag & 7 == _DELIMITED:
@@ -70,6 +88,8 @@ def _scan(view: memoryview, position: int, stop: int) -> Iterator[Field]:
 
 
 def _varint(view: memoryview, position: int) -> tuple[int, int]:
+    if view[position] < 0x80:
+        return view[position], position + 1
     value = 0
     for index in range(_MAX_VARINT_BYTES):
         byte = view[position + index]

@@ -1,6 +1,7 @@
 """Tensors as raw little-endian bytes: the binary tensor extension, and gRPC's raw contents."""
 
 import struct
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,9 +23,18 @@ def decode_raw(buffer: Buffer, datatype: str, shape: list[int]) -> Array:
         if len(buffer) % dtype.itemsize:
             raise Mismatch(f"expected {dtype.itemsize} bytes for each {datatype} element, got {len(buffer)} bytes")
         flat = np.frombuffer(buffer, dtype)
-        if datatype == "BOOL" and flat.size and (largest := flat.view(np.uint8).max()) > 1:
-            raise Mismatch(f"expected BOOL bytes of 0 or 1, got {largest}")
+        if datatype == "BOOL" and flat.view(np.uint8).max(initial=0) > 1:
+            raise Mismatch(f"expected BOOL bytes of 0 or 1, got {flat.view(np.uint8).max()}")
     return flat.reshape(resolve_shape(shape, flat.size))
+
+
+def raw_reader(datatype: str) -> Callable[[Buffer, str, list[int]], Array]:
+    """The quickest way to read an input whose shape is known. Only BYTES and BOOL can hold invalid values."""
+    return decode_raw if datatype in ("BYTES", "BOOL") else _view
+
+
+def _view(buffer: Buffer, datatype: str, shape: list[int]) -> Array:
+    return np.frombuffer(buffer, DTYPES[datatype]).reshape(shape)
 
 
 def encode_raw(array: Array) -> bytes:
@@ -41,7 +51,8 @@ def _split_elements(buffer: Buffer) -> list[bytes]:
         if len(elements) == limits.strings:
             raise limits.too_many_strings()
         start = position + _LENGTH.size
-        if start > len(view) or (position := start + _LENGTH.unpack_from(view, position)[0]) > len(view):
+        position = start + int.from_bytes(view[position:start], "little")
+        if position > len(view):
             raise Mismatch(
                 "expected each BYTES element as a 4-byte little-endian length and that many bytes, "
                 f"but element {len(elements)} runs past the {len(view)} bytes that came"

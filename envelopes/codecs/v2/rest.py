@@ -1,11 +1,13 @@
 """The REST codec: JSON, with or without the binary tensor extension."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
-from v2serve.envelopes.codecs import Codec, Served
-from v2serve.envelopes.codecs.json_reader import JsonBody, decode_data
+from v2serve.envelopes.codecs import Codec, Encoder, Served
+from v2serve.envelopes.codecs.json_reader import cut_out_numbers, decode_cut_list, decode_data, parse_body, split_values
 from v2serve.envelopes.codecs.json_writer import as_event, dumps, encode_data
 from v2serve.envelopes.datatypes import Array, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
@@ -25,7 +27,7 @@ from v2serve.envelopes.params import parse_bool
 from v2serve.envelopes.shapes import parse_shape
 
 from . import layouts
-from .raw import decode_raw, encode_raw
+from .raw import decode_raw, encode_raw, raw_reader
 from .raw_request import decode_bare
 
 _NOTHING = memoryview(b"")
@@ -48,15 +50,55 @@ class _Tail:
 
 def decode_request(body: Any, json_length: str | None = None) -> Request:
     """`body` is bytes or text, or what TorchServe has parsed already."""
-    if isinstance(body, str):
-        body = body.encode("utf-8", "surrogatepass")
     if not isinstance(body, Buffer):
-        return _decode_document(body, _Tail(_NOTHING))
+        if not isinstance(body, str):
+            return _decode_document(body, _Tail(_NOTHING))
+        body = body.encode("utf-8", "surrogatepass")
     text, tail = _split(body, json_length)
-    if (request := layouts.recall(text, tail)) is None:
-        request = _decode_document(text.parse(), _Tail(tail))
-        layouts.remember(text, tail, request)
+    outline, lists = (text, []) if tail else cut_out_numbers(text)
+
+    # A request with no id and no texts has the very same outline as an earlier one.
+    layout = layouts.known.get((outline, len(tail)))
+    request = layout and layout.fill(tail or lists, None)
+    if request:
+        return request
+
+    # Any other request is known by what is left of it without them.
+    parts = split_values(outline, lists) if len(outline) <= layouts.MAX_KEY_BYTES else None
+    if parts is None:
+        return _decode_in_full(text, tail)
+    rest, request_id, values = parts
+    key = ("rest", rest, len(tail))
+    layout = layouts.known.get(key)
+    if layout and (request_id is None or (type(request_id) is str and _is_unicode(request_id))):
+        request = layout.fill(tail or values, request_id)
+        if request:
+            return request
+
+    request = _decode_in_full(text, tail)
+    keys: list[Hashable] = [key]
+    if request_id is None and len(values) == len(lists):
+        keys.append((outline, len(tail)))
+    _remember(keys, request, values, is_binary=bool(tail))
     return request
+
+
+def _remember(keys: list[Hashable], request: Request, values: list[Any], is_binary: bool) -> None:
+    """Remembers a layout whose inputs are all binary, or all lists in the JSON."""
+    tensors = request.inputs.values()
+    if any(tensor.from_json == is_binary for tensor in tensors):
+        return
+    if is_binary and not values:
+        edges = accumulate((tensor.parameters["binary_data_size"] for tensor in tensors), initial=0)
+        readers = [raw_reader(tensor.datatype) for tensor in tensors]
+        layouts.remember(keys, request, readers, starmap(slice, pairwise(edges)))
+    elif not is_binary and len(values) == len(tensors):
+        decoders = [decode_data if type(data) is list else decode_cut_list for data in values]
+        layouts.remember(keys, request, decoders, range(len(values)))
+
+
+def _decode_in_full(text: bytes, tail: memoryview) -> Request:
+    return _decode_document(parse_body(text, *cut_out_numbers(text)), _Tail(tail))
 
 
 def _decode_document(document: Any, tail: _Tail) -> Request:
@@ -68,11 +110,10 @@ def _decode_document(document: Any, tail: _Tail) -> Request:
     inputs = _decode_tensors(document["inputs"], "input", tail)
     if not inputs:
         raise InvalidRequest('expected at least one tensor in "inputs"')
-    outputs: dict[str, Parameters] = {}
-    for name, entry in _named_entries(document["outputs"], "output") if "outputs" in document else ():
-        outputs[name] = _parameters(entry, "output", name)
+    named = _named_entries(document.get("outputs"), "output")
+    outputs = {name: _parameters(entry, "output", name) for name, entry in named}
     request = Request(inputs, _id(document.get("id")), _parameters(document, "the request"), outputs, {})
-    for output in (None, *outputs) if outputs or request.parameters else ():
+    for output in (None, *outputs):
         _wants_binary(request, output)  # refuse a bad flag before the model runs
     return request
 
@@ -91,7 +132,9 @@ def encode_reply(answer: Answer) -> Reply:
     for tensor in answer.outputs:
         entries.append(encode_tensor(tensor, tail if _wants_binary(request, tensor.name) else None))
     header = dumps(document)
-    return Reply(200, b"".join([header, *tail]), len(header)) if tail else Reply(200, header)
+    if tail:
+        return Reply(200, b"".join([header, *tail]), len(header))
+    return Reply(200, header)
 
 
 class _Events(StreamEncoder):
@@ -107,12 +150,13 @@ class _Events(StreamEncoder):
 def encode_tensor(tensor: Tensor, tail: list[bytes] | None) -> dict[str, Any]:
     """A tensor's JSON entry. Its data goes to `tail` instead, if there is one."""
     entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.data.shape}
+    if tail is not None:
+        raw = encode_raw(tensor.data)
+        tail.append(raw)
+        entry["parameters"] = {**tensor.parameters, "binary_data_size": len(raw)}
+        return entry
     if tensor.parameters:
         entry["parameters"] = tensor.parameters
-    if tail is not None:
-        tail.append(encode_raw(tensor.data))
-        entry["parameters"] = {**tensor.parameters, "binary_data_size": len(tail[-1])}
-        return entry
     try:
         entry["data"] = encode_data(tensor.data)
     except UnicodeDecodeError:
@@ -126,29 +170,35 @@ def encode_tensor(tensor: Tensor, tail: list[bytes] | None) -> dict[str, Any]:
 def decode_reply(body: Buffer, json_length: int | str | None) -> tuple[dict[str, Tensor], Parameters]:
     """The client's side: a successful reply's outputs and parameters."""
     text, tail = _split(body, None if json_length is None else str(json_length))
-    document = text.parse()
+    document = parse_body(text, *cut_out_numbers(text))
     return _decode_tensors(document["outputs"], "output", _Tail(tail)), document.get("parameters", {})
 
 
-def _split(body: Buffer, json_length: str | None) -> tuple[JsonBody, memoryview]:
+def _split(body: Buffer, json_length: str | None) -> tuple[bytes, memoryview]:
+    """Returns the JSON, and a view of the binary data after it."""
     if json_length is None:
-        return JsonBody(body), _NOTHING
+        return bytes(body), _NOTHING
     view = memoryview(body).toreadonly()
-    digits = json_length.strip()
-    split = int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 20 else 0
-    if not 0 < split <= len(view):
+    length = _parse_length(json_length)
+    if not 0 < length <= len(view):
         raise InvalidRequest(
             f"expected Inference-Header-Content-Length between 1 and the body's {len(view)} bytes, "
             f"got {show(json_length)}"
         )
-    return JsonBody(view[:split]), view[split:]
+    return view[:length].tobytes(), view[length:]
+
+
+@lru_cache(256)
+def _parse_length(header: str) -> int:
+    digits = header.strip()
+    return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 20 else 0
 
 
 def _decode_tensors(entries: object, role: str, tail: _Tail) -> dict[str, Tensor]:
     tensors, strings = {}, 0
     for name, entry in _named_entries(entries, role):
-        if parameters := _parameters(entry, role, name):
-            refuse_shared_memory(role, name, parameters)
+        parameters = _parameters(entry, role, name)
+        refuse_shared_memory(role, name, parameters)
         try:
             datatype = parse_datatype(entry.get("datatype"))
             binary = parameters.get("binary_data_size") is not None
@@ -156,7 +206,8 @@ def _decode_tensors(entries: object, role: str, tail: _Tail) -> dict[str, Tensor
         except Mismatch as error:
             raise InvalidRequest(f"{role} {show(name)}: {error}") from None
         if datatype == "BYTES":
-            active_limits.get().check_strings(strings := strings + data.size)
+            strings += data.size
+            active_limits.get().check_strings(strings)
         tensors[name] = Tensor(name, datatype, data, parameters, not binary)
     if tail.left:
         raise InvalidRequest(
@@ -172,13 +223,9 @@ def _decode_tensor_data(entry: dict[str, Any], datatype: str, tail: _Tail | None
         if data is None:
             raise Mismatch('expected "data", or the parameter binary_data_size, got neither')
         return decode_data(data, datatype, shape)
-    if data is not None and not _is_empty(data, datatype):
+    if data is not None and decode_data(data, datatype, [-1]).size:
         raise Mismatch('expected either "data" or the parameter binary_data_size, got both')
     return decode_raw(tail.take(entry["parameters"]["binary_data_size"]), datatype, shape)
-
-
-def _is_empty(data: Any, datatype: str) -> bool:
-    return decode_data(data, datatype, [-1]).size == 0
 
 
 def _named_entries(entries: object, role: str) -> Iterable[tuple[str, dict[str, Any]]]:
@@ -230,17 +277,24 @@ def _wants_binary(request: Request, output: str | None) -> bool:
     if flag is None:
         name = "binary_data_output"
         flag = request.parameters.get(name)
+    if type(flag) is bool:
+        return flag
     try:
         return flag is not None and parse_bool(flag)
     except ValueError:
         raise InvalidRequest(f"parameter {name!r}: expected true or false, got {show(flag)}") from None
 
 
-def _decode(body: Any, headers: dict[str, str], model: Served) -> Request:
-    if (json_length := headers.get(JSON_LENGTH_HEADER)) == "0" and isinstance(body, Buffer):
-        return decode_bare(body, model.info)
-    return decode_request(body, json_length)
+def _decode(body: Any, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
+    json_length = headers.get(JSON_LENGTH_HEADER)
+    if json_length == "0" and isinstance(body, Buffer):
+        return decode_bare(body, model.info), encode_reply
+    return decode_request(body, json_length), encode_reply
 
 
-CODEC = Codec(lambda body, headers, model: (_decode(body, headers, model), encode_reply))
-STREAM_CODEC = Codec(lambda body, headers, model: (_decode(body, headers, model), _Events()))
+def _decode_streamed(body: Any, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
+    request, _ = _decode(body, headers, model)
+    return request, _Events()
+
+
+CODEC, STREAM_CODEC = Codec(_decode), Codec(_decode_streamed)

@@ -123,9 +123,9 @@ def test_the_fast_path_the_fallback_and_a_parsed_body_agree(document):
 
 def outcome_after(earlier, sent, length=None):
     """The outcome for a worker that has read only these before."""
-    with mock.patch.object(layouts, "_layouts", {}):
-        for own in earlier:
-            outcome(own, length)
+    with mock.patch.object(layouts, "known", {}):
+        for body in earlier:
+            outcome(body, length)
         return outcome(sent, length)
 
 
@@ -146,7 +146,7 @@ def test_json_reads_the_same_after_a_request_of_its_layout(inputs):
 def test_binary_reads_the_same_after_a_request_of_its_layout(inputs, data):
     tail = []
     header = json_writer.dumps(
-        {"inputs": [rest.encode_tensor(own, tail) | {"name": str(n)} for n, own in enumerate(inputs)]}
+        {"inputs": [rest.encode_tensor(tensor, tail) | {"name": str(n)} for n, tensor in enumerate(inputs)]}
     )
     size = len(b"".join(tail))
     sent, length = header + data.draw(st.binary(min_size=max(0, size - 1), max_size=size + 1)), str(len(header))
@@ -156,17 +156,20 @@ def test_binary_reads_the_same_after_a_request_of_its_layout(inputs, data):
 
 @pytest.mark.parametrize(("value", "remembered"), [(1, True), ({"deep": [1]}, False)])
 def test_what_a_handler_does_to_its_request_never_reaches_the_next_of_that_layout(monkeypatch, value, remembered):
-    monkeypatch.setattr(layouts, "_layouts", {})
-    own = {"parameters": {"p": value}}
+    monkeypatch.setattr(layouts, "known", {})
+    extra = {"parameters": {"p": value}}
     for number in range(3):
-        entry = {"name": "a", "datatype": "INT8", "shape": [1], "data": [number], **own}
-        request = rest.decode_request(json.dumps({"inputs": [entry], "outputs": [{"name": "y", **own}], **own}))
+        entry = {"name": "a", "datatype": "INT8", "shape": [1], "data": [number], **extra}
+        request = rest.decode_request(json.dumps({"inputs": [entry], "outputs": [{"name": "y", **extra}], **extra}))
         levels = [request.parameters, request.inputs["a"].parameters, request.outputs["y"]]
         assert (request["a"].tolist(), request.params, levels) == ([number], {}, [{"p": value}] * 3)
         for level in levels:
-            level["p"]["deep"].append(2) if not remembered else level.update(p="changed")
+            if remembered:
+                level["p"] = "changed"
+            else:
+                level["p"]["deep"].append(2)
         request.params["q"] = request.outputs["z"] = {}
-    assert bool(layouts._layouts) == remembered
+    assert bool(layouts.known) == remembered
 
 
 ids = st.sampled_from(['"a"', '"b"', '""', '"a?"', '"é"', r'"a\"b"', r'"\u0061"', '"a\tb"', '"a","x":"b"', "7", "null"])
@@ -183,20 +186,20 @@ def test_each_request_keeps_its_own_id_after_others_of_its_layout(places, data):
 
 
 def test_requests_that_differ_in_their_ids_share_a_layout(monkeypatch):
-    monkeypatch.setattr(layouts, "_layouts", {})
+    monkeypatch.setattr(layouts, "known", {})
     entry = {"name": "a", "datatype": "INT8", "shape": [1], "data": [1]}
     rest.decode_request(json.dumps({"id": "first", "inputs": [entry]}))
     monkeypatch.setattr(rest, "_decode_document", None)
-    for own in ("3f2a-9c", "", "with {braces}, and spaces"):
-        assert rest.decode_request(json.dumps({"id": own, "inputs": [entry]})).id == own
+    for given in ("3f2a-9c", "", "with {braces}, and spaces"):
+        assert rest.decode_request(json.dumps({"id": given, "inputs": [entry]})).id == given
 
 
 def test_few_layouts_are_remembered(monkeypatch):
-    monkeypatch.setattr(layouts, "_layouts", {})
+    monkeypatch.setattr(layouts, "known", {})
     for number in range(500):
         entry = {"name": f"input {number}", "datatype": "INT8", "shape": [1], "data": [1]}
         assert list(rest.decode_request(json.dumps({"inputs": [entry]})).inputs) == [entry["name"]]
-    assert 0 < len(layouts._layouts) <= 64
+    assert 0 < len(layouts.known) <= layouts.MAX_LAYOUTS
 
 
 @pytest.mark.parametrize("last", [b"7", b"null", b"[7]", b"", b",7", b"7],[8", b"7]", b"1e999"])
@@ -302,5 +305,5 @@ def test_a_stock_handlers_json_is_read_and_written_as_the_standard_library_does(
 @pytest.mark.parametrize(
     "text", ['{"a": 1, "a": 2}', "-0", "-0.0", "1e400", "1E-400", "18446744073709551616", "\ufeff[1]", "1" * 30]
 )
-def test_and_likewise_what_it_would_not_write(text):
+def test_unusual_json_is_read_as_the_standard_library_does(text):
     assert repr(json_reader.loads(text.encode())) == repr(json.loads(text.encode()))
