@@ -1,1 +1,1 @@
-"""Benchmarks and the soak run. None of this is installed, and none of it runs in CI."""
+"""Benchmarks and the soak run. None of this is installed, and CI times none of it."""

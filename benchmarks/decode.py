@@ -33,7 +33,7 @@ def _peak_bytes() -> int:
 
 
 def added_memory(decode: Callable[[bytes], object], body: bytes) -> int:
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = _peak_bytes()
     decode(body)
     return _peak_bytes() - before

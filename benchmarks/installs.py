@@ -1,4 +1,4 @@
-"""Installs each peer in an environment of its own, with the project's torch and transformers."""
+"""Installs each peer in a separate environment, with the project's torch and transformers."""
 
 import shutil
 import subprocess
@@ -6,7 +6,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from devtools import ROOT
+
 WORK = ROOT / "build" / "bench"
 
 _PIP_CALLS = {
@@ -39,8 +40,9 @@ def install(peer: str) -> Path:
 
 
 def install_llama_cpp() -> Path:
-    """Returns its server: conda-forge's build for CPUs."""
-    if not (server := WORK / "llama.cpp/bin/llama-server").exists():
+    """Installs conda-forge's build for CPUs, and returns the path of its server."""
+    server = WORK / "llama.cpp/bin/llama-server"
+    if not server.exists():
         if not shutil.which("micromamba"):
             sys.exit("llama.cpp is installed from conda-forge, which needs micromamba")
         command = ["micromamba", "create", "-y", "-q", "-p", server.parents[1], "-c", "conda-forge", "llama.cpp=*=cpu*"]
@@ -54,5 +56,6 @@ def triton_home(folder: Path) -> Path:
 
 def require_programs() -> None:
     needed = {"wrk": "wrk", "h2load": "nghttp2-client", "java": "openjdk-17-jre-headless"}
-    if missing := [package for program, package in needed.items() if not shutil.which(program)]:
+    missing = [package for program, package in needed.items() if not shutil.which(program)]
+    if missing:
         sys.exit(f"the benchmark needs programs that pip cannot install: apt-get install {' '.join(missing)}")

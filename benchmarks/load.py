@@ -31,7 +31,7 @@ init = function()
     requests[number] = wrk.format()
   end
 end
-if #HEADERS > 1 then -- one that never changes is not copied for each request
+if #HEADERS > 1 then -- wrk is faster with no `request` function, so a single message gets none.
   request = function()
     turn = turn % #requests + 1
     return requests[turn]
@@ -52,6 +52,10 @@ class Run:
     errors: int
     p50_ms: float
     p99_ms: float
+
+    @property
+    def rate(self) -> float:
+        return self.answered / self.seconds
 
 
 def by_wrk(

@@ -1,10 +1,7 @@
-"""A server as a family of processes: its start, its cost and its end."""
+"""A server with all of its child processes: its start, its cost and its end."""
 
-import itertools
 import os
-import random
 import signal
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -12,40 +9,30 @@ from pathlib import Path
 
 import psutil
 
-# Below the range from which Linux serves port 0 and outgoing connections, which would take a port before a slow
-# server has bound it. The start is random so that runs side by side stay apart.
-_PORTS = range(10_000, 32_768)
-_turns = itertools.count(random.SystemRandom().randrange(len(_PORTS)))
 
-
-def free_ports(count: int) -> list[int]:
-    """Each call goes on from the last, as the ports of a server that is still starting look free."""
-    candidates = (_PORTS[turn % len(_PORTS)] for turn in itertools.islice(_turns, len(_PORTS)))
-    return list(itertools.islice(filter(_is_free, candidates), count))
-
-
-def _is_free(port: int) -> bool:
-    with socket.socket() as probe, suppress(OSError):
-        probe.bind(("127.0.0.1", port))
-        return True
-    return False
-
-
-class Family:
+class ProcessTree:
     def __init__(self, command: list[object], folder: Path, env: dict[str, str] | None = None) -> None:
         self.log = folder / "log.txt"
         with self.log.open("wb") as log:
-            environment = {**os.environ, **(env or {})}
+            # A benchmark must neither read nor write the user's state folder.
+            environment = {**os.environ, "XDG_STATE_HOME": str(folder / "state"), **(env or {})}
             self.process = subprocess.Popen(
                 list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
             )
 
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
+    def log_tail(self) -> str:
+        return self.log.read_text()[-3000:]
+
     def wait_for_banner(self) -> None:
-        """v2serve prints it once its models are loaded."""
+        """v2serve prints its banner once its models are loaded."""
         give_up = time.monotonic() + 300
-        while "Metrics  http" not in (log := self.log.read_text()):
-            assert self.process.poll() is None and time.monotonic() < give_up, log
+        while "Metrics  http" not in self.log.read_text():
+            assert self.is_running() and time.monotonic() < give_up, self.log_tail()
             time.sleep(0.1)
+        log = self.log.read_text()
         assert "did not load" not in log, log
 
     def members(self) -> list[psutil.Process]:
@@ -56,7 +43,7 @@ class Family:
         return sum(sum(member.cpu_times()[:2]) for member in self.members())
 
     def memory(self) -> int:
-        """Bytes in RAM, with each shared page and each mapped file counted once, whoever else maps it."""
+        """Returns the bytes in RAM, with each shared page and each mapped file counted once, whoever else maps it."""
         private = 0
         files: dict[str, int] = {}
         for member in self.members():
@@ -78,8 +65,8 @@ class Family:
                 return
 
     def stop(self) -> None:
-        if self.process.poll() is not None:
-            with suppress(ProcessLookupError):  # what it left behind when it crashed
+        if not self.is_running():
+            with suppress(ProcessLookupError):  # A server that crashed may have left children.
                 os.killpg(self.process.pid, signal.SIGKILL)
             return
         members = self.members()

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import json
 import sys
 import tempfile
 import time
@@ -15,22 +14,23 @@ import aiohttp
 import grpc
 import psutil
 
-from v2serve.archives import writer
+from devtools import ROOT
+from devtools.ports import free_ports
 
-from .installs import ROOT
-from .processes import Family, free_ports
+from .processes import ProcessTree
+from .servers import pack, start_v2serve
 from .soak_clients import Clients
 
 KILL_EVERY_SECONDS = 6
 HANG_SECONDS = 2
 
 
-def workers(family: Family) -> list[psutil.Process]:
-    """Oldest first."""
+def workers(tree: ProcessTree) -> list[psutil.Process]:
+    """Returns the workers, oldest first."""
     found = []
-    for member in family.members():
-        with suppress(psutil.Error):  # the children of the forker, or of Java
-            if member.pid != family.process.pid and member.parent().ppid() == family.process.pid:
+    for member in tree.members():
+        with suppress(psutil.Error):  # A worker is a child of the fork server or of Java.
+            if member.pid != tree.process.pid and member.parent().ppid() == tree.process.pid:
                 found.append((member.create_time(), member.pid, member))
     return [member for _, _, member in sorted(found)]
 
@@ -47,10 +47,10 @@ def probe(port: int) -> float:
     return time.monotonic() - started
 
 
-async def run(family: Family, http_port: int, grpc_port: int, options: argparse.Namespace) -> bool:
-    front = psutil.Process(family.process.pid)
-    family.wait_for_banner()
-    family.wait_until_idle()
+async def run(tree: ProcessTree, http_port: int, grpc_port: int, options: argparse.Namespace) -> bool:
+    front = psutil.Process(tree.process.pid)
+    tree.wait_for_banner()
+    tree.wait_until_idle()
     idle = memory_of([front])
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=120)
     async with (
@@ -65,10 +65,10 @@ async def run(family: Family, http_port: int, grpc_port: int, options: argparse.
         while not clients.done():
             await asyncio.wait([clients], timeout=0.05)
             slowest = max(slowest, await asyncio.to_thread(probe, http_port))
-            alive = workers(family)
+            alive = workers(tree)
             fifth = min(4, 5 * soak.statuses.total() // options.requests)
             memory.setdefault(fifth, []).append((memory_of([front]), memory_of(alive)))
-            # A young worker may be trying what the last one held: killing it would be those requests' second crash.
+            # A new worker may be retrying the last one's requests, and a second crash would fail them.
             if time.monotonic() - last_kill > KILL_EVERY_SECONDS and alive:
                 with suppress(psutil.Error):
                     if time.time() - alive[0].create_time() > 2 * HANG_SECONDS:
@@ -98,16 +98,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, ports = Path(scratch), free_ports(2)
         settings = {"batching": {"max_rows": 32768}, "feeders": options.feeders}
-        settings |= {"responseTimeout": HANG_SECONDS} if options.engine == "embedded" else {}
-        (folder / "model.yaml").write_text(json.dumps(settings))
-        recipe = writer.Recipe(name="model", handler=str(ROOT / "tests/models/lab.py"), config=folder / "model.yaml")
-        writer.pack(recipe, folder / "model_store", lambda _: None)
-        flags = [f"--engine={options.engine}", "--workers=2", f"--http-port={ports[0]}", f"--grpc-port={ports[1]}"]
-        family = Family([Path(sys.executable).with_name("v2serve"), "start", *flags, "--metrics-port=0"], folder)
+        if options.engine == "embedded":
+            settings["responseTimeout"] = HANG_SECONDS
+        store = pack(folder, settings, handler=str(ROOT / "tests/models/lab.py"))
+        flags = [f"--engine={options.engine}", "--workers=2", "--metrics-port=0"]
+        tree = start_v2serve(store, ports, folder, more=flags)
         try:
-            sys.exit(not asyncio.run(run(family, *ports, options)))
+            sys.exit(not asyncio.run(run(tree, *ports, options)))
         finally:
-            family.stop()
+            tree.stop()
 
 
 if __name__ == "__main__":

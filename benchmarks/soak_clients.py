@@ -1,4 +1,4 @@
-"""The soak's clients: good requests, each with values of its own, and among them every kind of fault."""
+"""The soak's clients: good requests, each with different values, and among them every kind of fault."""
 
 import asyncio
 import gzip
@@ -20,8 +20,8 @@ from v2serve.envelopes.errors import Kind
 from .workloads import GRPC_PATH, REST_PATH
 
 LEFT = 0
-"""In place of a status, for a caller who does not wait for one."""
-# The share of each kind of request, and the statuses that it may get.
+"""This stands for the status of a caller who does not wait for one."""
+# Each kind of request has its share of the load, and the statuses that it may get.
 KINDS = {
     "json": (45, {200}),
     "binary": (25, {200}),
@@ -30,7 +30,7 @@ KINDS = {
     "malformed": (3, {400}),
     "raise": (1, {500}),
 }
-# Only the embedded engine keeps these from the other callers.
+# Only the embedded backend keeps these faults from the other callers.
 FAULTS = {
     "die": (0.03, {500}),
     "same killer": (0.5, {500}),
@@ -109,13 +109,16 @@ class Clients:
 
     async def _leave(self, kind: str) -> tuple[int, object]:
         body, headers = encode_request([Tensor("x", "INT64", np.arange(1))], {"blob": 8 << 20})
-        body += bytes(4 << 20) * (kind == "unfinished upload")
-        fields = {**headers, "Host": "soak", "Content-Length": len(body) + (kind == "unfinished upload")}
+        length = len(body)
+        if kind == "unfinished upload":
+            body += bytes(4 << 20)
+            length = len(body) + 1
+        fields = {**headers, "Host": "soak", "Content-Length": length}
         _, writer = await asyncio.open_connection("127.0.0.1", self.port)
         writer.transport.pause_reading()
         head = "".join([f"POST {REST_PATH} HTTP/1.1\r\n", *(f"{key}: {value}\r\n" for key, value in fields.items())])
         writer.write(f"{head}\r\n".encode() + body)
-        asyncio.get_running_loop().call_later(_STAY_SECONDS, lambda: writer.is_closing() or writer.transport.abort())
+        asyncio.get_running_loop().call_later(_STAY_SECONDS, _hang_up, writer)
         return LEFT, None
 
     async def _by_grpc(self, values: np.ndarray, message: bytes | None) -> tuple[int, object]:
@@ -127,6 +130,13 @@ class Clients:
             sent = await self.call(message or request.SerializeToString(), timeout=120)
         except grpc.aio.AioRpcError as error:
             # Only the server's own refusal counts as an answer, not a broken connection.
-            is_ours = error.code().name != Kind.UNAVAILABLE.grpc or "'model'" in error.details()
-            return next((own.http for own in Kind if is_ours and own.grpc == error.code().name), -1), error.details()
+            code = error.code().name
+            if code == Kind.UNAVAILABLE.grpc and "'model'" not in error.details():
+                return -1, error.details()
+            return next((kind.http for kind in Kind if kind.grpc == code), -1), error.details()
         return 200, np.frombuffer(message_class("ModelInferResponse").FromString(sent).raw_output_contents[0], np.int64)
+
+
+def _hang_up(writer: asyncio.StreamWriter) -> None:
+    if not writer.is_closing():
+        writer.transport.abort()

@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 
+from devtools.made_up import texts
 from v2serve.envelopes.client import encode_request
 from v2serve.envelopes.codecs.descriptors import SERVICE_NAME, message_class
 from v2serve.envelopes.codecs.v2 import rest
@@ -17,20 +17,10 @@ PROTOCOLS = ("json", "binary", "grpc")
 REST_PATH = "/v2/models/model/infer"
 GRPC_PATH = f"/{SERVICE_NAME}/ModelInfer"
 SHAPES = {"mlp": (1, 256), "image": (1, 3, 224, 224)}
-# Each is one token.
-WORDS = ("the", "a", "of", "city", "river", "music", "people", "small", "write", "garden", "open", "night", "story")
-
-
-def texts(count: int = 192) -> list[str]:
-    """Log-normal lengths, with a median of 20 tokens and 5% over 150, cut at the model's 256."""
-    random = np.random.default_rng(0)
-    lengths = NormalDist(np.log(20), np.log(150 / 20) / 1.645)
-    tokens = [min(256, max(3, round(np.exp(lengths.inv_cdf((n + 0.5) / count))))) for n in range(count)]
-    return [" ".join(random.choice(WORDS, length - 2)) for length in random.permutation(tokens)]
 
 
 def rows(workload: str) -> list[np.ndarray]:
-    """The one-row input of each different request."""
+    """Returns the one-row input of each different request."""
     if workload == "embed":
         return [np.array([[text]], object) for text in texts()]
     return [np.random.default_rng(0).random(SHAPES[workload], np.float32)]
@@ -45,7 +35,7 @@ class Message:
 def encode(row: np.ndarray, protocol: str, name: str = "x") -> Message:
     tensor = to_tensor(name, row)
     entry = {"name": name, "datatype": tensor.datatype, "shape": list(row.shape)}
-    if protocol == "json":  # as Python's clients write it
+    if protocol == "json":
         body = json.dumps({"inputs": [{**entry, "data": row.reshape(-1).tolist()}]}).encode()
         return Message(body, {"Content-Type": "application/json"})
     if protocol == "binary":
@@ -58,7 +48,7 @@ def encode(row: np.ndarray, protocol: str, name: str = "x") -> Message:
 
 
 def decode(body: bytes, protocol: str, json_length: str | None = None) -> np.ndarray:
-    """The reply's one output, flat."""
+    """Returns the reply's only output, flattened."""
     if protocol != "grpc":
         (tensor,) = rest.decode_reply(body, json_length)[0].values()
         return tensor.data.reshape(-1)

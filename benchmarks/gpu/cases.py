@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import made_up, workloads
+from benchmarks import workloads
 from benchmarks.peers.plain_models import Plain
+from devtools import made_up
 from v2serve.handlers.ready_made.vision.pictures import DEFAULT_MAX_PIXELS, decode_image
 from v2serve.handlers.ready_made.vision.pixels import Pixels
 
-from .crowd import whole_request
+from .load import whole_request
 
 
 @dataclass
@@ -38,7 +39,7 @@ def make_cases(folder: Path, small: bool) -> list[Case]:
     bert = made_up.bert(folder / "bert", made_up.TINY_BERT if small else {})
     tensors = list(np.random.default_rng(0).standard_normal((8, 1, 3, 224, 224), np.float32))
     files = [np.array([[made_up.jpeg(seed)]], object) for seed in range(8)]
-    texts = [np.array([[text]], object) for text in workloads.texts(64 if small else 1024)]
+    texts = [np.array([[text]], object) for text in made_up.texts(64 if small else 1024)]
     return [
         Case("tensors", "ResNet-50, tensors", "image", "pixel_values", "score", tensors, resnet),
         Case("jpegs", "ResNet-50, JPEGs", "image", "image", "score", files, resnet),
@@ -47,25 +48,25 @@ def make_cases(folder: Path, small: bool) -> list[Case]:
 
 
 def bare_rate(case: Case, plain: Plain, sizes: tuple[int, ...], seconds: float) -> tuple[float, int]:
-    """Rows a second of the forward alone, on tensors already there, and its best batch size. Texts are sorted."""
+    """Returns the bare forward's rows a second at its best batch size, and that size. Texts are sorted by length."""
     rates = {}
     for size in sizes:
         rows = sorted(case.rows, key=lambda row: len(row.item())) if case.name == "texts" else case.rows * size
         count = len(rows) if case.name == "texts" else size
         batches = [plain.prepare(np.concatenate(rows[start : start + size])) for start in range(0, count, size)]
         rates[size] = count * _passes_a_second(
-            lambda own=batches: [plain.forward(one) for one in own][-1].cpu(), seconds
+            lambda batches=batches: [plain.forward(batch) for batch in batches][-1].cpu(), seconds
         )
     return max(rates.values()), max(rates, key=rates.__getitem__)
 
 
 def decoding_rate(case: Case, plain: Plain, seconds: float) -> float:
-    """JPEGs a second that one core decodes and resizes."""
+    """Returns the JPEGs a second that one core decodes and resizes."""
     pixels, threads = Pixels(plain.processor, torch.device("cpu"), may_split=True), torch.get_num_threads()
     torch.set_num_threads(1)
     files = [row.item() for row in case.rows]
     rate = _passes_a_second(
-        lambda: [pixels.prepare(decode_image(own, DEFAULT_MAX_PIXELS, "")) for own in files], seconds
+        lambda: [pixels.prepare(decode_image(file, DEFAULT_MAX_PIXELS, "")) for file in files], seconds
     )
     torch.set_num_threads(threads)
     return len(files) * rate

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import made_up
 from benchmarks.peers.plain_models import Plain
-from benchmarks.processes import Family, free_ports
-from benchmarks.report import table
-from benchmarks.servers import add_triton_model, start_triton, start_v2serve
+from benchmarks.processes import ProcessTree
+from benchmarks.servers import HANDLERS, add_triton_model, pack, start_triton, start_v2serve
+from benchmarks.tables import table
+from devtools.ports import free_ports
 
 from . import generation, promises
 from .cases import Case, bare_rate, decoding_rate, make_cases
-from .crowd import Load, drive
+from .load import Load, drive
 
 CLIENTS = 256
 MOST_SECONDS = 8 * 60
@@ -32,7 +32,7 @@ _TESTS = (
 _CORES = len(os.sched_getaffinity(0))
 
 Figures = tuple[Load, Load]
-"""With the crowd, and with one client."""
+"""The first is with many clients, and the second with one."""
 
 
 class Check:
@@ -53,8 +53,8 @@ class Check:
 
     def measure(self, port: int, case: Case, model: str, name: str) -> Figures:
         requests = [case.request(model, name, row) for row in case.rows]
-        crowd = drive(port, requests, CLIENTS, max(1, _CORES // 4), 1.5 * self.seconds, self.seconds, self.folder)
-        return crowd, drive(port, requests, 1, 1, self.seconds / 3, self.seconds / 3, self.folder)
+        many = drive(port, requests, CLIENTS, max(1, _CORES // 4), 1.5 * self.seconds, self.seconds, self.folder)
+        return many, drive(port, requests, 1, 1, self.seconds / 3, self.seconds / 3, self.folder)
 
     def on_v2serve(self) -> dict[str, Figures]:
         place = self.folder / "v2serve"
@@ -62,28 +62,27 @@ class Check:
         graphs = {} if self.small else {"cuda_graphs": True, "buckets": [1, 4, 16, 32, 48, 64, 96, 128]}
         settings = {"precision": "fp16", "batching": graphs} | ({"minWorkers": 1, "feeders": 2} if self.small else {})
         for kind, model in {case.kind: case.folder for case in self.cases}.items():
-            made_up.pack(place, kind, model, settings, kind)
-        faulty = str(Path(__file__).parents[1] / "handlers/faulty.py")
-        store = made_up.pack(place, faulty, None, {"minWorkers": 1, "feeders": 1}, "faulty")
+            pack(place, settings, name=kind, handler=kind, model=str(model))
+        store = pack(place, {"minWorkers": 1, "feeders": 1}, name="faulty", handler=str(HANDLERS / "faulty.py"))
         ports, before = free_ports(3), self._holders()
-        family = start_v2serve(store, ports, place)
+        tree = start_v2serve(store, ports, place)
         try:
-            family.wait_for_banner()
-            print(family.log.read_text().partition("\nEngine")[0])
+            tree.wait_for_banner()
+            print(tree.log.read_text().partition("\nEngine")[0])
             figures = {case.name: self.measure(ports[0], case, case.kind, case.input) for case in self.cases}
-            assert not any(load.errors for own in figures.values() for load in own), family.log.read_text()[-3000:]
-            self.notes.append(self._memory_note(family, before))
+            assert not any(load.errors for loads in figures.values() for load in loads), tree.log_tail()
+            self.notes.append(self._memory_note(tree, before))
             tolerance = 1e-3 if self.small else 3e-2
             for case in self.cases:
                 self.notes.append(promises.same_alone_and_in_a_batch(ports[0], case, self.plain[case.name], tolerance))
             self.notes += [promises.recovers_from_an_assert(ports[0]), promises.recovers_from_no_memory(ports[0])]
-            self.notes += [line for line in family.log.read_text().splitlines() if "running without" in line]
+            self.notes += [line for line in tree.log.read_text().splitlines() if "running without" in line]
         finally:
-            family.stop()
+            tree.stop()
         return figures
 
     def on_triton(self, environment: Path) -> dict[str, tuple[Figures, int]]:
-        """Each case at its best instance count, but for one client, where the best is taken anew."""
+        """Returns each case at its best instance count. The best figure for one client may come from another count."""
         best: dict[str, tuple[Figures, int]] = {}
         took = 0.0
         for count in (1, 2) if self.small else (4, 8, 1, 2):
@@ -91,42 +90,42 @@ class Check:
             if began + 1.5 * took > self.started + MOST_SECONDS:
                 self.notes.append(f"There was no time to try Triton with {count} instances")
                 continue
-            for name, (crowd, lone) in self._on_triton(environment, count).items():
-                (best_crowd, best_lone), best_count = best.get(name, ((crowd, lone), count))
-                if crowd.rate > best_crowd.rate:
-                    best_crowd, best_count = crowd, count
-                best[name] = (best_crowd, max(lone, best_lone, key=lambda own: own.rate)), best_count
+            for name, (many, lone) in self._on_triton(environment, count).items():
+                (best_many, best_lone), best_count = best.get(name, ((many, lone), count))
+                if many.rate > best_many.rate:
+                    best_many, best_count = many, count
+                best[name] = (best_many, max(lone, best_lone, key=lambda load: load.rate)), best_count
             took = time.monotonic() - began
         return best
 
     def _on_triton(self, environment: Path, count: int) -> dict[str, Figures]:
         place, ports = self.folder / f"triton{count}", free_ports(3)
-        most_rows = min(128, CLIENTS // count)  # or one instance would take all, and leave the others idle
+        most_rows = min(128, CLIENTS // count)  # Otherwise one instance takes all, and the others idle.
         for case in self.cases:
             arguments = json.dumps([case.name, str(case.folder), self.device, self.dtype])
             add_triton_model(place, case.name, case.rows[0], count, self.small, most_rows, plain=arguments)
-        family = start_triton(environment, place, ports, {"OMP_NUM_THREADS": str(max(1, _CORES // count))})
+        tree = start_triton(environment, place, ports, {"OMP_NUM_THREADS": str(max(1, _CORES // count))})
         try:
             give_up = min(time.monotonic() + 120, self.started + MOST_SECONDS - 40)
-            while family.process.poll() is None and time.monotonic() < give_up:
+            while tree.is_running() and time.monotonic() < give_up:
                 with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{ports[0]}/v2/health/ready"):
                     return {case.name: self.measure(ports[0], case, case.name, "x") for case in self.cases}
                 time.sleep(0.5)
-            self.notes.append(f"Triton with {count} instances did not start: {family.log.read_text()[-1500:]}")
+            self.notes.append(f"Triton with {count} instances did not start: {tree.log.read_text()[-1500:]}")
             return {}
         finally:
-            family.stop()
+            tree.stop()
 
     def _holders(self) -> tuple[int, int]:
-        """The processes that have a CUDA context, and the bytes in use on the device."""
+        """Counts the processes that have a CUDA context, and the bytes in use on the device."""
         if self.small:
             return 0, 0
         listed = subprocess.check_output(["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"], text=True)
         free, total = torch.cuda.mem_get_info()
         return len(listed.split()), total - free
 
-    def _memory_note(self, family: Family, before: tuple[int, int]) -> str:
-        held = f"{len(family.members())} processes for 3 models hold {family.memory() / 1e6:.0f} MB of host memory"
+    def _memory_note(self, tree: ProcessTree, before: tuple[int, int]) -> str:
+        held = f"{len(tree.members())} processes for 3 models hold {tree.memory() / 1e6:.0f} MB of host memory"
         if self.small:
             return held
         contexts, used = (now - then for now, then in zip(self._holders(), before, strict=True))
@@ -136,18 +135,18 @@ class Check:
 def report(check: Check, ceilings: dict, ours: dict[str, Figures], peers: dict[str, tuple[Figures, int]]) -> str:
     rows = []
     for case in check.cases:
-        (ceiling, how), (crowd, lone) = ceilings[case.name], ours[case.name]
-        row = [case.title, f"{crowd.rate:.0f}", f"{ceiling:.0f} ({how})", f"{crowd.rate / ceiling:.0%}"]
-        loads, lone_ms = [crowd], f"{lone.p50_ms:.1f}"
+        (ceiling, how), (many, lone) = ceilings[case.name], ours[case.name]
+        row = [case.title, f"{many.rate:.0f}", f"{ceiling:.0f} ({how})", f"{many.rate / ceiling:.0%}"]
+        loads, lone_ms = [many], f"{lone.p50_ms:.1f}"
         if case.name in peers:
             (peer, peer_lone), count = peers[case.name]
-            failures = f", {peer.errors} errors" * bool(peer.errors)
-            row += [f"{peer.rate:.0f} ({count} instances{failures})", f"{crowd.rate / max(peer.rate, 1e-9):.2f}"]
-            loads, lone_ms = [crowd, peer], f"{lone_ms} (Triton {peer_lone.p50_ms:.1f})"
+            failures = f", {peer.errors} errors" if peer.errors else ""
+            row += [f"{peer.rate:.0f} ({count} instances{failures})", f"{many.rate / max(peer.rate, 1e-9):.2f}"]
+            loads, lone_ms = [many, peer], f"{lone_ms} (Triton {peer_lone.p50_ms:.1f})"
         else:
             row += ["not measured", ""]
         busy = max(load.generator_busy for load in loads)
-        rows.append([*row, lone_ms, f"{busy:.0%}{', THE LIMIT' * (busy > 0.8)}"])
+        rows.append([*row, lone_ms, f"{busy:.0%}, THE LIMIT" if busy > 0.8 else f"{busy:.0%}"])
     header = ["Case", f"v2serve, {CLIENTS} clients", "Bare", "Share (target 90%)", "Triton", "Ratio (target 1.5)"]
     return table([*header, "One client, p50 ms", "Load generator busy"], rows)
 
@@ -170,7 +169,9 @@ def main() -> None:
         check.notes.append(generation.measure(Path(scratch), options.small))
         torch.cuda.empty_cache()
         peers = check.on_triton(options.triton) if options.triton else {}
-    notes = check.notes + ["Triton was not run: `make gpu-kit` gathers it"] * (not options.triton)
+    notes = check.notes
+    if not options.triton:
+        notes.append("Triton was not run: `make gpu-kit` gathers it")
     print(f"Requests a second\n\n{report(check, ceilings, ours, peers)}\n", *(f"- {note}." for note in notes), sep="\n")
     print(f"It took {time.monotonic() - started:.0f} s.")
     sys.exit("the GPU tests failed" if failed else 0)

@@ -1,4 +1,4 @@
-"""A Llama of a billion random weights, served to a crowd, beside its bare decoding step under a CUDA graph."""
+"""A Llama of a billion random weights, served to many clients, beside its bare decoding step under a CUDA graph."""
 
 import json
 import time
@@ -7,19 +7,19 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import made_up
-from benchmarks.processes import free_ports
-from benchmarks.servers import start_v2serve
-from benchmarks.workloads import WORDS
+from benchmarks.servers import pack, start_v2serve
+from devtools import made_up
+from devtools.made_up import WORDS
+from devtools.ports import free_ports
 from v2serve.handlers.ready_made.generation.decoding import checked_pool
 from v2serve.handlers.ready_made.generation.kv_cache import all_at_once
 from v2serve.runtime import placement
 
-from .crowd import drive, whole_request
+from .load import drive, whole_request
 
 CLIENTS = 64
 _PROMPT_TOKENS = 16
-# Llama 3.2's.
+# These are the sizes of Llama 3.2.
 _BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 _BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 
@@ -36,17 +36,18 @@ def measure(folder: Path, small: bool) -> str:
     bare = _bare_rate(model, transfer, tokens, seconds / 5)
 
     settings = {"precision": "auto"} | ({"minWorkers": 1, "feeders": 1} if small else {})
-    store = made_up.pack(place := folder / "generation", "generation", folder / "llama", settings)
-    family = start_v2serve(store, ports := free_ports(3), place)
+    place, ports = folder / "generation", free_ports(3)
+    store = pack(place, settings, handler="generation", model=str(folder / "llama"))
+    tree = start_v2serve(store, ports, place)
     try:
-        family.wait_for_banner()
+        tree.wait_for_banner()
         prompts = [" ".join((WORDS * _PROMPT_TOKENS)[start : start + _PROMPT_TOKENS]) for start in range(8)]
         bodies = [json.dumps({"text_input": prompt, "max_tokens": tokens}).encode() for prompt in prompts]
         requests = [whole_request("/v2/models/model/generate_stream", {}, body) for body in bodies]
         load = drive(ports[0], requests, CLIENTS, 1 if small else 2, seconds, seconds, folder)
-        log = family.log.read_text()
+        log = tree.log.read_text()
     finally:
-        family.stop()
+        tree.stop()
     assert not load.errors, log[-3000:]
     notes = "".join(f". {line}" for line in log.splitlines() if "running without" in line)
     return (

@@ -1,6 +1,6 @@
 """What a machine with torch and transformers, but no network, lacks. `make gpu-kit` gathers it on one that has.
 
-It imports the standard library alone.
+This module imports only the standard library.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 KIT = ROOT / "build" / "gpu-kit.tar.xz"
-_FOLDERS = ("common", "envelopes", "batching", "handlers", "archives", "server", "cli")
+_FOLDERS = ("common", "envelopes", "batching", "runtime", "handlers", "archives", "server", "cli")
 _FOR_THE_CHECK = ("Pillow", "pytest", "pytest-timeout", "hypothesis")
 _PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 36)]
 
@@ -35,9 +35,10 @@ def gather(python: str, without: list[str]) -> None:
             [*pip, "-d", folder / "ours", "-c", ROOT / "constraints.txt", *light, *_FOR_THE_CHECK], check=True
         )
         subprocess.run([*pip, "-d", folder / "peer", "--no-deps", "nvidia-pytriton==0.7.0", "numpy<2"], check=True)
-        left_out = {_plain(name) for name in ("numpy", *without)}
+        left_out = {_normalized(name) for name in ("numpy", *without)}
         for wheel in (folder / "ours").iterdir():
-            if (name := _plain(wheel.name.partition("-")[0])) not in left_out:
+            name = _normalized(wheel.name.partition("-")[0])
+            if name not in left_out:
                 _unzip(wheel, folder / "kit/packages" / name, r"ts/frontend/")
         for wheel in (folder / "peer").iterdir():
             _unzip(wheel, folder / "kit/triton", rf".*(python_backend_stubs/(?!{python}/)|libpython3|/tests/)")
@@ -55,10 +56,12 @@ def unpack(folder: Path) -> tuple[list[Path], Path | None]:
     (folder / "v2serve").mkdir()
     for name in _FOLDERS:
         (folder / "v2serve" / name).symlink_to(ROOT / name)
+    for file in (ROOT / "python_api").glob("*.py"):
+        (folder / "v2serve" / file.name).symlink_to(file)
     if not KIT.exists():
         return [folder], None
     subprocess.run(["tar", "-xf", KIT, "-C", folder], check=True)
-    installed = {_plain(own.name) for own in importlib.metadata.distributions()}
+    installed = {_normalized(package.name) for package in importlib.metadata.distributions()}
     lacking = [package for package in (folder / "packages").iterdir() if package.name not in installed]
     # Triton needs an old numpy, and takes its packages from the first python3 on the PATH.
     venv.create(folder / "peer", symlinks=True)
@@ -69,7 +72,7 @@ def unpack(folder: Path) -> tuple[list[Path], Path | None]:
     return [folder, *lacking], folder / "peer"
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[-.]", "_", name.lower())
 
 

@@ -15,7 +15,7 @@ from .cases import Case
 
 
 def ask(port: int, model: str, name: str, row: np.ndarray, output: str, **parameters: float) -> np.ndarray | int:
-    """The output, or the status of a failure."""
+    """Returns the output, or the status of a failure."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     try:
         connection.request("POST", f"/v2/models/{model}/infer", *encode_request([to_tensor(name, row)], parameters))
@@ -34,8 +34,8 @@ def same_alone_and_in_a_batch(port: int, case: Case, plain: Plain, tolerance: fl
     rows = case.rows[:32]
     alone = np.concatenate([send(row) for row in rows])
     with ThreadPoolExecutor(64) as pool:
-        crowded = np.concatenate(list(pool.map(send, rows * 4))).reshape(4, *alone.shape)
-    gaps = [np.abs(own - alone).max() / np.abs(alone).max() for own in (crowded, plain(np.concatenate(rows)))]
+        batched = np.concatenate(list(pool.map(send, rows * 4))).reshape(4, *alone.shape)
+    gaps = [np.abs(answers - alone).max() / np.abs(alone).max() for answers in (batched, plain(np.concatenate(rows)))]
     assert max(gaps) < tolerance, f"{case.title}: answers differ by {gaps}"
     return f"{case.title}: alone, within {gaps[0]:.0e} of the answer in a batch and {gaps[1]:.0e} of transformers'"
 
@@ -44,7 +44,7 @@ def recovers_from_an_assert(port: int) -> str:
     status = ask(port, "faulty", "x", np.array([100]), "y")
     assert status == 500, f"an index out of range gave {status}"
     started = time.monotonic()
-    answer = ask(port, "faulty", "x", np.array([7]), "y")  # it waits in the queue for the new worker
+    answer = ask(port, "faulty", "x", np.array([7]), "y")  # This waits in the queue for the new worker.
     assert np.array_equal(answer, [21]), f"after the assert: {answer}"
     return f"An index out of range: a {status}, and the next request is answered in {time.monotonic() - started:.1f} s"
 

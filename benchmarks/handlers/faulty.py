@@ -11,11 +11,12 @@ class Faulty(Handler):
 
     def load(self):
         self.table = torch.arange(100, device=self.device) * 3
-        self.memory = torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else None
+        self.memory = torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else 0
 
     def forward(self, batch):
         share = float(batch.column("share").sum())
-        # A CPU's allocator promises what it does not have, so it is asked for the impossible.
-        size = int(share * self.memory) if self.memory else (share > 1) << 60
+        size = int(share * self.memory)
+        if not self.memory and share > 1:
+            size = 1 << 60  # Linux overcommits a CPU's memory, so only an impossible size fails.
         torch.empty(size, dtype=torch.uint8, device=self.device)
         return {"y": self.table[batch["x"]]}

@@ -14,7 +14,7 @@ class TritonPythonModel:
     def execute(self, requests):
         inputs = [utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
         pairs = [(query.decode(), document.decode()) for query, document in np.concatenate(inputs)]
-        # It sorts the pairs by length, so a small size spares padding. As a parameter, one server can try several.
+        # `predict` sorts the pairs by length, so a small size spares padding. A parameter lets one server try several.
         scores = self.model.predict(pairs, batch_size=json.loads(requests[0].parameters())["batch_size"])
         each = np.split(scores[:, None], np.cumsum([len(rows) for rows in inputs])[:-1])
-        return [utils.InferenceResponse([utils.Tensor("y", own)]) for own in each]
+        return [utils.InferenceResponse([utils.Tensor("y", rows)]) for rows in each]

@@ -19,7 +19,7 @@ def build_module(workload):
 
 
 def load(workload=None):
-    """A function from a batch, as an array, to its result."""
+    """Returns a function from a batch, as an array, to its result."""
     workload = workload or os.environ["WORKLOAD"]
     if workload != "embed":
         module = build_module(workload)

@@ -22,7 +22,7 @@ class Model(kserve.Model):
     run = None
 
     async def predict(self, payload, headers=None, response_headers=None):
-        self.run = self.run or models.load()  # here, as the model is pickled for each worker
+        self.run = self.run or models.load()  # It loads late, as KServe pickles the model for each worker.
         result = self.run(payload.inputs[0].as_numpy())
         output = kserve.InferOutput("y", list(result.shape), "FP32")
         output.set_data_from_numpy(result, binary_data=payload.from_grpc or payload.use_binary_outputs)

@@ -1,4 +1,4 @@
-"""For the stock `kservev2` envelope, which hands over one request's inputs."""
+"""A handler for the stock `kservev2` envelope, which hands over one request's inputs."""
 
 import models
 

@@ -7,7 +7,8 @@ import triton_python_backend_utils as utils
 
 class TritonPythonModel:
     def initialize(self, arguments):
-        if plain := json.loads(arguments["model_config"])["parameters"]["plain"]["string_value"]:
+        plain = json.loads(arguments["model_config"])["parameters"]["plain"]["string_value"]
+        if plain:
             self.run = importlib.import_module("plain_models").Plain(*json.loads(plain))
         else:
             self.run = importlib.import_module("models").load()
@@ -17,5 +18,7 @@ class TritonPythonModel:
         result = self.run(inputs[0] if len(inputs) == 1 else np.concatenate(inputs))
         replies, start = [], 0
         for rows in inputs:
-            replies.append(utils.InferenceResponse([utils.Tensor("y", result[start : (start := start + len(rows))])]))
+            end = start + len(rows)
+            replies.append(utils.InferenceResponse([utils.Tensor("y", result[start:end])]))
+            start = end
         return replies

@@ -20,7 +20,7 @@ class Plain:
         self.model.to(device)
 
     def prepare(self, rows):
-        """From a batch of requests' rows to tensors on the device."""
+        """Turns a batch of requests' rows into tensors on the device."""
         if self.case == "texts":
             texts = [text.decode() if isinstance(text, bytes) else text for text in np.ravel(rows)]
             return self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(self.device)

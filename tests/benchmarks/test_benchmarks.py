@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from benchmarks import load, workloads
-from benchmarks.processes import free_ports
+from devtools.ports import free_ports
 from support import ROOT
 from support.packing import pack
 from support.servers import Server

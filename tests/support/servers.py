@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.processes import free_ports
+from devtools.ports import free_ports
 from support import ROOT
 from support.bodies import Answer
 from support.packing import V2SERVE

@@ -25,7 +25,7 @@ class Load:
     p50_ms: float
     errors: int
     generator_busy: float
-    """The share of the time for which its busiest process ran. Near 1, it is what limits the rate."""
+    """The share of the time for which the generator's busiest process ran. Near 1, the generator limits the rate."""
 
 
 def whole_request(path: str, headers: dict[str, Any], body: bytes) -> bytes:
@@ -37,14 +37,14 @@ def whole_request(path: str, headers: dict[str, Any], body: bytes) -> bytes:
 def drive(
     port: int, requests: list[bytes], clients: int, processes: int, warm_up: float, seconds: float, folder: Path
 ) -> Load:
-    """Measures the `seconds` after `warm_up`. Each request is whole HTTP."""
+    """Measures the `seconds` after `warm_up`. Each request is a complete HTTP message."""
     (folder / "requests").write_bytes(pickle.dumps(requests))
     start = time.monotonic() + _START_SECONDS + warm_up
     shares = [len(range(index, clients, processes)) for index in range(min(processes, clients))]
     command = [sys.executable, "-m", __name__, folder / "requests", port, start, start + seconds]
     running = [subprocess.Popen([*map(str, command), str(share)], stdout=subprocess.PIPE) for share in shares]
-    results = [pickle.loads(own.communicate()[0]) for own in running]
-    spans = [span for own, _, _ in results for span in own]
+    results = [pickle.loads(process.communicate()[0]) for process in running]
+    spans = [span for answered, _, _ in results for span in answered]
     # Answers come a batch at a time. So each counts by the part of its wait that fell within the period.
     overlaps = [(min(answered, start + seconds) - max(asked, start), answered - asked) for asked, answered in spans]
     latencies = [latency for overlap, latency in overlaps if overlap > 0]
@@ -63,7 +63,8 @@ class _Client(asyncio.Protocol):
         self._ask()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if (now := time.monotonic()) < self._end:
+        now = time.monotonic()
+        if now < self._end:
             self._answers.append((now, now, False))
         self.finished.set_result(None)
 
@@ -71,12 +72,19 @@ class _Client(asyncio.Protocol):
         self._received += data
         head, _, _ = self._received[:1024].partition(b"\r\n\r\n")
         length = _LENGTH.search(head)
-        if len(self._received) >= len(head) + 4 + int(length[1]) if length else self._received.endswith(b"\n0\r\n\r\n"):
-            now = time.monotonic()
-            self._answers.append(
-                (self._asked_at, now, head[9:12] == b"200" and b'{"error"' not in self._received[-2100:])
-            )
-            self._ask() if now < self._end else self._transport.close()
+        if length:
+            is_complete = len(self._received) >= len(head) + 4 + int(length[1])
+        else:
+            is_complete = self._received.endswith(b"\n0\r\n\r\n")
+        if not is_complete:
+            return
+        now = time.monotonic()
+        is_ok = head[9:12] == b"200" and b'{"error"' not in self._received[-2100:]
+        self._answers.append((self._asked_at, now, is_ok))
+        if now < self._end:
+            self._ask()
+        else:
+            self._transport.close()
 
     def _ask(self) -> None:
         self._received, self._asked_at = bytearray(), time.monotonic()
