@@ -7,17 +7,20 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: run run-torchserve examples test quick lint install proto settings-page bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
+.PHONY: help run run-torchserve examples test quick lint install proto settings-page bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
 
-run: examples
+run: examples ## Pack the example models and serve them
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
 
-run-torchserve: examples
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+run-torchserve: examples ## Serve them on plain TorchServe
 	mkdir -p build/torchserve
 	TEMP=$(abspath build/torchserve) TMPDIR=$(abspath build/torchserve) $(BIN)/torchserve --foreground --ncs \
 		--ts-config $(or $(TS_CONFIG),config.properties) --log-config server/pool/java/log4j2.xml --model-store $(STORE)
 
-examples: $(EXAMPLES)
+examples: $(EXAMPLES) ## Pack the example models into the store
 
 $(STORE)/iris.mar: $(wildcard examples/iris/*.py) | $(VENV)/.serving
 	$(BIN)/python examples/iris/export.py $(STORE)/.build/iris.pt2
@@ -30,10 +33,11 @@ $(STORE)/sentiment.mar: examples/sentiment/handler.py | $(VENV)/.serving
 $(STORE)/embed.mar: | $(VENV)/.serving
 	$(PACK) embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
 
-# Two lanes. The servers' tests wait for much of their time, and some time a probe, so the others yield to them.
+# tests/server runs beside all the other tests. It waits for much of its time, and some of it depends on quick
+# replies, so the others run at a lower priority.
 # OpenMP's threads must not spin while they share the cores.
 test: export OMP_WAIT_POLICY = PASSIVE
-test: install
+test: install ## Run all the tests, or those in ARGS
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
@@ -43,10 +47,10 @@ else
 		wait $$lane; others=$$?; cat build/other-tests.log; exit $$((serving | others))
 endif
 
-quick: install
+quick: install ## Run the tests that need no server or download
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-lint: install
+lint: install ## Check the style, the types and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/types/v2serve
@@ -55,7 +59,7 @@ lint: install
 	$(BIN)/mypy
 	PYTHONPATH=build/types $(BIN)/lint-imports
 
-install: $(VENV)/.developing
+install: $(VENV)/.developing ## Install everything that development needs
 
 $(VENV)/.serving: pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -66,13 +70,13 @@ $(VENV)/.developing: $(VENV)/.serving
 	$(PIP_INSTALL) --editable '.[image,speech,otel,plot,dev]'
 	touch $@
 
-proto: install
+proto: install ## Compile the .proto files
 	$(BIN)/python -m grpc_tools.protoc -Ienvelopes/codecs --descriptor_set_out=envelopes/codecs/inference.desc inference.proto torchserve.proto
 
-settings-page: install
+settings-page: install ## Write docs/torchserve-settings.md
 	$(BIN)/python -m v2serve.server.config.reference >docs/torchserve-settings.md
 
-bench: install
+bench: install ## Compare with other servers; with no ARGS, also run the other benchmarks
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.path)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.predictions)
@@ -81,37 +85,37 @@ bench: install
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.costs)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.ready)
 
-bench-generation: install
+bench-generation: install ## Compare text generation with llama.cpp
 	$(BIN)/python -m benchmarks.generation $(ARGS)
 
-bench-predictions: install
+bench-predictions: install ## Compare a stock archive with TorchServe
 	$(BIN)/python -m benchmarks.predictions $(ARGS)
 
-bench-costs: install
+bench-costs: install ## Measure what keys, TLS and the access log cost
 	$(BIN)/python -m benchmarks.costs $(ARGS)
 
-bench-path: install
+bench-path: install ## Measure the data path with next to no model
 	$(BIN)/python -m benchmarks.path $(ARGS)
 
-bench-ready: install
+bench-ready: install ## Measure the time to the first answer
 	$(BIN)/python -m benchmarks.ready $(ARGS)
 
-bench-rerank: install
+bench-rerank: install ## Compare reranking with Triton
 	$(BIN)/python -m benchmarks.rerank $(ARGS)
 
-bench-decode: install
+bench-decode: install ## Compare JSON decoding with TorchServe's
 	$(BIN)/python -m benchmarks.decode
 
 # A machine that has torch and transformers may have no network: its own Python is used, and nothing is installed.
-OWN_PYTHON = $(if $(wildcard $(VENV)/.developing),,$(shell $(PYTHON) -c 'import sys, importlib.util as u; \
+MACHINE_PYTHON = $(if $(wildcard $(VENV)/.developing),,$(shell $(PYTHON) -c 'import sys, importlib.util as u; \
 	print(sys.executable if u.find_spec("torch") and u.find_spec("transformers") else "")'))
 
-gpu-check:
-	$(if $(OWN_PYTHON),,$(MAKE) install)
-	$(or $(OWN_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+gpu-check: ## Run the GPU tests and benchmarks
+	$(if $(MACHINE_PYTHON),,$(MAKE) install)
+	$(or $(MACHINE_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
 
-gpu-kit:
+gpu-kit: ## Gather what gpu-check needs on a machine with no network
 	$(PYTHON) -m benchmarks.gpu.kit $(ARGS)
 
-soak: install
+soak: install ## Send good and bad requests while workers are killed
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -24,7 +24,7 @@ class Affine(Handler):
 
 def window(count, start=0, **more):
     inputs = [{"x": np.full((1, 4), n, np.float32), "w": [1.0]} for n in range(start, start + count)]
-    return [{"inputs": own, "parameters": {"shift": n + start}, **more} for n, own in enumerate(inputs)]
+    return [{"inputs": row, "parameters": {"shift": n + start}, **more} for n, row in enumerate(inputs)]
 
 
 def check(results, start=0):

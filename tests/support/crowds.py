@@ -1,10 +1,10 @@
-"""The first promise, for a handler in this process."""
+"""Checks that a handler in this process treats a request the same alone and in a batch."""
 
 from v2serve.envelopes import V2Error
 
 
 def alone_and_together(harness, asked, check):
-    """Each of `asked` is inputs and parameters. `check` is given those and the reply, twice. Returns the forwards."""
+    """Sends each (inputs, parameters) alone and then in one batch, and checks each reply. Returns the forwards."""
     requests = [{"inputs": inputs, "parameters": parameters} for inputs, parameters in asked]
     alone = [harness.infer_batch([request])[0] for request in requests]
     for (inputs, parameters), reply in zip(asked * 2, alone + harness.infer_batch(requests), strict=True):
@@ -15,11 +15,11 @@ def alone_and_together(harness, asked, check):
 
 
 def refusal(harness, good, inputs, **parameters):
-    """The message for a request that fails between two good ones."""
+    """Returns the message for a request that fails between two good ones."""
     before, error, after = harness.infer_batch(
         [{"inputs": good}, {"inputs": inputs, "parameters": parameters}, {"inputs": good}]
     )
-    assert [isinstance(own, V2Error) for own in (before, error, after)] == [False, True, False], (before, error)
+    assert [isinstance(reply, V2Error) for reply in (before, error, after)] == [False, True, False], (before, error)
     assert error.kind.http in (400, 413), error
     return error.message
 

@@ -27,7 +27,7 @@ def failure(server, method, **fields):
 
 
 def call_torchserve(server, method, metadata=(), **fields):
-    """The text or bytes of each reply, and then the status if that is not OK."""
+    """Returns the text or bytes of each reply, and then the status if that is not OK."""
     request = message_class("PredictionsRequest", TORCHSERVE_PACKAGE)(**fields).SerializeToString()
     read, replies = message_class("PredictionResponse", TORCHSERVE_PACKAGE).FromString, []
     with grpc.insecure_channel(f"127.0.0.1:{server.grpc}") as channel:

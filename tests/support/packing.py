@@ -40,10 +40,11 @@ def pack_by_command(store, name, *arguments, settings=None):
 
 
 def archive_for_torchserve(store, name, handler, settings=None, version="1.0", file=None, **options):
-    """As torch-model-archiver makes it."""
+    """Makes an archive with torch-model-archiver."""
     store.mkdir(parents=True, exist_ok=True)
     if settings:
-        (config := store.parent / f"{name}.yaml").write_text(yaml.safe_dump(settings))
+        config = store.parent / f"{name}.yaml"
+        config.write_text(yaml.safe_dump(settings))
         options["config_file"] = str(config)
     with tempfile.TemporaryDirectory() as folder:
         ModelArchiver.generate_model_archive(

@@ -24,10 +24,12 @@ from v2serve.archives.properties import format_properties, read_properties
 
 def wait_until(condition, seconds=120):
     give_up = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < give_up, "timed out"
         time.sleep(0.05)
-    return result
 
 
 def together(calls):
@@ -43,7 +45,7 @@ def together(calls):
 
 
 def events(server, path, body, headers=None):
-    """Each server-sent event's JSON, as it comes. Closing the generator hangs up."""
+    """Yields each server-sent event's JSON as it comes. Closing the generator hangs up."""
     with closing(server.connect()) as connection:
         connection.request("POST", path, json.dumps(body), server.headers | (headers or {}))
         with connection.getresponse() as reply:
@@ -65,9 +67,11 @@ def is_running(process):
 class Process:
     http: int
     tls = None
-    """The client's side of it, if the server has TLS."""
+    """The client's SSL context, if the server has TLS."""
     headers = {}
-    """Sent with every request."""
+    """These are sent with every request."""
+    stop_timeout = 30
+    """The seconds between SIGTERM and SIGKILL."""
 
     def __init__(self, command, **options):
         self._folder = tempfile.TemporaryDirectory()
@@ -83,19 +87,17 @@ class Process:
         return self
 
     def __exit__(self, *error):
-        family = self.descendants()
+        descendants = self.descendants()
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(self.patience)
+            self.process.wait(self.stop_timeout)
         self.process.kill()
         self.process.wait()
-        for process in family:
+        for process in descendants:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         print(self.log[-6000:])
         self._folder.cleanup()
-
-    patience = 30
 
     @property
     def log(self):
@@ -134,7 +136,7 @@ class Process:
 
     def samples(self):
         text = self.request("GET", "/metrics", port=self.metrics).body.decode()
-        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        return [sample for descendants in text_string_to_metric_families(text) for sample in descendants.samples]
 
     def get(self, path):
         return self.request("GET", path)
@@ -198,7 +200,7 @@ class InPlaceOfTorchServe(Process):
 class PlainTorchServe(Process):
     """Stock TorchServe with the top-level config.properties, but for its ports."""
 
-    patience = 0  # its launcher leaves Java running
+    stop_timeout = 0  # Its launcher leaves Java running, so waiting would not help.
 
     def __init__(self, store, python=sys.executable, env=None, snapshots=False, wait_for=None, **properties):
         self._scratch = scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -235,12 +237,12 @@ class PlainTorchServe(Process):
 
 
 def write_torchserve_config(path, secured=(), **properties):
-    """The top-level config.properties on free ports. Returns those for inference, management, metrics and gRPC."""
+    """Writes the top-level config.properties with free ports. Returns those for inference, management, metrics and gRPC."""
     ports = free_ports(5)
-    places = {
-        f"{api}_address": f"http{'s' * (api in secured)}://127.0.0.1:{port}"
-        for api, port in zip(("inference", "management", "metrics"), ports, strict=False)
-    }
+    places = {}
+    for api, port in zip(("inference", "management", "metrics"), ports, strict=False):
+        scheme = "https" if api in secured else "http"
+        places[f"{api}_address"] = f"{scheme}://127.0.0.1:{port}"
     places |= {"grpc_inference_port": str(ports[3]), "grpc_management_port": str(ports[4])}
     path.write_text(format_properties(read_properties(ROOT / "config.properties") | places | properties))
     return ports[:4]

@@ -1,6 +1,6 @@
 """Loads each folder as `v2serve serve` does, and sends it the request that would be printed.
 
-A script, as a worker changes its whole process. One for all, as each would spend seconds on the same imports.
+This is a script because a worker changes its whole process. One run takes all the folders, to share the imports.
 """
 
 import json

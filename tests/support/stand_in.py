@@ -52,7 +52,7 @@ class Event:
         self.cuda.log.append("launch")
 
     def query(self):
-        """It is done only for a host that has looked several times."""
+        """The event completes only after the host has polled it several times."""
         self.looks += 1
         if self.looks > 8:
             self.cuda.check()
@@ -86,7 +86,7 @@ class Graph:
 
 
 class StandIn:
-    """What `torch.cuda` is to `CudaTransfer`."""
+    """Replaces `torch.cuda` for `CudaTransfer`."""
 
     Stream = Stream
 
@@ -149,14 +149,20 @@ class StandIn:
     def wait_to_read(self):
         if self.debug_mode:
             raise RuntimeError("called a synchronizing CUDA operation")
-        self.synchronize() if self.recording else self.current.run_until(self.current.added)
+        if self.recording:
+            self.synchronize()
+        else:
+            self.current.run_until(self.current.added)
 
     def holds(self, values):
         return any(tensor.untyped_storage() in self.on_device for tensor in tensors_in(values))
 
     def queue(self, work):
         assert not self.generator_stuck, "a failed capture was not cleared up"
-        self.recording.operations.append(work) if self.recording else self.current.add(work)
+        if self.recording:
+            self.recording.operations.append(work)
+        else:
+            self.current.add(work)
 
     def adopt(self, tensors, with_junk):
         for tensor in tensors:
@@ -174,7 +180,8 @@ class _Operations(TorchDispatchMode):
         cuda, kwargs = self.cuda, kwargs or {}
         name, run = operator.__name__.partition(".")[0], partial(operator, *args, **kwargs)
         if name == "empty_like" and cuda.current is not cuda.default:
-            cuda.adopt([result := run()], with_junk=True)
+            result = run()
+            cuda.adopt([result], with_junk=True)
             return result
         if not cuda.holds((args, kwargs)):
             return run()
@@ -187,16 +194,19 @@ class _Operations(TorchDispatchMode):
                 cuda.adopt([target], with_junk=False)
             cuda.queue(run)
             return target
-        is_masked = name == "index" and any(own.dtype == torch.bool for own in tensors_in(args[1:]))
-        result = None if is_masked or name in SHAPED_BY_VALUES else run()  # on junk, for its shape alone
+        is_masked = name == "index" and any(tensor.dtype == torch.bool for tensor in tensors_in(args[1:]))
+        # This first run reads junk, and only gives the shape of the result.
+        result = None if is_masked or name in SHAPED_BY_VALUES else run()
         if not tensors_in(result):
             cuda.wait_to_read()
-            cuda.adopt(tensors_in(result := run()), with_junk=False)
+            result = run()
+            cuda.adopt(tensors_in(result), with_junk=False)
             return result
         given = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
-        if not any(tensor.untyped_storage() in given for tensor in tensors_in(result)):  # else it is a view
-            cuda.adopt(made := tensors_in(result), with_junk=True)
-            cuda.queue(lambda: [own.copy_(value) for own, value in zip(made, tensors_in(run()), strict=True)])
+        if not any(tensor.untyped_storage() in given for tensor in tensors_in(result)):  # A view needs no work.
+            made = tensors_in(result)
+            cuda.adopt(made, with_junk=True)
+            cuda.queue(lambda: [tensor.copy_(value) for tensor, value in zip(made, tensors_in(run()), strict=True)])
         return result
 
 
@@ -208,7 +218,8 @@ class _HostReads(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         cuda, kwargs, name = self.cuda, dict(kwargs or {}), getattr(function, "__name__", "")
         if name == "empty" and kwargs.pop("pin_memory", False):
-            cuda.pinned.add((result := function(*args, **kwargs)).untyped_storage())
+            result = function(*args, **kwargs)
+            cuda.pinned.add(result.untyped_storage())
             cuda.counts["pinned"] += 1
             return result
         if name in ("tolist", "numpy", "cpu", "__array__") and cuda.holds(args):

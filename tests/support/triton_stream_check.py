@@ -13,7 +13,7 @@ client.start_stream(lambda result, error: replies.put(error or result))
 
 def send(model, request_id, closing=False, parameters=None, **values):
     inputs = [
-        triton.InferInput(name, [1], "INT64").set_data_from_numpy(np.array([own])) for name, own in values.items()
+        triton.InferInput(name, [1], "INT64").set_data_from_numpy(np.array([value])) for name, value in values.items()
     ]
     client.async_stream_infer(
         model, inputs, request_id=request_id, enable_empty_final_response=closing, parameters=parameters

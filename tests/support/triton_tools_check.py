@@ -12,11 +12,14 @@ scores = triton.InferInput("x", [1, 4], "FP32").set_data_from_numpy(np.float32([
 with triton.InferenceServerClient(sys.argv[1]) as client:
     config = client.get_model_config("scores").config
     assert (config.max_batch_size, config.instance_group[0].count, config.HasField("dynamic_batching")) == (8, 1, True)
-    assert [(own.name, own.data_type, own.dims, own.optional) for own in config.input] == [
+    assert [(spec.name, spec.data_type, spec.dims, spec.optional) for spec in config.input] == [
         ("x", 11, [4], False),
         ("unused", 13, [], True),
     ]
-    assert [(own.name, own.data_type, own.dims) for own in config.output] == [("scores", 11, [4]), ("whole", 8, [2])]
+    assert [(spec.name, spec.data_type, spec.dims) for spec in config.output] == [
+        ("scores", 11, [4]),
+        ("whole", 8, [2]),
+    ]
     (before,) = client.get_inference_statistics("scores").model_stats
     best = client.infer("scores", [scores], outputs=[triton.InferRequestedOutput("scores", class_count=2)])
     assert best.as_numpy("scores").tolist() == [[b"3.300000:1:pear", b"2.400000:3:fig"]]

@@ -17,7 +17,7 @@ def make_context(settings=None, model_dir="."):
 def run_window(handle, bodies, headers=None, context=None):
     context = context or make_context()
     headers = headers or [{}] * len(bodies)
-    context.request_processor = [RequestProcessor({**own, "body": {"content-type": ""}}) for own in headers]
+    context.request_processor = [RequestProcessor({**fields, "body": {"content-type": ""}}) for fields in headers]
     context.request_ids = {index: f"ts-{index}" for index in range(len(bodies))}
     rows = [{"body": bytearray(json.dumps(body).encode() if isinstance(body, dict) else body)} for body in bodies]
     replies = handle(rows, context)

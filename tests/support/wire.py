@@ -40,6 +40,6 @@ def check_case(case, answer):
 
 
 def stored(datatype, data):
-    """Floats as the datatype stores them, so that 0.1 equals 0.10000000149."""
+    """Rounds floats as the datatype stores them, so that 0.1 equals 0.10000000149."""
     dtype = {"FP16": np.float16, "FP32": np.float32}.get(datatype)
     return [value if dtype is None or isinstance(value, str) else float(dtype(value)) for value in data]
