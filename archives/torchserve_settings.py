@@ -1,7 +1,7 @@
 """Every setting of TorchServe 0.12, and what v2serve does with it: follow it, ignore it as harmless, or refuse it.
 
 The readers of `config.properties`, of the model's YAML and of the flags go by this table.
-`make settings-page` writes docs/torchserve-settings.md from it.
+`make docs` writes docs/torchserve-settings.md from it.
 """
 
 from collections.abc import Callable, Mapping
@@ -87,7 +87,9 @@ _PARALLEL_LEVEL = _refused("parallelLevel", _ONE_PROCESS, unless=_is_one_process
 TABLE: dict[Place, list[Setting]] = {
     Place.PROPERTIES: [
         _followed("model_store", "the folder of models", is_deployment=True),
-        _followed("load_models", "which models to load. Without it, all in the store are loaded; TorchServe loads none"),
+        _followed(
+            "load_models", "which models to load. Without it, all in the store are loaded; TorchServe loads none"
+        ),
         _followed("model_snapshot", "which models to load, with settings that outrank their YAML"),
         _followed("models", "settings by model and version, which the model's YAML outranks"),
         _followed(

@@ -18,45 +18,44 @@ from v2serve.envelopes.datatypes import widen
 from v2serve.envelopes.errors import Kind
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, ROWS_PARAMETER
 
-from .remote import DEFAULT_URL, ApiKeyFile, CaFile, ClientCert, ClientKey, Remote, Url, model_path
+from .remote import Remote, calls_server, model_path
 from .typed_requests import INPUTS_HELP, typed_request
 
 _EVENTS = "text/event-stream"
 
 
+@calls_server
 def infer(
+    server: Remote,
     model: Annotated[str, Argument(help="The model's name.")],
     inputs: Annotated[list[str], Argument(help=INPUTS_HELP)],
-    param: Annotated[list[str] | None, Option("--param", "-p", help="NAME=VALUE, a request parameter.")] = None,
+    param: Annotated[list[str] | None, Option("--param", "-p", help="A request parameter, as NAME=VALUE.")] = None,
     output: Annotated[list[str] | None, Option("--output", "-o", help="Ask only for this output.")] = None,
-    url: Url = DEFAULT_URL,
-    version: Annotated[str | None, Option(help="The model's version.")] = None,
+    version: Annotated[str | None, Option(help="The version to call.  [default: the default one]")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the outputs as JSON, in full.")] = False,
-    api_key_file: ApiKeyFile = None,
-    ca_file: CaFile = None,
-    client_cert: ClientCert = None,
-    client_key: ClientKey = None,
 ) -> None:
     """Send one request, and print its outputs. A stream is printed as it comes, unless with --json."""
-    server, path = Remote(url, api_key_file, ca_file, client_cert, client_key), model_path(model, version)
+    path = model_path(model, version)
     body, headers = typed_request(inputs, param or [], output or (), lambda: server.ask(path)["inputs"])
     with server.reply(f"{path}/infer", body, headers | ({} if as_json else {"Accept": _EVENTS})) as reply:
         if reply.getheader("Content-Type", "").startswith(_EVENTS):
-            return _print_stream(reply)
+            _print_stream(reply)
+            return
         outputs, reply_parameters = decode_reply(reply.read(), reply.getheader(JSON_LENGTH_HEADER))
-    if not as_json:
-        return _print(outputs, reply_parameters)
-    document = {"outputs": [encode_tensor(tensor, None) for tensor in outputs.values()]}
-    return print(dumps({**document, "parameters": reply_parameters} if reply_parameters else document).decode())
+    if as_json:
+        document = {"outputs": [encode_tensor(tensor, None) for tensor in outputs.values()]}
+        print(dumps({**document, "parameters": reply_parameters} if reply_parameters else document).decode())
+    else:
+        _print(outputs, reply_parameters)
 
 
 def _print_stream(reply: http.client.HTTPResponse) -> None:
-    """One row's text runs on, and the last chunk's other outputs follow it. Any other chunk is printed whole."""
+    """Prints a single row's text as it arrives, and then the last chunk's other outputs. Other chunks print whole."""
     rest = None
     try:
         for event in _events(reply):
             outputs, parameters = decode_reply(event, None)
-            name = text_role([{"name": own.name, "datatype": own.datatype} for own in outputs.values()], "text")
+            name = text_role([{"name": name, "datatype": outputs[name].datatype} for name in outputs], "text")
             if name and outputs[name].data.size == 1 and ROWS_PARAMETER not in parameters:
                 print(outputs.pop(name).data.item().decode(), end="", flush=True)
                 rest = outputs, parameters
@@ -72,7 +71,7 @@ def _print_stream(reply: http.client.HTTPResponse) -> None:
 
 def _events(reply: http.client.HTTPResponse) -> Iterator[bytes]:
     unread = b""
-    while piece := reply.read1():  # reading by lines would take a broken connection for the end
+    while piece := reply.read1():  # Reading by lines would mistake a broken connection for the end.
         *events, unread = (unread + piece).split(b"\n\n")
         for event in events:
             if event.startswith(b'data: {"error"'):

@@ -1,9 +1,12 @@
-"""An InferenceService for the v2serve runtime. Refuses what Kubernetes or KServe would, but only later."""
+"""Builds an InferenceService for the v2serve runtime. What Kubernetes or KServe would refuse later is refused here."""
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 _SCHEMES = ("s3", "gs", "pvc", "hf", "oci", "oci+native", "oci+fetch", "https", "http", "hdfs", "webhdfs", "file")
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -20,35 +23,54 @@ MODE = "serving.kserve.io/deploymentMode"
 _OLD_MODES = {"standard": "RawDeployment", "knative": "Serverless"}
 _OLDEST_KSERVE, _RENAMED_IN = (0, 15), (0, 16)
 _SECRETS = "/var/run/secrets/v2serve"
-# Of the torch that constraints.txt names, which deploy/Dockerfile installs.
+# These are the needs of the torch in constraints.txt, which deploy/Dockerfile installs.
 GPU_NEEDS = "CUDA 13.0, so its nodes need NVIDIA's driver 580 or later, and a Turing or newer GPU"
 
 
-@dataclass(frozen=True, kw_only=True)
+Protocol = StrEnum("Protocol", ["rest", "grpc", "both"])
+Mode = StrEnum("Mode", ["standard", "knative"])
+ScaleOn = StrEnum("ScaleOn", ["cpu", "concurrency", "rps", "queue"])
+
+
+@dataclass(frozen=True)
 class Service:
-    name: str
-    storage_uri: str
-    namespace: str | None
-    gpus: int
-    cpu: str | None
-    memory: str | None
-    min_replicas: int
-    max_replicas: int | None
-    protocol: str
-    mode: str | None
-    scale_on: str | None
-    scale_target: int | None
-    prometheus_url: str | None
-    canary_percent: int | None
-    image: str | None
-    service_account: str | None
-    kserve_version: str | None = None
-    api_key_secret: str | None = None
-    admin_key_secret: str | None = None
+    """The options of `v2serve manifest`."""
+
+    name: Annotated[str, Argument(help="The service's name.")]
+    storage_uri: Annotated[str, Option(help="Where the models are, like s3://bucket/path or pvc://claim/path.")]
+    namespace: Annotated[str | None, Option(help="The Kubernetes namespace of the service.")] = None
+    gpus: Annotated[int, Option(min=0, help="GPUs for each replica. With any, the CUDA image is used.")] = 0
+    cpu: Annotated[str | None, Option(help="Cores for each replica, like 4 or 500m.")] = None
+    memory: Annotated[str | None, Option(help="Memory for each replica, like 8Gi.")] = None
+    min_replicas: Annotated[int, Option(min=0, help="The fewest replicas. 0 needs Knative.")] = 1
+    max_replicas: Annotated[int | None, Option(min=1, help="The most replicas.")] = None
+    protocol: Annotated[Protocol, Option(help="Which APIs to expose. Knative allows only one.")] = Protocol.rest
+    mode: Annotated[
+        Mode | None, Option(help="KServe's deployment mode.  [default: what other options need, or the cluster's]")
+    ] = None
+    scale_on: Annotated[
+        ScaleOn | None, Option(help="The metric that adds replicas. queue needs KEDA and --prometheus-url.")
+    ] = None
+    scale_target: Annotated[int | None, Option(min=1, help="The value of that metric to hold in each replica.")] = None
+    prometheus_url: Annotated[str | None, Option(help="The Prometheus that KEDA asks for the queue's length.")] = None
+    canary_percent: Annotated[
+        int | None, Option(min=0, max=100, help="The share of traffic that this revision gets. It needs Knative.")
+    ] = None
+    image: Annotated[str | None, Option(help="A container image to use in place of the runtime's.")] = None
+    service_account: Annotated[str | None, Option(help="A service account that can read the storage.")] = None
+    kserve_version: Annotated[
+        str | None, Option(help="The cluster's KServe, like 0.16.  [default: write what all from 0.15 on can read]")
+    ] = None
+    api_key_secret: Annotated[
+        str | None, Option(help="The Secret with clients' keys, as SECRET or SECRET:ENTRY.  [default entry: api-keys]")
+    ] = None
+    admin_key_secret: Annotated[
+        str | None, Option(help="The Secret with the keys that may change models.  [default entry: admin-keys]")
+    ] = None
 
 
 def render(service: Service) -> dict[str, Any]:
-    """Raises ValueError."""
+    """Raises ValueError for options that cannot work."""
     _check_names(service)
     _check_storage(service.storage_uri)
     mode = _mode(service)
@@ -67,7 +89,7 @@ def render(service: Service) -> dict[str, Any]:
         "protocolVersion": "grpc-v2" if service.protocol == "grpc" else "v2",
         "storageUri": service.storage_uri,
         "image": service.image,
-        # It replaces the tag of the runtime's image. KServe chooses a GPU image only for runtimes of its own.
+        # This replaces the tag of the runtime's image. KServe picks a GPU image only for its built-in runtimes.
         "runtimeVersion": gpu_tag() if service.gpus and not service.image else None,
         "args": arguments or None,
         "volumeMounts": mounts or None,
@@ -97,22 +119,24 @@ def gpu_tag() -> str:
 def _kserve_version(given: str | None) -> tuple[int, int]:
     if given is None:
         return _OLDEST_KSERVE
-    if not (found := re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})(\.\d+)?(-rc\d+)?", given.strip(), re.ASCII)):
+    found = re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})(\.\d+)?(-rc\d+)?", given.strip(), re.ASCII)
+    if not found:
         raise ValueError(f"--kserve-version {given!r}: expected one like 0.16 or v0.16.0")
-    if (numbers := (int(found[1]), int(found[2]))) < _OLDEST_KSERVE:
+    numbers = int(found[1]), int(found[2])
+    if numbers < _OLDEST_KSERVE:
         raise ValueError(f"--kserve-version {given}: v2serve supports KServe 0.15 and later")
     return numbers
 
 
 def _keys(service: Service) -> tuple[list[str], list[dict[str, Any]], list[dict[str, Any]]]:
-    """Flags, mounts and volumes. Each is mounted as a folder, as Kubernetes never updates a lone file."""
+    """Returns flags, mounts and volumes. A Secret is mounted as a folder, as Kubernetes never updates a lone file."""
     arguments, mounts, volumes = [], [], []
     for role, given in (("api", service.api_key_secret), ("admin", service.admin_key_secret)):
         if given is None:
             continue
         secret, colon, entry = given.partition(":")
         entry = entry if colon else f"{role}-keys"
-        if not (re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", secret) and len(secret) <= 253):
+        if not _is_object_name(secret):
             raise ValueError(
                 f"--{role}-key-secret: expected a Secret's name, of lower-case letters, digits, dashes and dots"
             )
@@ -131,6 +155,10 @@ def _without_none(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def _is_object_name(name: str) -> bool:
+    return bool(re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name)) and len(name) <= 253
+
+
 def _check_names(service: Service) -> None:
     if not re.fullmatch(_LABEL, service.name) or not service.name[0].isalpha():
         raise ValueError(
@@ -145,7 +173,7 @@ def _check_names(service: Service) -> None:
             f"name {service.name!r} is too long: KServe makes the host {host!r} of it, and 63 characters is the limit"
         )
     account = service.service_account
-    if account is not None and not (re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", account) and len(account) <= 253):
+    if account is not None and not _is_object_name(account):
         raise ValueError(f"service account {account!r}: expected lower-case letters, digits, dashes and dots")
     if service.image is not None and not re.fullmatch(r"[\w][\w./:@-]*", service.image, re.ASCII):
         raise ValueError(f"image {service.image!r}: expected one like registry.example.com/v2serve:0.2.0")
@@ -162,24 +190,24 @@ def _check_storage(uri: str) -> None:
         raise ValueError(
             f"storage URI {uri!r}: expected a bucket, claim or host after {scheme}://, and no stray blanks"
         )
-    if scheme == "pvc" and not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", place):
+    if scheme == "pvc" and not _is_object_name(place):
         raise ValueError(f"storage URI {uri!r}: {place!r} cannot be the name of a PersistentVolumeClaim")
     if "blob.core.windows.net" in uri and not re.match(r"https://.+?\.blob\.core\.windows\.net/.+", uri):
         raise ValueError(f"storage URI {uri!r}: expected https://ACCOUNT.blob.core.windows.net/CONTAINER/PATH")
 
 
 def _mode(service: Service) -> str | None:
-    """The mode that the options need, if they need one."""
-    needs = {
-        "--mode": service.mode,
-        "--protocol both": service.protocol == "both" and "standard",
-        "--scale-on queue": service.scale_on == "queue" and "standard",
-        f"--scale-on {service.scale_on} ": service.scale_on in ("concurrency", "rps") and "knative",
-        "--canary-percent": service.canary_percent is not None and "knative",
+    """Returns the mode that the options need, if they need one."""
+    needs = [
+        (service.mode is not None, "--mode", str(service.mode)),
+        (service.protocol == "both", "--protocol both", "standard"),
+        (service.scale_on == "queue", "--scale-on queue", "standard"),
+        (service.scale_on in ("concurrency", "rps"), f"--scale-on {service.scale_on}", "knative"),
+        (service.canary_percent is not None, "--canary-percent", "knative"),
         # Our metric comes from the pods, so with none running nothing would wake them.
-        "--min-replicas 0": service.min_replicas == 0 and "knative",
-    }
-    needed = {mode: option.strip() for option, mode in needs.items() if mode}
+        (service.min_replicas == 0, "--min-replicas 0", "knative"),
+    ]
+    needed = {mode: option for is_given, option, mode in needs if is_given}
     if len(needed) > 1:
         raise ValueError(f"{needed['standard']} means Standard mode, but {needed['knative']} means Knative")
     if service.scale_on == "cpu" and service.min_replicas == 0:
@@ -209,12 +237,12 @@ def _scaling(service: Service) -> dict[str, Any]:
     if service.scale_on == "cpu" and target > 100:
         raise ValueError(f"--scale-target {target}: expected a percentage of the CPU, up to 100")
     if service.scale_on != "queue":
-        return {**replicas, "scaleMetric": service.scale_on, "scaleTarget": target}
+        return {**replicas, "scaleMetric": service.scale_on.value, "scaleTarget": target}
     if not re.fullmatch(r"https?://\S+", service.prometheus_url or ""):
         raise ValueError("--scale-on queue needs --prometheus-url, like http://prometheus.monitoring:9090")
-    selector = f'pod=~"{service.name}{_PREDICTOR}-.*"' + (
-        f',namespace="{service.namespace}"' if service.namespace else ""
-    )
+    selector = f'pod=~"{service.name}{_PREDICTOR}-.*"'
+    if service.namespace:
+        selector += f',namespace="{service.namespace}"'
     metric = {
         "backend": "prometheus",
         "serverAddress": service.prometheus_url,
@@ -232,7 +260,7 @@ def _resources(service: Service) -> dict[str, Any] | None:
         raise ValueError(
             f"--memory {service.memory!r} is less than the server needs: did you mean a unit like Mi or Gi?"
         )
-    amounts = _without_none(
-        {"cpu": service.cpu, "memory": service.memory, "nvidia.com/gpu": str(service.gpus or "") or None}
-    )
+    amounts = _without_none({"cpu": service.cpu, "memory": service.memory})
+    if service.gpus:
+        amounts["nvidia.com/gpu"] = str(service.gpus)
     return {"requests": amounts, "limits": dict(amounts)} if amounts else None

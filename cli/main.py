@@ -19,8 +19,19 @@ from .start import start
 from .status import load, release, status, unload
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (serve, pack, start, infer, status, load, unload, release, bench, manifest):
-    app.command()(command)
+for summary, command in {
+    "Serve one model, with nothing packed.": serve,
+    "Write a model archive.": pack,
+    "Serve a store of models.": start,
+    "Send one request.": infer,
+    "Show what a running server is doing.": status,
+    "Load a model, or roll it back.": load,
+    "Unload a model.": unload,
+    "Undo a rollback and other saved changes.": release,
+    "Find what limits a model's throughput.": bench,
+    "Print a KServe InferenceService.": manifest,
+}.items():
+    app.command(short_help=summary)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -30,7 +41,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _top(
+def _global_options(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,

@@ -18,11 +18,18 @@ LOADED_SUFFIX = ".loaded"
 
 HandlerOption = Annotated[
     str | None,
-    Option(help=f"FILE.py, FILE.py:NAME, or {', '.join(READY_MADE)}.  [default: what the model's files say]"),
+    Option(
+        help=f"Your handler, as FILE.py or FILE.py:NAME, or a ready-made one: {', '.join(READY_MADE)}.  "
+        "[default: the ready-made one that suits the model]"
+    ),
 ]
-ModelOption = Annotated[str | None, Option(help="A file, a folder, or a Hugging Face id.")]
-ModelFileOption = Annotated[Path | None, Option(help="The Python file of the module whose weights the model holds.")]
-ConfigOption = Annotated[Path | None, Option(help="The model's YAML.")]
+ModelOption = Annotated[str | None, Option(help="The model: a file, a folder, or a Hugging Face id.")]
+ModelFileOption = Annotated[
+    Path | None, Option(help="The Python file that defines the torch module, if --model holds only its weights.")
+]
+ConfigOption = Annotated[
+    Path | None, Option(help="A YAML file of the model's settings.  [default: a model-config.yaml beside it]")
+]
 TrustOption = Annotated[
     bool, Option("--trust-remote-code", help="Let the model's file run code as it loads, such as a pickle.")
 ]
@@ -39,14 +46,16 @@ def pack(
     config: ConfigOption = None,
     version: Annotated[str, Option(help="The model's version.")] = "1.0",
     extra_files: ExtraFilesOption = None,
-    requirements: Annotated[Path | None, Option(help="A requirements.txt to add.")] = None,
+    requirements: Annotated[
+        Path | None, Option(help="A requirements.txt of the packages that the handler needs.")
+    ] = None,
     model_store: Annotated[Path | None, Option(help="Where the archive goes.  [default: model_store]")] = None,
     upload_folder: Annotated[
         Path | None, Option(help="Write a folder for KServe instead, in TorchServe's layout.")
     ] = None,
     bundle: Annotated[bool, Option("--bundle", help="Include v2serve, for a TorchServe that lacks it.")] = False,
     batch_multi_input: Annotated[
-        bool, Option("--batch-multi-input", help="For a stock handler: batch requests that have several inputs.")
+        bool, Option("--batch-multi-input", help="Let a TorchServe handler's requests of several inputs share a batch.")
     ] = False,
     trust_remote_code: TrustOption = False,
     load: Annotated[bool, Option(help="Load the model and warm it up, as a check.")] = True,
@@ -71,23 +80,21 @@ def pack(
     store = upload_folder / upload.MODELS_FOLDER if upload_folder else model_store or Path("model_store")
     archive = writer.pack(recipe, store, partial(_check, load=load), force)
     size = archive.stat().st_size
-    print(f"wrote {archive} ({f'{size / 1e6:.1f} MB' if size >= 1e5 else f'{size / 1e3:.0f} kB'})")
+    shown_size = f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.0f} kB"
+    print(f"wrote {archive} ({shown_size})")
     if upload_folder:
         print(f"wrote {upload.list_in_config(upload_folder, archive)}")
 
 
 def all_listed(extra_files: list[Path] | None) -> list[Path]:
-    return [path for given in extra_files or () for path in _listed(given)]
-
-
-def _listed(given: Path) -> list[Path]:
-    """torch-model-archiver's spelling: commas between paths, which may be patterns."""
-    names = [str(given)] if os.path.lexists(given) else [name.strip() for name in str(given).split(",") if name.strip()]
-    return [
-        Path(found)
-        for name in names
-        for found in (os.path.lexists(name) and [name]) or sorted(glob.glob(name)) or [name]
-    ]
+    """Expands commas and patterns, as torch-model-archiver does. A path that exists is taken as it is."""
+    paths: list[str] = []
+    for given in map(str, extra_files or ()):
+        names = [given] if os.path.lexists(given) else filter(None, map(str.strip, given.split(",")))
+        for name in names:
+            matches = [] if os.path.lexists(name) else sorted(glob.glob(name))
+            paths += matches or [name]
+    return [Path(path) for path in paths]
 
 
 def _check(folder: Path, load: bool) -> None:

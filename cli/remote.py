@@ -16,18 +16,9 @@ from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.server.access.keys import read_keys
 from v2serve.server.access.tokens import INFERENCE, KEY_FILE, MANAGEMENT, read_tokens
 
-DEFAULT_URL = "http://127.0.0.1:8080"
-Url = Annotated[str, Option(help="The server.")]
-ApiKeyFile = Annotated[
-    Path | None,
-    Option(
-        help=f"A file whose first key is sent, or the server's {KEY_FILE}.  [default: the variable V2SERVE_API_KEY]"
-    ),
-]
-CaFile = Annotated[Path | None, Option(help="The certificate that signed the server's.  [default: the system's]")]
-ClientCert = Annotated[Path | None, Option(help="This client's certificate, where the server asks for one.")]
-ClientKey = Annotated[Path | None, Option(help="[default: the certificate's file]")]
-# Where TorchServe's tokens are on, these need the management token.
+from .option_groups import option_group
+
+# These paths need the management token, where TorchServe's tokens are on.
 _MANAGEMENT_PATHS = ("/v2serve/", "/v2/repository/", "/models")
 
 
@@ -38,17 +29,28 @@ def model_path(model: str, version: str | None) -> str:
 class Remote:
     def __init__(
         self,
-        url: str,
-        api_key_file: Path | None,
-        ca_file: Path | None,
-        client_cert: Path | None,
-        client_key: Path | None,
+        url: Annotated[str, Option(help="The address of the server's REST API.")] = "http://127.0.0.1:8080",
+        api_key_file: Annotated[
+            Path | None,
+            Option(help=f"A file whose first key is sent, or the server's {KEY_FILE}.  [default: $V2SERVE_API_KEY]"),
+        ] = None,
+        ca_file: Annotated[
+            Path | None, Option(help="The certificate that signed the server's.  [default: the system's]")
+        ] = None,
+        client_cert: Annotated[
+            Path | None, Option(help="This client's certificate, for a server that asks for one.")
+        ] = None,
+        client_key: Annotated[
+            Path | None, Option(help="The private key of --client-cert.  [default: the certificate's file]")
+        ] = None,
     ) -> None:
         self.url = url
         keys = _keys(api_key_file)
         self.headers, self._management_headers = _bearer(keys[INFERENCE]), _bearer(keys[MANAGEMENT])
+        if "://" not in url:
+            url = f"https://{url}" if ca_file or client_cert else f"http://{url}"
         try:
-            self.address = urlsplit(url if "://" in url else f"{'https' if ca_file or client_cert else 'http'}://{url}")
+            self.address = urlsplit(url)
             self.port = self.address.port or (443 if self.address.scheme == "https" else 80)
             self.tls = ssl.create_default_context(cafile=ca_file) if self.address.scheme == "https" else None
             if self.tls and client_cert:
@@ -67,7 +69,9 @@ class Remote:
     ) -> Iterator[http.client.HTTPResponse]:
         try:
             if self.tls:
-                connection: Any = http.client.HTTPSConnection(self.address.netloc, timeout=600, context=self.tls)
+                connection: http.client.HTTPConnection = http.client.HTTPSConnection(
+                    self.address.netloc, timeout=600, context=self.tls
+                )
             else:
                 connection = http.client.HTTPConnection(self.address.netloc, timeout=600)
             with closing(connection):
@@ -77,7 +81,7 @@ class Remote:
                     if response.status != 200:
                         raise _refusal(response.status, response.read())
                     yield response
-        except BrokenPipeError:  # of standard output, as under `head`
+        except BrokenPipeError:  # Standard output was closed, as `head` does.
             raise
         except ssl.SSLError as error:
             raise V2Error(
@@ -89,8 +93,12 @@ class Remote:
             ) from None
 
 
+calls_server = option_group("server", Remote)
+"""Gives a command the options for connecting, and passes it the `Remote` as `server`."""
+
+
 def _keys(file: Path | None) -> dict[str, str]:
-    """The keys for inference and for management, which differ only as TorchServe's tokens."""
+    """Returns the keys for inference and for management. They differ only if they are TorchServe's tokens."""
     if file is None:
         return dict.fromkeys((INFERENCE, MANAGEMENT), os.environ.get("V2SERVE_API_KEY", "").strip())
     if tokens := read_tokens(file):

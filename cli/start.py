@@ -1,27 +1,33 @@
-"""`v2serve start`."""
+"""`v2serve start`, and the options that `v2serve serve` shares with it."""
 
 import os
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Context, Option, echo
+from typer import Argument, BadParameter, Option, echo
 
 from v2serve.archives.torchserve_settings import SETTINGS, Place, Verdict
 from v2serve.server.options import Options, StartError
 
+from .option_groups import option_group
 
-class EngineName(StrEnum):
-    embedded = "embedded"
-    torchserve = "torchserve"
-
-
+BackendName = StrEnum("BackendName", ["embedded", "torchserve"])
 LogLevel = StrEnum("LogLevel", ["debug", "info", "warning", "error"])
 LogFormat = StrEnum("LogFormat", ["text", "json"])
 
 
-def _of_torchserve(*names: str) -> Any:
-    """A flag that the table of TorchServe's settings ignores or refuses."""
+def _port(api: str, default: int) -> Any:
+    return Option(min=0, max=65535, help=f"The port of {api}. 0 picks a free one.  [default: {default}]")
+
+
+def _limit(what: str, default: object) -> Any:
+    return Option(min=1, help=f"The most {what}.  [default: {default}]")
+
+
+def _torchserve_flag(*names: str) -> Any:
+    """A hidden flag that the table of TorchServe's settings ignores or refuses."""
     setting = SETTINGS[Place.FLAG][names[0]]
 
     def check(value: Any) -> Any:
@@ -34,110 +40,132 @@ def _of_torchserve(*names: str) -> Any:
     return Option(*names, hidden=True, callback=check)
 
 
-def start(
-    context: Context,
-    model_store: Annotated[
-        Path | None, Option(help="A folder of models, or one model.  [default: model_store]")
+def server_options(
+    host: Annotated[
+        str | None, Option(help="The address to listen on. 0.0.0.0 lets other machines call.  [default: 127.0.0.1]")
     ] = None,
-    ts_config: Annotated[
-        Path | None, Option(help="TorchServe's config.properties, with its tokens. TS_CONFIG_FILE outranks it.")
+    http_port: Annotated[int | None, _port("the REST API", 8080)] = None,
+    grpc_port: Annotated[int | None, _port("the gRPC API", 8081)] = None,
+    metrics_port: Annotated[int | None, _port("the Prometheus metrics", 8082)] = None,
+    management_port: Annotated[int | None, _port("TorchServe's management API", 8081)] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="How many worker processes each model gets, whatever its YAML says.")
     ] = None,
-    engine: Annotated[EngineName, Option(help="What runs the models.")] = EngineName.embedded,
-    host: Annotated[str | None, Option(help="[default: 127.0.0.1]")] = None,
-    http_port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8080]")] = None,
-    grpc_port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8081]")] = None,
-    metrics_port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8082]")] = None,
     model_control: Annotated[
         bool, Option("--model-control", help="Let clients load and unload the store's models.")
     ] = False,
-    workers: Annotated[int | None, Option(min=1, help="Workers for each model, whatever its own settings say.")] = None,
-    max_request_bytes: Annotated[int | None, Option(min=1, help="After decompression.  [default: 64 MiB]")] = None,
+    max_request_bytes: Annotated[int | None, _limit("bytes in one request, after decompression", "64 MiB")] = None,
+    max_request_strings: Annotated[int | None, _limit("strings in one request", 131072)] = None,
+    max_request_tensors: Annotated[int | None, _limit("tensors in one request", 1024)] = None,
     max_queue_bytes: Annotated[
-        int | None, Option(min=1, help="For each model.  [default: 1 GiB, or a quarter of the memory if less]")
+        int | None, _limit("bytes of requests that one model holds", "1 GiB, or a quarter of the memory if less")
     ] = None,
-    drain_delay: Annotated[float, Option(min=0, max=20, help="Seconds to keep accepting after SIGTERM.")] = 1.0,
-    max_request_strings: Annotated[int | None, Option(min=1, help="In one request.  [default: 131072]")] = None,
-    max_request_tensors: Annotated[int | None, Option(min=1, help="In one request.  [default: 1024]")] = None,
     max_connections: Annotated[
-        int | None,
-        Option(min=1, help="On all ports; past it, idle ones are closed.  [default: what the file limit allows]"),
+        int | None, _limit("connections on all ports. Past it, idle ones are closed", "what the file limit allows")
     ] = None,
-    management_port: Annotated[
-        int | None, Option(min=0, max=65535, help="For TorchServe's management API.  [default: 8081]")
-    ] = None,
-    models: Annotated[
-        list[str] | None, Option(help="Load only these, each FILE.mar or NAME=FILE.mar.  [default: all]")
-    ] = None,
-    more_models: Annotated[list[str] | None, Argument(hidden=True)] = None,
-    enable_model_api: Annotated[bool, Option("--enable-model-api", help="As enable_model_api=true.")] = False,
+    drain_delay: Annotated[
+        float, Option(min=0, max=20, help="How many seconds to go on accepting requests after SIGTERM.")
+    ] = 1.0,
     api_key_file: Annotated[
-        Path | None, Option(help="One key a line. Every call but a probe then needs Authorization: Bearer KEY.")
+        Path | None,
+        Option(help="A file of API keys, one on each line. All calls but probes then need Authorization: Bearer KEY."),
     ] = None,
-    admin_key_file: Annotated[Path | None, Option(help="The keys for calls that load, unload or scale.")] = None,
-    tls_cert_file: Annotated[Path | None, Option(help="In PEM. REST and gRPC then speak only TLS.")] = None,
-    tls_key_file: Annotated[Path | None, Option(help="[default: the certificate's file]")] = None,
+    admin_key_file: Annotated[
+        Path | None, Option(help="A file of the keys for calls that load, unload or scale models.")
+    ] = None,
+    tls_cert_file: Annotated[
+        Path | None, Option(help="The server's certificate, in PEM. REST and gRPC then speak only TLS.")
+    ] = None,
+    tls_key_file: Annotated[
+        Path | None, Option(help="The certificate's private key, in PEM.  [default: the certificate's file]")
+    ] = None,
     tls_client_ca_file: Annotated[
-        Path | None, Option(help="Take only clients whose certificate this has signed.")
+        Path | None, Option(help="Accept only clients whose certificates were signed by this one.")
     ] = None,
-    cors_origin: Annotated[list[str] | None, Option(help="Let web pages of this origin, or of *, call it.")] = None,
-    log_level: Annotated[LogLevel, Option(case_sensitive=False)] = LogLevel.info,
-    log_format: Annotated[LogFormat, Option(case_sensitive=False)] = LogFormat.text,
+    cors_origin: Annotated[
+        list[str] | None, Option(help="Let web pages of this origin call the server. * allows any. May be repeated.")
+    ] = None,
+    log_level: Annotated[LogLevel, Option(case_sensitive=False, help="The lowest level to log.")] = LogLevel.info,
+    log_format: Annotated[
+        LogFormat, Option(case_sensitive=False, help="Log plain lines, or one JSON object on each line.")
+    ] = LogFormat.text,
     access_log: Annotated[bool, Option("--access-log", help="Log a line for each call.")] = False,
-    disable_token_auth: Annotated[
-        bool, Option("--disable-token-auth", "--dt", help="As disable_token_authorization=true.")
-    ] = False,
-    state_dir: Annotated[
-        Path | None, Option(help="Where rollbacks and other changes are kept.  [default: the user's state folder]")
+    engine: Annotated[
+        BackendName, Option(help="What runs the models: v2serve's workers, or a real TorchServe, which needs Java.")
+    ] = BackendName.embedded,
+    ts_config: Annotated[
+        Path | None,
+        Option(help="A config.properties to follow. It turns on TorchServe's tokens. TS_CONFIG_FILE outranks this."),
     ] = None,
+    disable_token_auth: Annotated[
+        bool, Option("--disable-token-auth", "--dt", help="Do not ask callers for TorchServe's tokens.")
+    ] = False,
+    enable_model_api: Annotated[
+        bool, Option("--enable-model-api", help="Let callers of TorchServe's management API change models.")
+    ] = False,
     no_config_snapshots: Annotated[
-        bool, Option("--ncs", "--no-config-snapshots", help="Ignore the kept changes, and keep no new ones.")
+        bool,
+        Option("--ncs", "--no-config-snapshots", help="Ignore saved rollbacks and other changes, and save no more."),
     ] = False,
     parent_socket: Annotated[int | None, Option(hidden=True)] = None,
-    foreground: Annotated[bool, _of_torchserve("--foreground", "--start")] = False,
-    stop: Annotated[bool, _of_torchserve("--stop")] = False,
-    show_version: Annotated[bool, _of_torchserve("--version", "-v")] = False,
-    plugins_path: Annotated[str, _of_torchserve("--plugins-path", "--ppath")] = "",
-    workflow_store: Annotated[str, _of_torchserve("--workflow-store")] = "",
-    log_config: Annotated[str, _of_torchserve("--log-config", "--cpp-log-config")] = "",
+    foreground: Annotated[bool, _torchserve_flag("--foreground", "--start")] = False,
+    stop: Annotated[bool, _torchserve_flag("--stop")] = False,
+    show_version: Annotated[bool, _torchserve_flag("--version", "-v")] = False,
+    plugins_path: Annotated[str, _torchserve_flag("--plugins-path", "--ppath")] = "",
+    workflow_store: Annotated[str, _torchserve_flag("--workflow-store")] = "",
+    log_config: Annotated[str, _torchserve_flag("--log-config", "--cpp-log-config")] = "",
+) -> Options:
+    return Options(
+        ts_config=ts_config,
+        engine=engine.value,
+        host=host,
+        http_port=http_port,
+        grpc_port=grpc_port,
+        metrics_port=metrics_port,
+        management_port=management_port,
+        model_control=model_control,
+        workers=workers,
+        max_request_bytes=max_request_bytes,
+        max_queue_bytes=max_queue_bytes,
+        max_request_strings=max_request_strings,
+        max_request_tensors=max_request_tensors,
+        max_connections=max_connections,
+        drain_delay=drain_delay,
+        enable_model_api=enable_model_api,
+        disable_token_auth=disable_token_auth,
+        no_config_snapshots=no_config_snapshots,
+        api_key_file=api_key_file,
+        admin_key_file=admin_key_file,
+        tls_cert_file=tls_cert_file,
+        tls_key_file=tls_key_file,
+        tls_client_ca_file=tls_client_ca_file,
+        cors_origins=tuple(cors_origin or ()),
+        log_level=log_level.value,
+        log_format=log_format.value,
+        access_log=access_log,
+        parent_socket=parent_socket,
+    )
+
+
+@option_group("options", server_options)
+def start(
+    options: Options,
+    model_store: Annotated[
+        Path | None, Option(help="A folder of models, or one model.  [default: model_store]")
+    ] = None,
+    models: Annotated[
+        list[str] | None, Option(help="Load only these models, each FILE.mar or NAME=FILE.mar.  [default: all]")
+    ] = None,
+    more_models: Annotated[list[str] | None, Argument(hidden=True)] = None,
+    state_dir: Annotated[
+        Path | None, Option(help="Where rollbacks and other changes are saved.  [default: the user's state folder]")
+    ] = None,
 ) -> None:
     """Serve the store's models over REST and gRPC."""
-    from v2serve.server.app import serve  # the other commands should not wait for its imports
+    from v2serve.server.app import serve  # The other commands should not wait for the server's imports.
 
-    if more_models and not models:  # TorchServe's --models takes several
+    if more_models and not models:  # TorchServe's --models takes several values.
         raise BadParameter(f"unexpected argument {more_models[0]!r}")
-    (context.obj or serve)(  # `v2serve serve` takes these flags, and then the options
-        Options(
-            model_store=model_store,
-            ts_config=ts_config,
-            engine=engine.value,
-            host=host,
-            http_port=http_port,
-            grpc_port=grpc_port,
-            metrics_port=metrics_port,
-            model_control=model_control,
-            workers=workers,
-            max_request_bytes=max_request_bytes,
-            max_queue_bytes=max_queue_bytes,
-            max_request_strings=max_request_strings,
-            max_request_tensors=max_request_tensors,
-            max_connections=max_connections,
-            drain_delay=drain_delay,
-            management_port=management_port,
-            models=",".join([*models, *(more_models or ())]) if models else None,
-            enable_model_api=enable_model_api,
-            disable_token_auth=disable_token_auth,
-            state_dir=state_dir,
-            no_config_snapshots=no_config_snapshots,
-            api_key_file=api_key_file,
-            admin_key_file=admin_key_file,
-            tls_cert_file=tls_cert_file,
-            tls_key_file=tls_key_file,
-            tls_client_ca_file=tls_client_ca_file,
-            cors_origins=tuple(cors_origin or ()),
-            log_level=log_level.value,
-            log_format=log_format.value,
-            access_log=access_log,
-            parent_socket=parent_socket,
-            wait_for_store=os.environ.get("MODEL_INIT_MODE") == "async",
-        )
-    )
+    listed = ",".join([*models, *(more_models or ())]) if models else None
+    wait_for_store = os.environ.get("MODEL_INIT_MODE") == "async"
+    serve(replace(options, model_store=model_store, models=listed, state_dir=state_dir, wait_for_store=wait_for_store))

@@ -16,78 +16,65 @@ from v2serve.envelopes import InvalidRequest
 from v2serve.server.models.pin_report import pinned_lines
 from v2serve.server.options import STATUS_PATH
 
-from .readings import Work
-from .remote import DEFAULT_URL, ApiKeyFile, CaFile, ClientCert, ClientKey, Remote, Url
+from .readings import Activity, Reading, read_status
+from .remote import Remote, calls_server
 
 _COLUMNS = (
-    "Model",
-    "Version",
-    "State",
-    "Workers",
-    "Requests/s",
-    "Busy",
-    "Answered",
-    "Failed",
-    "Batch",
-    "Mean ms",
-    "In queue",
+    *("Model", "Version", "State", "Workers", "Requests/s", "Busy"),
+    *("Answered", "Failed", "Batch size", "Mean ms", "In queue"),
 )
 
 
+@calls_server
 def status(
-    model: Annotated[str | None, Argument(help="Only this one.")] = None,
-    seconds: Annotated[float, Option(min=0.1, max=600, help="The time over which rates are taken.")] = 1,
-    as_json: Annotated[bool, Option("--json", help="Print the server's counts as they are.")] = False,
-    url: Url = DEFAULT_URL,
-    api_key_file: ApiKeyFile = None,
-    ca_file: CaFile = None,
-    client_cert: ClientCert = None,
-    client_key: ClientKey = None,
+    server: Remote,
+    model: Annotated[str | None, Argument(help="Show only this model.")] = None,
+    seconds: Annotated[float, Option(min=0.1, max=600, help="How many seconds to measure the rates over.")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print the server's raw counts as JSON.")] = False,
 ) -> None:
     """Show a running server's models, their rates and batch sizes, and where their time goes."""
-    server = Remote(url, api_key_file, ca_file, client_cert, client_key)
-    before = server.ask(STATUS_PATH)
-    names = sorted({row["name"] for row in (*before["models"], *before["pinned"]["models"])})
+    before = read_status(server)
+    names = sorted({*(row.name for row in before.models), *(pin["name"] for pin in before.pinned["models"])})
     if model and model not in names:
         raise InvalidRequest(f"no model named {model!r}; the server has {names}")
     if as_json:
-        return print(json.dumps(_only(before, model) | {"pinned": _only(before["pinned"], model)}))
+        raw = server.ask(STATUS_PATH)
+        print(json.dumps(_only(raw, model) | {"pinned": _only(raw["pinned"], model)}))
+        return
     time.sleep(seconds)
-    after = server.ask(STATUS_PATH)
+    after = read_status(server)
     table, notes = Table(*_COLUMNS, box=None, pad_edge=False), []
-    for row in _only(after, model)["models"]:
-        label = f"{row['name']} {row['version']}"
-        cells = [row["name"], f"{row['version']}*" if row.get("is_default") else row["version"], row["state"].lower()]
-        if "counts" in row:
-            ever = Work.between(None, after, row)
-            cells += _cells(Work.between(before, after, row), ever)
-            shares = [f"{stage} {share:.0%}" for stage, share in ever.stage_shares.items() if share >= 0.005]
+    for row in after.models:
+        if model not in (None, row.name):
+            continue
+        label = f"{row.name} {row.version}"
+        cells = [row.name, f"{row.version}*" if row.is_default else row.version, row.state.lower()]
+        if row.counts:
+            total = Activity.between(Reading(), after, row)
+            cells += _cells(Activity.between(before, after, row), total)
+            shares = [f"{stage} {share:.0%}" for stage, share in total.stage_shares.items() if share >= 0.005]
             if shares:
                 notes.append(f"{label}: its workers' time goes to {', '.join(shares)}")
-        if row.get("unbatched_reason"):
-            notes.append(f"{label} gets a forward for each request: {row['unbatched_reason']}")
-        if row["reason"]:
-            notes.append(f"{label}: {row['reason']}")
+        if row.unbatched_reason:
+            notes.append(f"{label} gets a forward for each request: {row.unbatched_reason}")
+        if row.reason:
+            notes.append(f"{label}: {row.reason}")
         table.add_row(*map(Text, cells))
-    notes += pinned_lines(_only(after["pinned"], model), url)
+    notes += pinned_lines(_only(after.pinned, model), server.url)
     Console(highlight=False, width=1000).print(table)
     legend = f"* is the default version. Requests/s and Busy are over {seconds:g} s; the rest, since the start."
-    return print("", *notes, f"The server is {'ready' if after['ready'] else 'not ready'}. {legend}", sep="\n")
+    print("", *notes, f"The server is {'ready' if after.ready else 'not ready'}. {legend}", sep="\n")
 
 
+@calls_server
 def load(
+    server: Remote,
     model: Annotated[str, Argument(help="A model in the server's store.")],
-    version: Annotated[list[str] | None, Option(help="Serve only this one. Repeat it for more.")] = None,
+    version: Annotated[list[str] | None, Option(help="Serve only this version. May be repeated.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="The most requests, and rows, in one forward.")] = None,
-    workers: Annotated[int | None, Option(min=1, help="For each GPU, or on the CPU.")] = None,
-    url: Url = DEFAULT_URL,
-    api_key_file: ApiKeyFile = None,
-    ca_file: CaFile = None,
-    client_cert: ClientCert = None,
-    client_key: ClientKey = None,
+    workers: Annotated[int | None, Option(min=1, help="How many workers to run on each GPU, or on the CPU.")] = None,
 ) -> None:
     """Load a model, load it again, or go back to one of its versions. The server needs --model-control."""
-    server = Remote(url, api_key_file, ca_file, client_cert, client_key)
     asked = {
         "version_policy": version and {"specific": {"versions": version}},
         "max_batch_size": batch_size,
@@ -102,31 +89,17 @@ def load(
     _print_notes(reply)
 
 
-def unload(
-    model: Annotated[str, Argument(help="The model's name.")],
-    url: Url = DEFAULT_URL,
-    api_key_file: ApiKeyFile = None,
-    ca_file: CaFile = None,
-    client_cert: ClientCert = None,
-    client_key: ClientKey = None,
-) -> None:
+@calls_server
+def unload(server: Remote, model: Annotated[str, Argument(help="The model's name.")]) -> None:
     """Unload every version of a model, once its requests are answered. The server needs --model-control."""
-    server = Remote(url, api_key_file, ca_file, client_cert, client_key)
     reply = server.ask(f"/v2/repository/models/{quote(model, safe='')}/unload", {})
     print(f"{model} is unloaded")
     _print_notes(reply)
 
 
-def release(
-    model: Annotated[str, Argument(help="The model's name.")],
-    url: Url = DEFAULT_URL,
-    api_key_file: ApiKeyFile = None,
-    ca_file: CaFile = None,
-    client_cert: ClientCert = None,
-    client_key: ClientKey = None,
-) -> None:
+@calls_server
+def release(server: Remote, model: Annotated[str, Argument(help="The model's name.")]) -> None:
     """Drop a model's rollback and other pins, and serve it as a first start would. The server needs --model-control."""
-    server = Remote(url, api_key_file, ca_file, client_cert, client_key)
     reply = server.ask(f"/v2serve/models/{quote(model, safe='')}/release", {})
     serving = _serving(server, model)
     print(f"{model} is released, and serves version {serving}" if serving else f"{model} is released, and unloaded")
@@ -149,19 +122,22 @@ def _only(reading: dict[str, Any], name: str | None) -> dict[str, Any]:
     return reading | {"models": [row for row in reading["models"] if name in (None, row["name"])]}
 
 
-def _cells(now: Work, ever: Work) -> list[str]:
-    model = now.model
-    workers = [f"{count} on {device}" for device, count in Counter(model["devices"]).items()]
-    workers += [model["precision"]] * bool(model["precision"]) + [f"{model['feeders']} feeders"] * bool(
-        model["feeders"]
-    )
+def _cells(recent: Activity, total: Activity) -> list[str]:
+    model = recent.model
+    workers = [f"{count} on {device}" for device, count in Counter(model.devices).items()]
+    busy = f"{recent.busy('runner'):.0%}"
+    if model.precision:
+        workers.append(model.precision)
+    if model.feeders:
+        workers.append(f"{model.feeders} feeders")
+        busy += f", feeders {recent.busy('feeders'):.0%}"
     return [
         ", ".join(workers),
-        f"{now.requests / now.seconds:.1f}",
-        f"{now.busy('runner'):.0%}" + f", feeders {now.busy('feeders'):.0%}" * bool(model["feeders"]),
-        f"{ever.counts['ok']:.0f}",
-        f"{ever.failed:.0f}",
-        f"{ever.per_forward('requests'):.1f} of {model['window']} ({ever.per_forward('rows'):.1f} rows)",
-        f"{ever.milliseconds('request_seconds'):.1f}",
-        f"{ever.milliseconds('queue'):.1f}",
+        f"{recent.requests / recent.seconds:.1f}",
+        busy,
+        f"{total.counts['ok']:.0f}",
+        f"{total.failed:.0f}",
+        f"{total.per_forward('requests'):.1f} of {model.batch_size} ({total.per_forward('rows'):.1f} rows)",
+        f"{total.milliseconds_per_request('request_seconds'):.1f}",
+        f"{total.milliseconds_per_request('queue'):.1f}",
     ]

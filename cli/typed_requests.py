@@ -24,7 +24,7 @@ INPUTS_HELP = (
 def typed_request(
     inputs: list[str], params: list[str], outputs: Sequence[str], declared: Callable[[], list[dict[str, Any]]]
 ) -> tuple[bytes, dict[str, str]]:
-    """Its body and headers. `declared` returns the model's inputs."""
+    """Returns the body and the headers. `declared` returns the model's inputs."""
     if len(inputs) == 1 and ("=" not in inputs[0] or _is_file(inputs[0])):
         if params or outputs:
             raise BadParameter("a request from a file has its own parameters and outputs")
@@ -49,7 +49,9 @@ def _pairs(arguments: list[str]) -> dict[str, list[str]]:
 
 
 def _tensor(name: str, values: list[str], declared: dict[str, Any]) -> Tensor:
-    spec = declared.get(name) or (next(iter(declared.values())) if len(declared) == 1 else {})
+    spec = declared.get(name, {})
+    if not spec and len(declared) == 1:
+        (spec,) = declared.values()
     if spec.get("datatype") != "BYTES":
         try:
             rows = [_numbers(value) for value in values]
@@ -65,8 +67,9 @@ def _tensor(name: str, values: list[str], declared: dict[str, Any]) -> Tensor:
 def _numbers(value: str) -> Any:
     if value.startswith("@") and value.endswith(".npy") and _is_file(value[1:]):
         return np.load(value[1:], allow_pickle=False)
-    text = _read(value[1:]).decode("utf-8-sig") if value.startswith("@") and _is_file(value[1:]) else value
-    array = to_array(json.loads(text if text.lstrip().startswith("[") else f"[{text}]"))
+    if value.startswith("@") and _is_file(value[1:]):
+        value = _read(value[1:]).decode("utf-8-sig")
+    array = to_array(json.loads(value if value.lstrip().startswith("[") else f"[{value}]"))
     if array.dtype.kind == "O":
         raise ValueError
     return array
@@ -92,7 +95,7 @@ def _parameter(values: list[str]) -> Any:
 def _is_file(name: str) -> bool:
     try:
         return Path(name).is_file()
-    except OSError:  # too long to be a file's name
+    except OSError:  # The text is too long to be a file's name.
         return False
 
 

@@ -49,6 +49,8 @@ class BatchLimits:
     """Whether several forwards that yield may be open at once."""
     check: bool = True
     """Whether a model that answers differently alone and in a batch gets a forward for each request."""
+    max_wait: int = 30
+    """Seconds after which a request that open streams keep from running gets a 503."""
 
     @classmethod
     def parse(cls, section: object) -> "BatchLimits":

@@ -11,8 +11,8 @@ import httptools
 from v2serve.cli.remote import Remote
 from v2serve.envelopes.errors import Kind, V2Error
 
-# For the answers that are on their way at the end.
-_PATIENCE_SECONDS = 120
+# How long to wait for the answers that are still on their way when the time is up.
+_GRACE_SECONDS = 120
 
 
 @dataclass
@@ -20,10 +20,10 @@ class Load:
     clients: int
     seconds: float = 0.0
     latencies: list[float] = field(default_factory=list)
-    """Of the successes."""
+    """The seconds that each successful request took."""
     failures: Counter[str] = field(default_factory=Counter)
     generator_share: float = 0.0
-    """Of one core."""
+    """The share of one core that this process used."""
 
     @property
     def rate(self) -> float:
@@ -42,13 +42,12 @@ async def make_load(server: Remote, request: bytes, count: int, seconds: float) 
     host, port = server.address.hostname or "", server.port
     try:
         for _ in range(count):
-            clients.append(
-                (await loop.create_connection(lambda: _Client(request, load), host, port, ssl=server.tls))[1]
-            )
+            _, client = await loop.create_connection(lambda: _Client(request, load), host, port, ssl=server.tls)
+            clients.append(client)
         started, worked = time.perf_counter(), time.process_time()
         for client in clients:
             client.begin(started + seconds)
-        _, late = await asyncio.wait([client.ended for client in clients], timeout=seconds + _PATIENCE_SECONDS)
+        _, late = await asyncio.wait([client.ended for client in clients], timeout=seconds + _GRACE_SECONDS)
     except OSError as error:
         raise V2Error(Kind.UNAVAILABLE, f"cannot open {count} connections to {server.url}: {error}") from None
     finally:
@@ -90,7 +89,8 @@ class _Client(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         now = time.perf_counter()
-        if (status := self._parser.get_status_code()) == 200:
+        status = self._parser.get_status_code()
+        if status == 200:
             self._load.latencies.append(now - self._sent_at)
         else:
             self._load.failures[f"HTTP {status}"] += 1

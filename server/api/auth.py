@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.errors import Kind, StatusError, V2Error
 from v2serve.server.access.keys import Keys
 from v2serve.server.access.tokens import API, INFERENCE, KEY_FILE, MANAGEMENT, Tokens
 from v2serve.server.config.server_config import ServerConfig
@@ -53,14 +53,14 @@ _TOKEN_FOR = {
 }
 
 
-class Unauthenticated(GrpcError):
+class Unauthenticated(GrpcError, StatusError):
     status = 401
 
     def __init__(self, message: str) -> None:
         super().__init__(_UNAUTHENTICATED, message)
 
 
-class InvalidToken(V2Error):
+class InvalidToken(StatusError):
     """PERMISSION_DENIED over gRPC, and a 400 over HTTP, as on TorchServe."""
 
     status = 400

@@ -63,7 +63,7 @@ def _described(model: Model, is_default: bool) -> dict[str, Any]:
         "devices": ["cpu" if own.gpu is None or info.device == "cpu" else f"cuda:{own.gpu}" for own in workers],
         "precision": info.precision,
         "feeders": plan.feeders,
-        "window": plan.window,
+        "batch_size": plan.window,
         "unbatched_reason": info.unbatched_reason,
         "delay_ms": plan.delay_ms,
         "queued": model.instance.runner.queued,

@@ -1,4 +1,4 @@
-"""Prints docs/torchserve-settings.md from the table of settings. `make settings-page` runs it."""
+"""Prints docs/torchserve-settings.md from the table of settings. `make docs` runs it."""
 
 import re
 
@@ -7,7 +7,7 @@ from v2serve.archives.torchserve_settings import TABLE, VARIABLES, Place, Settin
 _OPENING = """\
 # TorchServe's settings
 
-<!-- `make settings-page` writes this page from archives/torchserve_settings.py. -->
+<!-- `make docs` writes this page from archives/torchserve_settings.py. -->
 
 This page lists every setting of TorchServe 0.12. Each is **followed**, **ignored** because it changes neither an answer
 nor who may call, or **refused** by name with its cure. A value that asks for what v2serve does anyway, such as

@@ -18,7 +18,7 @@ def print_banner(
     repository: Repository, addresses: dict[str, Address], engine: str, gpu_problem: str, key_hint: str
 ) -> None:
     models = repository.models
-    columns = ("Model", "Version", "State", "Workers", "Precision", "Feeders", "Threads", "Window")
+    columns = ("Model", "Version", "State", "Workers", "Precision", "Feeders", "Threads", "Batch size")
     table = Table(*columns, box=None, pad_edge=False)
     for model in models:
         cells: list[object] = ["no workers" if model.is_parked else "failed"]

@@ -14,7 +14,7 @@ from ts.arg_parser import ArgParser
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from benchmarks.certificates import certify
+from devtools.certificates import certify
 from support import ROOT
 from support.packing import pack
 from v2serve.archives.errors import ArchiveError
@@ -52,7 +52,7 @@ def named(text, **flags):
 
 
 def test_the_page_is_current():
-    assert (ROOT / "docs/torchserve-settings.md").read_text() == page(), "run make settings-page"
+    assert (ROOT / "docs/torchserve-settings.md").read_text() == page(), "run make docs"
 
 
 def test_no_setting_has_two_rows():

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from benchmarks import released
+from devtools import released
 from support.packing import archive_for_torchserve, pack
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import read_checked_yaml, read_yaml

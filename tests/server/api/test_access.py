@@ -19,7 +19,7 @@ import psutil
 import pytest
 import tritonclient.http as triton
 
-from benchmarks.certificates import certify
+from devtools.certificates import certify
 from support.bodies import body, tensor
 from support.packing import archive_for_torchserve, pack, v2serve
 from support.servers import InPlaceOfTorchServe, Server, events, together, wait_until
