@@ -11,6 +11,7 @@ import torch
 from v2serve.envelopes.datatypes import Array, objects
 from v2serve.envelopes.messages import Request
 from v2serve.envelopes.params import Param
+from v2serve.envelopes.signature import Signature
 
 from .job import Piece
 from .plan import bucket_for, round_length, round_width
@@ -36,7 +37,7 @@ def as_list(values: Any) -> list[Any]:
 
 
 class _Flags(np.ndarray[Any, np.dtype[np.bool_]]):
-    """`|=` takes a tensor on any device too."""
+    """A bool array whose `|=` also takes a tensor, on any device."""
 
     def __ior__(self, flags: Any) -> "_Flags":  # type: ignore[override, misc]
         np.logical_or(self, flags.tolist() if isinstance(flags, torch.Tensor) else flags, out=self)
@@ -62,14 +63,14 @@ class Batch(Mapping[str, Any]):
     def __init__(
         self,
         pieces: list[Piece],
+        real_rows: int,
         rows: int,
-        declared: Mapping[str, Param],
+        signature: Signature,
         transfer: Transfer,
-        *,
-        batched: bool = True,
         length_buckets: Sequence[int] = (),
         graphed: bool = False,
     ) -> None:
+        declared, batched = signature.params, signature.batched
         self.rows = rows
         """How many rows there are, with any filler. `forward` returns as many."""
         first = pieces[0].job
@@ -79,7 +80,7 @@ class Batch(Mapping[str, Any]):
         self._declared = declared
         self._transfer = transfer
         self._graphed = graphed
-        self._real_rows = sum([len(piece.rows) for piece in pieces])
+        self._real_rows = real_rows
         # Filler is a copy of a real row, as zeros can be out of a model's domain. Packed, the shortest costs least.
         self._filler = 0
         if first.packed and rows > self._real_rows:
@@ -95,7 +96,9 @@ class Batch(Mapping[str, Any]):
                 if len(pieces) == 1:
                     buffer[: self._real_rows] = pieces[0].select(example)
                 else:
-                    parts = [piece.select(piece.job.inputs[name]) for piece in pieces]
+                    parts: list[Any] = [piece.job.inputs[name] for piece in pieces]
+                    if sum(map(len, parts)) > real_rows:  # some job runs in parts
+                        parts = list(map(Piece.select, pieces, parts))
                     transfer.gather(parts, buffer[: self._real_rows])
                 self._add_filler(buffer)
             else:
@@ -142,7 +145,8 @@ class Batch(Mapping[str, Any]):
         """A parameter's value for each row: a tensor, or an object array for strings, lists and a default of None."""
         if name not in self._declared:
             raise KeyError(f"{name!r} is not among the handler's params, {list(self._declared)}")
-        if (dtype := _column_dtype(self._declared[name])) is None:
+        dtype = _column_dtype(self._declared[name])
+        if dtype is None:
             self._host_reads.add("column")
         if ("column", name) not in self._values:
             values = objects([piece.job.request.params[name] for piece in self._pieces])
@@ -191,7 +195,8 @@ class Batch(Mapping[str, Any]):
             spans = [slice(*ends) for ends in pairwise([0, *accumulate(form.lengths)])]
         else:
             spans = [slice(form.width - n, form.width) if form.on_left else slice(n) for n in form.lengths]
-        if len(rows) != (expected := form.cells if form.packed else len(spans)):
+        expected = form.cells if form.packed else len(spans)
+        if len(rows) != expected:
             raise ValueError(f"unpad: expected a result as long as batch[{name!r}], {expected}, got {len(rows)}")
         if self._graphed and isinstance(rows, torch.Tensor):
             return Ragged(Cut(name, rows, spans if form.packed else list(enumerate(spans)), self._host_reads))
@@ -252,7 +257,10 @@ def cells(batch: Batch) -> tuple[int, int]:
 def device_values(batch: Batch) -> dict[Hashable, Any]:
     """The batch's own store of values, with each mask, offset and numeric column made: all that a forward can read."""
     for name, form in batch._ragged.items():
-        batch.offsets(name) if form.packed else batch.mask(name)
+        if form.packed:
+            batch.offsets(name)
+        else:
+            batch.mask(name)
     for name, param in batch._declared.items():
         if _column_dtype(param):
             batch.column(name)
@@ -260,7 +268,7 @@ def device_values(batch: Batch) -> dict[Hashable, Any]:
 
 
 def shape_key(batch: Batch) -> Hashable:
-    """Equal for batches that one recording can serve."""
+    """The key is equal for batches that one recording can serve."""
     shapes = frozenset((name, value.dtype, value.shape) for name, value in batch._values.items())
     forms = frozenset((name, form.width, form.on_left) for name, form in batch._ragged.items())
     return shapes, forms, repr(batch.params)

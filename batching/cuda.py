@@ -79,7 +79,7 @@ class CudaTransfer(Transfer):
         return arrays, landed
 
     def record(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
-        """Not `torch.cuda.graph`, which after a failure leaves its own stream as the current one."""
+        """This avoids `torch.cuda.graph`, which after a failure leaves its own stream as the current one."""
         cuda.synchronize(self.device)
         graph = cuda.CUDAGraph()
         with cuda.stream(self._recording):

@@ -32,7 +32,7 @@ def give_up(name: str, cause: object) -> None:
 
 
 def require_same(fast: Any, plain: Any, tolerance: float = 0.0) -> None:
-    """Of tensors, and dicts and sequences of them. Floats may differ by `tolerance` times the largest plain value."""
+    """Compares tensors, or dicts and lists of them. Floats may differ by `tolerance` times the largest plain value."""
     if isinstance(plain, Mapping):
         require_same(list(fast), list(plain))
         require_same(list(fast.values()), list(plain.values()), tolerance)

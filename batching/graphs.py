@@ -54,7 +54,8 @@ class Graphs:
             self._give_up("an input is not a tensor")
             return self._forward(batch)
         key = shape_key(batch)
-        if graph := self._graphs.get(key):
+        graph = self._graphs.get(key)
+        if graph:
             graph.take(values)
             if graph.is_proven:
                 return graph.run(batch)

@@ -24,6 +24,8 @@ class Job:
     """Where inputs are ragged, the longest in each row."""
     packed = False
     """Whether all the ragged inputs are packed."""
+    parts: list[tuple["Rows", dict[str, Any]]] | None = None
+    """The outputs of each forward that held some of its rows."""
     checked_outputs: dict[str, Array] | None = None
     """Takes the place of `parts`, if one forward held all its rows and gave just what the signature declares."""
     notes: dict[str, Any] | None = None
@@ -33,6 +35,8 @@ class Job:
     rows_done = 0
     began_at = 0.0
     """When its first forward began."""
+    waiting_since = 0.0
+    """When open rows first kept it from running."""
     closed = False
     """Whether it has all its parts, has failed, or was dropped."""
     paused = False
@@ -46,11 +50,22 @@ class Job:
         self.rows = rows
         self.key = key
         """Jobs with equal keys can share a forward."""
-        self.parts: list[tuple[Rows, dict[str, Any]]] = []
-        """The outputs of each forward that held some of its rows."""
 
     def fail(self, error: BaseException, hook: str) -> None:
         self.error, self.failed_hook = error, hook
+
+    def count_done(self, rows: int) -> bool:
+        """Returns whether these were its last rows, which closes it."""
+        self.rows_done += rows
+        if self.closed or self.rows_done < self.rows:
+            return False
+        self.closed = True
+        return True
+
+    def waited(self, now: float, last_progress: float) -> float:
+        """Seconds for which it has been kept from running, while nothing moved that it waits for."""
+        self.waiting_since = self.waiting_since or now
+        return now - max(self.waiting_since, last_progress)
 
     def whole_request(self) -> Request:
         if self.load_request:
@@ -63,7 +78,7 @@ Rows = range | list[int]
 
 @dataclass(slots=True, eq=False)
 class Piece:
-    """Those of a job's rows that are in one forward."""
+    """The rows that one job has in one forward."""
 
     job: Job
     rows: Rows
@@ -77,32 +92,29 @@ class Piece:
 
 
 def make_job(request: Request, prepared: object, splitting: list[str], batched: bool) -> Job:
+    """`prepared` is what `prepare` returned, and `splitting` names the parameters that all rows of a forward share."""
     if not is_mapping(prepared) or not prepared:
         raise V2Error(Kind.INTERNAL, f"expected prepare to return a dict of named rows, got {type(prepared).__name__}")
     inputs: dict[str, Array | Joined] = {}
-    layout = []
     counts: dict[str, int | None] = {}
-    ragged = []
+    forms, ragged = [], []
     for name, value in prepared.items():
         try:
-            inputs[name] = rows = (
-                value if type(value) is np.ndarray and value.dtype.kind not in "US" else _as_rows(value)
-            )
+            inputs[name] = rows = _as_rows(value)
         except (Mismatch, ValueError) as error:
             raise V2Error(Kind.INTERNAL, f"prepare's {name!r}: {error}") from error
-        layout.append((name, _layout(rows)))
+        forms.append((name, _form(rows)))
         if isinstance(rows, Joined):
             ragged.append(rows)
         counts[name] = count = len(rows) if isinstance(rows, Joined) or rows.ndim else None
     if not batched:
         return Job(request, inputs, 1, object())
-    if count is None or (len(counts) > 1 and len(set(counts.values())) > 1):
+    if count is None or len(set(counts.values())) > 1:
         problem = f"expected the same number of rows, on the first axis, in each input, got {counts}"
         sent = {tensor.shape[:1] for tensor in request.inputs.values()}
         raise InvalidRequest(problem) if len(sent) > 1 or () in sent else V2Error(Kind.INTERNAL, f"prepare: {problem}")
-    # Alone, a request with no rows may fail where in company it would not. So it is always alone.
-    shared = [exactly(request.params[name]) for name in splitting] if splitting else ()
-    key = (frozenset(layout), *shared) if count else object()
+    # A request with no rows always runs alone, as it may fail alone where in a batch it would not.
+    key = (frozenset(forms), *[exactly(request.params[name]) for name in splitting]) if count else object()
     job = Job(request, inputs, count, key)
     if ragged:
         each = [list(map(sub, rows.offsets[1:], rows.offsets)) for rows in ragged]
@@ -112,17 +124,17 @@ def make_job(request: Request, prepared: object, splitting: list[str], batched: 
 
 
 def exactly(value: Any) -> Hashable:
-    """To Python, the dicts {"a": 1} and {"a": true} are equal."""
+    """A parameter's value as a key. To Python, the dicts {"a": 1} and {"a": true} would be equal."""
     return repr(value) if type(value) is dict else value
 
 
 @lru_cache(64)
 def _code(dtype: np.dtype[Any]) -> str:
-    """A dtype itself is slow to unpickle, and its name slow to make."""
+    """Keys hold this, as a dtype itself is slow to unpickle, and its name slow to make."""
     return dtype.str
 
 
-def _layout(rows: Array | Joined) -> tuple[Hashable, ...]:
+def _form(rows: Array | Joined) -> tuple[Hashable, ...]:
     if not isinstance(rows, Joined):
         return _code(rows.dtype), rows.shape[1:]
     return _code(rows.values.dtype), rows.values.shape[1:], repr(rows.pad), rows.side, rows.packed

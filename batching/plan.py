@@ -16,12 +16,12 @@ def bucket_for(size: int, buckets: Sequence[int]) -> int:
 
 
 def round_width(length: int) -> int:
-    """For padded rows under a graph. A coarser step could pass the last position that a model has."""
+    """Rounds the width of padded rows for a graph. A coarser step could pass the last position that a model has."""
     return -(-length // 16) * 16
 
 
 def round_length(length: int) -> int:
-    """For the sum of packed rows: a multiple of 16, and from 128 on one of four sizes in each doubling."""
+    """Rounds the sum of packed rows: to a multiple of 16, and from 128 on to one of four sizes in each doubling."""
     step = 1 << max(4, length.bit_length() - 3)
     return -(-length // step) * step
 
@@ -29,25 +29,13 @@ def round_length(length: int) -> int:
 def row_limit(limits: BatchLimits, width: int = 0) -> int:
     """The most rows of this width in one forward, such that rounding up to a bucket stays within the limits too."""
     most = max(1, min(limits.max_rows, limits.max_tokens // width)) if width else limits.max_rows
-    return (
-        limits.buckets[bisect_right(limits.buckets, most) - 1] if limits.buckets and limits.buckets[0] <= most else most
-    )
-
-
-def take_even(requests: Iterable[tuple[int, int]], limit: int, max_requests: int) -> list[tuple[int, int]]:
-    """From each request's waiting and total rows, (request, rows to take). Only one over the limit is run in parts."""
-    taken, room = [], limit
-    for request, (waiting, total) in enumerate(requests):
-        if waiting <= room or total > limit:
-            taken.append((request, count := min(waiting, room)))
-            room -= count
-            if not room or len(taken) == max_requests:
-                break
-    return taken
+    if limits.buckets and limits.buckets[0] <= most:
+        return limits.buckets[bisect_right(limits.buckets, most) - 1]
+    return most
 
 
 def take_packed(requests: Iterable[Iterable[int]], limits: BatchLimits, max_requests: int) -> list[tuple[int, int]]:
-    """Likewise from the lengths of each request's waiting rows, where a forward costs their sum."""
+    """Plans a forward that costs the sum of its lengths. Returns each chosen request, with its number of rows."""
     taken: list[tuple[int, int]] = []
     rows, tokens = row_limit(limits), limits.max_tokens
     for request, lengths in enumerate(requests):
@@ -67,7 +55,10 @@ def take_packed(requests: Iterable[Iterable[int]], limits: BatchLimits, max_requ
 def take_padded(
     requests: Sequence[Sequence[int]], limits: BatchLimits, max_requests: int, forward_cost: int
 ) -> list[tuple[int, list[int]]]:
-    """(Request, places among its lengths): of the cheapest forwards for all these rows, the one with the first."""
+    """Plans the cheapest forwards for all these rows, and returns the one that holds the first row.
+
+    The result has each chosen request, with the places of its chosen rows.
+    """
     places = [(request, place) for request, lengths in enumerate(requests) for place in range(len(lengths))]
     forwards = cut_ragged([length for lengths in requests for length in lengths], limits, forward_cost)
     taken: dict[int, list[int]] = {}
@@ -78,7 +69,7 @@ def take_padded(
 
 
 def cut_ragged(lengths: Sequence[int], limits: BatchLimits, forward_cost: int) -> list[list[int]]:
-    """Forwards of row indices. A forward costs its rows times its longest row, plus `forward_cost`."""
+    """Groups the rows' indices into forwards. A forward costs its rows times its longest row, plus `forward_cost`."""
     # Forwards are cut from the long end. Of equal rows the earlier stand there, and so are in the full ones.
     order = sorted(range(len(lengths) - 1, -1, -1), key=lengths.__getitem__)
     ordered = [lengths[row] for row in order]

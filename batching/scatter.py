@@ -36,7 +36,7 @@ class PendingOutputs:
     __slots__ = ("_arrays", "_event", "_outputs", "_places")
 
     def __init__(self, outputs: Mapping[str, Any], transfer: Transfer, ends_launch: bool = True) -> None:
-        """Unless it `ends_launch`, outputs that hold no tensor do not wait for the device."""
+        """Without `ends_launch`, outputs that hold no tensor do not wait for the device."""
         self._outputs: dict[str, Any] = {}
         self._places: list[tuple[str, list[tuple[int, torch.Size]] | None]] = []
         """For each tensor that is fetched: its output, and if it joins rows of that, their numbers and shapes."""
@@ -60,7 +60,7 @@ class PendingOutputs:
             return True
 
     def on_host(self, as_tensors: bool) -> dict[str, Any]:
-        """Waits for them. Tensors come back as arrays, which slice faster, unless `as_tensors`."""
+        """Waits for the outputs. Tensors come back as arrays, which slice faster, unless `as_tensors` is set."""
         arrays, outputs = self._arrays, self._outputs
         if self._event:
             self._event.synchronize()
@@ -71,7 +71,8 @@ class PendingOutputs:
                 rows: Any = value.rows if isinstance(value, Ragged) else value
                 start = 0
                 for row, shape in joined:
-                    rows[row] = host[start : (start := start + shape.numel())].reshape(shape)
+                    rows[row] = host[start : start + shape.numel()].reshape(shape)
+                    start += shape.numel()
             elif isinstance(value, Ragged) and isinstance(value.rows, Cut):
                 outputs[name] = replace(value, rows=[host[span] for span in value.rows.spans])
             else:
@@ -85,10 +86,10 @@ class PendingOutputs:
         for index, row in enumerate(rows):
             if isinstance(row, torch.Tensor):
                 kinds.setdefault((row.dtype, row.device), []).append(index)
-        is_plain_tuple = isinstance(value, tuple) and not kinds
-        self._outputs[name] = (
-            replace(value, rows=rows) if isinstance(value, Ragged) else value if is_plain_tuple else rows
-        )
+        if isinstance(value, Ragged):
+            self._outputs[name] = replace(value, rows=rows)
+        elif kinds or isinstance(value, list):
+            self._outputs[name] = rows
         self._places += [(name, [(index, rows[index].shape) for index in indices]) for indices in kinds.values()]
         return [torch.cat([rows[index].reshape(-1) for index in indices]) for indices in kinds.values()]
 
@@ -101,23 +102,34 @@ def only_wanted(outputs: Mapping[str, Any], wanted: Container[str]) -> dict[str,
     return {name: value for name, value in outputs.items() if name in wanted or f"{name}{LENGTHS_SUFFIX}" in wanted}
 
 
-def scatter(outputs: dict[str, Any], pieces: list[Piece], has_finish: bool, signature: Signature) -> None:
-    """Gives each job its rows. With no `finish`, the outputs are checked here, once for the whole forward."""
+def scatter(outputs: dict[str, Any], pieces: list[Piece], has_finish: bool, signature: Signature) -> list[Job]:
+    """Gives each job its rows, and returns the jobs that now have them all.
+
+    With no `finish`, the outputs are checked here, once for the whole forward.
+    """
     checked = None if has_finish else signature.check_batch(outputs)
-    is_complete = checked is not None and signature.required_outputs <= checked.keys()
-    start = 0
+    is_complete = bool(checked) and signature.required_outputs <= set(checked or ())
+    ended, end = [], 0
     for piece in pieces:
-        job, wanted = piece.job, piece.job.request.outputs
-        end = start + len(piece.rows)
+        job, start = piece.job, end
+        end += len(piece.rows)
+        wanted = job.request.outputs
+        if job.closed:
+            continue
         if checked and end - start == job.rows and (wanted.keys() <= checked.keys() if wanted else is_complete):
-            job.checked_outputs = part = {}
+            job.closed, job.checked_outputs = True, {}
             for name in wanted or checked:
-                part[name] = checked[name][start:end]
-        else:
-            part = {name: _slice(value, start, end) for name, value in outputs.items()}
-            # An output that only its neighbours asked for could fail the request.
-            job.parts.append((piece.rows, only_wanted(part, wanted) if wanted and not has_finish else part))
-        start = end
+                job.checked_outputs[name] = checked[name][start:end]
+            ended.append(job)
+            continue
+        part = {name: _slice(value, start, end) for name, value in outputs.items()}
+        if wanted and not has_finish:  # an output that only its neighbours asked for could fail the request
+            part = only_wanted(part, wanted)
+        job.parts = job.parts or []
+        job.parts.append((piece.rows, part))
+        if job.count_done(end - start):
+            ended.append(job)
+    return ended
 
 
 def _slice(rows: Any, start: int, end: int) -> Any:
@@ -125,7 +137,7 @@ def _slice(rows: Any, start: int, end: int) -> Any:
 
 
 def pick(outputs: Mapping[str, Any], places: list[int]) -> dict[str, Any]:
-    """These rows of each output."""
+    """Returns these rows of each output."""
     picked: dict[str, Any] = {}
     for name, value in outputs.items():
         if isinstance(value, _ARRAYS):
@@ -140,6 +152,7 @@ def assemble(job: Job) -> dict[str, Any]:
     """The job's outputs, with its rows in the order in which they came."""
     if job.checked_outputs is not None:
         return job.checked_outputs
+    assert job.parts
     if len(job.parts) == 1:
         return job.parts[0][1]
     parts = sorted(job.parts, key=lambda part: part[0][0])

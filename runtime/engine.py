@@ -1,9 +1,9 @@
 """The engine that every driver runs: a server's worker, `v2serve.load`, `Harness` and TorchServe's `handle`."""
 
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from time import monotonic, perf_counter
 from typing import NamedTuple
 
 import torch
@@ -89,12 +89,12 @@ class Engine:
     def step(self) -> Progress:
         """Prepares new requests, runs at most one forward, and finishes the requests that it completed."""
         progress = Progress([], [])
-        slice_end = time.perf_counter() + SLICE_SECONDS
+        slice_end = perf_counter() + SLICE_SECONDS
         if not self._to_finish:
             if self._to_prepare:
                 self._prepare(slice_end)
                 # A local forward waits for all that has arrived, so that the requests share it.
-                if not self.executor.is_remote and (self._to_prepare or time.perf_counter() > slice_end):
+                if not self.executor.is_remote and (self._to_prepare or perf_counter() > slice_end):
                     self._is_forward_due = True
                     return progress
             self._forward(progress)
@@ -115,49 +115,40 @@ class Engine:
 
     def _prepare(self, slice_end: float) -> None:
         waiting, add = self._to_prepare, self.executor.add
-        now = started = time.perf_counter()
-        while waiting:
-            active = waiting.popleft()
-            Current.request = active
+        now = started = perf_counter()
+        while waiting and now <= slice_end:
+            Current.request = active = waiting.popleft()
             add(active)
-            before, now = now, time.perf_counter()
+            before, now = now, perf_counter()
             if active.spans:
                 active.spans.append(("prepare", before, now))
-            if now > slice_end:
-                break
         Current.request = None
         current_stats().add_time("prepare", now - started)
 
     def _forward(self, progress: Progress) -> None:
         self._to_finish += self.executor.step(progress.chunks)
-        self._is_forward_due, self._forward_ended_at = False, time.perf_counter()
+        self._is_forward_due, self._forward_ended_at = False, perf_counter()
         if progress.chunks:
             _time_chunks(progress)
 
     def _finish(self, progress: Progress, slice_end: float) -> None:
         waiting, finish, finished = self._to_finish, self.executor.finish, progress.finished
-        now = started = time.perf_counter()
-        while waiting:
-            active = waiting.popleft()
+        now = started = perf_counter()
+        while waiting and now <= slice_end:
+            Current.request = active = waiting.popleft()
             del self.requests[active.id]
             finished.append(active)
-            if active.cancel_reason is not None:
-                active.result = active.cancel_reason
-                continue
-            Current.request = active
-            active.result = finish(active)
-            before, now = now, time.perf_counter()
+            active.result = active.cancel_reason or finish(active)
+            before, now = now, perf_counter()
             if active.spans:
                 began_at = active.job.began_at if active.job and active.job.began_at else active.spans[-1][2]
                 active.spans += [("forward", began_at, self._forward_ended_at), ("finish", before, now)]
-            if now > slice_end:
-                break
         Current.request = None
         current_stats().add_time("finish", now - started)
 
 
 def _time_chunks(progress: Progress) -> None:
-    stats, now = current_stats(), time.monotonic()
+    stats, now = current_stats(), monotonic()
     for active, _ in progress.chunks:
         if active.last_chunk_at:
             stats.later_chunks.append(now - active.last_chunk_at)

@@ -16,6 +16,7 @@ Chunks = list[tuple[ActiveRequest, Response | None]]
 
 # The device's event has no descriptor to wait on, so it is polled this often.
 _POLL_SECONDS = 1e-4
+_MAX_SET_ASIDE = 1024
 
 
 class Executor(ABC):
@@ -72,9 +73,9 @@ class LocalExecutor(Executor):
 
     @property
     def capacity(self) -> int:
-        ready = self._steps.ready
-        # While a large request runs in parts, there is room for one more, which may pass between them.
-        return ready.max_requests * self._steps.depth + ready.in_parts
+        steps = self._steps
+        # Requests that must let others pass take no place: a large one between its parts, and those set aside.
+        return steps.ready.max_requests * steps.depth + steps.ready.in_parts + min(steps.open.set_aside, _MAX_SET_ASIDE)
 
     @property
     def has_work(self) -> bool:

@@ -60,7 +60,7 @@ class Stages:
         self._sole_output = next(iter(signature.outputs)) if len(signature.outputs) == 1 else DEFAULT_OUTPUT
         hooks = DeviceHooks(handler, settings, self._sole_output)
         stepper = hooks if settings.stepper else None
-        self.steps = StepLoop(hooks.forward, signature, limits, settings.transfer, limits.retry, has_finish, stepper)
+        self.steps = StepLoop(hooks.forward, stepper, signature, limits, settings.transfer, has_finish)
         self._handler = handler
         self._has_prepare = has_prepare
         self._reports_ignored = reports_ignored
