@@ -39,7 +39,9 @@ class Continuous:
     start_hook, step_hook = "join", "step"
     starts_all = True
 
-    def __init__(self, stepper: Stepper, limits: BatchLimits, retries: Retries, group_of: Callable[[Job], object]) -> None:
+    def __init__(
+        self, stepper: Stepper, limits: BatchLimits, retries: Retries, group_of: Callable[[Job], object]
+    ) -> None:
         """Only jobs for which `group_of` gives the same may be in the batch together."""
         self.is_open = False
         self.set_aside = 0

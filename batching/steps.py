@@ -108,7 +108,9 @@ class StepLoop:
     def _group_of(self, job: Job) -> object:
         if not self.shares_forwards:
             return job
-        return [exactly(job.request.params[name]) for name, param in self._signature.params.items() if not param.per_row]
+        return [
+            exactly(job.request.params[name]) for name, param in self._signature.params.items() if not param.per_row
+        ]
 
     def _launch(self, launch: Launch) -> None:
         try:
@@ -145,7 +147,7 @@ class StepLoop:
             self.launched.append((launch, PendingOutputs(outputs, self._transfer)))
         finally:
             stats.add_time("forward", time.perf_counter() - filled)
-            if outputs is not None and not self.open.starts_all:  # rows that stay are counted at each step
+            if outputs is not None and self.open.start_hook == "forward":  # rows that stay are counted at each step
                 stats.forwards.append((len(pieces), rows, *cells(batch)))
 
     def _after_opening(self, launch: Launch, rows: int) -> None:
@@ -238,7 +240,9 @@ class StepLoop:
         for piece in pieces_of(row for row in rows if row.chunks and not row.job.closed):
             piece.job.waiting_since = 0
             if now - piece.job.began_at > MAX_REPLAY_SECONDS:
-                problem = f"a step that this stream shared has failed, and after {MAX_REPLAY_SECONDS} s it is not run again"
+                problem = (
+                    f"a step that this stream shared has failed, and after {MAX_REPLAY_SECONDS} s it is not run again"
+                )
                 self._fail_all([(piece.job, V2Error(Kind.UNAVAILABLE, f"{problem}: send it anew"))], "")
             else:
                 self.chunks.append(Chunk(piece.job, list(piece.rows), None))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from v2serve.envelopes.codecs.torchserve.errors import TorchServeError
-from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.errors import Kind, StatusError, V2Error, show
 from v2serve.envelopes.messages import Head, Reply, Request
 from v2serve.envelopes.outputs import is_torch_tensor
 
@@ -94,7 +94,7 @@ def as_torchserve_fails(error: BaseException) -> V2Error:
     return TorchServeError(503, "InternalServer", "Prediction failed")
 
 
-class HandlerFailure(V2Error):
+class HandlerFailure(StatusError):
     """One that TorchServe has a status and words of its own for."""
 
     def __init__(self, kind: Kind, message: str, status: int, as_torchserve_says: str) -> None:

@@ -16,7 +16,7 @@ def _attribute(holder: object, name: str) -> Setting:
     return lambda: getattr(holder, name), lambda value: setattr(holder, name, value)
 
 
-_root = logging.getLogger()
+_root, _transformers = logging.getLogger(), logging.getLogger("transformers")
 _SETTINGS: list[Setting] = [
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -26,6 +26,7 @@ _SETTINGS: list[Setting] = [
     *(_attribute(torch.backends.cudnn, name) for name in ("allow_tf32", "benchmark", "deterministic")),
     _attribute(torch.backends.mkldnn, "enabled"),
     (lambda: _root.level, _root.setLevel),
+    (lambda: _transformers.level or logging.WARNING, _transformers.setLevel),  # its import sets WARNING
     (lambda: _root.manager.disable, logging.disable),
 ]
 
