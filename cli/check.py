@@ -31,15 +31,15 @@ _HOOKS_AND_SETTINGS = [
 
 
 def _check_class(handler: type[Handler]) -> None:
-    own = {name for base in handler.__mro__ if base not in (Handler, object) for name in vars(base)}
-    unset = [name for name in _HOOKS_AND_SETTINGS if name not in own]
-    for name in sorted(own - set(_HOOKS_AND_SETTINGS)):
+    defined = {name for base in handler.__mro__ if base not in (Handler, object) for name in vars(base)}
+    unset = [name for name in _HOOKS_AND_SETTINGS if name not in defined]
+    for name in sorted(defined - set(_HOOKS_AND_SETTINGS)):
         meant = None if name.startswith("_") else closest(name, unset, cutoff=0.83)
         if meant and callable(getattr(handler, name)) == callable(getattr(Handler, meant)):
             raise ValueError(f"{handler.__name__} defines {name!r}, which nothing reads; did you mean {meant!r}?")
-    if "forward" not in own and not own >= {"join", "step", "leave"}:
+    if "forward" not in defined and not defined >= {"join", "step", "leave"}:
         raise ValueError(f"{handler.__name__} must define forward(self, batch), or else join, step and leave")
-    if "load" not in own:  # else `load` may complete them
+    if "load" not in defined:  # else `load` may complete them
         Signature(handler.inputs, handler.outputs, handler.params, handler.batched)
 
 

@@ -20,11 +20,11 @@ Span = tuple[str, float, float]
 JSON_LENGTH_HEADER = "inference-header-content-length"
 QUERY_HEADER = ":query"
 ROWS_PARAMETER = "chunk_rows"
-"""Of a chunk that holds only some of its request's rows: their numbers, as in "0,2"."""
+"""A chunk that holds only some of its request's rows names them in this parameter, as in "0,2"."""
 
 
 BATCH_WIDE_HEADERS = ("explain", "describe")
-"""A stock handler reads these of its first request, for the whole batch."""
+"""A stock handler reads these headers from its first request, and applies them to the whole batch."""
 
 
 def in_lower_case(headers: Mapping[str, str]) -> dict[str, str]:
@@ -100,7 +100,7 @@ class Reply:
     json_length: int | None = None
     """Set where binary tensors follow the JSON."""
     head: Head | None = None
-    """Where the API leaves them to the handler or the codec."""
+    """The status phrase and headers, where the API leaves them to the handler or the codec."""
     is_refusal: bool = False
     """The status does not tell, where a handler may set any."""
     request_id: str = ""

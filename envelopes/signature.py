@@ -17,7 +17,7 @@ from .outputs import to_tensor
 from .params import Param
 
 LENGTHS_SUFFIX = "_lengths"
-_OF_THE_PROTOCOL = {"binary_data_output", "binary_data_size", "triton_enable_empty_final_response"}
+_PROTOCOL_PARAMETERS = {"binary_data_output", "binary_data_size", "triton_enable_empty_final_response"}
 _DATA_URL = re.compile(rb"data:[^,]{0,200};base64,")
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
@@ -117,16 +117,16 @@ class Signature:
         )
 
     def unused_parameters(self, request: Request) -> list[str]:
-        """Those that the request has, and that neither the handler nor the protocol reads."""
+        """The parameters that the request has, and that neither the handler nor the protocol reads."""
         names = [name for name in request.parameters if name not in self.params]
         for input, tensor in request.inputs.items():
-            names += [own for own in tensor.parameters if own not in self.params or self.params[own].input != input]
-        return sorted(set(names) - _OF_THE_PROTOCOL) if names else names
+            names += [name for name in tensor.parameters if name not in self.params or self.params[name].input != input]
+        return sorted(set(names) - _PROTOCOL_PARAMETERS)
 
     def bind(self, request: Request) -> Request:
         """The request as the handler declared it, or an InvalidRequest."""
-        for name in request.outputs if self.outputs else ():
-            if name not in self.outputs and name.removesuffix(LENGTHS_SUFFIX) not in self.outputs:
+        for name in request.outputs:
+            if self.outputs and name not in self.outputs and name.removesuffix(LENGTHS_SUFFIX) not in self.outputs:
                 raise InvalidRequest(f"unknown output {show(name)}: the model gives {list(self.outputs)}")
         bound = Request(self.bind_inputs(request.inputs), request.id, request.parameters, request.outputs, {})
         for name, param in self.params.items():
@@ -209,15 +209,20 @@ class Signature:
         return bound
 
     def _meant_name(self, tensor: Tensor) -> str:
-        """Of the inputs that take any name, the one that is most like it: in being text, then in shape and datatype."""
+        """Chooses the most similar of the inputs that take any name: by being text, then by shape and datatype."""
 
         def likeness(name: str) -> tuple[bool, ...]:
             spec = self.inputs[name]
+            is_float = tensor.datatype in FLOATS
             fits = spec.fits(tensor.shape) or spec.fits((1, *tensor.shape))
-            if tensor.datatype in FLOATS and spec.datatype not in FLOATS:
-                fits = fits and bool((np.floor(values := widen(tensor.data)) == values).all())
-            is_text, is_float = ({tensor.datatype in own, spec.datatype in own} for own in (["BYTES"], FLOATS))
-            return len(is_text) == 1, fits, len(is_float) == 1
+            if fits and is_float and spec.datatype not in FLOATS:
+                values = widen(tensor.data)
+                fits = bool((np.floor(values) == values).all())
+            return (
+                (tensor.datatype == "BYTES") == (spec.datatype == "BYTES"),
+                fits,
+                is_float == (spec.datatype in FLOATS),
+            )
 
         return max((name for name, spec in self.inputs.items() if spec.any_name), key=likeness, default=tensor.name)
 
@@ -282,7 +287,7 @@ def _decode_base64(element: bytes) -> bytes:
 def _check_bounds(data: Array, spec: Spec) -> None:
     # A bound of 0.1 must admit FP32's 0.1. Each test is written so that NaN fails it.
     rounded = data.dtype.type if data.dtype.kind == "f" else lambda bound: bound
-    if spec.minimum is not None and not (least := data.min().item()) >= rounded(spec.minimum):
-        raise Mismatch(f"expected values of at least {spec.minimum}, got {least}")
-    if spec.maximum is not None and not (most := data.max().item()) <= rounded(spec.maximum):
-        raise Mismatch(f"expected values of at most {spec.maximum}, got {most}")
+    if spec.minimum is not None and not data.min().item() >= rounded(spec.minimum):
+        raise Mismatch(f"expected values of at least {spec.minimum}, got {data.min().item()}")
+    if spec.maximum is not None and not data.max().item() <= rounded(spec.maximum):
+        raise Mismatch(f"expected values of at most {spec.maximum}, got {data.max().item()}")

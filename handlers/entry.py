@@ -35,7 +35,7 @@ class Entry:
     model: LoadedModel
 
     def __init__(self) -> None:
-        stock_server.stand_aside()
+        stock_server.disable_stock_envelopes()
         stock_server.read_with_buffer()
         keep_freed_memory()
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fill the server's log

@@ -29,14 +29,14 @@ def gpu_bytes(gpu_id: int) -> dict[str, int] | None:
     """What this process's tensors and its allocator hold, and what all processes do."""
     try:
         free, total = torch.cuda.mem_get_info(gpu_id)
-    except RuntimeError:  # a device that has failed is the step loop's affair
+    except RuntimeError:  # the step loop reports a device that has failed
         return None
-    own = {"allocated": torch.cuda.memory_allocated(gpu_id), "reserved": torch.cuda.memory_reserved(gpu_id)}
-    return own | {"device_used": total - free, "device_total": total}
+    allocated, reserved = torch.cuda.memory_allocated(gpu_id), torch.cuda.memory_reserved(gpu_id)
+    return {"allocated": allocated, "reserved": reserved, "device_used": total - free, "device_total": total}
 
 
 def why_no_gpu() -> str:
-    """Empty if torch can compute on one."""
+    """Returns an empty text if torch can compute on a GPU."""
     if not (torch.version.cuda or torch.version.hip):
         return f"torch {torch.__version__} is a build for the CPU only: install one for CUDA"
     try:

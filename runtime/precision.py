@@ -19,7 +19,7 @@ class Precision:
     on_gpu: bool = False
     follows_checkpoint: bool = False
     converted: bool = False
-    """The whole model is in it, so `forward` needs no autocast."""
+    """Whether the whole model is in this precision, so that `forward` needs no autocast."""
 
     @classmethod
     def choose(cls, setting: object, on_gpu: bool, model_dir: Path) -> "Precision":
@@ -28,7 +28,9 @@ class Precision:
             raise ValueError(f"precision: expected one of {', '.join(PRECISIONS)}, got {name!r}")
         if not on_gpu:
             return cls("fp32")
-        return cls(saved_precision(_saved_dtype(model_dir)), True, True) if name == "auto" else cls(str(name), True)
+        if name == "auto":
+            return cls(saved_precision(_saved_dtype(model_dir)), on_gpu=True, follows_checkpoint=True)
+        return cls(name, on_gpu=True)
 
     @property
     def half(self) -> torch.dtype | None:

@@ -6,7 +6,7 @@ from typing import Any
 from v2serve.envelopes import InvalidRequest, Param, Request
 
 TRUNCATE = Param(True, per_row=True)
-# Among the request's params, which outlast whatever hooks a subclass has of its own.
+# The note is kept among the request's params, which reach `finish` even across feeders.
 _NOTE = "truncated rows"
 
 
@@ -18,6 +18,6 @@ def note_cuts(request: Request, rows: Sequence[int], problem: Callable[[int], st
 
 
 def noted_cuts(request: Request) -> dict[str, Any]:
-    """For the reply's parameters."""
+    """Returns the reply's parameters that name the rows which were cut."""
     rows = request.params.get(_NOTE)
     return {"truncated": True, "truncated_rows": ",".join(map(str, rows))} if rows else {}

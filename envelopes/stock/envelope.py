@@ -61,71 +61,78 @@ class StockHandlerEnvelope(KServeV2Envelope):
         max_rows = getattr(context, "system_properties", {}).get("batch_size") or sys.maxsize
         groups: dict[object, list[list[ActiveRequest]]] = {}
         for active in batch:
-            request = active.request
-            special = any(active.headers.get(name, "").lower() == "true" for name in BATCH_WIDE_HEADERS)
-            key = active.codec if type(request) is RowsRequest else len(request.inputs)
-            is_alone = special or self._is_spread(request) or not self.shares_calls
-            own = groups.setdefault((active.index,) if is_alone else key, [[]])
-            is_listed = type(request) is RowsRequest and request.listed_as
-            if is_listed and own[-1] and sum(map(_row_count, [*own[-1], active])) > max_rows:
-                own.append([])
-            own[-1].append(active)
-        return [group for own in groups.values() for group in own]
+            calls = groups.setdefault(self._group_key(active), [[]])
+            if calls[-1] and _is_v1(active.request) and sum(map(_row_count, [*calls[-1], active])) > max_rows:
+                calls.append([])
+            calls[-1].append(active)
+        return [call for calls in groups.values() for call in calls]
+
+    def _group_key(self, active: ActiveRequest) -> object:
+        request = active.request
+        affects_all = any(active.headers.get(name, "").lower() == "true" for name in BATCH_WIDE_HEADERS)
+        if affects_all or self._is_spread(request) or not self.shares_calls:
+            return active
+        return active.codec if type(request) is RowsRequest else len(request.inputs)
 
     def _attempt(self, batch: list[ActiveRequest], context: Any) -> None:
-        each = [self._items(own.request, is_only_try=len(batch) == 1 or not self._retry) for own in batch]
-        owners = [active for active, items in zip(batch, each, strict=True) for _ in items]
-        call = StockCall([item for items in each for item in items], owners, context, self.send_chunk)
+        may_retry, first = self._retry and len(batch) > 1, batch[0].request
+        items_of = [self._items(active.request, may_retry) for active in batch]
+        owners = [active for active, items in zip(batch, items_of, strict=True) for _ in items]
+        call = StockCall([item for items in items_of for item in items], owners, context, self.send_chunk)
+        # A request that has a call to itself, and several items, may get any number of results.
+        has_any_count = len(batch) == 1 and (self._is_spread(first) or _is_v1(first))
         recorded = getattr(getattr(context, "metrics", None), "recorded", [])
-        before, first = len(recorded), batch[0].request
+        recorded_before = len(recorded)
         try:
             results = call.run(self._handle_fn) if owners else []
             if len(batch) > 1 and is_sequence(results) and len(results) == 1 and not self._retry:
                 logger.warning("the handler answers only the first request of a batch, so it now gets one at a time")
                 self.shares_calls = False
-            has_any_count = len(batch) == 1 and (self._is_spread(first) or bool(getattr(first, "listed_as", None)))
             _check_results(results, None if has_any_count else len(owners), type(first) is RowsRequest)
         except HANDLER_FAULTS:
-            if len(batch) > 1 and self._retry:  # its requests are run, and counted, again
-                del recorded[before:]
+            if may_retry:  # the retry records the handler's metrics again
+                del recorded[recorded_before:]
             raise
         start = 0
-        for active, items in zip(batch, each, strict=True):
-            places = range(start, len(results) if has_any_count else start + len(items))
-            processors, start = call.processors[start : start + len(items)], start + len(items)
+        for active, items in zip(batch, items_of, strict=True):
+            end = start + len(items)
+            places = range(len(results)) if has_any_count else range(start, end)
             try:
-                own = [call.with_chunks(place, results[place]) for place in places]
-                active.result = call.failures.get(active.index) or self._result(active, own, processors)
+                joined = [call.with_chunks(place, results[place]) for place in places]
+                active.result = call.failures.get(active) or self._result(active, joined, call.processors[start:end])
             except V2Error as error:
                 active.result = error
+            start = end
 
-    def _items(self, request: Request, is_only_try: bool) -> list[Any]:
+    def _items(self, request: Request, may_retry: bool) -> list[Any]:
         if type(request) is RowsRequest:  # a handler may change its rows, which a second try must not see
-            return request.rows if is_only_try else list(map(_copied, request.rows))
+            return list(map(_copied, request.rows)) if may_retry else request.rows
         inputs = [_input_dict(tensor) for tensor in request.inputs.values()]
         return inputs if len(inputs) == 1 or self._is_spread(request) else [inputs]
 
     def _result(self, active: ActiveRequest, results: list[Any], processors: list[Any]) -> Any:
         request = active.request
-        telling = max(processors, key=lambda own: own.get_response_status_code() or 200, default=None)
+        # Of a request's items, the one with the worst status speaks for it.
+        worst = max(processors, key=lambda processor: processor.get_response_status_code() or 200, default=None)
         if type(request) is RowsRequest:
             if active.chunks:
                 active.chunks.check()
-            head = head_of(telling) if telling else (200, ("", {}))
+            head = head_of(worst) if worst else (200, ("", {}))
             return reply_of(request, results if request.listed_as else results[0], *head)
-        if telling and (status := telling.get_response_status_code()) >= 400:
-            return handler_refusal(status, telling.get_response_status_phrase(), results and results[0])
+        if worst and worst.get_response_status_code() >= 400:
+            said = results[0] if results else None
+            return handler_refusal(worst.get_response_status_code(), worst.get_response_status_phrase(), said)
         if not 0 < len(results) <= len(request.inputs):
             raise V2Error(Kind.INTERNAL, f"expected the handler to return a list of 1 to {len(request.inputs)} results")
         outputs: dict[str, Any] = {}
         for result, input_name in zip(results, request.inputs, strict=False):
             if isinstance(result, Response | BaseException):
                 return result
-            # The same key from a second input must not overwrite the first.
             named = (
                 {input_name: _as_json(input_name, result)} if self._json_output else _name_result(result, input_name)
             )
-            outputs |= {f"{input_name}.{name}" if name in outputs else name: value for name, value in named.items()}
+            for name, value in named.items():  # the same key from a second input must not overwrite the first
+                outputs[f"{input_name}.{name}" if name in outputs else name] = value
         return outputs
 
     def _shown(self, active: ActiveRequest, error: BaseException) -> V2Error:
@@ -134,7 +141,12 @@ class StockHandlerEnvelope(KServeV2Envelope):
         return super()._shown(active, error)
 
     def _is_spread(self, request: Request) -> bool:
+        """Whether the request is handed over as one item for each of its inputs."""
         return len(request.inputs) > 1 and not self._batch_multi_input
+
+
+def _is_v1(request: Request) -> bool:
+    return type(request) is RowsRequest and bool(request.listed_as)
 
 
 def _row_count(active: ActiveRequest) -> int:
@@ -142,8 +154,9 @@ def _row_count(active: ActiveRequest) -> int:
 
 
 def _copied(row: Any) -> Any:
+    """A deep copy. marshal makes one of parsed JSON several times as fast as `copy.deepcopy`."""
     if type(row) is dict:
-        return {name: bytearray(own) if type(own) is bytearray else _copied(own) for name, own in row.items()}
+        return {name: _copied(value) for name, value in row.items()}
     return marshal.loads(marshal.dumps(row, 2)) if type(row) is list else copy.copy(row)
 
 

@@ -17,9 +17,9 @@ from v2serve.envelopes.outputs import is_torch_tensor
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 # With `indent`, json does without its encoder in C.
-_ONE_ON_EACH_LINE = json.JSONEncoder(separators=(",\n  ", ": ")).encode
+_encode_one_a_line = json.JSONEncoder(separators=(",\n  ", ": ")).encode
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_OF_THE_CONNECTION = (
+_SERVERS_HEADERS = (
     "content-length",
     "transfer-encoding",
     "connection",
@@ -32,14 +32,14 @@ _OF_THE_CONNECTION = (
 
 @dataclass(slots=True)
 class RowsRequest(Request):
-    """Its rows stand in its parameters, by which a request that kills its worker is known again."""
+    """The rows are kept in `parameters`, as a request that kills its worker is recognised by those."""
 
     content_types: dict[str, str] = field(default_factory=dict)
-    """Of a row's fields."""
+    """The content type of each field of a row."""
     streams: bool = False
     has_status: bool = True
     listed_as: str = ""
-    """For KServe's V1, where each row has a result: the key that they are listed under."""
+    """On KServe's V1, each row has a result, and the reply lists them under this key."""
 
     @classmethod
     def of(
@@ -57,11 +57,12 @@ def as_sent(result: Any) -> bytes:
         if isinstance(result, bytes | bytearray | str):
             return result.encode() if isinstance(result, str) else bytes(result)
         if is_torch_tensor(result):
-            # A copy, as a row that is a view would be saved with the whole batch, its neighbours' results too.
-            sys.modules["torch"].save(result.clone(), file := io.BytesIO())
+            # A row that is a view would be saved with the whole batch, which holds its neighbours' results.
+            file = io.BytesIO()
+            sys.modules["torch"].save(result.clone(), file)
             return file.getvalue()
         if type(result) is list and result and set(map(type, result)) <= {float, int, str}:
-            return f"[\n  {_ONE_ON_EACH_LINE(result)[1:-1]}\n]".encode()
+            return f"[\n  {_encode_one_a_line(result)[1:-1]}\n]".encode()
         return json.dumps(result, indent=2).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise TorchServeError(503, "InternalServer", "Unsupported model output data type.") from error
@@ -70,7 +71,8 @@ def as_sent(result: Any) -> bytes:
 def head_of(processor: Any) -> tuple[int, Head]:
     """The status, its phrase and the headers that the handler set."""
     status, phrase = processor.get_response_status_code() or 200, str(processor.get_response_status_phrase() or "")
-    if not (headers := processor.get_response_headers()) and not phrase and status == 200:
+    headers = processor.get_response_headers()
+    if not headers and not phrase and status == 200:
         return 200, ("", {})
     headers = {str(name): str(value) for name, value in headers.items()}
     for name, value in headers.items():
@@ -80,7 +82,7 @@ def head_of(processor: Any) -> tuple[int, Head]:
             )
     if not isinstance(status, int) or not 200 <= status <= 999:
         raise V2Error(Kind.INTERNAL, f"the handler set the status {show(status)}, which is not valid")
-    kept = {name: value for name, value in headers.items() if name.lower() not in _OF_THE_CONNECTION}
+    kept = {name: value for name, value in headers.items() if name.lower() not in _SERVERS_HEADERS}
     return int(status), (_CONTROLS.sub(" ", phrase), kept)
 
 
@@ -95,7 +97,7 @@ def as_torchserve_fails(error: BaseException) -> V2Error:
 
 
 class HandlerFailure(StatusError):
-    """One that TorchServe has a status and words of its own for."""
+    """A failure for which TorchServe has its own status and words."""
 
     def __init__(self, kind: Kind, message: str, status: int, as_torchserve_says: str) -> None:
         super().__init__(kind, message)
@@ -103,7 +105,7 @@ class HandlerFailure(StatusError):
         self.as_torchserve_says = as_torchserve_says
 
 
-class Sent:
+class SentChunks:
     """The chunks that one request's caller has had. A second try must begin with the same, which are then left out."""
 
     def __init__(self) -> None:
@@ -113,7 +115,7 @@ class Sent:
     def begin_again(self) -> None:
         self._repeated, self._digest_again = 0, hashlib.sha256()
 
-    def is_news(self, chunk: bytes) -> bool:
+    def is_new(self, chunk: bytes) -> bool:
         if self._repeated < self.count:
             self._repeated += 1
             self._digest_again.update(chunk)

@@ -15,7 +15,7 @@ from v2serve.envelopes.envelope import TORCHSERVE_MAX_RESPONSE_BYTES
 _STOCK_ENVELOPES = ("kservev2", "kserve", "json", "body")
 
 
-def stand_aside() -> None:
+def disable_stock_envelopes() -> None:
     """Takes TorchServe's own decoding out of this worker. Other models have their own workers, and keep it."""
     os.environ["TS_DECODE_INPUT_REQUEST"] = "false"  # read at each request
     for envelope in _STOCK_ENVELOPES:
@@ -35,14 +35,14 @@ def read_with_buffer() -> None:
 
     def retrieve(connection: socket.socket, length: int) -> Any:
         data = reader_of(connection).read(max(length, 0))
-        # Short only at the end of the stream, which TorchServe has its own way to meet.
+        # A read is short only at the end of the stream, which TorchServe's own function handles.
         return data if len(data) >= length else stock(connection, length)
 
     vars(protocol)["_retrieve_buffer"] = retrieve
 
 
 def max_response_bytes() -> int:
-    """A larger reply kills the worker, and the context does not say the limit: read it where the server did."""
+    """A larger reply kills the worker. The context does not say the limit, so this reads the server's own file."""
     try:
         import psutil  # TorchServe depends on it
     except ImportError:

@@ -1,4 +1,4 @@
-"""For one who is writing a handler: tracebacks that name their own files, and a debugger on the server's terminal."""
+"""Helps a handler's author: tracebacks name their own files, and a debugger gets the server's terminal."""
 
 import io
 import logging

@@ -44,15 +44,21 @@ def _from_specs(
             texts = [_text(length, random) for length in lengths for _ in range(int(np.prod(shape[1:])))]
             inputs[name] = objects(texts).reshape(shape)
         else:
-            # Small and positive, as those are what most models take: ids, counts and pixels too.
-            low = max(spec.minimum or 0, 0) if spec.maximum is None or spec.maximum > 0 else spec.maximum - 4
-            low = low if spec.minimum is None else max(low, spec.minimum)
-            high = min(low + (1 if spec.datatype == "BOOL" else 4), np.inf if spec.maximum is None else spec.maximum)
+            low, high = _small_range(spec)
             values = low + (high - low) * random.uniform(0.1, 0.9, shape)
             if spec.datatype in FLOATS and spec.minimum is None and spec.maximum is None:
                 values *= scale
             inputs[name] = cast(values if spec.datatype in FLOATS else values.round(), spec.datatype)
     return inputs
+
+
+def _small_range(spec: Spec) -> tuple[float, float]:
+    """Most models take small positive numbers, whether as ids, counts or pixels."""
+    width = 1 if spec.datatype == "BOOL" else 4
+    low = 0.0 if spec.maximum is None or spec.maximum > 0 else spec.maximum - width
+    if spec.minimum is not None:
+        low = max(low, spec.minimum)
+    return low, low + width if spec.maximum is None else min(low + width, spec.maximum)
 
 
 def _from_example(example: Inputs, lengths: tuple[int, ...], random: np.random.Generator) -> Inputs:
@@ -62,7 +68,7 @@ def _from_example(example: Inputs, lengths: tuple[int, ...], random: np.random.G
         if rows.dtype.kind == "O":
             for index, length in enumerate(lengths):
                 row = rows[index : index + 1]
-                row[...] = objects([_longer(own, length, random) for own in row.flat]).reshape(row.shape)
+                row[...] = objects([_longer(element, length, random) for element in row.flat]).reshape(row.shape)
         elif widen(rows).dtype.kind == "f":
             rows = (widen(rows) * random.uniform(0.5, 1, rows.shape)).astype(widen(rows).dtype)
         inputs[name] = rows

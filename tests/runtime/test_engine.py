@@ -25,7 +25,7 @@ LEFT = RuntimeError("the caller has left")
 
 
 class Counter(Handler):
-    """Counts up from `start`, `count` times. A row raises at its step `fails_at`, and `faults` steps raise for no cause."""
+    """Counts up from `start`, `count` times. A row raises at its step `fails_at`. `faults` steps just raise."""
 
     inputs = {name: Spec("INT64", [-1]) for name in ("start", "count", "fails_at")}
     params = {"group": Param(0)}
@@ -162,8 +162,7 @@ class AnyOrder(RuleBasedStateMachine):
         finite = {number for number, (count, fails_at) in self.plans.items() if count < ENDLESS or fails_at >= 0}
         model.steps_until(
             lambda: (
-                finite | self.cancelled <= model.results.keys()
-                and not model.handler.faults
+                (finite | self.cancelled <= model.results.keys() and not model.handler.faults)
                 or not model.engine.requests
             ),
             5000,
