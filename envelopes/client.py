@@ -1,4 +1,4 @@
-"""The client's side of REST, for v2serve's own callers: the test harness and `v2serve infer`."""
+"""The client's side of REST, which commands such as `v2serve infer` use."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

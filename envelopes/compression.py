@@ -32,8 +32,8 @@ def inflate(body: Buffer, limit: int) -> Iterator[bytes]:
     has_header = bytes(view[:2]) == b"\x1f\x8b" or (
         len(view) > 1 and view[0] & 15 == 8 and (view[0] << 8 | view[1]) % 31 == 0
     )
-    window = 32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS
-    inflater = zlib.decompressobj(window)
+    wbits = 32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS
+    inflater = zlib.decompressobj(wbits)
     total, members, most_members = 0, 1, max(_MIN_MEMBERS, limit // _BYTES_FOR_EACH_MEMBER)
     try:
         for start in range(0, len(view), _FEED_BYTES):
@@ -43,9 +43,10 @@ def inflate(body: Buffer, limit: int) -> Iterator[bytes]:
             more_output = False
             while pending or more_output:
                 if inflater.eof:
-                    if (members := members + 1) > most_members:
+                    members += 1
+                    if members > most_members:
                         raise V2Error(Kind.TOO_LARGE, f"the compressed body has more than {most_members} members")
-                    inflater = zlib.decompressobj(window)
+                    inflater = zlib.decompressobj(wbits)
                 piece = inflater.decompress(pending, _PIECE_BYTES)
                 total += len(piece)
                 if total > limit:

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 # What user code may raise without ending the worker. A stray sys.exit() is among them.
 HANDLER_FAULTS = (Exception, SystemExit)
 MAX_BISECTIONS = 8
-# An entry for each fork that this process has come through. Asking for its id at each hook would cost a system call.
+# This list grows in the child at each fork. Calling getpid at each hook would cost a system call.
 _forks: list[None] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _forks.append(None))
@@ -43,7 +43,7 @@ def _end_child(error: BaseException) -> NoReturn:
 
 
 class Search:
-    """For the cause of one failure. After MAX_BISECTIONS, what fails again is run one item at a time.
+    """Bisects a batch to find why it failed. After MAX_BISECTIONS, what fails again is run one item at a time.
 
     That caps the retries at len(items) + 2 * MAX_BISECTIONS without failing an innocent item.
     """
@@ -80,13 +80,14 @@ def run_isolating(
 
 
 def drop_tracebacks(error: BaseException) -> None:
-    """A kept error and its frames hold each other, and with them a window's tensors, until a garbage collection."""
+    """A kept error and its frames hold each other, and with them a batch's tensors, until a garbage collection."""
     pending, seen = [error], set()
     while pending:
-        if id(own := pending.pop()) not in seen:
-            seen.add(id(own))
-            own.with_traceback(None)  # not by assignment, which a frozen dataclass refuses
-            pending += [linked for linked in (own.__cause__, own.__context__) if linked is not None]
+        error = pending.pop()
+        if id(error) not in seen:
+            seen.add(id(error))
+            error.with_traceback(None)  # not by assignment, which a frozen dataclass refuses
+            pending += [linked for linked in (error.__cause__, error.__context__) if linked is not None]
 
 
 def shared_fault(error: BaseException) -> Exception:

@@ -13,6 +13,7 @@ from .signature import Spec
 # Triton's usual file, with a label on each line, and TorchServe's.
 _LINES, _BY_INDEX = "labels.txt", "index_to_name.json"
 LABEL_FILES = (_LINES, _BY_INDEX)
+_NUMBERED = re.compile(r"(\d{1,9})[\s:,;]+\S")
 _HEADING = re.compile(r"#\s.*|((id|index)\W+)?(labels?|class(es)?|names?|categor(y|ies))([ _]?names?)?:?", re.I)
 
 
@@ -44,21 +45,25 @@ def read_labels(folder: Path) -> Labels | None:
 
 
 def check_labels(folder: Path, outputs: Mapping[str, Spec], batched: bool) -> None:
-    """For `pack`. It checks the labels only where every output is plainly a score for each class."""
+    """`pack` checks the labels, but only if every output is plainly a score for each class."""
     shapes = {name: spec.shape[int(batched) :] for name, spec in outputs.items() if spec.datatype in FLOATS}
     counts = {name: shape[0] for name, shape in shapes.items() if len(shape) == 1 and shape[0] > 1}
-    if counts and len(counts) == len(outputs) and (labels := read_labels(folder)):
+    if not counts or len(counts) != len(outputs):
+        return
+    labels = read_labels(folder)
+    if labels:
         name = min(counts, key=lambda name: abs(counts[name] - len(labels.names)))
         labels.require_count(counts[name], f"the output {name!r}")
 
 
 def name_classes(id2label: Mapping[int, str], folder: Path) -> dict[int, str]:
-    """Checks the `id2label` of a model of transformers'. If that names no class, the folder's label file does."""
+    """Checks a transformers model's `id2label`. If that names no class, the folder's label file does."""
     try:
         names = _in_order([(number, str(name)) for number, name in id2label.items()])
     except ValueError as error:
         raise ValueError(f"the id2label of config.json cannot be used: {error}") from None
-    if labels := read_labels(folder):
+    labels = read_labels(folder)
+    if labels:
         labels.require_count(len(names), "the model")
         if _are_placeholders(names):
             names = labels.names
@@ -89,7 +94,7 @@ def _are_placeholders(names: Sequence[str]) -> bool:
 def _read(file: Path) -> Labels:
     saved = file.read_bytes()
     try:
-        text = saved.decode(json.detect_encoding(saved))
+        text = saved.decode(json.detect_encoding(saved))  # UTF-8 or UTF-16, with or without a byte order mark
         return Labels(file.name, _from_lines(text) if file.name == _LINES else _from_json(text))
     except UnicodeError:
         raise ValueError(f"{file.name} cannot be read as labels: save it as UTF-8") from None
@@ -103,7 +108,7 @@ def _from_lines(text: str) -> list[str]:
         raise ValueError(f"line {names.index('') + 1} is blank: delete it, or name its class")
     if _HEADING.fullmatch(names[0]):
         raise ValueError(f"line 1, {names[0]!r}, looks like a heading: delete it, or if it is a class, use {_BY_INDEX}")
-    numbers = [int(found[1]) for name in names if (found := re.match(r"(\d{1,9})[\s:,;]+\S", name))]
+    numbers = [int(found[1]) for found in map(_NUMBERED.match, names) if found]
     if numbers != sorted(numbers) == list(range(len(names))):
         raise ValueError("its lines are numbered, but out of order: put class 0 on the first line, and so on")
     return names

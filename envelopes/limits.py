@@ -56,4 +56,4 @@ def _over(limit: str, flag: str) -> V2Error:
 
 _NO_LIMITS = RequestLimits(sys.maxsize, sys.maxsize, sys.maxsize)
 active_limits: ContextVar[RequestLimits] = ContextVar("active_limits", default=_NO_LIMITS)
-"""Set by the envelope while it works. A client that reads a reply has none."""
+"""The envelope sets these while it works. A client that reads a reply has none."""

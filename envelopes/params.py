@@ -21,7 +21,8 @@ def parse_bool(value: object) -> bool:
 
 
 def _parse_float(value: Any) -> float:
-    if isinstance(value, bool) or not math.isfinite(number := float(value)):
+    number = float(value)
+    if isinstance(value, bool) or not math.isfinite(number):
         raise ValueError
     return number + 0.0  # -0.0 and 0.0 share a batch, so they must be one value
 
@@ -61,7 +62,7 @@ def _parse_numbers(parse: Callable[[Any], Any], value: object) -> tuple[Any, ...
 
 
 def _parse_dict(value: object) -> dict[str, Any]:
-    """Through its JSON text: that checks it, and each request gets a copy of its own."""
+    """A round trip through JSON checks the value, and gives each request a separate copy."""
     parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
     if not isinstance(parsed, dict):
         raise ValueError
@@ -83,8 +84,11 @@ _NUMERIC = (int, float, list[int], list[float])
 
 def _type_of(default: object, declared: Any) -> Any:
     kind = declared or type(default)
-    kinds = set(map(type, default)) if kind in (list, tuple) and isinstance(default, list | tuple) else set()
-    return list[int] if kinds == {int} else list[float] if kinds and kinds <= {int, float} else kind
+    if kind in (list, tuple) and isinstance(default, list | tuple) and default:
+        kinds = set(map(type, default))
+        if kinds <= {int, float}:
+            return list[float] if float in kinds else list[int]
+    return kind
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What one window of requests cost, gathered by whoever works on it."""
+"""What one batch of requests cost. Each stage adds its part."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The adapter for TorchServe's rows and context, and the headers that carry through it what it has no field for."""
+"""Reads TorchServe's rows and context. Headers carry what TorchServe has no field for."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from .errors import InvalidRequest
 from .messages import ActiveRequest, Reply, in_lower_case
 from .stats import BatchStats
 
-# Set by v2serve's own front, to a codec's name. Replies to it carry it back, which tells them from TorchServe's.
+# v2serve's front sets this to a codec's name. The handler's replies carry it back, and TorchServe's errors do not.
 CODEC_HEADER = "v2serve-protocol"
 ID_HEADER = "v2serve-request-id"
 STATS_HEADER = "v2serve-stats"
@@ -45,8 +45,10 @@ def read_rows(data: Sequence[Any], context: Any, model: Served) -> tuple[list[Ac
 
 
 def set_response_headers(context: Any, batch: list[ActiveRequest], replies: list[Reply], stats: BatchStats) -> None:
+    if not _has_headers(context):
+        return
     reported = False
-    for index, reply in enumerate(replies if _has_headers(context) else ()):
+    for index, reply in enumerate(replies):
         context.set_response_status(reply.status, HTTPStatus(reply.status).phrase, index)
         context.set_response_content_type(index, reply.content_type)
         if reply.json_length is not None:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from v2serve.envelopes.errors import V2Error
-from v2serve.envelopes.messages import Answer, ModelInfo, Reply, Request
+from v2serve.envelopes.messages import Answer, ModelInfo, Reply, Request, TensorMetadata
 
 Encoder = Callable[[Answer], Reply]
 
@@ -50,6 +50,11 @@ class Codec:
     decode: Callable[[Any, dict[str, str], Served], tuple[Request, Encoder]]
     """Turns a body and its headers into a request, and the encoder of its reply."""
     refuse: Callable[[V2Error], Reply] = Reply.of_error
+
+
+def needed_inputs(info: ModelInfo) -> list[TensorMetadata]:
+    """The inputs that a request must have. If all are optional, as an image's forms are, the first one counts."""
+    return [spec for spec in info.inputs if spec["name"] not in info.optional] or info.inputs[:1]
 
 
 @cache

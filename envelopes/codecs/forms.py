@@ -1,5 +1,6 @@
 """The fields of a multipart or urlencoded body."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -20,44 +21,53 @@ class Part(NamedTuple):
 
 def read_urlencoded(body: bytes) -> dict[str, Part]:
     """As in TorchServe, the last of a repeated name counts, and what has no `=` is no field."""
-    if body.count(b"&") >= (most := active_limits.get().tensors):
-        raise _too_many_fields(most)
+    _check_field_count(body.count(b"&") + 1)
     text = b"&".join(field for field in body.split(b"&") if b"=" in field).decode("latin-1")
     fields = parse_qsl(text, keep_blank_values=True, encoding="latin-1")
     return {name.encode("latin-1").decode(errors="replace"): Part(value.encode("latin-1")) for name, value in fields}
 
 
-def read_multipart(body: bytes, content_type: str) -> dict[str, Part]:
-    return dict(list_multipart(body, content_type))
-
-
-def list_multipart(body: bytes, content_type: str) -> list[tuple[str, Part]]:
-    """With each of a repeated name's parts."""
-    if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+def read_multipart(body: bytes, content_type: str) -> list[tuple[str, Part]]:
+    """The parts in order, each with its name. A name may be repeated."""
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    if not boundary:
         raise InvalidRequest("the multipart body's Content-Type names no boundary")
-    if body.count(b"--" + boundary) > (most := active_limits.get().tensors) + 1:
-        raise _too_many_fields(most)
-    parts: list[tuple[list[list[bytes]], bytearray]] = []
-    ends = []
+    _check_field_count(body.count(b"--" + boundary) - 1)
+    parts: list[tuple[dict[bytes, bytes], bytes]] = []
+    headers: dict[bytes, bytes] = {}
+    pending: dict[str, bytearray] = defaultdict(bytearray)
+    is_complete = False
 
-    def add_to_header(side: int) -> Any:
-        return lambda data, start, end: parts[-1][0][-1].__setitem__(side, parts[-1][0][-1][side] + data[start:end])
+    def collect(what: str) -> Any:
+        return lambda data, start, end: pending[what].extend(memoryview(data)[start:end])
+
+    def take(what: str) -> bytes:
+        return bytes(pending.pop(what, b""))
+
+    def end_part() -> None:
+        parts.append((headers.copy(), take("data")))
+        headers.clear()
+
+    def end_body() -> None:
+        nonlocal is_complete
+        is_complete = True
 
     callbacks: Any = {
-        "on_part_begin": lambda: parts.append(([], bytearray())),
-        "on_header_begin": lambda: parts[-1][0].append([b"", b""]),
-        "on_header_field": add_to_header(0),
-        "on_header_value": add_to_header(1),
-        "on_part_data": lambda data, start, end: parts[-1][1].extend(memoryview(data)[start:end]),
-        "on_end": lambda: ends.append(True),
+        "on_header_field": collect("name"),
+        "on_header_value": collect("value"),
+        "on_header_end": lambda: headers.update({take("name").lower(): take("value")}),
+        "on_part_data": collect("data"),
+        "on_part_end": end_part,
+        "on_end": end_body,
     }
+    preamble = max(0, body.find(b"--" + boundary))
     try:
-        MultipartParser(boundary, callbacks).write(body[max(0, body.find(b"--" + boundary)) :])  # less its preamble
+        MultipartParser(boundary, callbacks).write(body[preamble:])
     except FormParserError as error:
         raise InvalidRequest(f"the multipart body is malformed: {error}") from None
-    if not ends:
+    if not is_complete:
         raise InvalidRequest("the multipart body is malformed: it has no closing boundary")
-    return [_field({name.lower(): value for name, value in headers}, bytes(data)) for headers, data in parts]
+    return [_field(*part) for part in parts]
 
 
 def _field(headers: dict[bytes, bytes], data: bytes) -> tuple[str, Part]:
@@ -69,5 +79,7 @@ def _field(headers: dict[bytes, bytes], data: bytes) -> tuple[str, Part]:
     return options[b"name"].decode(errors="replace"), Part(data, kind if b"filename" in options else "")
 
 
-def _too_many_fields(most: int) -> InvalidRequest:
-    return InvalidRequest(f"the form has more than the limit of {most} fields (--max-request-tensors)")
+def _check_field_count(count: int) -> None:
+    most = active_limits.get().tensors
+    if count > most:
+        raise InvalidRequest(f"the form has more than the limit of {most} fields (--max-request-tensors)")

@@ -17,23 +17,29 @@ class BadField(V2Error):
 
 
 def parse_json(body: Buffer) -> Any:
-    limits = active_limits.get()
-    check_counts(body := bytes(body), limits, most_lists=limits.strings)
+    text, limits = bytes(body), active_limits.get()
+    check_counts(text, limits, most_lists=limits.strings)
     try:
-        return loads(body)
+        return loads(text)
     except (ValueError, RecursionError) as error:
         raise BadField(None, f"the body is not valid JSON: {error}") from None
 
 
 def parse_fields(body: Buffer, needed: str) -> dict[str, Any]:
-    if not isinstance(fields := parse_json(body), dict):
+    fields = parse_json(body)
+    if not isinstance(fields, dict):
         raise BadField(None, f"expected a JSON object with {needed}")
     return fields
 
 
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def read_field(fields: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
     """A null is as good as no field."""
-    if (value := fields.get(name)) is None:
+    value = fields.get(name)
+    if value is None:
         return default
     if kind is int and type(value) is float and value.is_integer():
         value = int(value)

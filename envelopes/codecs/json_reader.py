@@ -119,7 +119,7 @@ def parse_body(text: bytes, outline: bytes, lists: list[CutList]) -> Any:
 
 
 def split_values(outline: bytes, lists: list[CutList]) -> tuple[bytes, Any, list[Any]] | None:
-    """Splits a request into a key that holds its layout, its id, and its inputs' data. Returns None if it is unusual."""
+    """Splits a request into a key that holds its layout, its id, and its inputs' data. None means unusual."""
     try:
         document = _parse(outline, True) if FAST else _parse_plain(outline)
         request_id = document.pop("id", None)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from v2serve.envelopes.codecs.json_writer import as_event, dumps
-from v2serve.envelopes.codecs.torchserve.plain import text_role
+from v2serve.envelopes.codecs.torchserve.plain import text_output
 from v2serve.envelopes.codecs.v2.generate import read_tokens
 from v2serve.envelopes.errors import BadOutput
 from v2serve.envelopes.messages import ROWS_PARAMETER, Answer, Reply, StreamEncoder
@@ -35,7 +35,7 @@ class Choices:
 
     def _choices(self, answer: Answer) -> list[dict[str, Any]]:
         outputs = {tensor.name: tensor for tensor in answer.outputs}
-        name = text_role([{"name": own.name, "datatype": own.datatype} for own in answer.outputs], "text")
+        name = text_output(answer, "text")
         if name is None:
             raise BadOutput("text", f"expected one text among the outputs, the handler returned {list(outputs)}")
         texts, rows = outputs[name].data.ravel(), answer.parameters.get(ROWS_PARAMETER)
@@ -56,15 +56,14 @@ class Choices:
 
     def _logprobs(self, index: int, tokens: list[dict[str, Any]]) -> dict[str, Any]:
         if self._is_chat:
-            return {
-                "content": [_chat_token(own) | {"top_logprobs": list(map(_chat_token, own["top"]))} for own in tokens]
-            }
-        offsets = list(accumulate((len(own["text"]) for own in tokens), initial=self._offsets.get(index, 0)))
+            content = [_chat_token(token) | {"top_logprobs": list(map(_chat_token, token["top"]))} for token in tokens]
+            return {"content": content}
+        offsets = list(accumulate((len(token["text"]) for token in tokens), initial=self._offsets.get(index, 0)))
         self._offsets[index] = offsets.pop()
         return {
-            "tokens": [own["text"] for own in tokens],
-            "token_logprobs": [own["logprob"] for own in tokens],
-            "top_logprobs": [{other["text"]: other["logprob"] for other in (*own["top"], own)} for own in tokens],
+            "tokens": [token["text"] for token in tokens],
+            "token_logprobs": [token["logprob"] for token in tokens],
+            "top_logprobs": [{other["text"]: other["logprob"] for other in (*token["top"], token)} for token in tokens],
             "text_offset": offsets,
         }
 
@@ -72,16 +71,21 @@ class Choices:
 class StreamedChoices(StreamEncoder, Choices):
     def __init__(self, model: str, is_chat: bool, samples: int, count: int, with_usage: bool) -> None:
         Choices.__init__(self, model, is_chat, samples)
-        self._head |= {"object": "chat.completion.chunk"} if is_chat else {}
-        self._head |= {"usage": None} if with_usage else {}
-        self._unbegun, self._unfinished = set(range(count)), set(range(count))
+        if is_chat:
+            self._head["object"] = "chat.completion.chunk"
+        if with_usage:
+            self._head["usage"] = None
+        self._unstarted, self._unfinished = set(range(count)), set(range(count))
 
     def chunk(self, answer: Answer) -> bytes:
-        telling = [own for own in self._choices(answer) if own["text"] or own["finish_reason"] or own["logprobs"]]
-        return b"".join(self._event(choice, _ignored(answer)) for choice in telling)
+        return b"".join(
+            self._event(choice, _ignored(answer))
+            for choice in self._choices(answer)
+            if choice["text"] or choice["finish_reason"] or choice["logprobs"]
+        )
 
     def end(self) -> bytes:
-        """A user's handler need not give a reason."""
+        """Finishes each choice for which the handler gave no finish_reason."""
         last = {"text": "", "logprobs": None, "finish_reason": "stop"}
         events = [self._event({"index": index, **last}, {}) for index in sorted(self._unfinished)]
         if "usage" in self._head:
@@ -89,13 +93,16 @@ class StreamedChoices(StreamEncoder, Choices):
         return b"".join([*events, as_event(b"[DONE]")])
 
     def _event(self, choice: dict[str, Any], extra: dict[str, Any]) -> bytes:
-        is_first = choice["index"] in self._unbegun
-        self._unbegun.discard(choice["index"])
+        event, delta = self._head | {"choices": [choice]}, {}
+        if choice["index"] in self._unstarted:
+            self._unstarted.remove(choice["index"])
+            event |= extra
+            delta["role"] = "assistant"
         if choice["finish_reason"]:
             self._unfinished.discard(choice["index"])
         if self._is_chat:
-            choice["delta"] = ({"role": "assistant"} if is_first else {}) | {"content": choice.pop("text")}
-        return as_event(dumps(self._head | {"choices": [choice]} | (extra if is_first else {})))
+            choice["delta"] = delta | {"content": choice.pop("text")}
+        return as_event(dumps(event))
 
 
 def _chat_token(token: dict[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 from v2serve.envelopes.codecs import Served
-from v2serve.envelopes.codecs.json_fields import BadField, parse_fields
+from v2serve.envelopes.codecs.json_fields import BadField, parse_fields, without_nulls
 from v2serve.envelopes.errors import V2Error, http_status, show
-from v2serve.envelopes.messages import Answer, Buffer, Reply
+from v2serve.envelopes.messages import Answer, Buffer, ModelInfo, Reply
 
 MAX_INPUTS = 2048
 _MODEL_FIELD = re.compile(rb'"model"[ \t\r\n]{0,256}+:[ \t\r\n]{0,256}+"([ !#-\[\]-~]{0,256}+)"')
@@ -23,14 +23,14 @@ _MAX_BYTES_PARSED_TO_ROUTE = 64 << 10
 
 
 def scan(pattern: re.Pattern[bytes], body: Buffer) -> set[str]:
-    """For the front: the first groups of the first matches, each under 1 KiB. It makes no objects of the rest."""
-    # In stretches that overlap by more than a match, as other threads wait while a pattern is searched for.
+    """Returns group 1 of the first few matches, without parsing the body. A match must be under 1 KiB."""
+    # A search blocks other threads, so it goes by stretches, which overlap by more than a match.
     stretches = (pattern.finditer(body, at, at + _STRETCH_BYTES + 1024) for at in range(0, len(body), _STRETCH_BYTES))
     return {found[1].decode(errors="replace") for found in islice(chain.from_iterable(stretches), _MAX_MODEL_FIELDS)}
 
 
 def read_model_name(body: Buffer) -> str:
-    """For the front. `read_fields` checks what it found."""
+    """The front routes by this name. The worker checks it against the parsed body, in `read_fields`."""
     names = scan(_MODEL_FIELD, body)
     if len(names) == 1:
         return names.pop()
@@ -44,7 +44,7 @@ def read_model_name(body: Buffer) -> str:
 
 
 def parse_to_route(body: Buffer) -> dict[str, Any] | None:
-    """For the front: the fields of a small body in which a scan could take a nested field for one of the body's own."""
+    """Parses a small body that has nested objects, as a scan could take a nested field for a top-level one."""
     if len(body) <= _MAX_BYTES_PARSED_TO_ROUTE and bytes(body).count(b"{") > 1:
         with suppress(V2Error):  # the worker says what is wrong
             return parse_fields(body, '"model"')
@@ -52,18 +52,25 @@ def parse_to_route(body: Buffer) -> dict[str, Any] | None:
 
 
 def find_model_name(body: Buffer) -> str | None:
-    """Likewise, where it may be left out."""
+    """Reads the model's name on a route that may leave it out."""
     return read_model_name(body) if scan(_GIVEN_MODEL, body) else None
 
 
 def read_fields(body: Buffer, model: Served, needed: str) -> dict[str, Any]:
-    check_model_name(fields := parse_fields(body, f'"model" and "{needed}"'), model)
-    return fields
+    """The body's fields that are not null."""
+    fields = parse_fields(body, f'"model" and "{needed}"')
+    check_model_name(fields, model)
+    return without_nulls(fields)
 
 
 def check_model_name(fields: dict[str, Any], model: Served) -> None:
-    if (name := _model_name(fields)) != model.name:
+    name = _model_name(fields)
+    if name != model.name:
         raise BadField("model", f'expected one "model" field, got {show([name, model.name])}')
+
+
+def has_tensors(info: ModelInfo, inputs: Set[str], outputs: Set[str]) -> bool:
+    return inputs <= {spec["name"] for spec in info.inputs} and outputs <= {spec["name"] for spec in info.outputs}
 
 
 def refuse_unsupported(fields: Mapping[str, Any], unsupported: Mapping[str, tuple[Any, ...]]) -> None:
@@ -83,7 +90,7 @@ def refuse(error: V2Error) -> Reply:
     details = {
         "message": error.message,
         "type": "invalid_request_error" if status < 500 else "server_error",
-        "param": getattr(error, "field", None),
+        "param": error.field if isinstance(error, BadField) else None,
         "code": {401: "invalid_api_key", 404: "model_not_found"}.get(status),
     }
     return Reply(status, json.dumps({"error": details}).encode())

@@ -1,13 +1,12 @@
 """The codec of OpenAI's `POST /v1/embeddings`."""
 
 import base64
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from v2serve.envelopes.codecs import Codec, Served
+from v2serve.envelopes.codecs import Codec, Encoder, Served
 from v2serve.envelopes.codecs.json_fields import BadField, read_field, utf8
 from v2serve.envelopes.codecs.json_writer import dumps, encode_data
 from v2serve.envelopes.datatypes import cast, objects
@@ -15,7 +14,7 @@ from v2serve.envelopes.errors import show
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
 
-from .common import MAX_INPUTS, notes_of, read_fields, refuse, refuse_unsupported
+from .common import MAX_INPUTS, has_tensors, notes_of, read_fields, refuse, refuse_unsupported
 
 _NOT_FOR_THE_HANDLER = ("model", "input", "encoding_format", "user")
 # Other servers' options that would change the vectors, each with the values at which it asks for nothing.
@@ -35,22 +34,20 @@ _OTHER_NAMES = {
 }
 
 
-def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Callable[[Answer], Reply]]:
-    fields, name = read_fields(body, model, "input"), model.name
-    info = model.info
-    names = [[spec["name"] for spec in specs] for specs in (info.inputs, info.outputs)]
-    if "text" not in names[0] or "embedding" not in names[1]:
+def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
+    fields, name, info = read_fields(body, model, "input"), model.name, model.info
+    if not has_tensors(info, {"text"}, {"embedding"}):
         raise BadField("model", f"model {name!r} is no embedding model: it needs input 'text' and output 'embedding'")
     encoding = fields.get("encoding_format") or "float"
     if encoding not in ("float", "base64"):
         raise BadField("encoding_format", f'expected "encoding_format" float or base64, got {show(encoding)}')
-    options = {key: fields[key] for key in ("dimensions", "normalize", "truncate") if fields.get(key) is not None}
+    options = {key: fields[key] for key in ("dimensions", "normalize", "truncate") if key in fields}
     for key, value in options.items():
         if not isinstance(value, int) or abs(value) >= 1 << 63:
             expected = "a count" if key == "dimensions" else "a boolean"
             raise BadField(key, f'expected "{key}" as {expected}, got {show(value)}')
-    options |= {key: own for key in ("prompt_name", "prompt") if (own := read_field(fields, key, str)) is not None}
-    others = {key: value for key, value in fields.items() if value is not None and key not in _NOT_FOR_THE_HANDLER}
+    options |= {key: read_field(fields, key, str) for key in ("prompt_name", "prompt") if key in fields}
+    others = {key: value for key, value in fields.items() if key not in _NOT_FOR_THE_HANDLER}
     options |= {key: others.pop(key) for key in info.parameters if key in others}
     refuse_unsupported(others, _UNLESS_DECLARED)
     for key in sorted(others.keys() & _OTHER_NAMES.keys()):

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from v2serve.envelopes.codecs import Codec, Served
-from v2serve.envelopes.codecs.json_fields import BadField, parse_fields, read_field, utf8
+from v2serve.envelopes.codecs.json_fields import BadField, parse_fields, read_field, utf8, without_nulls
 from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.datatypes import objects, widen
-from v2serve.envelopes.errors import BadOutput, show
-from v2serve.envelopes.messages import Answer, Buffer, ModelInfo, Reply, Request, Tensor
+from v2serve.envelopes.errors import BadOutput, V2Error, http_status, show
+from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
 
 from .common import (
     MAX_INPUTS,
@@ -40,14 +40,28 @@ _TEI_ERRORS = {400: (422, "validation"), 500: (424, "backend"), 503: (429, "over
 
 
 def read_route(body: Buffer) -> tuple[str | None, bool]:
-    """For the front: the model's name, if there is one, and whether errors take TEI's form."""
-    if (fields := parse_to_route(body)) is not None:  # a document may have a "model" of its own, as a car has
+    """Tells the front the model's name, if the body has one, and whether errors take TEI's form."""
+    fields = parse_to_route(body)  # a document may have a field "model" too
+    if fields is not None:
         return read_field(fields, "model", str), fields.get("texts") is not None
     return find_model_name(body), bool(scan(_TEXTS_FIELD, body))
 
 
 def is_reranker(inputs: Specs, outputs: Specs) -> bool:
-    return {spec["name"] for spec in inputs} >= {"query", "document"} and any(own["name"] == "score" for own in outputs)
+    return {spec["name"] for spec in inputs} >= {"query", "document"} and any(
+        spec["name"] == "score" for spec in outputs
+    )
+
+
+def refuse_as_tei(error: V2Error) -> Reply:
+    status = http_status(error)
+    if status == 400 and error.message.endswith(_IS_EMPTY):
+        kind = "empty"
+    elif status in _TEI_ERRORS:
+        status, kind = _TEI_ERRORS[status]
+    else:
+        kind = "validation" if status < 500 else "backend"
+    return Reply(status, json.dumps({"error": error.message, "error_type": kind}).encode())
 
 
 def as_tei_error(status: int, body: bytes) -> tuple[int, bytes]:
@@ -59,51 +73,57 @@ def as_tei_error(status: int, body: bytes) -> tuple[int, bytes]:
 
 
 def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, "_Ranking"]:
-    fields = {name: own for name, own in parse_fields(body, '"query" and "documents"').items() if own is not None}
+    fields = without_nulls(parse_fields(body, '"query" and "documents"'))
     if "model" in fields:
         check_model_name(fields, model)
-    info = _describe(model)
+    _require_reranker(model)
     refuse_unsupported(fields, _UNSUPPORTED)
-    if (is_tei := "texts" in fields) and "documents" in fields:
+    is_tei = "texts" in fields
+    if is_tei and "documents" in fields:
         raise BadField("texts", 'expected either "documents" or "texts", got both')
-    if (query := read_field(fields, "query", str)) is None:
+    query = read_field(fields, "query", str)
+    if query is None:
         raise BadField("query", 'expected "query" as a string')
     field = "texts" if is_tei else "documents"
     documents = _documents(field, fields.get(field))
-    if (top_n := read_field(fields, "top_n", int, 0)) < 0:
+    top_n = read_field(fields, "top_n", int, 0)
+    if top_n < 0:
         raise BadField("top_n", f'expected "top_n" as a count, or 0 for all, got {top_n}')
-    parameters = {name: own for name, own in fields.items() if name not in (*_READ_HERE, "raw_scores")}
+    parameters = {name: value for name, value in fields.items() if name not in (*_READ_HERE, "raw_scores")}
     if "truncation_direction" in parameters:  # TEI's are capitalised
         parameters["truncation_direction"] = read_field(fields, "truncation_direction", str).lower()
-    if "raw_scores" in info.parameters:
+    if "raw_scores" in model.info.parameters:
         parameters["raw_scores"] = True
-    texts = {"query": [utf8("query", query)], "document": [utf8(field, own) for own in documents]}
-    request = Request({name: Tensor(name, "BYTES", objects(own)) for name, own in texts.items()}, None, parameters)
-    request.outputs = {"score": {}}
+    inputs = {
+        "query": Tensor("query", "BYTES", objects([utf8("query", query)])),
+        "document": Tensor("document", "BYTES", objects([utf8(field, text) for text in documents])),
+    }
+    request = Request(inputs, None, parameters, {"score": {}})
     echoes = read_field(fields, "return_text" if is_tei else "return_documents", bool, not is_tei)
     return request, _Ranking(documents, is_tei, top_n, echoes, read_field(fields, "raw_scores", bool, False))
 
 
-def _describe(model: Served) -> ModelInfo:
-    info = model.info
-    if not is_reranker(info.inputs, outputs := info.outputs):
+def _require_reranker(model: Served) -> None:
+    if not is_reranker(model.info.inputs, model.info.outputs):
         needs = "inputs 'query' and 'document', and output 'score'"
         raise BadField("model", f"model {model.name!r} is no reranker: it needs {needs}")
-    if (shape := next(own["shape"] for own in outputs if own["name"] == "score"))[1:] not in ([], [1]):
+    shape = next(spec["shape"] for spec in model.info.outputs if spec["name"] == "score")
+    if shape[1:] not in ([], [1]):
         problem = f"gives scores of shape {shape}, and a ranking needs one for each document"
         raise BadField("model", f"model {model.name!r} {problem}: ask it on /v2/models/{model.name}/infer")
-    return info
 
 
 def _documents(field: str, given: Any) -> list[str]:
     if not isinstance(given, list) or not 0 < len(given) <= MAX_INPUTS:
-        got = f"got {len(given)}" if isinstance(given, list) else f"got {show(given)}"
-        raise BadField(field, f'expected "{field}" as a list of 1 to {MAX_INPUTS}, {_IS_EMPTY if given == [] else got}')
-    texts = [own.get("text") if isinstance(own, dict) else own for own in given]
+        got = f"got {len(given) if isinstance(given, list) else show(given)}"
+        if given == []:
+            got = _IS_EMPTY
+        raise BadField(field, f'expected "{field}" as a list of 1 to {MAX_INPUTS}, {got}')
+    texts: list[Any] = [document.get("text") if isinstance(document, dict) else document for document in given]
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise BadField(field, f'{field}[{index}]: expected a string or {{"text": ...}}, got {show(given[index])}')
-    return texts  # type: ignore[return-value]
+    return texts
 
 
 @dataclass
@@ -121,20 +141,21 @@ class _Ranking:
         scores = (logits if self.is_raw else np.exp(-np.logaddexp(0, -logits))).tolist()
         cut = set(str(answer.parameters.get("truncated_rows", "")).split(","))
         best = np.argsort(-logits, kind="stable")[: self.top_n or None].tolist()  # the sigmoid would make ties
-        results = [
-            self._result(index, scores[index]) | ({"truncated": True} if str(index) in cut else {}) for index in best
-        ]
+        results = [self._result(index, scores[index], str(index) in cut) for index in best]
         if self.is_tei:
             return Reply(200, dumps(results))
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), answer.parameters.get("prompt_tokens", 0))
         head = {"id": f"rerank-{uuid.uuid4().hex}", "model": answer.model_name, "usage": usage}
         return Reply(200, dumps(head | {"results": results} | notes_of(answer)))
 
-    def _result(self, index: int, score: float) -> dict[str, Any]:
-        echo = {"text": self.documents[index]} if self.echoes else {}
-        if self.is_tei:
-            return {"index": index, "score": score, **echo}
-        return {"index": index, "relevance_score": score, **(echo and {"document": echo})}
+    def _result(self, index: int, score: float, is_truncated: bool) -> dict[str, Any]:
+        result: dict[str, Any] = {"index": index, "score" if self.is_tei else "relevance_score": score}
+        if self.echoes:
+            echo = {"text": self.documents[index]}
+            result |= echo if self.is_tei else {"document": echo}
+        if is_truncated:
+            result["truncated"] = True
+        return result
 
 
 CODEC = Codec(decode, refuse)

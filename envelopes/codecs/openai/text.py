@@ -4,7 +4,7 @@ import json
 from functools import partial
 from typing import Any
 
-from v2serve.envelopes.codecs import Codec, Served
+from v2serve.envelopes.codecs import Codec, Encoder, Served
 from v2serve.envelopes.codecs.json_fields import BadField, read_field, utf8
 from v2serve.envelopes.codecs.torchserve.plain import text_role
 from v2serve.envelopes.datatypes import objects
@@ -43,18 +43,17 @@ _UNLESS_DECLARED: dict[str, tuple[Any, ...]] = {
     "chat_template_kwargs": ({},),
 }
 _READ_HERE = {"model", "stream", "stream_options", "n", "best_of", "logprobs", "max_completion_tokens", *_UNSUPPORTED}
-_OURS = ("prompt_format", "samples")
+_INTERNAL_PARAMETERS = ("prompt_format", "samples")
 
 
-def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Any]:
+def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
     given = "messages" if is_chat else "prompt"
-    fields = {name: value for name, value in read_fields(body, model, given).items() if value is not None}
-    refuse_unsupported(fields, _UNSUPPORTED | dict.fromkeys(_OURS, ()))
+    fields = read_fields(body, model, given)
+    refuse_unsupported(fields, _UNSUPPORTED | dict.fromkeys(_INTERNAL_PARAMETERS, ()))
     info = model.info
     text, declared = text_role(info.inputs, "text"), info.parameters
     refuse_unsupported({name: fields[name] for name in fields if name not in declared}, _UNLESS_DECLARED)
-    outputs = info.outputs
-    if text is None or (outputs and text_role(outputs, "text") is None):
+    if text is None or (info.outputs and text_role(info.outputs, "text") is None):
         raise BadField("model", f"model {model.name!r} does not generate text: it needs one text input and output")
     form, prompts = ("chat", [_chat(fields.get(given))]) if is_chat else _prompts(fields.get(given))
     samples = read_field(fields, "n", int, 1)
@@ -62,18 +61,23 @@ def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served)
         raise BadField("best_of", '"best_of" is not supported, unless it equals "n"')
     parameters = {name: value for name, value in fields.items() if name not in _READ_HERE and name != given}
     parameters |= _defaults(fields, declared, is_chat)
-    needs = {"prompt_format": (given, form != "text" and form), "samples": ("n", samples != 1 and samples)}
     if not 0 < samples <= (declared.get("samples") or samples):
         raise BadField("n", f'expected "n" from 1 to {declared.get("samples") or 1}, got {samples}')
-    if is_chat:
-        needs["logprobs"] = "logprobs", read_field(fields, "logprobs", bool, False)
-    elif (alternatives := read_field(fields, "logprobs", int)) is not None:
-        needs["logprobs"], parameters["top_logprobs"] = ("logprobs", True), alternatives
-    for name, (field, value) in needs.items():
-        if value and name not in declared:
-            what = {"chat": "chat, as it has no chat template", "token_ids": "token ids"}.get(value, f'"{field}"')
-            raise BadField(field, f"model {model.name!r} does not take {what}")
-        parameters |= {name: value} if value else {}
+    logprobs = read_field(fields, "logprobs", bool if is_chat else int)
+
+    def require(name: str, value: Any, field: str, feature: str) -> None:
+        if name not in declared:
+            raise BadField(field, f"model {model.name!r} does not take {feature}")
+        parameters[name] = value
+
+    if form != "text":
+        require("prompt_format", form, given, "chat, as it has no chat template" if is_chat else "token ids")
+    if samples != 1:
+        require("samples", samples, "n", '"n"')
+    if type(logprobs) is int:
+        parameters["top_logprobs"] = logprobs
+    if logprobs or type(logprobs) is int:
+        require("logprobs", True, "logprobs", '"logprobs"')
     request = Request({text: Tensor(text, "BYTES", objects(prompts), from_json=True)}, None, parameters)
     if not read_field(fields, "stream", bool):
         return request, Choices(model.name, is_chat, samples)
@@ -82,26 +86,26 @@ def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served)
 
 
 def _defaults(fields: dict[str, Any], declared: dict[str, Any], is_chat: bool) -> dict[str, Any]:
-    """OpenAI's, which are not the handler's own."""
+    """OpenAI's defaults, which differ from the handler's."""
     temperature = fields.get("temperature", 1)
     if type(temperature) not in (int, float) or not 0 <= temperature <= 2:
         raise BadField("temperature", f'expected "temperature" from 0 to 2, got {show(temperature)}')
     defaults = {"temperature": temperature} if "temperature" in declared else {}
     if "max_completion_tokens" in fields:
         defaults["max_tokens"] = fields["max_completion_tokens"]
-    elif (cap := declared.get("max_tokens")) and not fields.keys() & {"max_tokens", "max_new_tokens"}:
+    elif declared.get("max_tokens") and not fields.keys() & {"max_tokens", "max_new_tokens"}:
+        cap = declared["max_tokens"]
         defaults["max_tokens"] = cap if is_chat else min(cap, _DEFAULT_COMPLETION_TOKENS)
     return defaults
 
 
 def _prompts(given: Any) -> tuple[str, list[bytes]]:
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if len(prompts) <= MAX_INPUTS and all(isinstance(own, str) for own in prompts):
-        return "text", [utf8("prompt", own) for own in prompts]
-    if len(prompts) <= MAX_INPUTS and all(
-        own and isinstance(own, list) and set(map(type, own)) == {int} for own in prompts
-    ):
-        return "token_ids", [json.dumps(own).encode() for own in prompts]
+    if len(prompts) <= MAX_INPUTS:
+        if all(isinstance(prompt, str) for prompt in prompts):
+            return "text", [utf8("prompt", prompt) for prompt in prompts]
+        if all(isinstance(prompt, list) and set(map(type, prompt)) == {int} for prompt in prompts):
+            return "token_ids", [json.dumps(prompt).encode() for prompt in prompts]
     raise BadField(
         "prompt",
         f'expected "prompt" as a string, token ids, or a list of up to {MAX_INPUTS} of either, got {show(given)}',
@@ -109,7 +113,7 @@ def _prompts(given: Any) -> tuple[str, list[bytes]]:
 
 
 def _chat(messages: Any) -> bytes:
-    if not isinstance(messages, list) or not messages or not all(isinstance(own, dict) for own in messages):
+    if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
         raise BadField("messages", f'expected "messages" as a list of objects, got {show(messages)}')
     return utf8("messages", json.dumps([_message(*each) for each in enumerate(messages)], ensure_ascii=False))
 
@@ -129,7 +133,10 @@ def _message(index: int, message: dict[str, Any]) -> dict[str, str]:
             raise BadField(place, f'{place}: expected "content" as a string or a list of parts, got {show(content)}')
         texts.append(part["text"])
     name = read_field(message, "name", str)
-    return {"role": _ROLES[role], "content": "\n".join(texts), **({"name": name} if name else {})}
+    plain = {"role": _ROLES[role], "content": "\n".join(texts)}
+    if name:
+        plain["name"] = name
+    return plain
 
 
 COMPLETIONS_CODEC, CHAT_CODEC = (Codec(partial(_decode, is_chat), refuse) for is_chat in (False, True))

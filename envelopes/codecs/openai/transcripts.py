@@ -14,19 +14,19 @@ FORMATS = ("json", "text", *TIMED_FORMATS)
 
 
 def write_transcript(form: str, task: str, answer: Answer) -> Reply:
-    said = by_name(answer, is_lone=True)
-    document: dict[str, Any] = {"text": said["text"].strip()}
+    outputs = by_name(answer, is_lone=True)
+    document: dict[str, Any] = {"text": outputs["text"].strip()}
     if form in ("json", "verbose_json"):
-        if "duration" in said:
-            document["usage"] = {"type": "duration", "seconds": math.ceil(said["duration"])}
+        if "duration" in outputs:
+            document["usage"] = {"type": "duration", "seconds": math.ceil(outputs["duration"])}
         if form == "verbose_json":
-            document |= {"task": task, "language": said["language"], "duration": said["duration"]}
-            document["segments"] = _segments(said)
+            document |= {"task": task, "language": outputs["language"], "duration": outputs["duration"]}
+            document["segments"] = _segments(outputs)
         return Reply(200, dumps(document | notes_of(answer)))
-    text = f"{document['text']}\n" if form == "text" else _subtitles(form, _segments(said))
+    text = f"{document['text']}\n" if form == "text" else _subtitles(form, _segments(outputs))
     headers = {"content-type": f"text/{'vtt' if form == 'vtt' else 'plain'}; charset=utf-8"}
-    # The body has no place for it.
-    headers |= {"x-truncated": "true"} if answer.parameters.get("truncated") else {}
+    if answer.parameters.get("truncated"):  # a plain text has no place to say so
+        headers["x-truncated"] = "true"
     return Reply(200, text.encode(), head=("", headers))
 
 
@@ -38,15 +38,16 @@ class StreamedTranscript(StreamEncoder):
     def chunk(self, answer: Answer) -> bytes:
         self._notes |= notes_of(answer)
         text = by_name(answer, is_lone=True)["text"]
-        self._text += (delta := text if self._text else text.lstrip())
+        delta = text if self._text else text.lstrip()
+        self._text += delta
         return as_event(dumps({"type": "transcript.text.delta", "delta": delta})) if delta else b""
 
     def end(self) -> bytes:
         return as_event(dumps({"type": "transcript.text.done", "text": self._text, **self._notes}))
 
 
-def _segments(said: dict[str, Any]) -> list[dict[str, Any]]:
-    timed = enumerate(zip(said["segment"], said["segment_times"], strict=True))
+def _segments(outputs: dict[str, Any]) -> list[dict[str, Any]]:
+    timed = enumerate(zip(outputs["segment"], outputs["segment_times"], strict=True))
     return [{"id": index, "start": start, "end": end, "text": text} for index, (text, (start, end)) in timed]
 
 
@@ -55,7 +56,9 @@ def _subtitles(form: str, segments: list[dict[str, Any]]) -> str:
     for number, segment in enumerate(segments, 1):
         start, end = (_clock(segment[edge], "." if form == "vtt" else ",") for edge in ("start", "end"))
         text = " ".join(segment["text"].replace("-->", "->").split())  # an arrow or an empty line would end the cue
-        cues.append(f"{number}\n" * (form == "srt") + f"{start} --> {end}\n{text}\n\n")
+        if form == "srt":
+            cues.append(f"{number}\n")
+        cues.append(f"{start} --> {end}\n{text}\n\n")
     return "".join(cues)
 
 

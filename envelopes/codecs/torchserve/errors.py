@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
-from v2serve.envelopes.errors import Kind, V2Error, http_status
+from v2serve.envelopes.errors import Kind, StatusError, V2Error, http_status
 from v2serve.envelopes.messages import Reply
 
 _TYPES = {400: "BadRequest", 404: "ModelNotFound", 413: "BadRequest", 503: "ServiceUnavailable", 504: "RequestTimeout"}
 _TYPES |= {401: "InvalidKey", 403: "MethodNotAllowed"}
 
 
-class TorchServeError(V2Error):
-    """With a status that V2 may not have, and the name of TorchServe's exception, less its "Exception"."""
+class TorchServeError(StatusError):
+    """`type` is the name of TorchServe's exception, without its "Exception"."""
 
     def __init__(self, status: int, type: str, message: str) -> None:
         super().__init__(Kind.from_http(status), message)

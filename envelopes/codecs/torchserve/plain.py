@@ -10,21 +10,35 @@ from v2serve.envelopes.codecs.json_reader import decode_data
 from v2serve.envelopes.datatypes import Array, objects, widen
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
 from v2serve.envelopes.limits import active_limits
-from v2serve.envelopes.messages import Answer, Tensor
+from v2serve.envelopes.messages import Answer, Tensor, TensorMetadata
 from v2serve.envelopes.outputs import to_plain
 from v2serve.envelopes.shapes import MAX_RANK
 from v2serve.envelopes.signature import LENGTHS_SUFFIX
 
-_GUESSED = {str: "BYTES", bool: "BOOL"}
+
+def text_role(specs: Iterable[Mapping[str, Any]], preferred: str) -> str | None:
+    """Finds the input or output that holds the text: the preferred one, or "text", or the only one of BYTES."""
+    return _text_among([spec["name"] for spec in specs if spec["datatype"] == "BYTES"], preferred)
 
 
-def text_role(specs: Iterable[Mapping[str, Any]], own_name: str) -> str | None:
-    """Which input or output is the text: the one of that name, or "text", or the only one of BYTES."""
-    names = [spec["name"] for spec in specs if spec["datatype"] == "BYTES"]
-    return next((name for name in (own_name, "text") if name in names), names[0] if len(names) == 1 else None)
+def text_output(answer: Answer, preferred: str) -> str | None:
+    return _text_among([tensor.name for tensor in answer.outputs if tensor.datatype == "BYTES"], preferred)
 
 
-def input_from(name: str, value: Any, spec: Mapping[str, Any] | None) -> Tensor:
+def _text_among(names: list[str], preferred: str) -> str | None:
+    for name in (preferred, "text"):
+        if name in names:
+            return name
+    return names[0] if len(names) == 1 else None
+
+
+def with_parameters(document: dict[str, Any], answer: Answer) -> dict[str, Any]:
+    if answer.parameters:
+        document["parameters"] = answer.parameters
+    return document
+
+
+def input_from(name: str, value: Any, spec: TensorMetadata | None) -> Tensor:
     """A lone value is one row. With no `spec`, numbers are FP32 unless all are whole."""
     data = value if isinstance(value, list) else [value]
     shape: list[int] = []
@@ -32,14 +46,12 @@ def input_from(name: str, value: Any, spec: Mapping[str, Any] | None) -> Tensor:
     while isinstance(leaf, list) and len(shape) <= MAX_RANK:
         shape.append(len(leaf))
         leaf = leaf[0] if leaf else None
-    datatype = (
-        spec["datatype"] if spec else _GUESSED.get(type(leaf)) or ("INT64" if _are_whole(data, len(shape)) else "FP32")
-    )
+    datatype = spec["datatype"] if spec else _guess_datatype(data, leaf, len(shape))
     if spec and not isinstance(value, list):
         shape = [1] * len(spec["shape"])
     if datatype == "BYTES" or (isinstance(leaf, dict) and not spec):
-        files = [unwrapped(own) for own in data]
-        if files and all(type(own) is bytes for own in files):
+        files = [unwrapped(item) for item in data]
+        if files and all(type(file) is bytes for file in files):
             return Tensor(name, "BYTES", objects(files).reshape(shape))
     try:
         array = decode_data(data, datatype, shape)
@@ -68,7 +80,7 @@ def as_plain(array: Array) -> Any:
 
 
 def by_name(answer: Answer, is_lone: bool) -> dict[str, Any]:
-    """Ragged rows have their own lengths. With `is_lone`, the one row stands for the whole."""
+    """Cuts each ragged row to its length. With `is_lone`, an output of one row loses its axis of rows."""
     outputs, plain = {tensor.name: tensor.data for tensor in answer.outputs}, {}
     for name, data in outputs.items():
         if not (name.endswith(LENGTHS_SUFFIX) and name.removesuffix(LENGTHS_SUFFIX) in outputs):
@@ -82,7 +94,8 @@ def by_name(answer: Answer, is_lone: bool) -> dict[str, Any]:
 def by_row(answer: Answer) -> list[dict[str, Any]]:
     """Outputs that do not have the same number of rows are one prediction."""
     columns = by_name(answer, is_lone=False)
-    if len(counts := {len(own) if isinstance(own, list) else -1 for own in columns.values()}) > 1 or -1 in counts:
+    counts = {len(column) if isinstance(column, list) else -1 for column in columns.values()}
+    if len(counts) > 1 or -1 in counts:
         return [columns]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -94,7 +107,15 @@ def _text_or_wrapped(element: bytes) -> Any:
         return {"b64": base64.b64encode(element).decode()}
 
 
+def _guess_datatype(data: list[Any], leaf: Any, depth: int) -> str:
+    if type(leaf) is str:
+        return "BYTES"
+    if type(leaf) is bool:
+        return "BOOL"
+    return "INT64" if _are_whole(data, depth) else "FP32"
+
+
 def _are_whole(values: Any, depth: int) -> bool:
-    return (
-        all(_are_whole(own, depth - 1) for own in values) if depth and isinstance(values, list) else type(values) is int
-    )
+    if depth and isinstance(values, list):
+        return all(_are_whole(value, depth - 1) for value in values)
+    return type(values) is int

@@ -1,32 +1,29 @@
-"""Requests for our own handlers from the APIs that name no tensors: a bare body, a form's fields, or V1's instances."""
+"""Makes a `Handler`'s request from an API that names no tensors: a bare body, a form, or V1's instances."""
 
 import re
 from typing import Any
 
+from v2serve.envelopes.codecs import needed_inputs
 from v2serve.envelopes.codecs.forms import Part
 from v2serve.envelopes.codecs.json_fields import BadField, parse_json, read_field
 from v2serve.envelopes.datatypes import objects
 from v2serve.envelopes.errors import InvalidRequest, show
-from v2serve.envelopes.messages import ModelInfo, Request, Tensor
+from v2serve.envelopes.messages import ModelInfo, Request, Tensor, TensorMetadata
 
 from .plain import input_from
 
-# What TorchServe's clients call their one field.
+# TorchServe's clients give their one field one of these names.
 _ANY_INPUT = ("data", "body")
 _FIRST_FIELD = re.compile(rb"([\w.-]{1,200})=")
 
 
 def names_fields(body: bytes, info: ModelInfo) -> bool:
     first = _FIRST_FIELD.match(body)
-    return first is not None and first[1].decode() in (
-        *_ANY_INPUT,
-        *_specs(info),
-        *info.parameters,
-    )
+    return first is not None and first[1].decode() in (*_ANY_INPUT, *_specs(info), *info.parameters)
 
 
 def from_raw(body: bytes, kind: str, query: dict[str, Part], info: ModelInfo) -> tuple[Request, bool]:
-    """Also whether it is one item, whose answer then has no axis of rows."""
+    """Returns the request, and whether it is a single item, whose reply then has no axis of rows."""
     specs, parameters = _specs(info), _texts(query)
     is_json = kind.lower() == "application/json"
     document = _json_if_any(body) if is_json or (body.lstrip()[:1] == b"{" and not kind.startswith("text")) else None
@@ -34,8 +31,8 @@ def from_raw(body: bytes, kind: str, query: dict[str, Part], info: ModelInfo) ->
         return from_instances(document.pop("instances"), parameters | document, info), False
     if isinstance(document, dict) and (document.keys() & {*specs, *_ANY_INPUT} or not specs):
         parameters |= read_field(document, "parameters", dict, {})
-        values = {name: own for name, own in document.items() if name != "parameters"}
-        return _request(values, parameters, info)
+        document.pop("parameters", None)
+        return _request(document, parameters, info)
     is_value = is_json and not isinstance(document, dict)
     return _request({_ANY_INPUT[0]: parse_json(body) if is_value else Part(body, kind)}, parameters, info)
 
@@ -49,13 +46,14 @@ def from_fields(fields: dict[str, Part], info: ModelInfo) -> tuple[Request, bool
 
 def from_instances(instances: list[Any], others: dict[str, Any], info: ModelInfo) -> Request:
     """The body's other fields are parameters."""
-    parameters = {name: own for name, own in others.items() if name != "parameters"} | read_field(
-        others, "parameters", dict, {}
-    )
-    by_name = [own if isinstance(own, dict) and list(own) != ["b64"] else {_ANY_INPUT[0]: own} for own in instances]
-    if odd := [index for index, own in enumerate(by_name) if own.keys() != by_name[0].keys()]:
-        raise InvalidRequest(f"instance {odd[0]} has the fields {show(list(by_name[odd[0]]))}, unlike the first")
-    columns = {name: [own[name] for own in by_name] for name in (by_name[0] if by_name else _ANY_INPUT[:1])}
+    nested = read_field(others, "parameters", dict, {})
+    parameters = {name: value for name, value in others.items() if name != "parameters"} | nested
+    rows = [row if isinstance(row, dict) and list(row) != ["b64"] else {_ANY_INPUT[0]: row} for row in instances]
+    for index, row in enumerate(rows):
+        if row.keys() != rows[0].keys():
+            raise InvalidRequest(f"instance {index} has the fields {show(list(row))}, unlike the first")
+    names = rows[0] if rows else _ANY_INPUT[:1]
+    columns = {name: [row[name] for row in rows] for name in names}
     return Request(dict(_input(name, values, info) for name, values in columns.items()), None, parameters)
 
 
@@ -70,36 +68,36 @@ def _request(values: dict[str, Any], parameters: dict[str, Any], info: ModelInfo
         name, tensor = _input(given, value, info)
         if name in inputs:
             raise InvalidRequest(f"input {name!r} is given twice, once as {given!r}")
-        is_item = not isinstance(value, list) and tensor.data.size == 1 and tensor.datatype == "BYTES"
-        is_lone &= (
-            is_item or type(value) in (int, float, bool) or tensor.data.ndim < len(specs.get(name, {}).get("shape", ()))
-        )
+        is_one_text = not isinstance(value, list) and tensor.data.size == 1 and tensor.datatype == "BYTES"
+        lacks_rows = name in specs and tensor.data.ndim < len(specs[name]["shape"])
+        is_lone &= is_one_text or lacks_rows or type(value) in (int, float, bool)
         inputs[name] = tensor
-    parts = {name: own for name, own in values.items() if isinstance(own, Part)}
+    parts = {name: value for name, value in values.items() if isinstance(value, Part)}
     return Request(inputs, None, parameters | values | _texts(parts)), is_lone and info.batched
 
 
 def _input(name: str, value: Any, info: ModelInfo) -> tuple[str, Tensor]:
     specs = _specs(info)
     if name in _ANY_INPUT and name not in specs and specs:
-        name = _only_input(specs, info)
+        name = _only_input(info)
     spec = specs.get(name)
     if isinstance(value, Part):
-        if spec["datatype"] == "BYTES" if spec else value.content_type != "application/json":
-            return name, Tensor(name, "BYTES", objects([value.data]).reshape([1] * len(spec["shape"]) if spec else 1))
+        if spec and spec["datatype"] == "BYTES":
+            return name, Tensor(name, "BYTES", objects([value.data]).reshape([1] * len(spec["shape"])))
+        if not spec and value.content_type != "application/json":
+            return name, Tensor(name, "BYTES", objects([value.data]))
         value = parse_json(value.data)
     return name, input_from(name, value, spec)
 
 
-def _only_input(specs: dict[str, Any], info: ModelInfo) -> str:
-    """Where all are optional, as an image's forms are, the first."""
-    needed = [name for name in specs if name not in info.optional] or list(specs)[:1]
+def _only_input(info: ModelInfo) -> str:
+    needed = [spec["name"] for spec in needed_inputs(info)]
     if len(needed) > 1:
         raise InvalidRequest(f"the model needs the inputs {needed}: send a JSON object or a form that names each")
     return needed[0]
 
 
-def _specs(info: ModelInfo) -> dict[str, Any]:
+def _specs(info: ModelInfo) -> dict[str, TensorMetadata]:
     return {spec["name"]: spec for spec in info.inputs}
 
 

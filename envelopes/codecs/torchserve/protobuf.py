@@ -20,14 +20,16 @@ def read_head(body: Buffer, limits: RequestLimits) -> Any:
 
 
 def read_fields(body: Buffer) -> dict[str, bytes]:
-    """By name, as a protobuf map has no order."""
+    """The fields are sorted by name, as a protobuf map has no order."""
     return dict(sorted(_parse(body, active_limits.get(), with_input=True).input.items()))
 
 
 def _parse(body: Buffer, limits: RequestLimits, with_input: bool) -> Any:
     try:
-        fields = top_fields(view := memoryview(body), limits)
-        kept = (view[start:end] for number, start, _, end in fields if with_input or number != _INPUT)
+        view = memoryview(body)
+        kept = (
+            view[field.start : field.end] for field in top_fields(view, limits) if with_input or field.number != _INPUT
+        )
         return _Request.FromString(b"".join(kept))
     except (DecodeError, IndexError, UnicodeDecodeError):
         raise InvalidRequest("the message is not a PredictionsRequest") from None

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from v2serve.envelopes.codecs import Codec, Served
+from v2serve.envelopes.codecs import Codec, Encoder, Served
 from v2serve.envelopes.codecs.json_fields import parse_fields, read_field, utf8
 from v2serve.envelopes.codecs.json_writer import as_event, dumps
-from v2serve.envelopes.codecs.torchserve.plain import as_plain, input_from, text_role
+from v2serve.envelopes.codecs.torchserve.plain import as_plain, input_from, text_output, text_role, with_parameters
 from v2serve.envelopes.errors import InvalidRequest, show
 from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, StreamEncoder, Tensor
 
@@ -24,13 +24,13 @@ class _Events(StreamEncoder):
 def _read(body: Buffer, model: Served) -> tuple[Request, bool]:
     fields = parse_fields(body, '"text_input"')
     nested = read_field(fields, "parameters", dict, {})
-    if twice := [name for name in nested if name in fields and fields[name] != nested[name]]:
-        raise InvalidRequest(f'{show(twice[0])} has one value at the top level, and another in "parameters"')
+    for name, value in nested.items():
+        if name in fields and fields[name] != value:
+            raise InvalidRequest(f'{show(name)} has one value at the top level, and another in "parameters"')
     request_id = read_field(fields, "id", str)
     given = {name: value for name, value in (fields | nested).items() if name not in ("id", "parameters", "stream")}
-    described = model.info
-    specs = {spec["name"]: spec for spec in described.inputs}
-    text_input = text_role(described.inputs, "text_input") if specs else "text_input"
+    specs = {spec["name"]: spec for spec in model.info.inputs}
+    text_input = text_role(model.info.inputs, "text_input") if specs else "text_input"
     if "text_input" in given and text_input is None:
         raise InvalidRequest(f'model {model.name!r} has no one input for "text_input": it takes {list(specs)}')
     if text_input and "text_input" in given:
@@ -41,12 +41,13 @@ def _read(body: Buffer, model: Served) -> tuple[Request, bool]:
     if not names:
         raise InvalidRequest(f'expected "text_input", or the inputs {list(specs)} by name, got {show(list(given))}')
     inputs = {name: input_from(name, given.pop(name), specs.get(name)) for name in names}
-    has_details = "logprobs" in described.parameters and read_field(given, "details", bool) is not None
+    has_details = "logprobs" in model.info.parameters and read_field(given, "details", bool) is not None
     with_details = has_details and given.pop("details")
-    request = Request(
-        inputs, request_id and utf8("id", request_id).decode(), given | ({"logprobs": True} if with_details else {})
-    )
-    return request, with_details
+    if with_details:
+        given["logprobs"] = True
+    if request_id:
+        utf8("id", request_id)
+    return Request(inputs, request_id, given), with_details
 
 
 def _encode(answer: Answer, with_details: bool, is_chunk: bool) -> bytes:
@@ -54,13 +55,14 @@ def _encode(answer: Answer, with_details: bool, is_chunk: bool) -> bytes:
     if answer.request.id is not None:
         document["id"] = answer.request.id
     outputs = {tensor.name: tensor for tensor in answer.outputs}
-    values = {name: _plain(own) for name, own in outputs.items() if not (with_details and name in _DETAIL_OUTPUTS)}
-    if text := text_role([{"name": own.name, "datatype": own.datatype} for own in answer.outputs], "text_output"):
+    values = {name: _plain(outputs[name]) for name in outputs if not (with_details and name in _DETAIL_OUTPUTS)}
+    text = text_output(answer, "text_output")
+    if text:
         document["text_output"] = values[text]
     if with_details:
         each = [_details(outputs, row, is_chunk) for row in range(len(outputs["tokens"].data))]
         document["details"] = each[0] if len(each) == 1 else each
-    return dumps(values | document | ({"parameters": answer.parameters} if answer.parameters else {}))
+    return dumps(with_parameters(values | document, answer))
 
 
 def _plain(tensor: Tensor) -> Any:
@@ -78,10 +80,12 @@ def _details(outputs: dict[str, Tensor], row: int, is_chunk: bool) -> dict[str, 
     tokens = read_tokens(outputs, row)
     shown = [{key: token[key] for key in ("id", "text", "logprob", "special")} for token in tokens]
     reason = tokens[-1].get("ends") if tokens else None
-    return {"finish_reason": reason, **({"token": shown[0]} if is_chunk and len(shown) == 1 else {"logprobs": shown})}
+    if is_chunk and len(shown) == 1:
+        return {"finish_reason": reason, "token": shown[0]}
+    return {"finish_reason": reason, "logprobs": shown}
 
 
-def _decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Any]:
+def _decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
     request, with_details = _read(body, model)
     return request, lambda answer: Reply(200, _encode(answer, with_details, is_chunk=False))
 

@@ -1,5 +1,6 @@
 """Triton's raw binary request: no JSON at all, and one row of the model's only input."""
 
+from v2serve.envelopes.codecs import needed_inputs
 from v2serve.envelopes.datatypes import objects
 from v2serve.envelopes.errors import InvalidRequest, Mismatch
 from v2serve.envelopes.messages import Buffer, ModelInfo, Request, Tensor
@@ -10,11 +11,9 @@ _NEEDS = "with Inference-Header-Content-Length: 0 the body is one tensor's data,
 
 
 def decode_bare(body: Buffer, info: ModelInfo) -> Request:
-    inputs = info.inputs
-    # Where all are optional, as an image's forms are, the first.
-    needed = [own for own in inputs if own["name"] not in info.optional] or inputs[:1]
+    needed = needed_inputs(info)
     if len(needed) != 1:
-        raise InvalidRequest(f"{_NEEDS} a model that declares one input; this has {[own['name'] for own in needed]}")
+        raise InvalidRequest(f"{_NEEDS} a model that declares one input; this has {[spec['name'] for spec in needed]}")
     name, datatype, shape = needed[0]["name"], needed[0]["datatype"], needed[0]["shape"]
     shape = [1, *shape[1:]] if info.batched else shape
     try:

@@ -58,8 +58,8 @@ def decode_request(body: Any, json_length: str | None = None) -> Request:
     outline, lists = (text, []) if tail else cut_out_numbers(text)
 
     # A request with no id and no texts has the very same outline as an earlier one.
-    layout = layouts.known.get((outline, len(tail)))
-    request = layout and layout.fill(tail or lists, None)
+    exact = layouts.known.get((outline, len(tail)))
+    request = exact and exact.fill(tail or lists, None)
     if request:
         return request
 
@@ -70,7 +70,8 @@ def decode_request(body: Any, json_length: str | None = None) -> Request:
     rest, request_id, values = parts
     key = ("rest", rest, len(tail))
     layout = layouts.known.get(key)
-    if layout and (request_id is None or (type(request_id) is str and _is_unicode(request_id))):
+    is_plain_id = request_id is None or (type(request_id) is str and _is_unicode(request_id))
+    if layout and layout is not exact and is_plain_id:
         request = layout.fill(tail or values, request_id)
         if request:
             return request

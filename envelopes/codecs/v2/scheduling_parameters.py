@@ -1,4 +1,4 @@
-"""A V2 request's own parameters, found without decoding its tensors. Its worker reports whatever is malformed."""
+"""Finds a V2 request's top-level parameters without decoding its tensors. The worker reports whatever is malformed."""
 
 import json
 import re
@@ -30,15 +30,15 @@ def peek_parameters(codec: str, body: Buffer, json_length: str | None, limits: R
     if b'"priority"' not in text and b'"timeout"' not in text:
         return {}
     check_counts(text, limits, most_lists=len(text))
-    own: Parameters = {}
-    for found in islice(_OPENING.finditer(text), 6 * limits.tensors + 3):  # each input and output may have its own
+    top_level: Parameters = {}
+    for found in islice(_OPENING.finditer(text), 6 * limits.tensors + 3):  # each input and output may have some
         between, start = _STRING.sub(b"", text[start : found.start()]), found.start()
         depth, name = depth + between.count(b"{") - between.count(b"}"), found[1].decode()
-        if depth == 1 and name not in own and (name == "parameters" or codec.startswith("generate")):
+        if depth == 1 and name not in top_level and (name == "parameters" or codec.startswith("generate")):
             try:
                 rest = text[found.end() : found.end() + _MAX_PARAMETER_BYTES].decode(errors="replace")
-                own[name] = json.JSONDecoder().raw_decode(rest)[0]
+                top_level[name] = json.JSONDecoder().raw_decode(rest)[0]
             except (ValueError, RecursionError):
                 raise InvalidRequest(f'expected "{name}" as JSON of at most {_MAX_PARAMETER_BYTES} bytes') from None
-    nested = own.pop("parameters", None)
-    return own | (nested if isinstance(nested, dict) else {})
+    nested = top_level.pop("parameters", None)
+    return top_level | nested if isinstance(nested, dict) else top_level

@@ -190,8 +190,8 @@ def test_requests_that_differ_in_their_ids_share_a_layout(monkeypatch):
     entry = {"name": "a", "datatype": "INT8", "shape": [1], "data": [1]}
     rest.decode_request(json.dumps({"id": "first", "inputs": [entry]}))
     monkeypatch.setattr(rest, "_decode_document", None)
-    for given in ("3f2a-9c", "", "with {braces}, and spaces"):
-        assert rest.decode_request(json.dumps({"id": given, "inputs": [entry]})).id == given
+    for sent in ("3f2a-9c", "", "with {braces}, and spaces"):
+        assert rest.decode_request(json.dumps({"id": sent, "inputs": [entry]})).id == sent
 
 
 def test_few_layouts_are_remembered(monkeypatch):
