@@ -20,7 +20,7 @@ import numpy as np
 MIN_BYTES = 64 << 10
 SLOT_BYTES = 8 << 20
 SLOTS = 512
-# Of each size, this much keeps its pages while it is free: faulting them in again costs more than a copy.
+# Free slots of each size keep this many bytes of their pages, as faulting them in again costs more than a copy.
 _WARM_BYTES = 32 << 20
 _MAX_WARM_SLOTS = 64
 _MAP_NORESERVE = 0x4000  # Python 3.11 has no name for it
@@ -45,15 +45,15 @@ class Slots:
         self.close = weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, count * slot_bytes)
         self._memory = mmap.mmap(self.descriptor, 0)
-        self._wipe(0)  # a sandbox that cannot is found now
+        self._wipe(0)  # this fails at once in a sandbox that forbids it
         self._cold = list(range(count))
         self._warm: defaultdict[int, list[int]] = defaultdict(list)
 
     @classmethod
     def if_possible(cls, slot_bytes: int = SLOT_BYTES, count: int = SLOTS) -> "Slots | None":
-        """None where the system has no such files, or limits their size or the address space."""
+        """Returns None where the system has no anonymous files, or limits their size or the address space."""
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-            return None  # the workers need theirs for the model
+            return None  # the workers need their address space for the model
         try:
             return cls(slot_bytes, count)
         except (AttributeError, OSError):
@@ -91,29 +91,33 @@ class Slots:
 
 @cache
 def slots() -> Slots | None:
-    """The front's."""
+    """Returns the slots in which the front keeps large bodies."""
     return Slots.if_possible()
 
 
 def take(size: int) -> memoryview | None:
-    own = slots() if MIN_BYTES <= size <= SLOT_BYTES else None
-    return own.take(size) if own else None
+    """Returns shared memory for a body, if its size suits a slot and one is free."""
+    if not MIN_BYTES <= size <= SLOT_BYTES:
+        return None
+    shared = slots()
+    return shared.take(size) if shared else None
 
 
 def slot_of(pieces: Sequence[object]) -> int | None:
-    """Where the body is, if `take` gave its memory."""
-    holder = getattr(pieces[0], "obj", None) if pieces else None
-    return holder.slot if isinstance(holder, _Taken) else None
+    """Returns the slot that holds a body, if `take` gave its memory."""
+    if pieces and isinstance(pieces[0], memoryview) and isinstance(pieces[0].obj, _Taken):
+        return pieces[0].obj.slot
+    return None
 
 
 class Reader:
-    """The other side."""
+    """The reader's side."""
 
     def __init__(self, descriptor: int, slot_bytes: int = SLOT_BYTES, private: bool = False) -> None:
         """With `private`, what is written here stays here, so that a request can be run again as it came."""
         self._slot_bytes = slot_bytes
         self._private = private
-        # Writable: torch ignores an array's read-only flag, and a handler's write to its input must not be a crash.
+        # The map is writable: torch ignores an array's read-only flag, and a handler may write to its input.
         self._memory = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED)
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._done: list[int] = []
@@ -129,5 +133,5 @@ class Reader:
         self._done.append(slot)
 
     def done_with(self) -> list[int]:
-        """The slots whose last view has gone since the last call."""
+        """Returns the slots whose last view has gone since the last call."""
         return [self._done.pop() for _ in range(len(self._done))]

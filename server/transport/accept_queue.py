@@ -1,4 +1,4 @@
-"""Emptying a listener's queue. Closing it would reset the clients there, who have connected and may have sent."""
+"""Empties a listener's accept queue before it closes, which would reset the clients that wait there."""
 
 import asyncio
 import select
@@ -9,13 +9,13 @@ from contextlib import suppress
 _SO_BINDTOIFINDEX = 62  # Python 3.11 has no name for it
 _NO_SUCH_INTERFACE = (1 << 31) - 1
 _HANDSHAKE_SECONDS = 0.1
-# Where the kernel cannot refuse newcomers, the queue may never be empty.
+# Where the kernel cannot refuse new connections, the queue may never be empty.
 _LONGEST_SECONDS = 3
 
 
 async def run_dry(listener: socket.socket) -> None:
-    """Has the kernel refuse newcomers, and returns once the event loop has accepted the others."""
-    with suppress(OSError):  # it needs Linux 5.7
+    """Makes the kernel refuse new connections, and returns once the event loop has accepted those in the queue."""
+    with suppress(OSError):  # the option needs Linux 5.7
         listener.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_SUCH_INTERFACE)
     await asyncio.sleep(_HANDSHAKE_SECONDS)
     queue = select.poll()

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from v2serve.server.file_state import stamp
+from v2serve.server.file_state import file_state
 from v2serve.server.options import StartError
 
 logger = logging.getLogger("v2serve")
 
-# In the server's order of preference. gRPC's clients offer only h2; curl offers both, and REST is HTTP/1.1.
+# The server prefers the first. gRPC's clients offer only h2; curl offers both, and REST is HTTP/1.1.
 _ALPN = ["http/1.1", "h2"]
 
 
@@ -20,17 +20,18 @@ class Certificates:
     certificate: Path
     key: Path
     client_authority: Path | None = None
-    """With it, a client must show a certificate that it has signed."""
+    """If this is set, a client must show a certificate that this authority has signed."""
 
     def __post_init__(self) -> None:
-        self._files = [self.certificate, self.key, *([self.client_authority] if self.client_authority else [])]
-        self._stamps = list(map(stamp, self._files))
+        self._files = [file for file in (self.certificate, self.key, self.client_authority) if file]
+        self._states = list(map(file_state, self._files))
         self._context = self._read()
 
     def context(self) -> ssl.SSLContext:
-        if (stamps := list(map(stamp, self._files))) != self._stamps:
-            has_new_authority = stamps[2:] != self._stamps[2:]
-            self._stamps = stamps
+        states = list(map(file_state, self._files))
+        if states != self._states:
+            has_new_authority = states[2:] != self._states[2:]
+            self._states = states
             try:
                 self._context = self._read()
                 logger.info("read the certificate %s again", self.certificate)

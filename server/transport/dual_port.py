@@ -8,8 +8,8 @@ from .http1 import Answer, HttpPort
 from .http2 import PREFACE
 from .limits import SizeLimits
 
-# No HTTP/1.1 method begins so.
-_TELLING = PREFACE[:3]
+# No HTTP/1.1 method begins with these bytes.
+_HTTP2_START = PREFACE[:3]
 
 
 class DualProtocolPort(HttpPort, GrpcPort):
@@ -29,6 +29,8 @@ class DualProtocolPort(HttpPort, GrpcPort):
 
 
 class _Undecided(Connection):
+    """Holds a connection until its first bytes show the protocol, and then hands it over."""
+
     port: DualProtocolPort
     busy = is_owed = False
     _first = b""
@@ -38,9 +40,9 @@ class _Undecided(Connection):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._first = first = self._first + READ_BUFFER[:nbytes]
-        if len(first) < len(_TELLING) and _TELLING.startswith(first):
+        if len(first) < len(_HTTP2_START) and _HTTP2_START.startswith(first):
             return
-        successor = (GrpcPort if first.startswith(_TELLING) else HttpPort).connect(self.port)
+        successor = GrpcPort.connect(self.port) if first.startswith(_HTTP2_START) else HttpPort.connect(self.port)
         self.connection_lost(None)
         self.transport.set_protocol(successor)
         successor.connection_made(self.transport)

@@ -1,458 +1,502 @@
-"""The server's side of HTTP/2 (RFC 9113), as much as gRPC needs: streams, flow control and settings.
+"""The server's side of HTTP/2 (RFC 9113) as a state machine: bytes in, events and bytes out. It does no I/O.
 
-grpcio's server spends several times a small model's cost on each call, handing it between its threads and the event
-loop. This runs in the loop alone. Header compression is the hpack package's.
+Its caller gives `Session.receive` the bytes that have arrived, and answers with `send` and `reset`. After each call,
+`events` says what happened and `output` holds what must be written. No input makes it raise.
+
+A connection goes through these states, and from any of them to CLOSED:
+
+    AWAITING_PREFACE -> AWAITING_SETTINGS -> READY <-> IN_HEADER_BLOCK
+
+A stream is idle until the client's HEADERS open it, or a higher stream's do, which closes it unused. Then:
+
+    OPEN -- the request ends --> HALF_CLOSED -- the response ends --> closed
+
+A response that ends first resets the stream, which tells the client to stop sending. Either side may reset it at any
+time. A closed stream has no record, but the latest that we reset are remembered, as frames may be on their way to them.
+
+A fault that concerns one stream, such as a malformed request, resets that stream. Any other sends GOAWAY and closes.
+
+Each side may send only as much DATA as the other's windows allow. What they have no room for waits here, and blocked
+streams take turns. Our window for the connection holds nothing back. A stream's opens again when `refill` is called.
 """
 
-import struct
-import time
 from collections import deque
-from collections.abc import Sequence
-from typing import cast
+from enum import Enum, auto
 
-import hpack
-import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct, field
 
-from .connections import READ_BUFFER, READ_BYTES, SLICE_SECONDS, Connection, Port, header_bytes
+from . import http2_frames as frames
+from .http2_frames import FRAME_HEAD, HEAD_BYTES, MAX_FRAME_BYTES, MAX_WINDOW, ErrorCode, Run, Violation, frame
+from .http2_headers import MAX_HEADER_BYTES, HeaderDecoder, Headers
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 4096
-MAX_HEADER_BYTES = 64 << 10
-_MAX_FRAME_BYTES = 16384  # the protocol's default, which every peer takes
-_MAX_WINDOW = _MAX_ID = (1 << 31) - 1
-_DEFAULT_WINDOW = 65535
-# What a client may send on a stream whose owner has stopped taking it.
+# A client may send this much on a stream that is not refilled.
 STREAM_WINDOW = 16 << 20
-# Until a connection has shown a key, it is read in short pieces, as it is charged only after each.
-_KEYLESS_READ_BYTES = 32 << 10
-# Its replies are tiny frames, which take this many times their size while they wait.
-_SMALL_FRAME_FACTOR = 16
-
-_DATA, _HEADERS, _PRIORITY, _RESET, _SETTINGS, _PUSH, _PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = range(10)
-_END_STREAM = _ACK = 1
-_END_HEADERS, _PADDED, _HAS_PRIORITY = 4, 8, 32
-_NO_ERROR, _PROTOCOL_ERROR, _FLOW_ERROR, _SIZE_ERROR = 0, 1, 3, 6
-_REFUSED, _CANCEL, _COMPRESSION_ERROR, _TOO_MUCH = 7, 8, 9, 11
-_TABLE_SIZE, _CONCURRENT_STREAMS, _INITIAL_WINDOW, _HEADER_LIST_SIZE = 1, 3, 4, 6
-_FIXED_SIZES = {_PRIORITY: 5, _RESET: 4, _PING: 8, _WINDOW_UPDATE: 4}
-
-_HEAD = struct.Struct(">IBI")  # length and type, flags, stream
-_SETTING = struct.Struct(">HI")
-
-Headers = dict[bytes, bytes]
-Run = NDArray[np.uint8]
-"""The payloads of frames that follow one another, a row for each."""
+_REMEMBERED_STREAMS = 64
+_BYTES_FOR_EACH_REMEMBERED = 128
+_FIXED_SIZES = {frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
+_PRIORITY_BYTES = 5
+_EMPTY_TABLE = b"\x20"  # HPACK for "my table's size is 0"
 
 
-class _Violation(Exception):
-    """The peer broke the protocol, which ends its connection. The argument is HTTP/2's error code."""
+class State(Enum):
+    AWAITING_PREFACE = auto()
+    AWAITING_SETTINGS = auto()
+    READY = auto()
+    IN_HEADER_BLOCK = auto()
+    CLOSED = auto()
 
 
-def encode_headers(fields: Sequence[tuple[str, str]]) -> bytes:
-    """A block that adds nothing to the peer's table, so it means the same on any connection at any time."""
-    return hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*field) for field in fields], huffman=False)
+class StreamState(Enum):
+    OPEN = auto()
+    HALF_CLOSED = auto()
 
 
-class Stream:
-    """One request and its response. A subclass gives the `on_` methods their meaning."""
-
-    def __init__(self, connection: "Http2Connection", number: int) -> None:
-        self.connection = connection
-        self.number = number
-        self.window = connection.initial_window
-        self.receiving = True
-        self.last_read = connection.last_read
-        self.unsent: deque[memoryview] = deque()
-        self.has_answered = False
-        """A stream that only watches for changes is then as good as idle."""
-        self.held = 0
-        """The whole size of the messages in `unsent`."""
-        self.trailers: bytes | None = None
-        self.received = 0
-        """Since its window was last refilled."""
-        self.takes_more = True
-        """While false, the window is not refilled. Call `refill` after setting it again."""
-        self.owed = 0
-        """Of a stream that carries many requests, how many wait for their answers."""
-
-    def refill(self) -> None:
-        if self.received > STREAM_WINDOW // 4 and self.takes_more and self.receiving and self.trailers is None:
-            self.connection.write([_frame(_WINDOW_UPDATE, 0, self.number, self.received.to_bytes(4))])
-            self.received = 0
-
-    def on_drain(self) -> None:
-        """The port is closing."""
-
-    def on_data(self, data: memoryview) -> None:
-        """The next piece of the request's body. It is valid only during the call."""
-
-    def on_run(self, pieces: Run) -> None:
-        """Likewise, several pieces of one size."""
-        self.on_data(memoryview(pieces.tobytes()))
-
-    def on_end(self) -> None:
-        """The client has sent all."""
-
-    def on_stall(self) -> None:
-        """The client has not sent all, and has long been silent."""
-
-    def on_close(self) -> None:
-        """The response has been sent, or never can be."""
+# Every frame is compared with these, and an Enum is slow to give its members.
+_READY, _OPEN, _HALF_CLOSED = State.READY, StreamState.OPEN, StreamState.HALF_CLOSED
 
 
-class Http2Connection(Connection):
-    def __init__(self, port: Port) -> None:
-        super().__init__(port)
-        self.initial_window = _DEFAULT_WINDOW
-        self._window = _DEFAULT_WINDOW
-        self._received = self._unsent_bytes = 0
-        self._streams: dict[int, Stream] = {}
-        self._blocked: dict[Stream, float] = {}
-        """Streams that wait for room in a window, and since when."""
-        self._last_number = 0
-        self._greeted = False
-        self._hung_up = False
-        self._leftover = b""
-        self._continued: tuple[int, int, bytearray] | None = None
-        self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
-        self._remembered: tuple[bytes, Headers] | None = None
-        self._remembered_bytes = 0
+class RequestReceived(Struct):
+    stream_id: int
+    headers: Headers
+    """Requests with equal headers may share one dict, so nobody may change it."""
+    ends: bool
+
+
+class DataReceived(Struct):
+    stream_id: int
+    data: memoryview | Run
+    """A view of the bytes that `receive` was given. Trailers arrive as empty data that ends the request."""
+    ends: bool
+
+
+class SendProgress(Struct):
+    """A response has begun to wait for a window, or some of one that waited has left."""
+
+    stream_id: int
+    is_blocked: bool
+
+
+class StreamClosed(Struct):
+    """The response is all in `output`, or never will be."""
+
+    stream_id: int
+
+
+class ConnectionFailed(Struct):
+    """The client broke the protocol. Write `output`, and close."""
+
+
+Event = RequestReceived | DataReceived | SendProgress | StreamClosed | ConnectionFailed
+
+
+class _Stream(Struct):
+    id: int
+    send_window: int
+    declared_bytes: int | None
+    """The part of the request's content-length that has yet to arrive."""
+    state: StreamState = _OPEN
+    received: int = 0
+    """The bytes since the last refill."""
+    unsent: deque[bytes] = field(default_factory=deque)
+    unsent_bytes: int = 0
+    """A piece counts whole until its last byte has left, as it stays in memory."""
+    sent_of_first: int = 0
+    trailers: bytes | None = None
+
+
+class _PartialBlock(Struct):
+    stream_id: int
+    flags: int
+    depends_on_itself: bool
+    encoded: bytearray
+
+
+class Session:
+    def __init__(self) -> None:
+        self.state = State.AWAITING_PREFACE
+        self.events: deque[Event] = deque()
+        self.output: list[bytes | memoryview] = []
+        self.unsent_bytes = 0
+        """The size of the responses that wait for a window."""
+        self.decoder = HeaderDecoder()
+        self._streams: dict[int, _Stream] = {}
+        self._blocked: dict[int, _Stream] = {}
+        self._send_window = self._initial_window = frames.DEFAULT_WINDOW
+        self._received = self._last_id = 0
+        self._partial: _PartialBlock | None = None
         self._table_update = b""
-
-    def open_stream(self, number: int, headers: Headers) -> Stream | None:
-        """Sends nothing yet, and does not change `headers`. None refuses the stream."""
-        raise NotImplementedError
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._streams)
+        self._is_ending = False
+        self._skipped: deque[range] = deque(maxlen=_REMEMBERED_STREAMS)
+        self._reset_ids: deque[int] = deque()
+        self._highest_forgotten = 0
 
     @property
-    def is_owed(self) -> bool:
-        return any(stream.owed or not (stream.receiving or stream.has_answered) for stream in self._streams.values())
+    def buffered_bytes(self) -> int:
+        """The memory that an unfinished header block and the record of closed streams take."""
+        remembered = _BYTES_FOR_EACH_REMEMBERED * (len(self._skipped) + len(self._reset_ids))
+        return remembered + (len(self._partial.encoded) if self._partial else 0)
 
-    @property
-    def unsent(self) -> int:
-        return super().unsent + self._unsent_bytes
+    def receive(self, data: memoryview) -> int:
+        """Reads the frame that begins `data`, and returns how many bytes it used: 0 if the frame is not whole yet."""
+        try:
+            if self.state is not _READY:
+                if self.state is State.CLOSED:
+                    return len(data)
+                if self.state is State.AWAITING_PREFACE:
+                    return self._on_preface(data)
+            if len(data) < HEAD_BYTES:
+                return 0
+            word, flags, stream_id = FRAME_HEAD.unpack_from(data)
+            kind, size = word & 255, word >> 8
+            stream_id &= frames.MAX_STREAM_ID
+            if self.state is not _READY:
+                self._check_order(kind, flags, stream_id)
+            if size > MAX_FRAME_BYTES:
+                raise Violation(f"a frame is over {MAX_FRAME_BYTES} bytes", ErrorCode.FRAME_SIZE_ERROR)
+            end = HEAD_BYTES + size
+            if end > len(data):
+                return 0
+            if kind == frames.HEADERS:
+                self._on_headers(flags, stream_id, data[HEAD_BYTES:end])
+            elif kind != frames.DATA:
+                self._on_control_frame(kind, flags, stream_id, data[HEAD_BYTES:end])
+            elif flags or 2 * end > len(data) or data[:HEAD_BYTES] != data[end : end + HEAD_BYTES]:
+                payload = data[HEAD_BYTES:end]
+                if flags & frames.PADDED:
+                    payload = frames.unpadded(flags, payload)
+                self._on_data(stream_id, payload, size, flags & frames.END_STREAM != 0)
+            else:
+                run = frames.read_run(data, end)
+                self._on_data(stream_id, run, run.size, False)
+                return len(run) * end
+            return end
+        except Violation as violation:
+            if self.state is State.AWAITING_PREFACE:
+                self._send_preface()
+            self.close(violation.code, str(violation))
+            self.events.append(ConnectionFailed())
+            return len(data)
 
-    @property
-    def keyless_bytes(self) -> int:
-        if not self.is_keyless:
-            return 0
-        held = _SMALL_FRAME_FACTOR * self.unsent + len(self._leftover)
-        if self._continued:
-            held += len(self._continued[2])
-        return held + self._remembered_bytes
-
-    def send(self, stream: Stream, headers: bytes | None, data: bytes, trailers: bytes | None) -> None:
-        """Trailers end the stream. What the peer's windows have no room for waits."""
-        if stream.number in self._streams and stream.trailers is None:
-            if data:
-                stream.unsent.append(memoryview(data))
-                stream.has_answered = True
-                stream.held += len(data)
-                self._unsent_bytes += len(data)
-            stream.trailers = trailers
-            if headers or stream not in self._blocked:  # else it would count as having moved
-                self._flush(stream, [self._headers_frame(stream, headers, 0)] if headers else [])
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        for stream in list(self._streams.values()):
-            self._forget(stream)
-        self._leftover, self._continued, self._remembered = b"", None, None
-
-    def pause_writing(self) -> None:
-        self.set_paused("writing", True)  # a peer that does not read must not make us write more
-
-    def resume_writing(self) -> None:
-        self.set_paused("writing", False)
-        for stream in self._blocked:  # it has been reading, though it could not be heard to say so
-            self._blocked[stream] = time.monotonic()
-        for stream in self._streams.values():
-            stream.last_read = time.monotonic()
-
-    def end_stalled(self, before: float) -> None:
-        if "writing" in self._pauses:  # nothing of its own is being read: the socket tells whether it has stopped
+    def send(self, stream_id: int, headers: bytes | None, data: bytes, trailers: bytes | None) -> None:
+        """Headers and trailers are from `encode_headers`. Trailers end the response. A closed stream takes nothing."""
+        stream = self._streams.get(stream_id)
+        if stream is None or stream.trailers is not None:
             return
-        for stream in [own for own in self._streams.values() if own.receiving and own.last_read < before]:
-            stream.on_stall()
-        is_reading = max(self._blocked.values(), default=0) >= before  # then one with room only waits for its turn
-        stuck = [own for own, since in self._blocked.items() if since < before and not (is_reading and own.window > 0)]
-        self._reset(stuck)
+        stream.trailers = trailers
+        if headers:
+            self._send_headers(stream_id, headers, 0)
+        if data:
+            size = len(data)
+            if stream.unsent or size > min(MAX_FRAME_BYTES, self._send_window, stream.send_window):
+                self._queue(stream, data)
+                return
+            self.output += (FRAME_HEAD.pack(size << 8, 0, stream_id), data)
+            self._send_window -= size
+            stream.send_window -= size
+        if trailers is not None and not stream.unsent:
+            self._finish(stream, trailers)
 
-    def drop_unread(self) -> None:
-        """Its other calls go on, if they can."""
-        super().drop_unread() if self.transport.get_write_buffer_size() else self._reset(list(self._blocked))
+    def reset(self, stream_id: int, code: ErrorCode) -> None:
+        if stream_id in self._streams:
+            self._reset(stream_id, code)
 
-    def _reset(self, streams: list[Stream]) -> None:
-        for stream in streams:
-            self._write(_RESET, 0, stream.number, _CANCEL.to_bytes(4))
-            self._forget(stream)
+    def refill(self, stream_id: int) -> None:
+        """Lets the client send more on a stream. Nothing is written until a good part of its window is used."""
+        stream = self._streams.get(stream_id)
+        if stream and stream.received > STREAM_WINDOW // 4 and stream.state is _OPEN and stream.trailers is None:
+            self.output.append(frame(frames.WINDOW_UPDATE, 0, stream_id, stream.received.to_bytes(4)))
+            stream.received = 0
+
+    def unsent_bytes_of(self, stream_id: int) -> int:
+        stream = self._streams.get(stream_id)
+        return stream.unsent_bytes if stream else 0
+
+    def has_window(self, stream_id: int) -> bool:
+        return self._streams[stream_id].send_window > 0
 
     def announce_end(self) -> None:
-        """Calls that are already on their way are still served."""
-        self._go_away(_MAX_ID, _NO_ERROR)
+        """Tells the client to open no more streams. Requests that are already on their way are still served."""
+        self._is_ending = True
+        self._go_away(frames.MAX_STREAM_ID, ErrorCode.NO_ERROR)
+
+    def close(self, code: ErrorCode = ErrorCode.NO_ERROR, reason: str = "") -> None:
+        self._go_away(self._last_id, code, reason)
+        self.state, self._partial, self.decoder = State.CLOSED, None, HeaderDecoder()
         for stream in list(self._streams.values()):
-            stream.on_drain()
+            self._close_stream(stream)
 
-    def hang_up(self) -> None:
-        """A client pings as it reads. A closed socket would reset it for that, and drop the rest of its answer."""
-        if not self._greeted or self._streams or self.transport.is_closing():
-            return self.close()
-        self._go_away(self._last_number, _NO_ERROR)
-        self._hung_up = True
-        return self.transport.write_eof()
+    # Receiving
 
-    def close(self, code: int = _NO_ERROR) -> None:
-        self._go_away(self._last_number, code)
-        self.transport.close()
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        kept = len(self._leftover)
-        READ_BUFFER[:kept] = self._leftover
-        return READ_BUFFER[kept : kept + _KEYLESS_READ_BYTES] if self.is_keyless else READ_BUFFER[kept:]
-
-    def buffer_updated(self, nbytes: int) -> None:
-        if self._hung_up:
-            return
-        self.last_read = time.monotonic()
-        end = len(self._leftover) + nbytes
-        position = 0 if self._greeted else self._greet(end)
-        try:
-            while self._greeted and end - position >= _HEAD.size:
-                if time.monotonic() - self.last_read > SLICE_SECONDS:  # one read may hold a hundred thousand frames
-                    self.give_way(self._read_leftover)
-                    break
-                word, flags, number = _HEAD.unpack_from(READ_BUFFER, position)
-                if word >> 8 > _MAX_FRAME_BYTES:
-                    raise _Violation(_SIZE_ERROR)
-                start = position + _HEAD.size
-                if (stop := start + (word >> 8)) > end:
-                    break
-                if word & 255 == _DATA and not self._continued:
-                    payload, position = _read_run(position, stop, end if not flags else stop)
-                    self._on_data(flags, number & _MAX_ID, payload)
-                else:
-                    position = stop
-                    self._on_frame(word & 255, flags, number & _MAX_ID, READ_BUFFER[start:stop])
-        except _Violation as violation:
-            self.close(violation.args[0])
-            position = end
-        self._leftover = bytes(READ_BUFFER[position:end])
-        if self.is_keyless:
-            self.port.crowd.keyless.charge(self)
-
-    def _read_leftover(self) -> None:
-        if not self.transport.is_closing():
-            self.get_buffer(0)
-            self.buffer_updated(0)
-
-    def _greet(self, end: int) -> int:
-        """Returns how many bytes it used."""
-        if not PREFACE.startswith(READ_BUFFER[: min(end, len(PREFACE))]):
-            self.transport.close()
-            return end
-        if end < len(PREFACE):
+    def _on_preface(self, data: memoryview) -> int:
+        if not PREFACE.startswith(data[: len(PREFACE)]):
+            raise Violation("expected the preface of HTTP/2")
+        if len(data) < len(PREFACE):
             return 0
-        self._greeted = True
-        # The connection's window holds nothing back: a stream's owner counts its bytes, and refuses what is too much.
-        settings = {
-            _CONCURRENT_STREAMS: MAX_STREAMS,
-            _INITIAL_WINDOW: STREAM_WINDOW,
-            _HEADER_LIST_SIZE: MAX_HEADER_BYTES,
-        }
-        self._write(_SETTINGS, 0, 0, b"".join(_SETTING.pack(*setting) for setting in settings.items()))
-        self._write(_WINDOW_UPDATE, 0, 0, (_MAX_WINDOW - _DEFAULT_WINDOW).to_bytes(4))
-        if self.port.closing:
-            self.announce_end()
+        self._send_preface()
         return len(PREFACE)
 
-    def _on_frame(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
-        if self._continued or kind == _CONTINUATION:
-            self._on_continuation(kind, flags, number, payload)
-        elif kind == _HEADERS:
-            block = _unpadded(flags, payload, 5 if flags & _HAS_PRIORITY else 0)
-            if flags & _END_HEADERS:
-                self._on_headers(flags, number, bytes(block))
-            else:
-                self._continued = (flags, number, bytearray(block))
-        elif len(payload) != _FIXED_SIZES.get(kind, len(payload)):
-            raise _Violation(_SIZE_ERROR)
-        elif kind == _PUSH or (number and kind in (_SETTINGS, _PING, _GOAWAY)):
-            raise _Violation(_PROTOCOL_ERROR)
-        elif kind == _WINDOW_UPDATE:
-            self._on_window_update(number, int.from_bytes(payload) & _MAX_WINDOW)
-        elif kind == _RESET and (stream := self._find(number)):
-            self._forget(stream)
-        elif kind == _PING and not flags & _ACK:
-            self._write(_PING, _ACK, 0, bytes(payload))
-        elif kind == _SETTINGS and not flags & _ACK:
-            self._on_settings(payload)
+    def _check_order(self, kind: int, flags: int, stream_id: int) -> None:
+        if self._partial is None:
+            if kind != frames.SETTINGS or flags & frames.ACK:
+                raise Violation("expected SETTINGS as the first frame")
+        elif kind != frames.CONTINUATION or stream_id != self._partial.stream_id:
+            raise Violation("expected the rest of the header block")
 
-    def _on_continuation(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
-        if kind != _CONTINUATION or self._continued is None or self._continued[1] != number:
-            raise _Violation(_PROTOCOL_ERROR)
-        first_flags, _, block = self._continued
-        block += payload
-        if len(block) > MAX_HEADER_BYTES:
-            raise _Violation(_TOO_MUCH)
-        if flags & _END_HEADERS:
-            self._continued = None
-            self._on_headers(first_flags, number, bytes(block))
+    def _on_headers(self, flags: int, stream_id: int, payload: memoryview) -> None:
+        if not stream_id & 1:
+            raise Violation("a client's streams have odd ids")
+        depends_on_itself = False
+        if flags & frames.HAS_PRIORITY:
+            payload = frames.unpadded(flags, payload, _PRIORITY_BYTES)
+            depends_on_itself, payload = _read_31_bits(payload) == stream_id, payload[_PRIORITY_BYTES:]
+        elif flags & frames.PADDED:
+            payload = frames.unpadded(flags, payload)
+        if flags & frames.END_HEADERS:
+            self._on_header_block(stream_id, flags, depends_on_itself, bytes(payload))
+        else:
+            self._partial = _PartialBlock(stream_id, flags, depends_on_itself, bytearray(payload))
+            self.state = State.IN_HEADER_BLOCK
 
-    def _on_headers(self, flags: int, number: int, block: bytes) -> None:
-        headers = self._decode(block)  # even those that are dropped, as they may change the table
-        if not number & 1:
-            raise _Violation(_PROTOCOL_ERROR)
-        if number > self._last_number:
-            self._last_number, self.expected_until = number, 0
-            opened = self.open_stream(number, headers) if len(self._streams) < MAX_STREAMS else None
-            if opened is None:
-                return self._write(_RESET, 0, number, _REFUSED.to_bytes(4))
-            self._streams[number] = opened
-        if flags & _END_STREAM and (stream := self._streams.get(number)) and stream.receiving:
-            stream.receiving = False
-            stream.on_end()
-        return None
+    def _on_continuation(self, flags: int, payload: memoryview) -> None:
+        partial = self._partial
+        if partial is None:
+            raise Violation("CONTINUATION follows no header block")
+        partial.encoded += payload
+        if len(partial.encoded) > MAX_HEADER_BYTES:
+            raise Violation(f"a header block is over {MAX_HEADER_BYTES} bytes", ErrorCode.ENHANCE_YOUR_CALM)
+        if flags & frames.END_HEADERS:
+            self.state, self._partial = _READY, None
+            self._on_header_block(partial.stream_id, partial.flags, partial.depends_on_itself, bytes(partial.encoded))
 
-    def _decode(self, block: bytes) -> Headers:
-        """A client mostly repeats one block, which means the same for as long as the table does not change."""
-        if self._remembered and self._remembered[0] == block:
-            return self._remembered[1]
-        table = self._decoder.header_table.dynamic_entries
-        count, newest = len(table), table[0] if table else None
-        try:
-            headers: Headers = dict(self._decoder.decode(block, raw=True))
-        except hpack.HPACKError:
-            raise _Violation(_COMPRESSION_ERROR) from None
-        unchanged = len(table) == count and (not table or table[0] is newest)
-        self._remembered = (block, headers) if unchanged else None
-        if self.is_keyless:
-            self._remembered_bytes = len(block) + header_bytes(headers.items()) if unchanged else 0
-        return headers
+    def _on_header_block(self, stream_id: int, flags: int, depends_on_itself: bool, encoded: bytes) -> None:
+        block = self.decoder.decode(encoded)  # a block that is dropped may still change the table
+        ends = flags & frames.END_STREAM != 0
+        if stream_id <= self._last_id:
+            self._on_trailers(stream_id, block.is_trailers and ends and not depends_on_itself)
+            return
+        if stream_id > self._last_id + 2:
+            self._skipped.append(range(self._last_id + 1, stream_id))
+        self._last_id = stream_id
+        if not block.is_request or depends_on_itself or (ends and block.content_length):
+            self._reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+        elif len(self._streams) >= MAX_STREAMS:
+            self._reset(stream_id, ErrorCode.REFUSED_STREAM)
+        else:
+            state = _HALF_CLOSED if ends else _OPEN
+            self._streams[stream_id] = _Stream(stream_id, self._initial_window, block.content_length, state)
+            self.events.append(RequestReceived(stream_id, block.headers, ends))
 
-    def _on_data(self, flags: int, number: int, payload: memoryview | Run) -> None:
-        self._received += payload.nbytes
-        if self._received > _MAX_WINDOW // 2:
-            self._write(_WINDOW_UPDATE, 0, 0, self._received.to_bytes(4))
+    def _on_trailers(self, stream_id: int, are_valid: bool) -> None:
+        stream = self._streams.get(stream_id)
+        if stream is None:
+            if any(stream_id in skipped for skipped in self._skipped):
+                raise Violation("a new stream's id must be higher than all before it")
+            if not self._may_have_been_reset(stream_id):
+                raise Violation("HEADERS on a closed stream", ErrorCode.STREAM_CLOSED)
+        elif stream.state is _OPEN and not are_valid:
+            self._reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+        else:
+            self._on_data(stream_id, memoryview(b""), 0, True)
+
+    def _on_data(self, stream_id: int, data: memoryview | Run, size: int, ends: bool) -> None:
+        """`size` includes the padding, which counts against the windows."""
+        self._received += size
+        if self._received > MAX_WINDOW // 2:
+            self.output.append(frame(frames.WINDOW_UPDATE, 0, 0, self._received.to_bytes(4)))
             self._received = 0
-        if (stream := self._streams.get(number) or self._find(number)) and stream.receiving:
-            stream.last_read = self.last_read
-            stream.receiving = not flags & _END_STREAM
-            if isinstance(payload, memoryview):
-                stream.on_data(_unpadded(flags, payload, 0) if flags & _PADDED else payload)
-            else:
-                stream.on_run(payload)
-            if stream.receiving:
-                stream.received += payload.nbytes
-                stream.refill()
-            elif number in self._streams:
-                stream.on_end()
+        stream = self._streams.get(stream_id) or self._find(stream_id)
+        if stream is None or stream.state is not _OPEN:
+            if stream or not self._may_have_been_reset(stream_id):
+                self._reset(stream_id, ErrorCode.STREAM_CLOSED)
+            return
+        stream.received += size
+        if stream.received > STREAM_WINDOW:
+            self._reset(stream_id, ErrorCode.FLOW_CONTROL_ERROR)
+            return
+        if stream.declared_bytes is not None:
+            stream.declared_bytes -= data.nbytes
+            if stream.declared_bytes and (ends or stream.declared_bytes < 0):
+                self._reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+                return
+        if ends:
+            stream.state = _HALF_CLOSED
+        self.events.append(DataReceived(stream_id, data, ends))
 
-    def _on_window_update(self, number: int, increment: int) -> None:
-        stream = self._find(number) if number else None
-        if not increment:
-            raise _Violation(_PROTOCOL_ERROR)
-        if stream:
-            stream.window += increment
-        elif not number:
-            self._window += increment
-        if (stream.window if stream else self._window) > _MAX_WINDOW:
-            raise _Violation(_FLOW_ERROR)
-        self._flush_blocked()
+    def _on_control_frame(self, kind: int, flags: int, stream_id: int, payload: memoryview) -> None:
+        """A frame of an unknown type is ignored, as the protocol asks."""
+        if stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):
+            raise Violation("SETTINGS, PING and GOAWAY belong on stream 0")
+        if len(payload) != _FIXED_SIZES.get(kind, len(payload)) or (kind == frames.GOAWAY and len(payload) < 8):
+            raise Violation(f"a frame of type {kind} cannot have {len(payload)} bytes", ErrorCode.FRAME_SIZE_ERROR)
+        match kind:
+            case frames.WINDOW_UPDATE:
+                self._on_window_update(stream_id, _read_31_bits(payload))
+            case frames.PING if not flags & frames.ACK:
+                self.output.append(frame(frames.PING, frames.ACK, 0, bytes(payload)))
+            case frames.RST_STREAM:
+                if stream := self._find(stream_id):
+                    self._close_stream(stream)
+            case frames.SETTINGS:
+                self._on_settings(flags, payload)
+            case frames.CONTINUATION:
+                self._on_continuation(flags, payload)
+            case frames.PRIORITY:
+                self._on_priority(stream_id, payload)
+            case frames.PUSH_PROMISE:
+                raise Violation("a client cannot push")
 
-    def _on_settings(self, payload: memoryview) -> None:
-        if len(payload) % _SETTING.size:
-            raise _Violation(_SIZE_ERROR)
-        settings = dict(_SETTING.iter_unpack(payload))
-        if _TABLE_SIZE in settings:
-            self._table_update = b"\x20"  # "my table's size is 0": a strict peer waits to hear that we fit its limit
-        window = settings.get(_INITIAL_WINDOW, self.initial_window)
-        if window > _MAX_WINDOW:
-            raise _Violation(_FLOW_ERROR)
+    def _on_priority(self, stream_id: int, payload: memoryview) -> None:
+        """Priorities are checked, and not followed."""
+        if not stream_id:
+            raise Violation("PRIORITY needs a stream")
+        if len(payload) != _PRIORITY_BYTES:
+            violation = Violation(f"PRIORITY has {_PRIORITY_BYTES} bytes", ErrorCode.FRAME_SIZE_ERROR)
+        elif _read_31_bits(payload) == stream_id:
+            violation = Violation("a stream cannot depend on itself")
+        else:
+            return
+        if self._is_idle(stream_id):  # an idle stream must not be reset
+            raise violation
+        self.reset(stream_id, violation.code)
+
+    def _on_window_update(self, stream_id: int, increment: int) -> None:
+        if not stream_id:
+            self._send_window += increment
+            if not increment:
+                raise Violation("a window cannot grow by 0")
+            if self._send_window > MAX_WINDOW:
+                raise Violation("the connection's window is too large", ErrorCode.FLOW_CONTROL_ERROR)
+        elif stream := self._find(stream_id):
+            stream.send_window += increment
+            if not increment:
+                self._reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+            elif stream.send_window > MAX_WINDOW:
+                self._reset(stream_id, ErrorCode.FLOW_CONTROL_ERROR)
+        self._send_blocked()
+
+    def _on_settings(self, flags: int, payload: memoryview) -> None:
+        if len(payload) % frames.SETTING.size or (payload and flags & frames.ACK):
+            raise Violation(f"these SETTINGS cannot have {len(payload)} bytes", ErrorCode.FRAME_SIZE_ERROR)
+        if flags & frames.ACK:
+            return
+        windows = [self._initial_window]
+        for name, value in frames.SETTING.iter_unpack(payload):
+            if name == frames.INITIAL_WINDOW_SIZE:
+                windows.append(value)
+            elif name == frames.TABLE_SIZE:  # a strict client waits to hear that we fit its limit
+                self._table_update = _EMPTY_TABLE
+            elif name == frames.ENABLE_PUSH and value > 1:
+                raise Violation("ENABLE_PUSH must be 0 or 1")
+            elif name == frames.MAX_FRAME_SIZE and not MAX_FRAME_BYTES <= value < 1 << 24:
+                raise Violation("MAX_FRAME_SIZE is out of range")
+        widest = max([self._initial_window, *(stream.send_window for stream in self._streams.values())])
+        if widest + max(windows) - self._initial_window > MAX_WINDOW:
+            raise Violation("INITIAL_WINDOW_SIZE makes a window too large", ErrorCode.FLOW_CONTROL_ERROR)
         for stream in self._streams.values():
-            stream.window += window - self.initial_window
-        self.initial_window = window
-        self._write(_SETTINGS, _ACK, 0, b"")
-        self._flush_blocked()
+            stream.send_window += windows[-1] - self._initial_window
+        self.state, self._initial_window = _READY, windows[-1]
+        self.output.append(frame(frames.SETTINGS, frames.ACK, 0))
+        self._send_blocked()
 
-    def _find(self, number: int) -> Stream | None:
-        """None where it has closed: frames may cross our closing of it."""
-        if not number & 1 or number > self._last_number:
-            raise _Violation(_PROTOCOL_ERROR)
-        return self._streams.get(number)
+    def _is_idle(self, stream_id: int) -> bool:
+        return not stream_id & 1 or stream_id > self._last_id
 
-    def _flush_blocked(self) -> None:
-        for stream in list(self._blocked) if self._window > 0 else ():
-            if self._window > 0 and stream.window > 0:
-                self._flush(stream, [])
+    def _find(self, stream_id: int) -> _Stream | None:
+        """Returns None if the stream has closed."""
+        if self._is_idle(stream_id):
+            raise Violation(f"stream {stream_id} has not been opened")
+        return self._streams.get(stream_id)
 
-    def _flush(self, stream: Stream, frames: list[bytes | memoryview]) -> None:
-        unsent = stream.unsent
-        while unsent and (size := min(len(unsent[0]), _MAX_FRAME_BYTES, self._window, stream.window)) > 0:
-            data = unsent.popleft()
-            if size < len(data):
-                unsent.appendleft(data[size:])
-            else:
-                stream.held -= (whole := len(cast(bytes, data.obj)))
-                self._unsent_bytes -= whole
-            frames += (_HEAD.pack(size << 8 | _DATA, 0, stream.number), data[:size])
-            self._window -= size
-            stream.window -= size
-        was_blocked = self._blocked.pop(stream, None)  # to the back of the line, so that streams take turns
-        if unsent:
-            if not (was_blocked or self._blocked or self.transport.get_write_buffer_size()):
-                self.outflow.begin_backlog(self.transport)
-            self._blocked[stream] = time.monotonic()
-            self.port.crowd.backlogged.add(self)
-        if not unsent and stream.trailers is not None:
-            frames.append(self._headers_frame(stream, stream.trailers, _END_STREAM))
-            if stream.receiving:  # tells the client to stop sending
-                frames.append(_frame(_RESET, 0, stream.number, _NO_ERROR.to_bytes(4)))
-            self._forget(stream)
-        if frames:
-            self.write([b"".join(frames)])
+    def _may_have_been_reset(self, stream_id: int) -> bool:
+        return stream_id <= self._highest_forgotten or stream_id in self._reset_ids
 
-    def _headers_frame(self, stream: Stream, block: bytes, flags: int) -> bytes:
-        block, self._table_update = self._table_update + block, b""
-        return _frame(_HEADERS, flags | _END_HEADERS, stream.number, block)
+    # Sending
 
-    def _forget(self, stream: Stream) -> None:
-        del self._streams[stream.number]
-        self._blocked.pop(stream, None)
-        self._unsent_bytes, stream.held = self._unsent_bytes - stream.held, 0
-        stream.unsent.clear()
-        stream.on_close()
+    def _send_preface(self) -> None:
+        settings = {
+            frames.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+            frames.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+            frames.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+        }
+        self.output += (
+            frame(frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*setting) for setting in settings.items())),
+            frame(frames.WINDOW_UPDATE, 0, 0, (MAX_WINDOW - frames.DEFAULT_WINDOW).to_bytes(4)),
+        )
+        self.state = State.AWAITING_SETTINGS
+        if self._is_ending:
+            self.announce_end()
 
-    def _go_away(self, last_number: int, code: int) -> None:
-        if self._greeted and not self._hung_up:
-            self._write(_GOAWAY, 0, 0, last_number.to_bytes(4) + code.to_bytes(4))
+    def _send_headers(self, stream_id: int, block: bytes, flags: int) -> None:
+        if self._table_update:
+            block, self._table_update = self._table_update + block, b""
+        kind = frames.HEADERS
+        while len(block) > MAX_FRAME_BYTES:
+            self.output.append(frame(kind, flags, stream_id, block[:MAX_FRAME_BYTES]))
+            kind, flags, block = frames.CONTINUATION, 0, block[MAX_FRAME_BYTES:]
+        self.output += (FRAME_HEAD.pack(len(block) << 8 | kind, flags | frames.END_HEADERS, stream_id), block)
 
-    def _write(self, kind: int, flags: int, number: int, payload: bytes) -> None:
-        self.write([_frame(kind, flags, number, payload)])
+    def _queue(self, stream: _Stream, data: bytes) -> None:
+        stream.unsent.append(data)
+        stream.unsent_bytes += len(data)
+        self.unsent_bytes += len(data)
+        if stream.id not in self._blocked:
+            self._send_queued(stream)
+
+    def _send_blocked(self) -> None:
+        if self._send_window <= 0:
+            return
+        for stream in list(self._blocked.values()):
+            if self._send_window > 0 and stream.send_window > 0:
+                self._send_queued(stream)
+
+    def _send_queued(self, stream: _Stream) -> None:
+        while stream.unsent and self._send_window > 0 and stream.send_window > 0:
+            data, start = stream.unsent[0], stream.sent_of_first
+            size = min(len(data) - start, MAX_FRAME_BYTES, self._send_window, stream.send_window)
+            self.output += (FRAME_HEAD.pack(size << 8, 0, stream.id), memoryview(data)[start : start + size])
+            self._send_window -= size
+            stream.send_window -= size
+            stream.sent_of_first += size
+            if stream.sent_of_first == len(data):
+                stream.unsent.popleft()
+                stream.sent_of_first = 0
+                stream.unsent_bytes -= len(data)
+                self.unsent_bytes -= len(data)
+        self._blocked.pop(stream.id, None)  # it goes to the back of the line
+        self.events.append(SendProgress(stream.id, bool(stream.unsent)))
+        if stream.unsent:
+            self._blocked[stream.id] = stream
+        elif stream.trailers is not None:
+            self._finish(stream, stream.trailers)
+
+    def _finish(self, stream: _Stream, trailers: bytes) -> None:
+        self._send_headers(stream.id, trailers, frames.END_STREAM)
+        if stream.state is _OPEN:
+            self._reset(stream.id, ErrorCode.NO_ERROR)
+        else:
+            self._close_stream(stream)
+
+    def _reset(self, stream_id: int, code: ErrorCode) -> None:
+        self.output.append(frame(frames.RST_STREAM, 0, stream_id, code.to_bytes(4)))
+        self._reset_ids.append(stream_id)
+        if len(self._reset_ids) > _REMEMBERED_STREAMS:
+            self._highest_forgotten = max(self._highest_forgotten, self._reset_ids.popleft())
+        if stream_id in self._streams:
+            self._close_stream(self._streams[stream_id])
+
+    def _close_stream(self, stream: _Stream) -> None:
+        del self._streams[stream.id]
+        if stream.unsent:
+            del self._blocked[stream.id]
+            self.unsent_bytes -= stream.unsent_bytes
+        self.events.append(StreamClosed(stream.id))
+
+    def _go_away(self, last_id: int, code: ErrorCode, reason: str = "") -> None:
+        if self.state not in (State.AWAITING_PREFACE, State.CLOSED):
+            self.output.append(frame(frames.GOAWAY, 0, 0, last_id.to_bytes(4) + code.to_bytes(4) + reason.encode()))
 
 
-def _frame(kind: int, flags: int, number: int, payload: bytes) -> bytes:
-    return _HEAD.pack(len(payload) << 8 | kind, flags, number) + payload
-
-
-def _read_run(start: int, stop: int, end: int) -> tuple[memoryview | Run, int]:
-    """A frame's payload, with those of the identical frames behind it: a large message is dozens. Also their end."""
-    step, head = stop - start, READ_BYTES[start : start + _HEAD.size]
-    while stop + step <= end and READ_BYTES.startswith(head, stop):
-        stop += step
-    if stop == start + step:
-        return READ_BUFFER[start + _HEAD.size : stop], stop
-    frames = np.ndarray(((stop - start) // step, step), np.uint8, READ_BUFFER, start)
-    return frames[:, _HEAD.size :], stop
-
-
-def _unpadded(flags: int, payload: memoryview, skip: int) -> memoryview:
-    start, end = skip, len(payload)
-    if flags & _PADDED:
-        start, end = skip + 1, end - (payload[0] if payload else 0)
-    if start > end:
-        raise _Violation(_PROTOCOL_ERROR)
-    return payload[start:end]
+def _read_31_bits(payload: memoryview) -> int:
+    return int.from_bytes(payload[:4]) & MAX_WINDOW

@@ -1,4 +1,4 @@
-"""The server's ports."""
+"""The server's ports: binding them, starting them, and draining them at shutdown."""
 
 import asyncio
 import errno
@@ -16,7 +16,7 @@ from .connections import BACKLOG, Port
 
 logger = logging.getLogger("v2serve")
 
-# These follow the drain, and all must fit in the 30 s that a pod has after SIGTERM.
+# These waits follow the drain, and all must fit in the 30 s that a pod has after SIGTERM.
 _WRITE_SECONDS = 1
 _READ_SECONDS = 2
 
@@ -26,7 +26,7 @@ class Address:
     host: str
     port: int
     is_needed: bool = True
-    """If not, the server starts without it where it is taken."""
+    """The server starts without a port that is taken and not needed."""
     tls: Certificates | None = None
 
     @property
@@ -39,14 +39,19 @@ class Address:
 
 class Listeners:
     def __init__(self, wanted: dict[str, Address], port_for: Callable[[str], Port], max_connections: int) -> None:
-        """`wanted` is by role. It takes the ports first, so that a taken one is reported before any model is loaded."""
-        self._sockets = {role: sock for role, address in wanted.items() if (sock := _bind(address, role))}
-        self.addresses = {role: replace(wanted[role], port=own.getsockname()[1]) for role, own in self._sockets.items()}
+        """Binds each role's address at once, so that a taken port is reported before any model is loaded."""
+        self._sockets: dict[str, socket.socket] = {}
+        self.addresses: dict[str, Address] = {}
+        for role, address in wanted.items():
+            listener = _bind(address, role)
+            if listener:
+                self._sockets[role] = listener
+                self.addresses[role] = replace(address, port=listener.getsockname()[1])
         self._ports = {role: port_for(role) for role in self._sockets}
         self._inference = [port for role, port in self._ports.items() if role != "metrics"]
-        crowd = ConnectionLimits(max_connections)
+        limits = ConnectionLimits(max_connections)
         for port in self._ports.values():
-            port.crowd = crowd
+            port.crowd = limits
 
     async def start(self) -> None:
         for role, port in self._ports.items():
@@ -84,8 +89,7 @@ def _bind(address: Address, role: str) -> socket.socket | None:
         if not address.is_needed:
             logger.warning("serving without the %s port, %s: %s", role, address, error)
             return None
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartError(
-                f"port {address.port} is taken on {address.host}: choose another with --{role}-port"
-            ) from None
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            problem = f"port {address.port} is taken on {address.host}"
+            raise StartError(f"{problem}: choose another with --{role}-port") from None
         raise StartError(f"cannot listen on {address}: {error}") from None

@@ -7,7 +7,7 @@ import termios
 import time
 from contextlib import suppress
 
-# By then the peer's own buffers are full.
+# This long after a backlog begins, the peer's kernel has filled its buffers.
 _SETTLING_SECONDS = 0.25
 
 
@@ -19,15 +19,16 @@ class Outflow:
         self._taken: int | None = None
         self._moved_at = 0.0
         self.has_moved = False
-        """Whether the peer has been seen to read since the backlog began. At first its kernel does so for it."""
+        """Whether the peer has read since the backlog began. Its kernel's first intake does not count."""
 
     def wrote(self, transport: asyncio.Transport, size: int) -> bool:
-        """Returns whether some of it has to wait."""
+        """Counts a write, and returns whether some of it has to wait."""
         self._written += size
-        if not (waiting := transport.get_write_buffer_size()):
+        waiting = transport.get_write_buffer_size()
+        if not waiting:
             self._largest = 0
             return False
-        if waiting <= size:  # all before it has left
+        if waiting <= size:  # all earlier writes have left
             self._largest = 0
             self.begin_backlog(transport)
         self._largest = max(self._largest, size)
@@ -40,17 +41,17 @@ class Outflow:
     def held(self, transport: asyncio.Transport) -> int:
         """A reply stays in memory whole until its last byte has left."""
         waiting = transport.get_write_buffer_size()
-        return waiting and max(waiting, self._largest)
+        return max(waiting, self._largest) if waiting else 0
 
     def silence(self, transport: asyncio.Transport) -> float:
-        """Seconds since the peer was last seen to take a byte.
+        """Returns the seconds since the peer was last seen to take a byte.
 
         The kernel's count is needed: it takes more from us only once a third of its megabytes have gone.
         """
         if transport.is_closing() and not transport.get_write_buffer_size():
             return 0
         in_kernel = array.array("i", [0])
-        with suppress(OSError, ValueError, AttributeError):  # it has closed, or the system does not say
+        with suppress(OSError, ValueError, AttributeError):  # the socket has closed, or the system does not say
             fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, in_kernel)
         taken = self._written - transport.get_write_buffer_size() - in_kernel[0]
         if self._taken is not None and taken != self._taken:

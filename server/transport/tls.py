@@ -1,7 +1,9 @@
-"""TLS between a socket and a connection, which takes it for its transport.
+"""TLS as a layer: it is the socket's protocol, and the connection's transport.
 
 The event loop's own TLS transport does not count the encrypted bytes that wait to be sent, on which the limits on
 unread replies and the drain depend. Nor has it `write_eof`, and it hides a connection until its handshake is done.
+
+The handshake and the shutdown have states of their own, as a connection may be closed at any point of its handshake.
 """
 
 import asyncio
@@ -10,18 +12,33 @@ import ssl
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Any, cast
 
 logger = logging.getLogger("v2serve")
 
 _HANDSHAKE_RECORD = 0x16
 _RECORD_BYTES = 16 << 10
-# Encrypted at a time: the rest of a large reply waits as it is, and holds up no other connection.
+# This much is encrypted at a time, so that a large reply holds up no other connection.
 _BYTES_AT_ONCE = 256 << 10
-# What OpenSSL keeps for a session.
+# OpenSSL keeps this much for a session.
 _SESSION_BYTES = 48 << 10
 _NOT_TLS = b'{"error": "this port speaks TLS: use https://"}'
 _PLAIN_REFUSAL = b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n" + _NOT_TLS
+
+
+class _Handshake(Enum):
+    NOT_BEGUN = auto()
+    UNDER_WAY = auto()
+    DONE = auto()
+    FAILED = auto()
+
+
+class _Shutdown(Enum):
+    NOT_BEGUN = auto()
+    EOF_WHEN_SENT = auto()
+    CLOSE_WHEN_SENT = auto()
+    DONE = auto()
 
 
 class Tls(asyncio.Protocol, asyncio.Transport):
@@ -31,63 +48,64 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._unsent: deque[memoryview] = deque()
         self._unsent_bytes = self._backlog_bytes = self._most_incoming = 0
-        self._has_begun = self._is_secured = self._is_paused = self._is_full = False
-        self._is_ending = self._is_closing = self._has_ended = False
+        self._handshake, self._shutdown = _Handshake.NOT_BEGUN, _Shutdown.NOT_BEGUN
+        self._is_reading = self._socket_has_room = True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
         self._protocol.connection_made(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._is_ending = self._is_closing = self._has_ended = True
+        self._shutdown = _Shutdown.DONE
         self._unsent.clear()
         self._unsent_bytes = 0
         self._protocol.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if not self._has_begun and data[0] != _HANDSHAKE_RECORD:
-            self._socket.write(_PLAIN_REFUSAL)
-            self.write_eof()
-        self._has_begun = True
-        if not self._is_ending:
+        if self._handshake is _Handshake.NOT_BEGUN and self._is_open:
+            self._handshake = _Handshake.UNDER_WAY
+            if data[0] != _HANDSHAKE_RECORD:
+                self._socket.write(_PLAIN_REFUSAL)
+                self.write_eof()
+        if self._is_open:
             self._incoming.write(data)
             self._most_incoming = max(self._most_incoming, self._incoming.pending)
             self._decrypt()
 
     def pause_writing(self) -> None:
-        self._is_full = True
+        self._socket_has_room = False
         self._protocol.pause_writing()
 
     def resume_writing(self) -> None:
-        self._is_full = False
+        self._socket_has_room = True
         asyncio.get_running_loop().call_soon(self._go_on_writing)  # the socket is in the middle of its own write
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._protocol = cast(asyncio.BufferedProtocol, protocol)
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
-        if name == "tls_bytes":  # the memory that it takes: its buffer never shrinks
+        if name == "tls_bytes":  # the layer's memory; its buffer never shrinks
             return _SESSION_BYTES + self._most_incoming
         return self._socket.get_extra_info(name, default)
 
     def get_write_buffer_size(self) -> int:
-        """Never more than was written, though encryption adds to it."""
+        """The result is never more than was written, though encryption adds bytes."""
         return min(self._backlog_bytes, self._unsent_bytes + self._socket.get_write_buffer_size())
 
     def is_closing(self) -> bool:
-        return self._is_closing or self._socket.is_closing()
+        return self._shutdown is _Shutdown.CLOSE_WHEN_SENT or self._socket.is_closing()
 
     def pause_reading(self) -> None:
-        self._is_paused = True
+        self._is_reading = False
         self._socket.pause_reading()
 
     def resume_reading(self) -> None:
-        self._is_paused = False
+        self._is_reading = True
         self._socket.resume_reading()
         asyncio.get_running_loop().call_soon(self._decrypt)
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
-        if not self._is_ending:
+        if self._is_open:
             pieces = list(list_of_data)
             size = sum(map(len, pieces))
             self._backlog_bytes = self.get_write_buffer_size() + size
@@ -96,28 +114,36 @@ class Tls(asyncio.Protocol, asyncio.Transport):
             self._encrypt()
 
     def write_eof(self) -> None:
-        self._is_ending = True
-        self._encrypt()
+        if self._is_open:
+            self._shutdown = _Shutdown.EOF_WHEN_SENT
+            self._encrypt()
 
     def close(self) -> None:
-        self._is_closing = True
-        self.write_eof()
+        if self._shutdown is _Shutdown.DONE:
+            self._socket.close()
+        else:
+            self._shutdown = _Shutdown.CLOSE_WHEN_SENT
+            self._encrypt()
 
     def abort(self) -> None:
         self._socket.abort()
 
+    @property
+    def _is_open(self) -> bool:
+        return self._shutdown is _Shutdown.NOT_BEGUN
+
     def _decrypt(self) -> None:
         try:
-            if not (self._is_secured or self._is_ending):
+            if self._handshake is _Handshake.UNDER_WAY and self._is_open:
                 self._session.do_handshake()
-                self._is_secured = True
-            while not (self._is_paused or self._is_ending) and (self._incoming.pending or self._session.pending()):
+                self._handshake = _Handshake.DONE
+            while self._is_reading and self._is_open and (self._incoming.pending or self._session.pending()):
                 self._fill(memoryview(self._protocol.get_buffer(0)))
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError as error:
             logger.debug("TLS with %s failed: %s", self.get_extra_info("peername"), error)
-            self._is_secured = False
+            self._handshake = _Handshake.FAILED
             self.close()
         self._flush()
 
@@ -125,8 +151,10 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         filled = 0
         try:
             while filled < len(buffer) and (self._incoming.pending or self._session.pending()):
-                if not (count := cast(int, self._session.read(len(buffer) - filled, cast(Any, buffer[filled:])))):
-                    return self.close()  # the client has said that it is leaving
+                count = cast(int, self._session.read(len(buffer) - filled, cast(Any, buffer[filled:])))
+                if not count:  # the client has said that it is leaving
+                    self.close()
+                    return
                 filled += count
         finally:
             if filled:
@@ -134,12 +162,12 @@ class Tls(asyncio.Protocol, asyncio.Transport):
 
     def _go_on_writing(self) -> None:
         self._encrypt()
-        if not (self._is_full or self._socket.is_closing()):
+        if self._socket_has_room and not self._socket.is_closing():
             self._protocol.resume_writing()
 
     def _encrypt(self) -> None:
-        unsent = self._unsent
-        while unsent and self._is_secured and not (self._is_full or self._socket.is_closing()):
+        unsent, is_secured = self._unsent, self._handshake is _Handshake.DONE
+        while unsent and is_secured and self._socket_has_room and not self._socket.is_closing():
             while unsent and self._outgoing.pending < _BYTES_AT_ONCE:
                 piece = unsent.popleft()
                 count = self._session.write(piece[:_RECORD_BYTES]) if piece else 0
@@ -147,20 +175,20 @@ class Tls(asyncio.Protocol, asyncio.Transport):
                 if count < len(piece):
                     unsent.appendleft(piece[count:])
             self._flush()
-        if self._is_ending and not (unsent and self._is_secured):
+        if self._shutdown in (_Shutdown.EOF_WHEN_SENT, _Shutdown.CLOSE_WHEN_SENT) and not (unsent and is_secured):
             self._end()
 
     def _end(self) -> None:
-        if not (self._has_ended or self._socket.is_closing()):
-            if self._is_secured:
-                with suppress(ssl.SSLError):  # it would wait for the client to say the same
+        if not self._socket.is_closing():
+            if self._handshake is _Handshake.DONE:
+                with suppress(ssl.SSLError):  # OpenSSL would wait for the client to end its side too
                     self._session.unwrap()
             self._flush()
-            self._has_ended = True
             self._socket.write_eof()
-        if self._is_closing:
+        if self._shutdown is _Shutdown.CLOSE_WHEN_SENT:
             self._socket.close()
+        self._shutdown = _Shutdown.DONE
 
     def _flush(self) -> None:
-        if self._outgoing.pending and not (self._has_ended or self._socket.is_closing()):
+        if self._outgoing.pending and self._shutdown is not _Shutdown.DONE and not self._socket.is_closing():
             self._socket.write(self._outgoing.read())

@@ -15,10 +15,10 @@ from v2serve.server.transport.bodies import Body
 
 @pytest.fixture
 def slots(monkeypatch):
-    own = Slots()
-    monkeypatch.setattr(shared_memory, "slots", lambda: own)
-    yield own
-    own.close()
+    made = Slots()
+    monkeypatch.setattr(shared_memory, "slots", lambda: made)
+    yield made
+    made.close()
 
 
 def filled(content):

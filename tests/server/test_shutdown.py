@@ -47,7 +47,8 @@ def read_all(connection):
 def opening_call(method, **fields):
     """All that a new connection sends for one call. By hand, as the h2 package reads nothing after a GOAWAY."""
     data = grpc_client.message(message_class(f"{method}Request")(**fields).SerializeToString())
-    headers = hpack.Encoder().encode({":method": "POST", ":scheme": "http", ":path": f"/{SERVICE_NAME}/{method}"})
+    target = {":method": "POST", ":scheme": "http", ":path": f"/{SERVICE_NAME}/{method}"}
+    headers = hpack.Encoder().encode(target | {"content-type": "application/grpc"})
     sent = [
         frames.SettingsFrame(settings={frames.SettingsFrame.INITIAL_WINDOW_SIZE: LARGEST}),
         frames.WindowUpdateFrame(0, LARGEST - 65535),
