@@ -1,0 +1,1 @@
+"""`v2serve score`: a table through a model, with no server, on this machine or on Ray."""
