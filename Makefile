@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: help run run-torchserve examples test quick lint install proto settings-page bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
+.PHONY: help run run-torchserve examples test quick lint install proto docs bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
 
 run: examples ## Pack the example models and serve them
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -73,8 +73,9 @@ $(VENV)/.developing: $(VENV)/.serving
 proto: install ## Compile the .proto files
 	$(BIN)/python -m grpc_tools.protoc -Ienvelopes/codecs --descriptor_set_out=envelopes/codecs/inference.desc inference.proto torchserve.proto
 
-settings-page: install ## Write docs/torchserve-settings.md
+docs: install ## Write the pages that are generated from the code
 	$(BIN)/python -m v2serve.server.config.reference >docs/torchserve-settings.md
+	$(BIN)/python -m v2serve.cli.reference >docs/commands.md
 
 bench: install ## Compare with other servers; with no ARGS, also run the other benchmarks
 	$(BIN)/python -m benchmarks.compare $(ARGS)
