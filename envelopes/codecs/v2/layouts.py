@@ -61,8 +61,12 @@ def remember(keys: list[Hashable], request: Request, readers: Iterable[Reader], 
     levels = [request.parameters, *request.outputs.values(), *(tensor.parameters for tensor in tensors)]
     if any(isinstance(value, dict | list) for level in levels for value in level.values()):
         return  # a shallow copy would let requests share these
-    if len(known) + len(keys) > MAX_LAYOUTS:
-        known.clear()
     layout = Layout(request, readers, places)
     request.layout = layout.number
+    keep(layout, keys)
+
+
+def keep(layout: Layout, keys: list[Hashable]) -> None:
+    if len(known) + len(keys) > MAX_LAYOUTS:
+        known.clear()
     known.update(dict.fromkeys(keys, layout))

@@ -1,5 +1,6 @@
 """The REST codec: JSON, with or without the binary tensor extension."""
 
+import re
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import lru_cache
@@ -7,7 +8,14 @@ from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 from v2serve.envelopes.codecs import Codec, Encoder, Served
-from v2serve.envelopes.codecs.json_reader import cut_out_numbers, decode_cut_list, decode_data, parse_body, split_values
+from v2serve.envelopes.codecs.json_reader import (
+    CutList,
+    cut_out_numbers,
+    decode_cut_list,
+    decode_data,
+    parse_body,
+    split_values,
+)
 from v2serve.envelopes.codecs.json_writer import as_event, dumps, encode_data
 from v2serve.envelopes.datatypes import Array, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
@@ -31,6 +39,8 @@ from .raw import decode_raw, encode_raw, raw_reader
 from .raw_request import decode_bare
 
 _NOTHING = memoryview(b"")
+# Printable ASCII with no quote or backslash reads as it is written, so any such id can take another's place.
+_PLAIN_ID = re.compile(rb'"id": ?"([ !#-\[\]-~]*)"')
 
 
 class _Tail:
@@ -57,31 +67,51 @@ def decode_request(body: Any, json_length: str | None = None) -> Request:
     text, tail = _split(body, json_length)
     outline, lists = (text, []) if tail else cut_out_numbers(text)
 
-    # A request with no id and no texts has the very same outline as an earlier one.
-    exact = layouts.known.get((outline, len(tail)))
-    request = exact and exact.fill(tail or lists, None)
+    # Most requests have the very same outline as an earlier one, but for a plain id.
+    pieces = _PLAIN_ID.split(outline, 1)
+    request_id = pieces.pop(1).decode() if len(pieces) > 1 else None
+    layout = layouts.known.get((len(tail), *pieces))
+    request = layout and layout.fill(tail or lists, request_id)
     if request:
         return request
+    return _decode_parsed(text, tail, outline, lists, layout)
 
-    # Any other request is known by what is left of it without them.
+
+def _decode_parsed(
+    text: bytes, tail: memoryview, outline: bytes, lists: list[CutList], tried: layouts.Layout | None
+) -> Request:
+    """Parses the outline to look for its layout, as an id with escapes or a list of texts needs."""
     parts = split_values(outline, lists) if len(outline) <= layouts.MAX_KEY_BYTES else None
     if parts is None:
         return _decode_in_full(text, tail)
     rest, request_id, values = parts
     key = ("rest", rest, len(tail))
     layout = layouts.known.get(key)
-    is_plain_id = request_id is None or (type(request_id) is str and _is_unicode(request_id))
-    if layout and layout is not exact and is_plain_id:
+    is_valid_id = request_id is None or (type(request_id) is str and _is_unicode(request_id))
+    if layout and layout is not tried and is_valid_id:
         request = layout.fill(tail or values, request_id)
         if request:
+            if len(values) == len(lists):
+                layouts.keep(layout, _outline_keys(outline, lists, tail, request_id))
             return request
 
     request = _decode_in_full(text, tail)
-    keys: list[Hashable] = [key]
-    if request_id is None and len(values) == len(lists):
-        keys.append((outline, len(tail)))
-    _remember(keys, request, values, is_binary=bool(tail))
+    keys = _outline_keys(outline, lists, tail, request_id) if len(values) == len(lists) else []
+    _remember([key, *keys], request, values, is_binary=bool(tail))
     return request
+
+
+def _outline_keys(outline: bytes, lists: list[CutList], tail: memoryview, request_id: object) -> list[Hashable]:
+    """The key that `decode_request` looks up, if it reads the id rightly. A parameter may be named "id" too."""
+    pieces = _PLAIN_ID.split(outline, 1)
+    if len(pieces) == 1:
+        return [(len(tail), outline)] if request_id is None else []
+    before, _, after = pieces
+    for probe in ("a", "b"):
+        parts = split_values(b'%s"id":"%s"%s' % (before, probe.encode(), after), lists)
+        if parts is None or parts[1] != probe:
+            return []
+    return [(len(tail), before, after)]
 
 
 def _remember(keys: list[Hashable], request: Request, values: list[Any], is_binary: bool) -> None:

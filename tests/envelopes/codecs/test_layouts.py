@@ -131,6 +131,8 @@ def test_damage_to_any_byte_of_a_known_layout_gets_the_usual_reply(protocol, dat
         '"id":"\\ud800"',
         '"id":["a"]',
         '"id":7',
+        '"id":"b","id":"a"',
+        '"parameters":{"id":"a"},"id":"a"',
         '"id":"a","id":"b"',
         '"id":"a","inputs":[]',
     ],
@@ -139,6 +141,8 @@ def test_nothing_hides_in_the_place_of_the_id(ending):
     template = '{"inputs":[{"name":"a","datatype":"INT8","shape":[1],"data":[1]}],%s}'
     earlier, sent = (("rest", (template % text).encode(), {}) for text in ('"id":"a"', ending))
     assert echo_after([earlier], sent) == echo_after([], sent)
+    changed = "rest", sent[1].replace(b'"id":"', b'"id":"new ', 1), {}
+    assert echo_after([earlier, sent], changed) == echo_after([], changed)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
