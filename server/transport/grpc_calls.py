@@ -238,8 +238,12 @@ class Call(Stream):
         """Returns the message of a call that must have exactly one."""
         while self.receiving and len(self._messages) < 2:  # until a message is taken, its bytes count against the port
             await self._more()
-        if len(self._messages) > 1 or (self._prefix and self._messages):
-            raise InvalidRequest("expected one message in the call, got more")
+        if self._messages:
+            if len(self._messages) > 1 or self._prefix:
+                raise InvalidRequest("expected one message in the call, got more")
+            if limit is None and not self._messages[0].compression:  # the usual case needs none of `receive`
+                self._release(self._held_bytes)
+                return self._messages.pop().pieces
         pieces = await self.receive(limit)
         if pieces is None:
             raise InvalidRequest("expected one message in the call, got none")
@@ -249,7 +253,8 @@ class Call(Stream):
         headers, data = None, b""
         if not self._has_sent_headers:
             self._has_sent_headers = True
-            headers = _RESPONSE_HEADERS % (len(self.tag.id), self.tag.id.encode())
+            request_id = self.tag.id.encode()
+            headers = _RESPONSE_HEADERS % (len(request_id), request_id)
         if message is not None:
             self.has_answered = True
             data = _PREFIX.pack(0, len(message)) + message

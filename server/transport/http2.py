@@ -33,10 +33,12 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 4096
 # A client may send this much on a stream that is not refilled.
 STREAM_WINDOW = 16 << 20
+_REFILL_CONNECTION_AT = MAX_WINDOW // 2
 _REMEMBERED_STREAMS = 64
 _BYTES_FOR_EACH_REMEMBERED = 128
 _FIXED_SIZES = {frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
 _PRIORITY_BYTES = 5
+_END_BOTH = frames.END_HEADERS | frames.END_STREAM
 _EMPTY_TABLE = b"\x20"  # HPACK for "my table's size is 0"
 
 
@@ -62,6 +64,8 @@ class RequestReceived(Struct):
     headers: Headers
     """Requests with equal headers may share one dict, so nobody may change it."""
     ends: bool
+    data: memoryview | None = None
+    """A small request may come with its whole body."""
 
 
 class DataReceived(Struct):
@@ -159,6 +163,10 @@ class Session:
             if end > len(data):
                 return 0
             if kind == frames.HEADERS:
+                if flags == frames.END_HEADERS and data[HEAD_BYTES:end] == self.decoder.cached_bytes:
+                    used = self._on_whole_request(stream_id, data, end)
+                    if used:
+                        return used
                 self._on_headers(flags, stream_id, data[HEAD_BYTES:end])
             elif kind != frames.DATA:
                 self._on_control_frame(kind, flags, stream_id, data[HEAD_BYTES:end])
@@ -185,6 +193,21 @@ class Session:
         if stream is None or stream.trailers is not None:
             return
         stream.trailers = trailers
+        if headers and trailers and stream.state is _HALF_CLOSED and not self._table_update:
+            size = len(data)  # a shortcut for the usual small response, whose three frames all leave at once
+            if 0 < size <= min(self._send_window, stream.send_window, MAX_FRAME_BYTES - len(headers) - len(trailers)):
+                pack = FRAME_HEAD.pack
+                self.output += (
+                    pack(len(headers) << 8 | frames.HEADERS, frames.END_HEADERS, stream_id),
+                    headers,
+                    pack(size << 8, 0, stream_id),
+                    data,
+                    pack(len(trailers) << 8 | frames.HEADERS, _END_BOTH, stream_id),
+                    trailers,
+                )
+                self._send_window -= size
+                self._close_stream(stream)
+                return
         if headers:
             self._send_headers(stream_id, headers, 0)
         if data:
@@ -243,6 +266,26 @@ class Session:
                 raise Violation("expected SETTINGS as the first frame")
         elif kind != frames.CONTINUATION or stream_id != self._partial.stream_id:
             raise Violation("expected the rest of the header block")
+
+    def _on_whole_request(self, stream_id: int, data: memoryview, end: int) -> int:
+        """A shortcut for the usual small request: the last one's headers, then one DATA frame. Returns 0 for others."""
+        start, block = end + HEAD_BYTES, self.decoder.cached
+        if stream_id != self._last_id + 2 or start > len(data) or not block.is_request:
+            return 0
+        word, flags, data_id = FRAME_HEAD.unpack_from(data, end)
+        size = word >> 8
+        body = data[start : start + size]
+        if word & 255 != frames.DATA or flags != frames.END_STREAM or data_id != stream_id or len(body) != size:
+            return 0
+        if size > MAX_FRAME_BYTES or block.content_length not in (None, size):
+            return 0
+        if len(self._streams) >= MAX_STREAMS or self._received > _REFILL_CONNECTION_AT:
+            return 0
+        self._last_id = stream_id
+        self._received += size
+        self._streams[stream_id] = _Stream(stream_id, self._initial_window, None, _HALF_CLOSED)
+        self.events.append(RequestReceived(stream_id, block.headers, True, body))
+        return start + size
 
     def _on_headers(self, flags: int, stream_id: int, payload: memoryview) -> None:
         if not stream_id & 1:
@@ -303,7 +346,7 @@ class Session:
     def _on_data(self, stream_id: int, data: memoryview | Run, size: int, ends: bool) -> None:
         """`size` includes the padding, which counts against the windows."""
         self._received += size
-        if self._received > MAX_WINDOW // 2:
+        if self._received > _REFILL_CONNECTION_AT:
             self.output.append(frame(frames.WINDOW_UPDATE, 0, 0, self._received.to_bytes(4)))
             self._received = 0
         stream = self._streams.get(stream_id) or self._find(stream_id)

@@ -86,6 +86,8 @@ class Http2Connection(Connection):
         return _SMALL_FRAME_FACTOR * self.unsent + len(self._unread) + self.session.buffered_bytes + cached
 
     def get_buffer(self, sizehint: int) -> memoryview:
+        if not (self._unread or self.is_keyless):
+            return READ_BUFFER
         kept = len(self._unread)
         READ_BUFFER[:kept] = self._unread
         return READ_BUFFER[kept : kept + _KEYLESS_READ_BYTES] if self.is_keyless else READ_BUFFER[kept:]
@@ -187,14 +189,14 @@ class Http2Connection(Connection):
         events = self.session.events
         while events:
             event = events.popleft()
-            if type(event) is DataReceived:
-                self._on_data(event)
-            elif type(event) is RequestReceived:
+            if type(event) is RequestReceived:
                 self._on_request(event)
             elif type(event) is StreamClosed:
                 self._blocked_since.pop(event.stream_id, None)
                 if stream := self._streams.pop(event.stream_id, None):
                     stream.on_close()
+            elif type(event) is DataReceived:
+                self._on_data(event)
             elif type(event) is SendProgress:
                 self._on_send_progress(event)
             elif type(event) is ConnectionFailed:
@@ -208,6 +210,8 @@ class Http2Connection(Connection):
             return
         self._streams[request.stream_id] = stream
         stream.receiving = not request.ends
+        if request.data is not None:
+            stream.on_data(request.data)
 
     def _on_data(self, event: DataReceived) -> None:
         stream = self._streams[event.stream_id]

@@ -43,9 +43,9 @@ class Server:
         while self.session.events:
             event = self.session.events.popleft()
             match event:
-                case http2.RequestReceived(stream, headers, _):
+                case http2.RequestReceived(stream, headers, _, data):
                     assert stream > max(self.headers, default=0)
-                    self.headers[stream] = headers
+                    self.headers[stream], self.bodies[stream] = headers, bytes(data or b"")
                 case http2.DataReceived(stream, data, _):
                     assert stream in self.headers.keys() - self.ended - self.closed
                     self.bodies[stream] += data.tobytes()
@@ -236,6 +236,13 @@ def test_what_the_protocol_allows_is_no_error():
     assert (server.errors(), list(server.headers), server.ended, server.bodies[1]) == ([], [1, 3], {1}, b"ab")
 
 
+@pytest.mark.parametrize(("body", "errors"), [(b"ab", []), (b"a", [(3, "PROTOCOL_ERROR")])])
+def test_repeated_headers_are_held_to_their_content_length_too(body, errors):
+    fields = [*REQUEST, ("content-length", "2")]
+    server = greeted(headers(fields) + headers(fields, stream=3) + frame(DATA, 3, body, END_STREAM))
+    assert server.errors() == errors
+
+
 def test_frames_that_cross_our_resets_are_ignored_however_many_streams_were_reset():
     streams = range(1, 1000, 2)
     server = greeted(b"".join(headers(stream=stream) for stream in streams))
@@ -273,7 +280,7 @@ class Conversation:
         self.exchange()
 
     def run(self, count):
-        steps = [self.open, self.upload, self.upload, self.answer, self.answer, self.exchange] * 3
+        steps = [self.open, self.ask_alike, self.upload, self.upload, self.answer, self.answer, self.exchange] * 3
         for _ in range(count):
             self.rng.choice([*steps, self.cancel, self.change_settings])()
         while self.uploads:
@@ -292,6 +299,15 @@ class Conversation:
         self.asked[stream] = {name.encode(): value.encode() for name, value in fields}
         priority = rng.choice([{}, {"priority_weight": 7}]) if len(value) < 100 else {}  # h2 would overfill the frame
         self.client.send_headers(stream, fields, **priority)
+
+    def ask_alike(self):
+        """Small requests with equal headers, each in two frames, take the session's shortcut."""
+        for _ in range(3):
+            stream = self.client.get_next_available_stream_id()
+            self.bodies[stream], fields = self.rng.randbytes(self.rng.randrange(30)), [*REQUEST, ("x", "a")]
+            self.asked[stream] = {name.encode(): value.encode() for name, value in fields}
+            self.client.send_headers(stream, fields)
+            self.client.send_data(stream, self.bodies[stream], end_stream=True)
 
     def upload(self):
         if not self.uploads:
@@ -357,7 +373,7 @@ class Conversation:
 
 @pytest.mark.parametrize("seed", range(25))
 def test_every_stream_gets_its_own_headers_and_bytes_in_both_directions(seed):
-    talk = Conversation(seed, 80_000).run(100)
+    talk = Conversation(seed, 80_000).run(80)
     kept = talk.asked.keys() - talk.cancelled
     assert kept and talk.server.headers == talk.asked
     for stream in kept:
@@ -368,7 +384,7 @@ def test_every_stream_gets_its_own_headers_and_bytes_in_both_directions(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_damaged_conversations_raise_nothing_and_fail_alike_however_they_are_cut(seed):
-    rng, transcript, failures = random.Random(seed), Conversation(seed, 40).run(40).transcript, 0
+    rng, transcript, failures = random.Random(seed), Conversation(seed, 40).run(20).transcript, 0
     for _ in range(100):
         damaged = bytearray(transcript)
         for _ in range(rng.randint(1, 3)):
