@@ -14,7 +14,7 @@ class Sentiment(Handler):
 
     def prepare(self, request):
         encoded = self.tokenizer(request["text"].tolist(), truncation=True)
-        cut = [bool(own.overflowing) for own in encoded.encodings]
+        cut = [bool(text.overflowing) for text in encoded.encodings]
         if any(cut) and not request.params["truncate"]:
             raise InvalidRequest(f"text {cut.index(True)} is over {self.tokenizer.model_max_length} tokens")
         return {"ids": Ragged(encoded["input_ids"], pad=self.tokenizer.pad_token_id), "cut": cut}

@@ -1,1 +1,1 @@
-"""One module for each ready-made kind, and their shared parts."""
+"""A folder for each family of ready-made handlers. Families import the files here, and never each other."""

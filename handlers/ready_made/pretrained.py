@@ -1,54 +1,45 @@
-"""What the ready-made handlers share: extras, their settings, and Hugging Face folders."""
+"""Loads models and tokenizers from Hugging Face folders, and imports the extras that they need."""
 
 import importlib
 import json
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from v2serve.batching.fast_paths import passes_check, require_same
-from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
-
-from .tokens import tokenize as tokenize
 from .tokens import try_backend
 from .weights_only import is_trusted, refusal
 
-# Tokenizers say this, or more, where they have no limit.
+# A tokenizer with no limit states at least this length.
 _NO_LIMIT = 1_000_000
-# Left unsaid, transformers asks on standard input.
+# Without this argument, transformers asks on standard input.
 _NO_CODE = {"trust_remote_code": False}
 _MAY_NAME_CODE = ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_")
 
 
 def require(module: str, extra: str) -> Any:
     try:
-        imported = importlib.import_module(module)
+        return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
             f"this handler needs {error.name or module}: install v2serve with its {extra!r} extra "
             f"(in a clone: pip install '.[{extra}]')"
         ) from None
-    if module == "transformers":
-        imported.logging.disable_progress_bar()
-        imported.logging.set_verbosity_error()
-    return imported
 
 
-def read_options(config: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
-    """The YAML's `handler:` section, checked against the keys and the types of the defaults."""
-    refuse_unknown_keys("handler", config, defaults)
-    options = dict(defaults)
-    for key, given in ((key, given) for key, given in config.items() if given is not None):
-        kind = type(defaults[key])
-        options[key] = value = whole_number(given) if kind is int else truth(given) if kind is bool else given
-        if defaults[key] is not None and type(value) is not kind:
-            raise ValueError(f"handler.{key}: expected a {kind.__name__}, like {defaults[key]!r}, got {given!r}")
-        if kind is int and options[key] < 1:
-            raise ValueError(f"handler.{key}: expected at least 1, got {value}")
-    return options
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    logging = require("transformers", "transformers").logging
+    were_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_enabled:
+            logging.enable_progress_bar()
 
 
 def read_json(path: Path) -> Any:
@@ -66,7 +57,7 @@ def custom_code_error(where: str) -> ValueError:
 
 
 def _refuse_custom_code(folder: Path) -> None:
-    """transformers would run its own class in the place of the model's, without a word."""
+    """transformers would run its own class in the place of the model's, with no warning."""
     for name in (f"{prefix}config.json" for prefix in _MAY_NAME_CODE):
         for reference in _custom_classes(read_json(folder / name)):
             raise custom_code_error(f"{reference}, in the auto_map of {name}")
@@ -93,9 +84,13 @@ def read_config(folder: Path, **changes: Any) -> Any:
             "the model has no config.json: give --model a Hugging Face id, or a folder from save_pretrained"
         )
     _refuse_custom_code(folder)
-    return require("transformers", "transformers").AutoConfig.from_pretrained(folder, **changes | _NO_CODE)
+    transformers = require("transformers", "transformers")
+    # Its warnings would come with each request. `v2serve.load` sets the level back when the model is closed.
+    transformers.logging.set_verbosity_error()
+    return transformers.AutoConfig.from_pretrained(folder, **changes | _NO_CODE)
 
 
+@_no_progress_bars()
 def load_model(
     auto_class: str,
     folder: Path,
@@ -135,10 +130,14 @@ def load_model(
 
 def load_tokenizer(folder: Path, **changes: Any) -> Any:
     tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(folder, **changes | _NO_CODE)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds from no files at all
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers builds such a one from no files at all
         raise ValueError("the model has no tokenizer files: save the tokenizer into the same folder")
     try_backend(tokenizer)
     return tokenizer
+
+
+def load_image_processor(folder: Path) -> Any:
+    return require("transformers", "image").AutoImageProcessor.from_pretrained(folder, **_NO_CODE)
 
 
 def context_length(config: Any, tokenizer: Any) -> int | None:
@@ -152,26 +151,3 @@ def within_positions(model: Any, length: int | None) -> int | None:
     if not length or not isinstance(table, torch.nn.Embedding):
         return length
     return min(length, table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1))
-
-
-def by_length(run: Callable[..., torch.Tensor], mask: torch.Tensor, *inputs: Any, by_token: bool = False) -> Any:
-    """`run(mask, *inputs)` for a model that cannot be padded: once for each length. An input may be None."""
-    lengths, results = mask.sum(1), []
-    alike = {length: (lengths == length).nonzero()[:, 0] for length in set(lengths.tolist())}
-    for length, own in alike.items():
-        picked = [None if x is None else x[own, :length] if x.ndim > 1 else x[own] for x in (mask, *inputs)]
-        result = run(*picked)
-        results.append(torch.nn.functional.pad(result, (0, 0, 0, mask.shape[1] - length)) if by_token else result)
-    return torch.cat(results)[torch.cat(list(alike.values())).argsort()]
-
-
-def ignores_padding(model: Any, pad: int) -> bool:
-    """Some models take a mask and still let the padding count, as FNet does. Their rows must run by length."""
-
-    def check() -> None:
-        ids = torch.tensor([[5, 6, 7, 8, 9, *[pad] * 6]], device=model.device)
-        mask = (torch.arange(11, device=model.device) < 5).long()[None]
-        padded, alone = (model(input_ids=ids[:, :n], attention_mask=mask[:, :n])[0] for n in (11, 5))
-        require_same(padded[:, : alone.shape[1]], alone, max(1e-3, 8 * torch.finfo(model.dtype).eps))
-
-    return passes_check("padded batches", check)

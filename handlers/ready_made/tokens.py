@@ -14,12 +14,12 @@ _CHARACTERS_FOR_EACH_TOKEN = 8
 # A tokenizer takes about a second, and 150 MB, for each million characters.
 _BYTES_FOR_EACH_CHARACTER, _BYTES_FOR_EACH_OF_ONE_TEXT = 8, 64
 _TEXTS_A_CALL = 128
-_with_proven_backend: WeakSet[Any] = WeakSet()
+_with_checked_backend: WeakSet[Any] = WeakSet()
 
 
 def try_backend(tokenizer: Any) -> None:
     if hasattr(tokenizer, "backend_tokenizer") and passes_check("the tokenizer's backend", lambda: _check(tokenizer)):
-        _with_proven_backend.add(tokenizer)
+        _with_checked_backend.add(tokenizer)
 
 
 def tokenize(
@@ -28,10 +28,9 @@ def tokenize(
     """Token ids, at most `limit` a text: cut to that if `truncate`, else refused."""
     texts = shorten(tokenizer, texts, limit, name)
     ids: list[list[int]] = []
+    enough = limit + 1 if limit and not truncate else limit  # one token more shows that a text is too long
     for start in range(0, len(texts), _TEXTS_A_CALL):
-        ids += _encode(
-            tokenizer, texts[start : start + _TEXTS_A_CALL], limit + (not truncate) if limit else None, specials
-        )
+        ids += _encode(tokenizer, texts[start : start + _TEXTS_A_CALL], enough, specials)
     for index, row in enumerate(ids):
         if limit and len(row) > limit:
             raise InvalidRequest(f"input {name!r}: text {index} is longer than the model's {limit} tokens")
@@ -40,7 +39,7 @@ def tokenize(
 
 def shorten(tokenizer: Any, texts: list[str], limit: int | None, name: str = "text") -> list[str]:
     """The texts, less what lies well past `limit` tokens: a tokenizer reads all before it truncates."""
-    most, most_of_one = _most(_BYTES_FOR_EACH_CHARACTER), _most(_BYTES_FOR_EACH_OF_ONE_TEXT)
+    most, most_of_one = _max_characters(_BYTES_FOR_EACH_CHARACTER), _max_characters(_BYTES_FOR_EACH_OF_ONE_TEXT)
     enough = (limit or most) + _MARGIN_TOKENS
     first_size = enough * _CHARACTERS_FOR_EACH_TOKEN
     if sum(map(len, texts)) <= min(first_size, most_of_one):
@@ -66,8 +65,9 @@ def shorten(tokenizer: Any, texts: list[str], limit: int | None, name: str = "te
 
 
 def check_repeats(size: int, rows: int, what: str) -> None:
-    """For what is sent once and then read with every row."""
-    if size * rows > (most := _most(_BYTES_FOR_EACH_CHARACTER)):
+    """Limits a text that is sent once and then tokenised with every row, such as a query or a prompt."""
+    most = _max_characters(_BYTES_FOR_EACH_CHARACTER)
+    if size * rows > most:
         raise V2Error(
             Kind.TOO_LARGE,
             f"{what}, once for each of {rows} texts, comes to more than the limit of {most} characters "
@@ -75,12 +75,13 @@ def check_repeats(size: int, rows: int, what: str) -> None:
         )
 
 
-def _most(bytes_for_each: int) -> int:
+def _max_characters(bytes_for_each: int) -> int:
     return max(active_limits.get().request_bytes // bytes_for_each, 1 << 20)
 
 
 def _encode(tokenizer: Any, texts: list[str], limit: int | None, specials: bool = True) -> list[list[int]]:
-    return (_by_backend if tokenizer in _with_proven_backend else _by_wrapper)(tokenizer, texts, limit, specials)
+    encode = _by_backend if tokenizer in _with_checked_backend else _by_wrapper
+    return encode(tokenizer, texts, limit, specials)
 
 
 def _by_wrapper(tokenizer: Any, texts: list[str], limit: int | None, specials: bool = True) -> list[list[int]]:
@@ -92,10 +93,13 @@ def _by_wrapper(tokenizer: Any, texts: list[str], limit: int | None, specials: b
 
 
 def _by_backend(tokenizer: Any, texts: list[str], limit: int | None, specials: bool = True) -> list[list[int]]:
-    """For a short text, the wrapper costs several times what the tokenising does."""
+    """transformers' wrapper costs several times as much as tokenising a short text does."""
     backend = tokenizer.backend_tokenizer
     # The wrapper sets these for each of its own calls, so they may have changed.
-    backend.enable_truncation(limit, direction=tokenizer.truncation_side) if limit else backend.no_truncation()
+    if limit:
+        backend.enable_truncation(limit, direction=tokenizer.truncation_side)
+    else:
+        backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = tokenizer.split_special_tokens
     return [encoded.ids for encoded in backend.encode_batch_fast(texts, add_special_tokens=specials)]

@@ -48,7 +48,7 @@ _ARITHMETIC = (
 
 
 class _NeedsTrust(Exception):
-    """Its text says what in the file would be run."""
+    """The message says what in the file would be run."""
 
 
 def is_trusted(model_dir: Path) -> bool:
@@ -64,7 +64,7 @@ def refusal(file: Path, reason: object) -> ValueError:
 
 
 def load_checkpoint(file: Path, trusted: bool) -> Any:
-    """What `torch.save` wrote."""
+    """Loads what `torch.save` wrote."""
     if trusted:
         return torch.load(file, map_location="cpu", weights_only=False)
     try:
@@ -125,7 +125,7 @@ def _check_payloads(read: Callable[[str], bytes], kind: str, model: str) -> None
 
 
 def _check_old_layout(file: Path) -> None:
-    """What torch wrote up to 2.7."""
+    """torch wrote this layout up to 2.7."""
     with zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
             if name == "serialized_exported_program.json":
@@ -209,7 +209,7 @@ def _check_operator(name: str) -> None:
 
 
 def _check_nesting(value: Any) -> None:
-    """The nesting of arguments or results. torch imports the module that an enum or a defaultdict names."""
+    """Checks how arguments or results are nested. torch imports the module that an enum or a defaultdict names."""
     if isinstance(value, dict):
         if value.keys() & {"__enum__", "default_factory_module"}:
             raise _NeedsTrust("its inputs or outputs name a Python module to import")
@@ -224,7 +224,7 @@ def _check_nesting(value: Any) -> None:
 
 
 def _is_shape(node: ast.AST) -> bool:
-    """Whether it only builds a sympy expression. sympy evaluates text, except for a symbol's name or a number."""
+    """Whether the code only builds a sympy expression. sympy evaluates text, except for a symbol's name or a number."""
     match node:
         case ast.Call(ast.Name("Symbol" | "Float"), [ast.Constant(str(text))], keywords):
             return bool(re.fullmatch(r"[a-z]+\d+|[-+.\de]+", text)) and all(map(_is_shape, keywords))
@@ -245,7 +245,7 @@ def _is_sympy_class(name: str) -> bool:
 
 
 def _is_guard(node: ast.AST) -> bool:
-    """Whether it is only arithmetic on the inputs' sizes."""
+    """Whether the code is only arithmetic on the inputs' sizes."""
     match node:
         case ast.Call(ast.Attribute(source, "size" | "stride" | "storage_offset"), [], []):
             return _is_guard(source)

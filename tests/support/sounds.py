@@ -15,9 +15,9 @@ def as_file(samples, rate=RATE, kind="WAV", subtype=None):
     file = io.BytesIO()
     with soundfile.SoundFile(
         file, "w", rate, 1 if samples.ndim == 1 else samples.shape[1], subtype, format=kind
-    ) as own:
+    ) as sound:
         for start in range(0, len(samples), RATE):  # its Ogg encoder overflows the stack on more
-            own.write(samples[start : start + RATE])
+            sound.write(samples[start : start + RATE])
     return file.getvalue()
 
 

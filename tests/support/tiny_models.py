@@ -63,13 +63,13 @@ def tiny_causal(folder, architecture):
     tokenizer = _tokenizer_of("distilbert/distilgpt2")
     shared = {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 2}
     shared |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos_token_id)
-    own = {
+    sizes = {
         "Mamba": {"state_size": 4, "initializer_range": 0.5, "tie_word_embeddings": False},
         "Rwkv": {},
         "GPT2": {"n_head": 2, "n_positions": 32, "initializer_range": 0.5},
     }[architecture]
     transformers.AutoModelForCausalLM.from_config(
-        getattr(transformers, f"{architecture}Config")(**shared, **own)
+        getattr(transformers, f"{architecture}Config")(**shared, **sizes)
     ).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -79,7 +79,40 @@ def tiny_resnet(folder, **processing):
     torch.manual_seed(0)
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], **labels(*"abcdef"))
     transformers.ResNetForImageClassification(config).save_pretrained(folder)
-    transformers.AutoImageProcessor.from_pretrained(RESNET, **processing).save_pretrained(folder)
+    as_resnet_50 = {"size": {"shortest_edge": 224}, "crop_pct": 0.875, "resample": Image.Resampling.BICUBIC}
+    as_resnet_50 |= {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    transformers.ConvNextImageProcessorPil(**as_resnet_50 | processing).save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_whisper(folder):
+    """It has a token for each letter, knows two languages, and writes a few tokens for each window."""
+    torch.manual_seed(0)
+    roles = ("endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startofprev", "notimestamps")
+    specials = [f"<|{role}|>" for role in roles]
+    vocabulary = {piece: id for id, piece in enumerate([*string.ascii_letters, "Ġ", *specials])}
+    id_of = {role: vocabulary[special] for role, special in zip(roles, specials, strict=True)}
+    tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), id_of["endoftext"])
+    tokens |= {"decoder_start_token_id": id_of["startoftranscript"]}
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 16}
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.WhisperConfig(
+        vocab_size=len(vocabulary), d_model=16, init_std=0.5, begin_suppress_tokens=None, **sizes, **tokens
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(
+        **tokens,
+        max_new_tokens=6,
+        num_beams=2,
+        suppress_tokens=[id_of[role] for role in roles[1:]],
+        is_multilingual=True,
+        no_timestamps_token_id=id_of["notimestamps"],
+        lang_to_id={f"<|{code}|>": id_of[code] for code in ("en", "de")},
+        task_to_id={task: id_of[task] for task in ("translate", "transcribe")},
+    )
+    model.save_pretrained(folder)
+    transformers.WhisperTokenizer(vocabulary, [], extra_special_tokens=specials[1:]).save_pretrained(folder)
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
     return str(folder)
 
 
@@ -102,7 +135,9 @@ def sentencepiece_tokenizer():
     """As Llama's: a space belongs to the word after it and is dropped at the start, and unknown text becomes bytes."""
     words = ["▁the", "▁cat", "▁sat", "▁on", "▁a", "▁mat", "▁", ".", *"abcehmnost"]
     pieces = ["<unk>", "<s>", "</s>", "<|end|>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
-    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(own, -1.0) for own in pieces], 0, byte_fallback=True))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True)
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     steps = tokenizers.decoders
@@ -113,15 +148,17 @@ def sentencepiece_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **specials)
 
 
-def tiny_decoder(folder, architecture="Llama", says=None, **own):
+def tiny_decoder(folder, architecture="Llama", says=None, **config):
     """With `says`, it goes on from each of that text's tokens to the next."""
     torch.manual_seed(0)
     tokenizer = sentencepiece_tokenizer()
-    tokenizer.chat_template = "<s>{% for own in messages %}{{ own.content }}{% endfor %}"
+    tokenizer.chat_template = "<s>{% for message in messages %}{{ message.content }}{% endfor %}"
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     sizes |= {"num_key_value_heads": 2, "initializer_range": 0.3, "tie_word_embeddings": False}
-    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{architecture}Config")(**sizes | own))
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{architecture}Config")(**sizes | config)
+    )
     if says:
         ids, weights = tokenizer(says).input_ids, model.state_dict()
         for name in (name for name in weights if "norm" not in name):

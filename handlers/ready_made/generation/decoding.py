@@ -12,7 +12,7 @@ from v2serve.batching.graphs import MAX_GRAPHS
 from v2serve.batching.transfer import Event, Transfer
 from v2serve.envelopes.datatypes import Array
 
-from .answers import NO_STEP, Answer, OutputBuilder, Step
+from .generations import NO_STEP, Generation, OutputBuilder, Step
 from .kv_cache import PooledModel, all_at_once, by_row
 from .sampling import choose
 
@@ -21,27 +21,27 @@ _MIN_WIDTH = 128
 
 @dataclass(slots=True, eq=False)
 class _Row:
-    answer: Answer
+    generation: Generation
     start: int
     read: int = 0
     """How many of its tokens have been given to the model."""
     place: int = 0
-    """Of its newest token, among those of the last step."""
+    """The index of its newest token among those of the last step."""
 
     @property
     def unread(self) -> int:
-        return len(self.answer.prompt) - self.read
+        return len(self.generation.prompt) - self.read
 
     @property
     def needs_a_token(self) -> bool:
-        return 0 <= -self.unread < self.answer.budget - 1 and not self.answer.is_over
+        return 0 <= -self.unread < self.generation.budget - 1 and not self.generation.is_over
 
 
 def checked_pool(model: Any) -> PooledModel:
     """Raises unless two texts, read in pieces beside each other, get the logits that each gets alone."""
     pool, device = PooledModel(model), model.device
     first, second = [5, 6, 7, 8, 9, 10], [11, 12, 13]
-    plain = [model(input_ids=torch.tensor([own], device=device), use_cache=False).logits[0] for own in (first, second)]
+    plain = [model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits[0] for ids in (first, second)]
 
     def run(spans: list[tuple[int, int, int]], tokens: list[int], at_once: bool) -> torch.Tensor:
         places = [(before + offset, start) for start, before, count in spans for offset in range(count)]
@@ -60,52 +60,53 @@ def checked_pool(model: Any) -> PooledModel:
 
 
 class Decoder:
-    """On a GPU it launches each step before it reads the last one's tokens, which are passed on within the device."""
+    """On a GPU each step is launched before the last one's tokens are read, as they are passed on in the device."""
 
     def __init__(
-        self, pool: PooledModel, transfer: Transfer, teller: OutputBuilder, piece: int, with_graphs: bool
+        self, pool: PooledModel, transfer: Transfer, builder: OutputBuilder, piece: int, with_graphs: bool
     ) -> None:
-        """`piece` is the most prompt tokens in one step. `transfer` must be its own."""
+        """`piece` limits the prompt tokens in one step."""
         self._pool = pool
-        self._transfer = transfer
-        self._teller = teller
+        self._transfer = type(transfer)(transfer.device)  # the runtime's buffers are in use for its batches
+        self._builder = builder
         self._piece = piece
-        self._waiting: dict[int, Answer] = {}
+        self._waiting: dict[int, Generation] = {}
         self._rows: dict[int, _Row] = {}
         self._newest = torch.zeros(1, dtype=torch.int64, device=transfer.device)
-        self._launched: tuple[list[Answer], list[Array], Event | None] | None = None
+        self._launched: tuple[list[Generation], list[Array], Event | None] | None = None
         self._graphs: dict[tuple[int, int], tuple[torch.Tensor, Callable[[], None], torch.Tensor]] | None
         self._graphs = {} if with_graphs and transfer.is_gpu else None
 
-    def add(self, answers: list[Answer]) -> None:
-        self._waiting |= {answer.id: answer for answer in answers}
+    def add(self, generation: Generation) -> None:
+        self._waiting[generation.id] = generation
 
     def leave(self, rows: list[int]) -> None:
-        for number in rows:
-            self._waiting.pop(number, None)
-            if row := self._rows.pop(number, None):
-                row.answer.is_over = True
+        for row_id in rows:
+            self._waiting.pop(row_id, None)
+            if row := self._rows.pop(row_id, None):
+                row.generation.is_over = True
                 self._pool.give_back(row.start)
 
     def step(self) -> Step:
-        self._seat()
+        self._admit()
         before, self._launched = self._launched, None
         launched = self._launch()
         if self._transfer.is_gpu:
             launched, self._launched = before, launched
         if launched is None:
             return NO_STEP
-        answers, chosen, event = launched
+        generations, chosen, event = launched
         if event:
             event.synchronize()
-        return self._teller.tell(answers, [array.copy() for array in chosen]) if answers else NO_STEP
+        return self._builder.build(generations, [array.copy() for array in chosen]) if generations else NO_STEP
 
-    def _seat(self) -> None:
-        """In the order of their coming, so that a large one is not passed for ever."""
-        for answer in list(self._waiting.values()):
-            if (start := self._pool.take(len(answer.prompt) + answer.budget - 1)) is None:
+    def _admit(self) -> None:
+        """Rows get their cache in order of arrival, so that a large one cannot starve."""
+        for generation in list(self._waiting.values()):
+            start = self._pool.take(len(generation.prompt) + generation.budget - 1)
+            if start is None:
                 break
-            self._rows[answer.id] = _Row(self._waiting.pop(answer.id), start)
+            self._rows[generation.id] = _Row(self._waiting.pop(generation.id), start)
 
     def _pieces(self) -> dict[_Row, int]:
         """Short prompts go first, but half of a step is for the oldest."""
@@ -117,15 +118,16 @@ class Decoder:
                 pieces[row], left = pieces.get(row, 0) + count, left - count
         return pieces
 
-    def _launch(self) -> tuple[list[Answer], list[Array], Event | None] | None:
+    def _launch(self) -> tuple[list[Generation], list[Array], Event | None] | None:
         going, pieces = [row for row in self._rows.values() if row.needs_a_token], self._pieces()
         if not (going or pieces):
             return None
         answering = going + [row for row, count in pieces.items() if count == row.unread]
         if self._transfer.is_gpu:
-            logits = torch.cat(
-                [*([self._decode(going)] if going else []), *([self._read([], pieces)] if pieces else [])]
-            )
+            parts = [self._decode(going)] if going else []
+            if pieces:
+                parts.append(self._read([], pieces))
+            logits = torch.cat(parts)
         else:  # in one pass, as reading the weights is most of a step
             logits = self._read(going, pieces)
         for row in going:
@@ -134,17 +136,19 @@ class Decoder:
             row.read += count
         for place, row in enumerate(answering):
             row.place = place
-        chosen = choose(logits, [row.answer.sampler for row in answering]) if answering else []
-        self._newest = chosen[0] if chosen else self._newest
-        return [row.answer for row in answering], *self._transfer.fetch(chosen)
+        chosen = choose(logits, [row.generation.sampler for row in answering]) if answering else []
+        if chosen:
+            self._newest = chosen[0]
+        return [row.generation for row in answering], *self._transfer.fetch(chosen)
 
     def _read(self, going: list[_Row], pieces: dict[_Row, int]) -> torch.Tensor:
         """The logits of the rows that go on, and then of those whose prompt ends."""
         columns = [(row.place, row.read, row.start) for row in going]
         kept = list(range(len(going)))
         for row, count in pieces.items():
-            columns += [(row.answer.prompt[at], at, row.start) for at in range(row.read, row.read + count)]
-            kept += [len(columns) - 1] * (count == row.unread)
+            columns += [(row.generation.prompt[at], at, row.start) for at in range(row.read, row.read + count)]
+            if count == row.unread:
+                kept.append(len(columns) - 1)
         tokens, positions, starts = self._send("pieces", np.array(columns).T)
         tokens = torch.cat([self._newest[tokens[: len(going)]], tokens[len(going) :]])
         spans = [(row.start, row.read, count) for row, count in (dict.fromkeys(going, 1) | pieces).items()]
@@ -158,19 +162,21 @@ class Decoder:
         sent = self._send("going", np.array(columns).T)
         inputs = torch.cat([self._newest[sent[0]][None], sent[1:]])
 
-        def run(own: torch.Tensor) -> torch.Tensor:
-            return self._pool.forward(own[0], own[1], own[2], all_at_once(own[1], own[2], width), 0)
+        def run(packed: torch.Tensor) -> torch.Tensor:
+            tokens, positions, starts = packed
+            return self._pool.forward(tokens, positions, starts, all_at_once(positions, starts, width), 0)
 
-        if self._graphs and (graph := self._graphs.get((rows, width))):
-            static, replay, logits = graph
+        graphs = self._graphs
+        if graphs and (rows, width) in graphs:
+            static, replay, logits = graphs[rows, width]
             static.copy_(inputs)
             replay()
             return logits[: len(going)]
         eager = run(inputs)[: len(going)]
-        if (graphs := self._graphs) is not None and len(graphs) < MAX_GRAPHS:
+        if graphs is not None and len(graphs) < MAX_GRAPHS:
 
             def record() -> None:
-                """On filler, so that a value read on the host while recording shows as a difference."""
+                """Records on filler, so that a value read on the host while recording shows as a difference."""
                 static = torch.zeros_like(inputs)
                 graphs[rows, width] = (static, *self._transfer.record(lambda: run(static)))
                 require_same(self._decode(going), eager, max(2e-3, 4 * torch.finfo(eager.dtype).eps))

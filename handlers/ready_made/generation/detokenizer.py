@@ -1,4 +1,7 @@
-"""Turns tokens into text one at a time, as the tokenizer would decode the prompt and its continuation together."""
+"""Turns tokens into text one at a time, as the tokenizer would decode the prompt and its continuation together.
+
+tokenizers' `DecodeStream` does not suffice: it never gives out a real U+FFFD at the end of a text.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +11,7 @@ from typing import Any
 from v2serve.batching.fast_paths import passes_check, require_same
 
 _UNFINISHED = "\ufffd"
-# That character itself, as byte-level and SentencePiece vocabularies spell it.
+# Byte-level and SentencePiece vocabularies spell a real U+FFFD in these ways.
 _SPELT_OUT = (_UNFINISHED, "\xef\xbf\xbd", "<0xEF><0xBF><0xBD>")
 # A token's text depends on no more than a few before it, and a character takes at most four.
 _CONTEXT_TOKENS, _CHARACTER_TOKENS = 4, 4
@@ -21,7 +24,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {*tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
-        self.specials: dict[int, str] = {own: tokenizer.convert_ids_to_tokens(own) for own in special}
+        self.specials: dict[int, str] = {token: tokenizer.convert_ids_to_tokens(token) for token in special}
         self.decode: Callable[[Sequence[int]], str] = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         probe = tokenizer("Well , it 's 猫 .\n a", add_special_tokens=False)["input_ids"]
         self.tidy: Callable[[str], str] | None = None
@@ -34,7 +37,7 @@ class Vocabulary:
         self._word = [token for token in probe if token not in self.specials][:1]
 
     def text_of(self, token: int) -> str:
-        """In the middle of a text, where it keeps its leading space."""
+        """The token's text in the middle of a sentence, where it keeps its leading space."""
         return self.specials.get(token) or self.decode([*self._word, token]).removeprefix(self.decode(self._word))
 
     def end_with_a_real_replacement(self, tokens: list[int]) -> bool:
@@ -42,7 +45,7 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """It holds back an unfinished character, and whatever may be the start of a stop string."""
+    """Holds back an unfinished character, and whatever may be the start of a stop string."""
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.has_stopped = False
@@ -56,10 +59,10 @@ class Detokenizer:
         self._whole = self._partial = ""
         """The text of the known tokens after the prompt, and as much of the pending ones' as is complete."""
         self._specials: list[tuple[int, str]] = []
-        """Each with the length of the text before it."""
+        """Each special token comes with the length of the text before it."""
         self._given = 0
         self._stops = stops
-        self._special_stops = [stop for stop in stops if any(own in stop for own in vocabulary.specials.values())]
+        self._special_stops = [stop for stop in stops if any(name in stop for name in vocabulary.specials.values())]
 
     def add(self, token: int, is_last: bool) -> str:
         """Returns the text that has become certain."""
@@ -73,9 +76,15 @@ class Detokenizer:
             found_too, held_too = self._search_with_specials(text)
             found, held = min((at for at in (found, found_too) if at is not None), default=None), min(held, held_too)
         self.has_stopped = found is not None
-        if self._vocabulary.tidy and (space := text.find(" ", max(0, len(text) - _TIDY_REACH))) >= 0:
-            held = min(held, _search(text[:space], self._stops, self._given)[1])
-        start, self._given = self._given, max(self._given, len(text) if is_last else held) if found is None else found
+        if self._vocabulary.tidy:
+            space = text.find(" ", max(0, len(text) - _TIDY_REACH))
+            if space >= 0:
+                held = min(held, _search(text[:space], self._stops, self._given)[1])
+        start = self._given
+        if found is None:
+            self._given = max(start, len(text) if is_last else held)
+        else:
+            self._given = found
         return text[start : self._given]
 
     def _tidied(self) -> str:
@@ -92,8 +101,9 @@ class Detokenizer:
             self._partial = text.rstrip(_UNFINISHED)
         elif text:
             self._whole, self._partial = self._whole + text, ""
-            is_part = decode(pending).startswith(_UNFINISHED) or not decode(pending).strip()
-            self._known, self._pending = self._known[-2 * _CHARACTER_TOKENS :] * is_part + pending, []
+            needs_context = decode(pending).startswith(_UNFINISHED) or not decode(pending).strip()
+            context = self._known[-2 * _CHARACTER_TOKENS :] if needs_context else []
+            self._known, self._pending = context + pending, []
             while len(self._known) > len(pending) and decode(self._known).startswith(_UNFINISHED):
                 del self._known[0]
             self._known_text = decode(self._known)

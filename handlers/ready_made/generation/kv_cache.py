@@ -1,6 +1,6 @@
 """Keys and values for all rows in one pool, and a causal model's forward over it.
 
-The model is transformers' own. It sees the tokens of all rows as one sequence, each with its own position, and only its
+The model is transformers'. It sees the tokens of all rows as one sequence, each with its own position, and only its
 attention is ours. A row reads no cell but its own, so not even a NaN can pass from one to another.
 """
 
@@ -14,17 +14,18 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from v2serve.batching.fast_paths import Differs
+from v2serve.handlers.ready_made.padding import has_ropes_by_length
 from v2serve.handlers.ready_made.pretrained import require
 
 _NAME = "v2serve_pooled"
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
-# What a model may pass to its attention that has no bearing on the result.
+# A model may pass these to its attention, and they have no effect on the result.
 _BOOKKEEPING = {"dropout", "position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states"}
 _BOOKKEEPING |= {"output_router_logits", "is_causal", "return_dict", "encoder_attention_mask", "head_mask"}
 
 Tensor = torch.Tensor
 Attend = Callable[[Tensor, Tensor, Tensor, float | None, int | None], Tensor]
-"""From queries [tokens, heads, width], a layer's pools, the scale and the sliding window."""
+"""Takes queries [tokens, heads, width], a layer's pools, the scale and the sliding window."""
 
 
 @dataclass(slots=True)
@@ -43,19 +44,19 @@ _current: ContextVar[_Pass] = ContextVar("current_pass")
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    own = _current.get()
-    scale, window = options.pop("scaling", None), options.pop("sliding_window", None) or own.windows[own.layer]
-    if own.layer == len(own.pools):
+    state = _current.get()
+    scale, window = options.pop("scaling", None), options.pop("sliding_window", None) or state.windows[state.layer]
+    if state.layer == len(state.pools):
         # transformers' own default attention leaves out the cap on scores too.
         unknown = [name for name in options.keys() - _BOOKKEEPING - {"softcap"} if options[name] is not None]
         if unknown or mask is not None:
             raise Differs(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
-        own.pools.append((_pool_like(key, own.size), _pool_like(value, own.size)))
-    keys, values = own.pools[own.layer]
-    own.layer += 1
-    keys.index_copy_(0, own.cells, key[0].transpose(0, 1).to(keys.dtype))
-    values.index_copy_(0, own.cells, value[0].transpose(0, 1).to(values.dtype))
-    return own.attend(query[0].transpose(0, 1).to(keys.dtype), keys, values, scale, window)[None], None
+        state.pools.append((_pool_like(key, state.size), _pool_like(value, state.size)))
+    keys, values = state.pools[state.layer]
+    state.layer += 1
+    keys.index_copy_(0, state.cells, key[0].transpose(0, 1).to(keys.dtype))
+    values.index_copy_(0, state.cells, value[0].transpose(0, 1).to(values.dtype))
+    return state.attend(query[0].transpose(0, 1).to(keys.dtype), keys, values, scale, window)[None], None
 
 
 def _pool_like(states: Tensor, size: int) -> Tensor:
@@ -81,11 +82,11 @@ class PooledModel:
 
     @property
     def bytes_for_each_token(self) -> int:
-        """Known after a forward."""
+        """The size is known only after a forward."""
         return sum(pool[0].nbytes for pair in self._pools for pool in pair)
 
     def resize(self, cells: int) -> None:
-        """Empties it. On a CPU only the cells that have been used take memory, and the lowest are used first."""
+        """Empties the pool. On a CPU only the cells that have been used take memory, and the lowest are used first."""
         self.cells = cells
         self._pools: list[tuple[Tensor, Tensor]] = []
         self._taken: list[tuple[int, int]] = []
@@ -106,11 +107,9 @@ class PooledModel:
     def forward(self, tokens: Tensor, positions: Tensor, starts: Tensor, attend: Attend, kept: Tensor | int) -> Tensor:
         """The logits of the `kept` tokens, or with 0 of all. `starts` is the first cell of each token's row."""
         config = self._model.config
-        own, before = (
-            _Pass(self._pools, self._windows, starts + positions, attend, self.cells + 1),
-            config._attn_implementation,
-        )
-        config._attn_implementation, entered = _NAME, _current.set(own)
+        state = _Pass(self._pools, self._windows, starts + positions, attend, self.cells + 1)
+        before = config._attn_implementation
+        config._attn_implementation, entered = _NAME, _current.set(state)
         try:
             result = self._model(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=kept
@@ -118,14 +117,10 @@ class PooledModel:
         finally:
             config._attn_implementation = before
             _current.reset(entered)
-        if own.layer != len(self._windows):
+        if state.layer != len(self._windows):
             raise Differs("its attention cannot be replaced")
         logits: Tensor = result.logits[0]
         return logits
-
-
-def has_ropes_by_length(config: Any) -> bool:
-    return "longrope" in repr(getattr(config, "rope_parameters", None))
 
 
 def by_row(spans: list[tuple[int, int, int]]) -> Attend:
@@ -145,12 +140,15 @@ def by_row(spans: list[tuple[int, int, int]]) -> Attend:
                 result = scaled_dot_product_attention(query[at].reshape(1, groups, -1, width), *seen, scale=scale)
                 results.append(result.reshape(1, heads, -1))
             else:
-                if (key := (before, count, window)) not in masks:
+                key = before, count, window
+                if key not in masks:
                     places = torch.arange(first, before + count, device=query.device)
                     behind = places[-count:, None] - places
                     masks[key] = (behind >= 0) & (behind < window) if window else behind >= 0
-                own = query[at : at + count].transpose(0, 1)[None]
-                result = scaled_dot_product_attention(own, *seen, masks[key], scale=scale, enable_gqa=heads != groups)
+                queries = query[at : at + count].transpose(0, 1)[None]
+                result = scaled_dot_product_attention(
+                    queries, *seen, masks[key], scale=scale, enable_gqa=heads != groups
+                )
                 results.append(result[0].transpose(0, 1))
             at += count
         return torch.cat(results)
@@ -159,7 +157,7 @@ def by_row(spans: list[tuple[int, int, int]]) -> Attend:
 
 
 def all_at_once(positions: Tensor, starts: Tensor, width: int) -> Attend:
-    """For one token a row, in shapes that depend only on the rows' number and `width`. It suits a CUDA graph."""
+    """Attends for one token a row. The shapes depend only on the row count and `width`, as a CUDA graph needs."""
     behind = positions[:, None] - torch.arange(width, device=positions.device)
     cells = (starts[:, None] + positions[:, None] - behind.clamp(min=0)).flatten()  # padding repeats the row's last
     masks: dict[int | None, Tensor] = {}
@@ -169,7 +167,7 @@ def all_at_once(positions: Tensor, starts: Tensor, width: int) -> Attend:
         if window not in masks:
             masks[window] = ((behind >= 0) & (behind < window) if window else behind >= 0)[:, None, None]
         keys, values = (
-            own.index_select(0, cells).view(rows, width, groups, -1).transpose(1, 2) for own in (keys, values)
+            pool.index_select(0, cells).view(rows, width, groups, -1).transpose(1, 2) for pool in (keys, values)
         )
         result = scaled_dot_product_attention(
             query.reshape(rows, groups, -1, size), keys, values, masks[window], scale=scale

@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 
-from .saved_generation import RowConfig
-
-MAX_ALTERNATIVES = 20
+from v2serve.handlers.ready_made.saved_generation import RowConfig
 
 
 class Sampler:
@@ -39,14 +37,14 @@ class Sampler:
             self._counts, seen = torch.zeros_like(logits), torch.zeros(len(logits), dtype=torch.bool)
             seen[list(self._prompt)] = True
             self._in_prompt = seen.to(logits.device)
-        said = self._counts > 0
+        generated = self._counts > 0
         if self._repetition != 1:
             lowered = torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
-            logits = torch.where(said | self._in_prompt, lowered, logits)
-        return logits.sub(self._presence * said + self._frequency * self._counts)
+            logits = torch.where(generated | self._in_prompt, lowered, logits)
+        return logits.sub(self._presence * generated + self._frequency * self._counts)
 
     def _draw(self, logits: torch.Tensor) -> torch.Tensor:
-        # Shifted first and bounded below, so that no temperature overflows.
+        # The logits are shifted and the temperature is bounded, so that nothing overflows.
         logits = (logits - logits.max()) / max(self._temperature, 1e-6)
         if 0 < self._top_k < len(logits):
             logits = logits.masked_fill(logits < logits.topk(self._top_k).values[-1], -torch.inf)
@@ -59,7 +57,7 @@ class Sampler:
 
     def _pick(self, logits: torch.Tensor) -> torch.Tensor:
         self._generator = self._generator or torch.Generator(logits.device).manual_seed(self._seed)
-        # What `multinomial` computes, without its check, which on a GPU would end the worker over one row's NaN.
+        # This is `multinomial` without its check, which on a GPU would end the worker over one row's NaN.
         noise = torch.empty_like(logits).exponential_(generator=self._generator)
         return (logits.softmax(-1) / noise).argmax(0, keepdim=True)
 

@@ -1,5 +1,6 @@
 """Generation for the models that cannot use the pooled cache: transformers' own `generate`, one batch after another."""
 
+import sys
 import threading
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
@@ -11,98 +12,78 @@ import torch
 from v2serve.envelopes.outputs import from_torch
 from v2serve.handlers.ready_made.pretrained import require
 
-from .answers import Answer, OutputBuilder, Step
-from .kv_cache import has_ropes_by_length
+from .generations import Generation, OutputBuilder, Step
 from .sampling import choose
 
-# Of a batch's padded prompts.
+# A batch's padded prompts hold at most this many tokens.
 _MAX_TOKENS = 16384
 
 
 class StaticBatcher:
-    def __init__(self, model: Any, teller: OutputBuilder, pad: int, can_pad: bool, context: int | None) -> None:
+    def __init__(self, model: Any, builder: OutputBuilder, pad: int, can_pad: bool, context: int) -> None:
         self._model = model
-        self._teller = teller
+        self._builder = builder
         self._pad = pad
         self._can_pad = can_pad
         self._causal = not model.config.is_encoder_decoder
-        self._context = context if self._causal else None
-        self._waiting: dict[int, Answer] = {}
-        self._running: list[Answer] = []
+        self._context = context if self._causal else sys.maxsize
+        self._waiting: dict[int, Generation] = {}
+        self._running: list[Generation] = []
         self._scores: Generator[torch.Tensor, list[int] | None, None] | None = None
         self._tokens: list[int] | None = None
 
-    def add(self, answers: list[Answer]) -> None:
-        self._waiting |= {answer.id: answer for answer in answers}
+    def add(self, generation: Generation) -> None:
+        self._waiting[generation.id] = generation
 
     def leave(self, rows: list[int]) -> None:
-        for number in rows:
-            self._waiting.pop(number, None)
-        for answer in self._running:
-            answer.is_over |= answer.id in rows
-        if self._scores and all(answer.is_over for answer in self._running):
+        for row_id in rows:
+            self._waiting.pop(row_id, None)
+        for generation in self._running:
+            generation.is_over |= generation.id in rows
+        if self._scores and all(generation.is_over for generation in self._running):
             self._scores.close()
             self._scores, self._running = None, []
 
     def step(self) -> Step:
         if self._scores is None:
-            self._running, self._tokens = self._next_cohort(), None
+            self._running, self._tokens = self._next_batch(), None
             self._scores = pausing(self._generate)
-        chosen = choose(self._scores.send(self._tokens), [answer.sampler for answer in self._running])
+        chosen = choose(self._scores.send(self._tokens), [generation.sampler for generation in self._running])
         self._tokens = chosen[0].tolist()
-        return self._teller.tell(self._running, [from_torch(tensor) for tensor in chosen])
+        return self._builder.build(self._running, [from_torch(tensor) for tensor in chosen])
 
-    def _next_cohort(self) -> list[Answer]:
-        """A finished row is still stepped, so a long prompt cannot wait on a long answer."""
-        cohort: list[Answer] = []
-        for answer in self._waiting.values():
-            lengths, budget = (
-                [len(own.prompt) for own in (*cohort, answer)],
-                max(own.budget for own in (*cohort, answer)),
-            )
-            fits = max(lengths) * len(lengths) <= _MAX_TOKENS and max(lengths) + budget <= (self._context or 1 << 62)
-            if not cohort or (fits and (self._can_pad or len(set(lengths)) == 1)):
-                cohort.append(answer)
-        return [self._waiting.pop(answer.id) for answer in cohort]
+    def _next_batch(self) -> list[Generation]:
+        """A finished row is still stepped, so the longest prompt and the largest budget must fit the context."""
+        batch: list[Generation] = []
+        for generation in self._waiting.values():
+            lengths = [len(member.prompt) for member in (*batch, generation)]
+            budget = max(member.budget for member in (*batch, generation))
+            fits = max(lengths) * len(lengths) <= _MAX_TOKENS and max(lengths) + budget <= self._context
+            if not batch or (fits and (self._can_pad or len(set(lengths)) == 1)):
+                batch.append(generation)
+        return [self._waiting.pop(generation.id) for generation in batch]
 
     def _generate(self, ask: Callable[[torch.Tensor], list[int]]) -> None:
         def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             tokens = torch.tensor(ask(scores), device=scores.device)
             return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
-        width = max(len(answer.prompt) for answer in self._running)
+        width = max(len(generation.prompt) for generation in self._running)
         ids = torch.full((len(self._running), width), self._pad)
         mask = torch.zeros_like(ids)
-        for row, answer in enumerate(self._running):
-            real = slice(width - len(answer.prompt), None) if self._causal else slice(len(answer.prompt))
-            ids[row, real], mask[row, real] = torch.tensor(answer.prompt), 1
+        for row, generation in enumerate(self._running):
+            real = slice(width - len(generation.prompt), None) if self._causal else slice(len(generation.prompt))
+            ids[row, real], mask[row, real] = torch.tensor(generation.prompt), 1
         self._model.generate(
             input_ids=ids.to(self._model.device),
             attention_mask=mask.to(self._model.device),
-            max_new_tokens=max(answer.budget for answer in self._running),
+            max_new_tokens=max(generation.budget for generation in self._running),
             logits_processor=require("transformers", "transformers").LogitsProcessorList([force]),
         )
 
 
-@torch.inference_mode()
-def ignores_left_padding(model: Any, tokenizer: Any, pad: int) -> bool:
-    """Some recurrent models take a mask and do not use it. Those batch only prompts of one length."""
-    prompt = tokenizer("Once upon a time")["input_ids"]
-
-    def logits(padding: int) -> torch.Tensor:
-        ids = torch.tensor([[pad] * padding + prompt], device=model.device)
-        mask = (torch.arange(ids.shape[1], device=model.device) >= padding).long()[None]
-        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-        return torch.cat(model.generate(input_ids=ids, attention_mask=mask, **options).logits)
-
-    plain, padded = logits(0), logits(5)
-    rounding = max(1e-4, 4 * torch.finfo(model.dtype).eps)
-    is_same = plain.shape == padded.shape and torch.allclose(plain, padded, atol=rounding * float(plain.abs().max()))
-    return is_same and not has_ropes_by_length(model.config)
-
-
 def pausing(run: Callable[[Callable[[Any], Any]], None]) -> Generator[Any, Any, None]:
-    """`run` as a generator, which yields each time that it calls its argument. Only one of the two threads ever runs.
+    """Turns `run` into a generator, which yields whenever `run` calls its argument. The two threads take turns.
 
     Each architecture has its own state and its own way to pass it on, and only `generate` knows them all.
     """
@@ -113,7 +94,8 @@ def pausing(run: Callable[[Callable[[Any], Any]], None]) -> Generator[Any, Any, 
 
     def ask(question: Any) -> Any:
         questions.put(question)
-        if (reply := replies.get()) is None:
+        reply = replies.get()
+        if reply is None:
             raise GeneratorExit
         return reply
 
@@ -127,7 +109,8 @@ def pausing(run: Callable[[Callable[[Any], Any]], None]) -> Generator[Any, Any, 
         except BaseException as error:
             questions.put(error)
 
-    (thread := threading.Thread(target=work, daemon=True)).start()
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
     try:
         while not isinstance(question := questions.get(), BaseException):
             replies.put((yield question))

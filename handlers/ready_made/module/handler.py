@@ -16,10 +16,8 @@ import torch
 from v2serve.batching.transfer import to_torch
 from v2serve.common.settings import truth
 from v2serve.handlers import Batch, Request, Spec
-from v2serve.handlers.ready_made.base import ReadyMadeHandler
-from v2serve.handlers.ready_made.half_precision import convert_weights
+from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
 from v2serve.handlers.ready_made.prepack import prepack
-from v2serve.handlers.ready_made.pretrained import read_options
 from v2serve.handlers.ready_made.weights_only import check_script, is_trusted, load_checkpoint
 from v2serve.runtime.precision import Precision, saved_precision
 
@@ -63,7 +61,7 @@ class ModuleHandler(ReadyMadeHandler):
         if precision.half:
             # The outputs are probed first, so that clients get the datatypes that the model was made with.
             self.outputs = self.outputs or self._probe_outputs()
-            convert_weights(self, self.model, lambda: self._run(self._trial(self._rows[:2][-1])))
+            self.convert_weights(self.model, lambda: self._run(self._trial(self._rows[:2][-1])))
         if options["compile"] and truth(options["compile"]) is not False:
             arguments = options["compile"] if isinstance(options["compile"], dict) else {}
             self.model = torch.compile(self.model, **arguments)

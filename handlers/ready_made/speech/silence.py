@@ -1,4 +1,4 @@
-"""Finds the stretches of a recording that cannot hold speech. Whisper makes up words for those."""
+"""Finds the stretches of a recording that cannot hold speech. Whisper makes up words for such stretches."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,7 +16,7 @@ _RISE = 3.2
 
 
 def sounding_frames(samples: Array, rate: int, hop: int) -> Array:
-    """For each `hop` samples, whether the sound is loud, or rises and falls as speech does however faint it is."""
+    """Tells for each `hop` samples whether the sound is loud, or rises and falls as even faint speech does."""
     powers = _band_powers(samples, rate, hop) + _INAUDIBLE
     powers = np.median(_around(powers, _CLICK_FRAMES), -1)
     # The background follows a lasting change of level, and passes under a syllable.

@@ -1,4 +1,4 @@
-"""The bytes of sound files, where libsndfile alone would cut a whole file short or pass a damaged one."""
+"""Inspects the bytes of sound files, where libsndfile alone would cut a whole file short or pass a damaged one."""
 
 import re
 import struct
@@ -20,8 +20,9 @@ class Refused(Exception):
 
 
 def split_ogg(file: bytes) -> list[bytes]:
-    found = _FIRST_OGG_PAGE.finditer(file, 1) if file.startswith(b"OggS") else ()
-    edges = [0, *(own.start() for own in islice(found, MAX_PARTS)), len(file)]
+    if not file.startswith(b"OggS"):
+        return [file]
+    edges = [0, *(page.start() for page in islice(_FIRST_OGG_PAGE.finditer(file, 1), MAX_PARTS)), len(file)]
     return [file[start:end] for start, end in pairwise(edges)]
 
 
@@ -50,23 +51,24 @@ def _with_room_for_all_frames(mp3: bytes) -> bytes:
     start = _after_tags(mp3)
     _, kind, rates, mode = mp3[start : start + 4]
     head = bytes([0xFF, kind | 1, 0x90 | rates & 0x0C, mode])  # no checksum, no padding, and a middling bit rate
-    side_information = ((17, 9), (32, 17))[kind >> 3 & 3 == _MPEG_1][mode >> 6 == 3]
+    stereo_size, mono_size = (32, 17) if kind >> 3 & 3 == _MPEG_1 else (17, 9)
+    side_information = mono_size if mode >> 6 == 3 else stereo_size
     xing = head + bytes(side_information) + b"Xing" + struct.pack(">II", 1, len(mp3))
     return b"".join([xing.ljust(_frame_size(head, 0), b"\0"), memoryview(mp3)[start:]])
 
 
 def _frame_size(mp3: bytes, start: int) -> int:
-    """0 where no frame starts."""
-    if not _MP3_FRAME.match(mp3, start) or (rates := mp3[start + 2]) & 0x0C == 0x0C:
+    """Returns 0 if no frame starts there."""
+    if not _MP3_FRAME.match(mp3, start) or mp3[start + 2] & 0x0C == 0x0C:
         return 0
-    version = mp3[start + 1] >> 3 & 3
+    version, rates = mp3[start + 1] >> 3 & 3, mp3[start + 2]
     rate = (44_100, 48_000, 32_000)[rates >> 2 & 3] // {_MPEG_1: 1, 2: 2, 0: 4}[version]
     samples, kilobits = (1152, _MPEG_1_KILOBITS) if version == _MPEG_1 else (576, _MPEG_2_KILOBITS)
     return samples * 125 * kilobits[(rates >> 4) - 1] // rate + (rates >> 1 & 1)
 
 
 def mend(file: bytes) -> bytes:
-    """Whole files, as some tools write them, that libsndfile would not read to the end."""
+    """Some tools write whole files that libsndfile would not read to the end. This rewrites their headers."""
     if file.startswith(b"OggS") and not _ends_with_whole_page(file):
         raise Refused("it is damaged: its last page is incomplete")
     if file.startswith(b"OggS") and file[28:33] == b"\x7fFLAC":
@@ -81,7 +83,8 @@ def mend(file: bytes) -> bytes:
             return file[:20] + struct.pack("<QQ", len(file) - 8, len(file) - file.find(b"data") - 8) + file[36:]
         if data_size > len(file) - file.find(b"data") - 8 + 64:
             raise Refused(ENDS_EARLY)
-    if file.startswith(b"RIFF") and (empty := file.find(b"data\0\0\0\0", 0, 4096)) > 0:
+    empty = file.find(b"data\0\0\0\0", 0, 4096)
+    if file.startswith(b"RIFF") and empty > 0:
         # A recorder that streams fills in no sizes. Where it did, what follows is other chunks and not sound.
         is_unfinished = int.from_bytes(file[4:8], "little") <= empty
         if is_unfinished and len(file) > empty + 8:
@@ -90,11 +93,12 @@ def mend(file: bytes) -> bytes:
 
 
 def more_mp3(mp3: bytes, position: int) -> bytes:
-    """What is left from the next sound on. A tag may hold what looks like a frame, but not several in a row."""
+    """Returns the rest from the next sound on. A tag may hold what looks like a frame, but not several in a row."""
     for found in islice(_MP3_FRAME.finditer(mp3, max(position, 1)), _MAX_FALSE_FRAMES):
         end = found.start()
         for _ in range(_FRAMES_IN_A_ROW):
-            if not (size := _frame_size(mp3, end)):
+            size = _frame_size(mp3, end)
+            if not size:
                 break
             end += size
         else:

@@ -30,11 +30,11 @@ _SHORT_WAV = re.compile(r"^data : (\d{1,9}) \(should be (\d+)\)", re.MULTILINE)
 
 class _InOrder(soundfile.SoundFile):  # type: ignore[misc, name-defined]
     def seekable(self) -> bool:
-        """Else soundfile seeks after each read, which is inexact in an MP3 and fails in a FLAC of unknown length."""
+        """soundfile would seek after each read, which is inexact in an MP3 and fails in a FLAC of unknown length."""
         return False
 
 
-class Listener:
+class SoundDecoder:
     """Decodes one request's files, which share its limit."""
 
     def __init__(self, rate: int, max_seconds: int) -> None:
@@ -46,24 +46,26 @@ class Listener:
             samples = np.concatenate([np.empty(0, np.float32), *self._blocks(encoded)])
         except soundfile.LibsndfileError as error:
             problem = f"it is damaged: {error.error_string}"
-            if error.code == 1:  # not a format that it knows
+            if error.code == 1:  # libsndfile does not know the format
                 problem = f"expected a WAV, FLAC, MP3 or Ogg file, got bytes that start {encoded[:12]!r}"
         except Refused as error:
             problem = str(error)
         else:
-            if len(samples) and np.abs(samples).max() < 1e6:
+            if not len(samples):
+                problem = "it has no sound"
+            elif np.abs(samples).max() < 1e6:
                 return samples
-            problem = (
-                "it is damaged: some samples are not finite, or far out of range" if len(samples) else "it has no sound"
-            )
+            else:
+                problem = "it is damaged: some samples are not finite, or far out of range"
         raise InvalidRequest(f"{label}: {problem}")
 
     def _blocks(self, encoded: bytes) -> Iterator[Array]:
         """libsndfile stops after the first of several joined files."""
         parts = split_ogg(encoded)
         for _ in range(MAX_PARTS):
-            is_stated = states_its_length(part := parts.pop(0))
-            with _InOrder(file := io.BytesIO(part := mend(part))) as sound:
+            is_stated = states_its_length(parts[0])
+            part = mend(parts.pop(0))
+            with io.BytesIO(part) as file, _InOrder(file) as sound:
                 yield from self._read(sound, sound.format != "MP3" or is_stated)
                 if sound.format == "MP3" and (rest := more_mp3(part, file.tell())):
                     parts.append(rest)
@@ -81,7 +83,8 @@ class Listener:
         resampler = soxr.ResampleStream(sound.samplerate, self._rate, 1) if sound.samplerate != self._rate else None
         frames = 0
         while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
-            self._check(sound, frames := frames + len(block))
+            frames += len(block)
+            self._check(sound, frames)
             with np.errstate(all="ignore"):
                 mono = _mix_down(block, sound.samplerate)
             yield resampler.resample_chunk(mono) if resampler else mono
@@ -97,10 +100,11 @@ class Listener:
         self._samples += frames * sound.channels
 
     def _check(self, sound: Any, frames: int) -> None:
-        if (seconds := self._seconds + frames / sound.samplerate) > self._max_seconds:
+        seconds, most = self._seconds + frames / sound.samplerate, self._max_seconds * _SAMPLES_A_SECOND
+        if seconds > self._max_seconds:
             limit = f"{self._max_seconds} seconds (the setting max_seconds)"
             raise Refused(f"the request's audio lasts at least {seconds:.1f} seconds, more than the limit of {limit}")
-        if self._samples + frames * sound.channels > (most := self._max_seconds * _SAMPLES_A_SECOND):
+        if self._samples + frames * sound.channels > most:
             raise Refused(f"the request holds more than the limit of {most} samples: lower its rate or its channels")
 
 
@@ -123,7 +127,7 @@ def _mix_down(block: Array, rate: int) -> Array:
 
 
 def beep_wav() -> bytes:
-    """For a warm-up. Silence would not reach the model."""
+    """Makes a sound for the warm-up, as silence would not reach the model."""
     file = io.BytesIO()
     soundfile.write(file, 0.1 * np.sin(np.arange(1600) / 4), 16_000, format="WAV")
     return file.getvalue()

@@ -39,11 +39,9 @@ class EmbeddingHandler(SentenceHandler):
         whole = outputs["embedding"].numpy()  # numpy's calls cost a fraction of torch's
         vectors = whole[:, : request.params["dimensions"]]
         if request.params["normalize"]:
-            # Shorter vectors are of unit length too, but for the cut that the model was saved with.
-            as_saved = self._saved_dimensions and all(
-                request.parameters.get(n) is None for n in ("normalize", "dimensions")
-            )
-            vectors = vectors / _lengths(whole if as_saved else vectors)
+            # A vector is normalised after a request's cut, but before the cut that the model was saved with.
+            is_unchanged = request.parameters.get("normalize") is None and request.parameters.get("dimensions") is None
+            vectors = vectors / _lengths(whole if self._saved_dimensions and is_unchanged else vectors)
         parameters = {"prompt_tokens": sum(outputs["tokens"].tolist())}
         return Response({"embedding": torch.from_numpy(vectors)}, parameters)
 

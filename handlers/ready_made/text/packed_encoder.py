@@ -15,11 +15,11 @@ from v2serve.batching.fast_paths import passes_check, require_same
 
 @dataclass
 class TokenRows:
-    """Which row each of a flat run of tokens is in. Those that are in none have the row after the last."""
+    """Says which row each token of a flat run is in. A token of padding has the row after the last."""
 
     starts: torch.Tensor
     lengths: torch.Tensor
-    owners: torch.Tensor
+    row_of_token: torch.Tensor
     positions: torch.Tensor
     width: int
     offsets: torch.Tensor | None = None
@@ -27,23 +27,32 @@ class TokenRows:
     @classmethod
     def packed(cls, offsets: torch.Tensor, tokens: int, width: int) -> "TokenRows":
         edges, places = offsets.long(), torch.arange(tokens, device=offsets.device)
-        owners = torch.searchsorted(edges[1:], places, right=True)
-        return cls(edges[:-1], edges.diff(), owners, (places - edges[owners]) * (places < edges[-1]), width, offsets)
+        row_of_token = torch.searchsorted(edges[1:], places, right=True)
+        return cls(
+            edges[:-1],
+            edges.diff(),
+            row_of_token,
+            (places - edges[row_of_token]) * (places < edges[-1]),
+            width,
+            offsets,
+        )
 
     @classmethod
     def padded(cls, mask: torch.Tensor) -> "TokenRows":
         """The padding is on the right."""
         count, width = mask.shape
         rows, positions = (torch.arange(size, device=mask.device) for size in mask.shape)
-        owners = torch.where(mask, rows[:, None], count).reshape(-1)
-        return cls(rows * width, mask.sum(1), owners, positions.repeat(count), width)
+        row_of_token = torch.where(mask, rows[:, None], count).reshape(-1)
+        return cls(rows * width, mask.sum(1), row_of_token, positions.repeat(count), width)
 
     def without_first(self, counts: torch.Tensor) -> "TokenRows":
         """Positions still count from each row's first token. A row may be left with none."""
         rows, counts = len(self.starts), counts.minimum(self.lengths)
-        owners = self.owners.masked_fill(self.positions < counts[self.owners.clamp(max=rows - 1)], rows)
+        row_of_token = self.row_of_token.masked_fill(
+            self.positions < counts[self.row_of_token.clamp(max=rows - 1)], rows
+        )
         starts = self.starts + counts * (counts < self.lengths)
-        return TokenRows(starts, self.lengths - counts, owners, self.positions, self.width)
+        return TokenRows(starts, self.lengths - counts, row_of_token, self.positions, self.width)
 
     @cached_property
     def host_lengths(self) -> list[int]:
@@ -51,7 +60,7 @@ class TokenRows:
 
     @cached_property
     def grid(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Rows by width: each one's tokens, and which are real. Its own last fills it out, never a neighbour's."""
+        """Each row's token indices, and which are real. A row is padded with its last token, never a neighbour's."""
         steps, last = torch.arange(self.width, device=self.starts.device), self.lengths[:, None] - 1
         return self.starts[:, None] + steps.minimum(last), steps <= last
 
@@ -61,13 +70,13 @@ Heads = torch.Tensor
 
 
 def _by_row(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
-    """A call for each row, which is cheap only on a CPU."""
-    each = zip(*(own.transpose(0, 1)[None].split(rows.host_lengths, 2) for own in (query, key, value)), strict=True)
+    """Makes a call for each row, which is cheap only on a CPU."""
+    each = zip(*(part.transpose(0, 1)[None].split(rows.host_lengths, 2) for part in (query, key, value)), strict=True)
     return torch.cat([scaled_dot_product_attention(q, k, v) for q, k, v in each], 2)[0].transpose(0, 1)
 
 
 def _by_flash(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
-    """One kernel, on CUDA in half precision."""
+    """Runs one kernel, which needs CUDA and half precision."""
     attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     result: Heads = attend(query, key, value, rows.offsets, rows.offsets, rows.width, rows.width)
     return result
@@ -76,9 +85,9 @@ def _by_flash(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
 def _by_gathering(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
     """Pads for attention alone, on any device and in any precision."""
     index, is_real = rows.grid
-    padded = [own[index].transpose(1, 2) for own in (query, key, value)]
+    padded = [part[index].transpose(1, 2) for part in (query, key, value)]
     result = scaled_dot_product_attention(padded[0], padded[1], padded[2], is_real[:, None, None])
-    return result.transpose(1, 2)[rows.owners.clamp(max=len(index) - 1), rows.positions]
+    return result.transpose(1, 2)[rows.row_of_token.clamp(max=len(index) - 1), rows.positions]
 
 
 Attention = Callable[[Heads, Heads, Heads, TokenRows], Heads]
@@ -93,13 +102,14 @@ def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
     ways: dict[str, Attention] = {"flash attention over packed rows": _by_flash} if on_gpu and is_half else {}
     ways["packed rows"] = _by_gathering if on_gpu else _by_row
     offsets = [0, 3, 5, 11]
-    ids = torch.arange(1, offsets[-1] + 1 + on_gpu, device=encoder.device)  # under a graph, some are in no row
-
+    ids = torch.arange(
+        1, offsets[-1] + 1 + on_gpu, device=encoder.device
+    )  # a CUDA graph adds tokens that are in no row
     types = ids % encoder.config.type_vocab_size
 
     def check(attend: Attention) -> None:
         each = [(ids[None, start:end], types[None, start:end]) for start, end in pairwise(offsets)]
-        expected = torch.cat([encoder(row, token_type_ids=own).last_hidden_state[0] for row, own in each])
+        expected = torch.cat([encoder(row, token_type_ids=kinds).last_hidden_state[0] for row, kinds in each])
         rows = TokenRows.packed(torch.tensor(offsets, dtype=torch.int32, device=encoder.device), len(ids), 8)
         whole, firsts = (encode_packed(encoder, attend, ids, rows, types, only) for only in (False, True))
         require_same([whole[: offsets[-1]], firsts], [expected, expected[offsets[:-1]]], 4e-2 if is_half else 1e-4)
@@ -115,14 +125,15 @@ def encode_packed(
     types: torch.Tensor | None = None,
     only_firsts: bool = False,
 ) -> Any:
-    """A vector for each token, from the encoder's own layers. For `only_firsts`, most of the last layer is spared."""
+    """Returns a vector for each token, or with `only_firsts` for each row's first, which spares most of a layer."""
     first, heads = encoder.embeddings, (len(ids), encoder.config.num_attention_heads, -1)
     kinds = first.token_type_embeddings
     tokens = first.word_embeddings(ids) + (kinds.weight[0] if types is None else kinds(types))
     tokens = first.LayerNorm(tokens.add_(first.position_embeddings(rows.positions)))
     for layer in encoder.encoder.layer:
-        own, after, last = layer.attention.self, layer.attention.output, layer.output
-        mixed = attend(own.query(tokens).view(heads), own.key(tokens).view(heads), own.value(tokens).view(heads), rows)
+        attention, after, last = layer.attention.self, layer.attention.output, layer.output
+        query, key, value = attention.query(tokens), attention.key(tokens), attention.value(tokens)
+        mixed = attend(query.view(heads), key.view(heads), value.view(heads), rows)
         if only_firsts and layer is encoder.encoder.layer[-1]:
             mixed, tokens = mixed[rows.starts], tokens[rows.starts]
         tokens = after.LayerNorm(after.dense(mixed.flatten(1)).add_(tokens))

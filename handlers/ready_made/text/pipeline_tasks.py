@@ -1,4 +1,4 @@
-"""For each pipeline task: the options that a request may set, and the tensors that its results become."""
+"""The table of pipeline tasks: the options that a request may set, and the tensors that the results become."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,11 +17,12 @@ class Task:
     endings: tuple[str, ...]
     """The endings of the architectures that mean this task."""
     params: Mapping[str, Param] = field(default_factory=dict)
-    """The allowed options. Those that are `per_row` are applied to the results, so they do not split batches."""
+    """A `per_row` option is applied to the results, so it does not split batches."""
     outputs: Mapping[str, Spec] = field(default_factory=dict)
-    """Empty for a task that answers in JSON."""
+    """A task with none answers in JSON."""
     name_results: Callable[[list[Any], Mapping[str, Any]], dict[str, Any]] | None = None
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Each call of the pipeline gets these options."""
     takes_images: bool = False
     cuts: bool = False
     """Whether the pipeline shortens a text that is too long. The other tasks refuse it."""
@@ -98,7 +99,6 @@ TASKS = {
         },
         {"label": _TEXTS, "score": _SCORES},
         _classes,
-        {"top_k": None, "truncation": True},
         cuts=True,
     ),
     "token-classification": Task(

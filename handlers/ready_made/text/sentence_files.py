@@ -1,4 +1,4 @@
-"""What sentence-transformers saves beside a model. Each setting is followed, has no bearing, or is refused by name."""
+"""What sentence-transformers saves beside a model. Each setting is followed, has no effect, or is refused by name."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,10 +12,17 @@ _FOLLOWED = {
     *("max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name"),
     *("processing_kwargs", *_OLD_NAMES.values()),
 }
-# The first two choose how it is computed, and the others bear only on encode_query and encode_document.
-_WITHOUT_BEARING = {"unpad_inputs", "backend", "query_length", "document_length", "query_expansion"}
-_OF_THE_HUB = {"trust_remote_code", "subfolder", "token", "cache_dir", "revision", "local_files_only"}
-_OF_LOADING = {"dtype", "torch_dtype", "attn_implementation", "add_pooling_layer", "use_safetensors", "device_map"}
+# The first two choose how a result is computed, and the others affect only encode_query and encode_document.
+_NO_EFFECT = {"unpad_inputs", "backend", "query_length", "document_length", "query_expansion"}
+_HUB_ARGUMENTS = {"trust_remote_code", "subfolder", "token", "cache_dir", "revision", "local_files_only"}
+_LOADING_ARGUMENTS = {
+    "dtype",
+    "torch_dtype",
+    "attn_implementation",
+    "add_pooling_layer",
+    "use_safetensors",
+    "device_map",
+}
 _USUAL_PROCESSING = {"truncation": (True, "longest_first"), "padding": (True, "longest"), "return_tensors": ("pt",)}
 
 
@@ -25,46 +32,43 @@ def cannot_follow(what: str) -> ValueError:
     )
 
 
-class Saved:
+class SavedSettings:
     """`model_type` is the library's class that would load it: SentenceTransformer or CrossEncoder."""
 
     def __init__(self, folder: Path, model_type: str) -> None:
         listed = read_json(folder / "modules.json") or []
         self.general = read_json(folder / "config_sentence_transformers.json") if listed else {}
-        if listed and (found := self.general.get("model_type", "SentenceTransformer")) != model_type:
+        found = self.general.get("model_type", "SentenceTransformer")
+        if listed and found != model_type:
             if model_type != "CrossEncoder" or found != "SentenceTransformer":
                 cure = "the rerank handler" if found == "CrossEncoder" else "a handler of your own"
                 raise ValueError(f"the model is a {found}, not a {model_type}: serve it with {cure}")
-            listed, self.general = [], {}  # as the library does, which then looks for a classifier
+            listed, self.general = [], {}  # the library also ignores them, and looks for a classifier
         self.is_plain = not listed
-        (first, self.root), *self.modules = [_module(folder, own) for own in listed] or [("Transformer", folder)]
+        (first, self.root), *self.modules = [_module(folder, entry) for entry in listed] or [("Transformer", folder)]
         if first != "Transformer":
             raise cannot_follow(f"a {first} module in the place of a Transformer")
 
         files = (read_json(self.root / f"sentence_{name}_config.json") for name in _SETTINGS_FILES if listed)
-        own: dict[str, Any] = next(filter(None, files), {})
-        self.settings = {_OLD_NAMES.get(key, key): value for key, value in own.items() if value is not None}
-        self._refuse_others(self.settings, _FOLLOWED | _WITHOUT_BEARING, "")
-        self._refuse_others(self.arguments("model_kwargs"), _OF_LOADING, "model_kwargs.")
+        stored: dict[str, Any] = next(filter(None, files), {})
+        self.settings = {_OLD_NAMES.get(key, key): value for key, value in stored.items() if value is not None}
+        _refuse_others(self.settings, _FOLLOWED | _NO_EFFECT, "")
+        _refuse_others(self.arguments("model_kwargs"), _LOADING_ARGUMENTS, "model_kwargs.")
         processing = self.settings.get("processing_kwargs", {})
         self.template_arguments: dict[str, Any] = dict(processing.get("chat_template") or {})
-        sizes = {
-            key: self.template_arguments.pop(key)
-            for key in (*_USUAL_PROCESSING, "max_length")
-            if key in self.template_arguments
-        }
+        size_keys = self.template_arguments.keys() & {*_USUAL_PROCESSING, "max_length"}
+        sizes = {key: self.template_arguments.pop(key) for key in size_keys}
         given = {**(processing.get("text") or {}), **(processing.get("common") or {}), **sizes}
         self.processing = {key: value for key, value in given.items() if value not in _USUAL_PROCESSING.get(key, ())}
-        self._refuse_others(
-            self.processing, {"max_length", "add_special_tokens", "logits_to_keep"}, "processing_kwargs."
-        )
+        _refuse_others(self.processing, {"max_length", "add_special_tokens", "logits_to_keep"}, "processing_kwargs.")
 
     def arguments(self, name: str) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.get(name, {}).items() if key not in _OF_THE_HUB}
+        return {key: value for key, value in self.settings.get(name, {}).items() if key not in _HUB_ARGUMENTS}
 
-    def _refuse_others(self, settings: Mapping[str, Any], known: set[str], section: str) -> None:
-        for key in sorted(settings.keys() - known):
-            raise cannot_follow(f"the setting {section}{key} = {settings[key]!r}")
+
+def _refuse_others(settings: Mapping[str, Any], known: set[str], section: str) -> None:
+    if unknown := sorted(settings.keys() - known):
+        raise cannot_follow(f"the setting {section}{unknown[0]} = {settings[unknown[0]]!r}")
 
 
 def _module(folder: Path, listed: Mapping[str, Any]) -> tuple[str, Path]:

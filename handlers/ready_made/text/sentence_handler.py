@@ -7,10 +7,9 @@ import torch
 
 from v2serve.batching.plan import round_width
 from v2serve.handlers import Batch, Request
-from v2serve.handlers.ready_made.base import ReadyMadeHandler
-from v2serve.handlers.ready_made.half_precision import weights_dtype
+from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
+from v2serve.handlers.ready_made.padding import by_length, ignores_padding
 from v2serve.handlers.ready_made.prepack import keep_few_kernels, prepack
-from v2serve.handlers.ready_made.pretrained import by_length, ignores_padding, read_options
 from v2serve.runtime.truncation import TRUNCATE, note_cuts
 
 from .packed_encoder import TokenRows, packed_attention
@@ -26,18 +25,18 @@ class SentenceHandler(ReadyMadeHandler):
         """Returns the width of a row's result."""
         options = read_options(self.config, prepack=True, unpad=True)
         keep_few_kernels()
-        self.model = model = SentenceModel(self.model_dir, weights_dtype(self), is_cross).to(self.device).eval()
+        self.model = model = SentenceModel(self.model_dir, self.weights_dtype(), is_cross).to(self.device).eval()
         if options["prepack"]:
             prepack(model)
-        on_gpu, longest, transformer = self.runtime_settings.precision.on_gpu, model.max_length, model.transformer
+        on_gpu, longest, transformer = self.runtime_settings.precision.on_gpu, model.texts.max_length, model.transformer
         may_pack = options["unpad"] and model.can_pack
         self._attend = packed_attention(transformer.base_model, on_gpu) if may_pack else None
         self.unpadded = self._attend is not None
         if self.unpadded and not on_gpu:
             fitting = _CPU_ACTIVATIONS // transformer.config.hidden_size
-            self.batching = {"max_tokens": max(_MIN_CPU_TOKENS, fitting), **self.batching}
+            self.batching = {"max_tokens": max(_MIN_CPU_TOKENS, fitting)}
         elif on_gpu and not self.unpadded and round_width(longest) > longest:  # a graph must not pad past the model
-            self.batching = {"length_buckets": [*range(16, longest, 16), longest], **self.batching}
+            self.batching = {"length_buckets": [*range(16, longest, 16), longest]}
         # A decoder's classifier finds each row's end by the config's pad token.
         pads = (getattr(transformer.config, "pad_token_id", None) if is_cross else None, model.tokenizer.pad_token_id)
         self._pad = next((pad for pad in pads if pad is not None and pad >= 0), 0)
@@ -50,11 +49,12 @@ class SentenceHandler(ReadyMadeHandler):
 
     def _prepare_rows(self, request: Request, columns: dict[str, list[str]]) -> dict[str, Any]:
         texts, name = self.model.texts, list(columns)[-1]
-        rows = texts.read(columns, prompt := texts.prompt_of(request.params))
-        problem = (
-            f"{'with its query, ' * (len(columns) - 1)}text %d is longer than the model's {texts.max_length} tokens"
+        prompt = texts.prompt_of(request.params)
+        rows = texts.read(columns, prompt)
+        where = f"input {name!r}: with its query," if len(columns) > 1 else f"input {name!r}:"
+        note_cuts(
+            request, rows.cut, lambda row: f"{where} text {row} is longer than the model's {texts.max_length} tokens"
         )
-        note_cuts(request, rows.cut, lambda row: f"input {name!r}: {problem % row}")
         prepared = rows.prepared(name, self._pad, self.unpadded)
         if self.model.skips_prompt:
             prepared["skipped"] = np.full(len(rows.ids), texts.prompt_length(prompt))
@@ -70,5 +70,6 @@ class SentenceHandler(ReadyMadeHandler):
         def run(mask: torch.Tensor, ids: torch.Tensor, *more: Any) -> Any:
             return self.model(ids, mask, *more).float()
 
-        inputs = (mask := batch.mask("ids"), ids, types, skipped)
+        mask = batch.mask("ids")
+        inputs = mask, ids, types, skipped
         return run(*inputs) if self._can_pad else by_length(run, *inputs), mask.sum(1)

@@ -17,12 +17,12 @@ TOKENS, SENTENCE, SCORES, LAST_LOGITS = "token_embeddings", "sentence_embedding"
 
 
 def _sum(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
-    return tokens.new_zeros(len(rows.starts) + 1, tokens.shape[1]).index_add_(0, rows.owners, tokens)[:-1]
+    return tokens.new_zeros(len(rows.starts) + 1, tokens.shape[1]).index_add_(0, rows.row_of_token, tokens)[:-1]
 
 
 def _max(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
     lowest = tokens.new_full((len(rows.starts) + 1, tokens.shape[1]), -torch.inf)
-    return lowest.scatter_reduce_(0, rows.owners[:, None].expand_as(tokens), tokens, "amax")[:-1]
+    return lowest.scatter_reduce_(0, rows.row_of_token[:, None].expand_as(tokens), tokens, "amax")[:-1]
 
 
 def _weighted_mean(tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
@@ -34,7 +34,7 @@ def _counts(rows: TokenRows) -> torch.Tensor:
     return rows.lengths.clamp(min=1)[:, None]
 
 
-# Each with its flag in the older config format, in the order in which that format joins them.
+# Each pooling has its flag in the older config format. That format joins them in this order.
 _POOLINGS: dict[str, tuple[str, Callable[[torch.Tensor, TokenRows], torch.Tensor]]] = {
     "cls": ("cls_token", lambda tokens, rows: tokens[rows.starts]),
     "max": ("max_tokens", _max),
@@ -113,7 +113,7 @@ _LAYERS = {kind.__name__: kind for kind in (Pooling, Dense, LayerNorm, Normalize
 def load_layers(modules: list[tuple[str, Path]]) -> list[Layer]:
     layers: list[Layer] = []
     for name, path in modules:
-        if name == "Dropout":  # it acts only in training
+        if name == "Dropout":  # dropout acts only in training
             continue
         if name not in _LAYERS:
             raise cannot_follow(f"a {name} module")
@@ -121,7 +121,8 @@ def load_layers(modules: list[tuple[str, Path]]) -> list[Layer]:
             raise ValueError(
                 f"the model lacks {path.name}/config.json, which modules.json names: copy its subfolders too"
             )
-        layers.append(layer := _LAYERS[name](read_json(path / "config.json")))
+        layer = _LAYERS[name](read_json(path / "config.json"))
+        layers.append(layer)
         if (path / "model.safetensors").is_file():
             layer.load_state_dict(importlib.import_module("safetensors.torch").load_file(path / "model.safetensors"))
         elif layer.state_dict():

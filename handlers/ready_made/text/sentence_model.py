@@ -9,11 +9,11 @@ import torch
 from v2serve.handlers.ready_made.pretrained import load_model, read_config
 
 from .packed_encoder import Attention, TokenRows, encode_packed
-from .sentence_files import Saved, cannot_follow
+from .sentence_files import SavedSettings, cannot_follow
 from .sentence_layers import LAST_LOGITS, SCORES, SENTENCE, TOKENS, Layer, LogitScore, Normalize, Pooling, load_layers
 from .sentence_texts import SentenceTexts
 
-# For each of the library's tasks: the class, the output that is read, and the name of that feature.
+# Each of the library's tasks has a class, an output that is read, and a name for that feature.
 _TASKS = {
     "feature-extraction": ("AutoModel", "last_hidden_state", TOKENS),
     "sequence-classification": ("AutoModelForSequenceClassification", "logits", SCORES),
@@ -25,15 +25,14 @@ _ENCODER_ALONE = ("t5", "mt5", "umt5", "t5gemma")
 class SentenceModel(torch.nn.Module):
     """An embedding model, or with `is_cross` a cross-encoder. A last normalisation is left to the caller."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype = torch.float32, is_cross: bool = False) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype, is_cross: bool) -> None:
         super().__init__()
-        self.saved = saved = Saved(folder, "CrossEncoder" if is_cross else "SentenceTransformer")
+        self.saved = saved = SavedSettings(folder, "CrossEncoder" if is_cross else "SentenceTransformer")
         layers = load_layers(saved.modules)
         self._result = SCORES if is_cross else SENTENCE
         self._load_transformer(saved, dtype, is_cross)
-        self.texts = texts = SentenceTexts(saved, self.transformer, is_cross)
-        self.tokenizer, self.max_length, self.lower_case = texts.tokenizer, texts.max_length, texts.lower_case
-        self.prompt = texts.prompts.get(texts.params["prompt_name"].default, "")
+        self.texts = SentenceTexts(saved, self.transformer, is_cross)
+        self.tokenizer = self.texts.tokenizer
 
         if self._feature == TOKENS and not any(isinstance(layer, Pooling) for layer in layers):
             if not saved.is_plain:
@@ -47,10 +46,10 @@ class SentenceModel(torch.nn.Module):
         self._check_features(layers)
         last = layers[-1] if layers else None
         self.normalizes = isinstance(last, Normalize) and last.source == last.target == SENTENCE == self._result
-        self.layers = torch.nn.ModuleList(layers[: -1 if self.normalizes else None])
+        self.layers = torch.nn.ModuleList(layers[:-1] if self.normalizes else layers)
         self.skips_prompt = any(isinstance(layer, Pooling) and not layer.includes_prompt for layer in layers)
 
-    def _load_transformer(self, saved: Saved, dtype: torch.dtype, is_cross: bool) -> None:
+    def _load_transformer(self, saved: SavedSettings, dtype: torch.dtype, is_cross: bool) -> None:
         config = read_config(saved.root, **saved.arguments("config_kwargs"))
         kind = (config.architectures or [""])[0]
         task = saved.settings.get("transformer_task", "feature-extraction")
@@ -78,12 +77,12 @@ class SentenceModel(torch.nn.Module):
         if hasattr(config, "use_cache"):
             config.use_cache = False
         if task == "sequence-classification" and getattr(config, "pad_token_id", 0) is None:
-            config.pad_token_id = -1  # with none, a decoder refuses two rows
+            config.pad_token_id = -1  # with no pad token, a decoder refuses two rows
         unused = ("pooler.",) if self._output == "last_hidden_state" else ()
         purpose = "reranking" if is_cross else "embedding"
         self.transformer = load_model(auto_class, saved.root, purpose, unused, dtype, config)
         if unused and "add_pooling_layer" in inspect.signature(type(self.transformer)).parameters:
-            self.transformer.pooler = None  # computed for nothing
+            self.transformer.pooler = None  # its result is never read
         if hasattr(self.transformer, "get_text_features"):
             raise cannot_follow(f"a {kind}, whose text is one of several towers")
         self._has_head = self._output == "logits" and self._feature != LAST_LOGITS
@@ -99,7 +98,7 @@ class SentenceModel(torch.nn.Module):
             raise cannot_follow(f"modules that give {sorted(features)} and no {self._result!r}")
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, types: Any = None, skipped: Any = None) -> Any:
-        """Of rows that are padded on the right. `skipped` is the length of each one's prompt."""
+        """The rows are padded on the right. `skipped` is the length of each one's prompt."""
         inputs = {"input_ids": ids, "attention_mask": mask} | ({} if types is None else {"token_type_ids": types})
         rows = TokenRows.padded(mask.bool())
         if self._feature == LAST_LOGITS:
@@ -115,7 +114,7 @@ class SentenceModel(torch.nn.Module):
         return self.pool(values, rows, skipped)
 
     def pool(self, values: torch.Tensor, rows: TokenRows, skipped: Any = None) -> Any:
-        """In FP32, whatever the transformer's precision."""
+        """Runs the modules in FP32, whatever the transformer's precision."""
         features = {self._feature: values.float()}
         for layer in self.layers:
             if isinstance(layer, Pooling):

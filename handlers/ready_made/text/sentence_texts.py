@@ -2,30 +2,28 @@
 
 import importlib
 from collections.abc import Mapping
-from itertools import takewhile
 from typing import Any
 
 from v2serve.handlers import InvalidRequest, Param
 from v2serve.handlers.ready_made.pretrained import context_length, load_tokenizer, within_positions
 from v2serve.handlers.ready_made.tokens import check_repeats, shorten, tokenize
 
-from .sentence_files import Saved
-from .special_tokens import Frame, Rows, fit
+from .sentence_files import SavedSettings
+from .special_tokens import Template, TokenizedRows, fit
 
-# Where the model states no length. Attention over a whole request could take all of the memory.
-_LENGTH_OF_THE_UNLIMITED = 4096
+# A model that states no length gets this one, as attention over a whole request could take all of the memory.
+_DEFAULT_LENGTH = 4096
 
 
 class SentenceTexts:
-    def __init__(self, saved: Saved, transformer: Any, in_pairs: bool) -> None:
+    def __init__(self, saved: SavedSettings, transformer: Any, in_pairs: bool) -> None:
         arguments = saved.arguments("processor_kwargs")
         self.tokenizer = tokenizer = load_tokenizer(saved.root, **arguments)
-        self.lower_case = bool(saved.settings.get("do_lower_case"))
-        if self.lower_case:
+        if saved.settings.get("do_lower_case"):
             _lower_case(tokenizer)
         stated = saved.processing.get("max_length") or arguments.get("model_max_length")
         stated = stated or saved.settings.get("max_seq_length") or context_length(transformer.config, tokenizer)
-        self.max_length: int = within_positions(transformer, stated) or _LENGTH_OF_THE_UNLIMITED
+        self.max_length: int = within_positions(transformer, stated) or _DEFAULT_LENGTH
 
         known = {} if in_pairs else {"query": "", "document": ""}
         self.prompts = known | {name: text or "" for name, text in (saved.general.get("prompts") or {}).items()}
@@ -44,10 +42,10 @@ class SentenceTexts:
         if self.is_chat:
             self._choose_format((message or {}).get("format"))
         specials = not self.is_chat and saved.processing.get("add_special_tokens", True)
-        self._frame = Frame(tokenizer, 1 if self.is_chat else len(self._roles), specials)
+        self._template = Template(tokenizer, 1 if self.is_chat else len(self._roles), specials)
         # A model with a table of types takes the first where it is given none.
         has_table = hasattr(transformer.config, "type_vocab_size")
-        self._with_types = self._frame.has_types and not (has_table and self._frame.has_one_type)
+        self._with_types = self._template.has_types and not (has_table and self._template.has_one_type)
 
     def prompt_of(self, params: Mapping[str, Any]) -> str:
         given: str | None = params.get("prompt")
@@ -60,23 +58,21 @@ class SentenceTexts:
         (ids,) = self.read({"prompt": [prompt]}, "").ids
         return len(ids) - bool(ids and ids[-1] in self.tokenizer.all_special_ids)
 
-    def read(self, columns: dict[str, list[str]], prompt: str) -> Rows:
-        (name, first), *_ = columns.items()
-        if prompt or self.is_chat:
-            columns = self._in_template(columns, prompt) if self.is_chat else columns | self._after(prompt, name, first)
-        rows = Rows(self._with_types)
-        for texts, was_cut in fit(self.tokenizer, columns, self.max_length - self._frame.size):
-            rows.add(self._frame, texts, was_cut)
-        if rows.cut and self.is_chat and self._keeps_ending and (ending := self._ending(prompt)[-self.max_length :]):
+    def read(self, columns: dict[str, list[str]], prompt: str) -> TokenizedRows:
+        if self.is_chat:
+            columns = self._in_template(columns, prompt)
+        elif prompt:
+            name = next(iter(columns))
+            columns = columns | {name: _after_prompt(prompt, columns[name])}
+        rows = TokenizedRows(self._with_types)
+        for texts, was_cut in fit(self.tokenizer, columns, self.max_length - self._template.size):
+            rows.add(self._template, texts, was_cut)
+        if rows.cut and self.is_chat and self._keeps_ending:
+            ending = self._ending(prompt)[-self.max_length :]
             for index in rows.cut:
-                rows.ids[index][-len(ending) :] = ending
+                row = rows.ids[index]
+                row[max(0, len(row) - len(ending)) :] = ending
         return rows
-
-    def _after(self, prompt: str, name: str, texts: list[str]) -> dict[str, list[str]]:
-        joined = dict.fromkeys(texts, "")  # a query may be there for each document
-        check_repeats(len(prompt), len(joined), "the prompt")
-        joined = {text: prompt + text for text in joined}
-        return {name: [joined[text] for text in texts]}
 
     def _in_template(self, columns: dict[str, list[str]], prompt: str) -> dict[str, list[str]]:
         each = [shorten(self.tokenizer, texts, self.max_length, name) for name, texts in columns.items()]
@@ -84,10 +80,11 @@ class SentenceTexts:
         return {list(columns)[-1]: [self._render(texts, prompt) for texts in zip(*each, strict=True)]}
 
     def _render(self, texts: Any, prompt: str) -> str:
-        said = [("system", prompt)] * bool(prompt) + list(zip(self._roles, texts, strict=True))
+        messages = [("system", prompt)] if prompt else []
+        messages += zip(self._roles, texts, strict=True)
         chat = [
             {"role": role, "content": text if self._is_flat else [{"type": "text", "text": text}]}
-            for role, text in said
+            for role, text in messages
         ]
         try:
             return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **self._template_arguments))
@@ -97,7 +94,8 @@ class SentenceTexts:
     def _choose_format(self, saved: str | None) -> None:
         """A message's content is a string, or a list of parts."""
         probes = [f"the {role}'s text" for role in self._roles]
-        for self._is_flat in [saved == "flat"] if saved in ("flat", "structured") else [True, False]:
+        for is_flat in {"flat": [True], "structured": [False]}.get(saved or "", [True, False]):
+            self._is_flat = is_flat
             try:
                 if all(probe in self._render(probes, "") for probe in probes):
                     return
@@ -106,18 +104,27 @@ class SentenceTexts:
         raise ValueError(f"the model's chat template leaves out a message of the roles {list(self._roles)}")
 
     def _ending(self, prompt: str) -> list[int]:
-        """The template's own last tokens, at which the model is read."""
+        """The tokens with which the template ends every chat. The model's result is read at the last."""
         chats = [self._render([filling] * len(self._roles), prompt) for filling in ("0", "1 2 3 4")]
         one, other = tokenize(self.tokenizer, chats, None, truncate=False, specials=False)
-        count = sum(1 for _ in takewhile(bool, map(int.__eq__, reversed(one), reversed(other))))
-        return one[len(one) - count :] if count < min(len(one), len(other)) else []
+        for count, (left, right) in enumerate(zip(reversed(one), reversed(other), strict=False)):
+            if left != right:
+                return one[len(one) - count :]
+        return []
+
+
+def _after_prompt(prompt: str, texts: list[str]) -> list[str]:
+    distinct = set(texts)  # a query may be repeated for each document
+    check_repeats(len(prompt), len(distinct), "the prompt")
+    joined = {text: prompt + text for text in distinct}
+    return [joined[text] for text in texts]
 
 
 def _lower_case(tokenizer: Any) -> None:
-    """In the tokenizer, where it leaves the special tokens in a text as they are."""
+    """The tokenizer does it, because it leaves the special tokens in a text as they are."""
     if not tokenizer.is_fast:
         getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
         return
     normalizers, backend = importlib.import_module("tokenizers.normalizers"), tokenizer.backend_tokenizer
-    own = [] if backend.normalizer is None else [backend.normalizer]
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+    existing = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])

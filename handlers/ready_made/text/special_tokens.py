@@ -16,8 +16,8 @@ _PROBES = ("the cat sat on 1 mat", "a dog")
 Ids = list[int]
 
 
-class Frame:
-    """What a tokenizer puts around one text or two, learnt from an example."""
+class Template:
+    """The special tokens that a tokenizer puts around one text or two, learnt from an example."""
 
     def __init__(self, tokenizer: Any, count: int, specials: bool = True) -> None:
         whole = tokenizer(*_PROBES[:count], add_special_tokens=specials)
@@ -44,7 +44,9 @@ class Frame:
         return _between(self.gaps, texts)
 
     def types(self, texts: Sequence[Ids]) -> Ids:
-        return _between(self._gap_types, [[own] * len(text) for own, text in zip(self._text_types, texts, strict=True)])
+        return _between(
+            self._gap_types, [[kind] * len(text) for kind, text in zip(self._text_types, texts, strict=True)]
+        )
 
 
 def _between(gaps: list[Ids], texts: Sequence[Ids]) -> Ids:
@@ -55,27 +57,26 @@ def _between(gaps: list[Ids], texts: Sequence[Ids]) -> Ids:
 
 
 @dataclass
-class Rows:
+class TokenizedRows:
     with_types: bool
     ids: list[Ids] = field(default_factory=list)
     types: list[Ids] = field(default_factory=list)
     cut: list[int] = field(default_factory=list)
 
-    def add(self, frame: Frame, texts: Sequence[Ids], was_cut: bool = False) -> None:
+    def add(self, template: Template, texts: Sequence[Ids], was_cut: bool = False) -> None:
         if was_cut:
             self.cut.append(len(self.ids))
-        self.ids.append(frame.ids(texts))
+        self.ids.append(template.ids(texts))
         if self.with_types:
-            self.types.append(frame.types(texts))
+            self.types.append(template.types(texts))
 
     def prepared(self, name: str, pad: int, packed: bool = False) -> dict[str, Any]:
         if not all(self.ids):
             raise InvalidRequest(f"input {name!r}: text {self.ids.index([])} has no tokens")
-        inputs = {"ids": (self.ids, pad)} | ({"types": (self.types, 0)} if self.with_types else {})
-        return {
-            key: Ragged([np.array(row, np.int64) for row in rows], pad=filling, packed=packed)
-            for key, (rows, filling) in inputs.items()
-        }
+        inputs = {"ids": Ragged([np.array(row, np.int64) for row in self.ids], pad=pad, packed=packed)}
+        if self.with_types:
+            inputs["types"] = Ragged([np.array(row, np.int64) for row in self.types], pad=0, packed=packed)
+        return inputs
 
 
 def read_columns(request: Request, *names: str) -> dict[str, list[str]]:
@@ -92,26 +93,22 @@ def read_columns(request: Request, *names: str) -> dict[str, list[str]]:
 
 
 def fit(tokenizer: Any, columns: Mapping[str, list[str]], room: int | None) -> list[tuple[Sequence[Ids], bool]]:
-    """For each row: the tokens of its text or its two, at most `room` in all, and whether any were left out."""
+    """Returns each row's tokens, at most `room` for its text or pair, and whether any were left out."""
     each = [_tokens(tokenizer, name, texts, room and room + 1) for name, texts in columns.items()]
     rows: list[tuple[Sequence[Ids], bool]] = [(row, False) for row in zip(*each, strict=True)]
     if room is None:
         return rows
     doubly_long = [index for index, (row, _) in enumerate(rows) if len(row) == 2 and min(map(len, row)) > room]
-    # An odd token goes to the longer text, so these must be counted to their ends.
-    whole = [
-        _tokens(tokenizer, name, [own[i] for i in doubly_long], None) for name, own in columns.items() if doubly_long
-    ]
-    for index, pair in zip(doubly_long, zip(*whole, strict=True), strict=True):
-        rows[index] = pair, False
+    if doubly_long:  # an odd token goes to the longer text, so these must be counted to their ends
+        whole = [_tokens(tokenizer, name, [texts[i] for i in doubly_long], None) for name, texts in columns.items()]
+        for index, pair in zip(doubly_long, zip(*whole, strict=True), strict=True):
+            rows[index] = pair, False
+    on_left = tokenizer.truncation_side == "left"
     for index, (row, _) in enumerate(rows):
         if sum(map(len, row)) > room:
             shares = [room] if len(row) == 1 else _shares(len(row[0]), len(row[1]), room, tokenizer.is_fast)
-            on_left = tokenizer.truncation_side == "left"
-            rows[index] = (
-                [own[len(own) - n :] if on_left else own[:n] for own, n in zip(row, shares, strict=True)],
-                True,
-            )
+            kept = [ids[len(ids) - n :] if on_left else ids[:n] for ids, n in zip(row, shares, strict=True)]
+            rows[index] = kept, True
     return rows
 
 

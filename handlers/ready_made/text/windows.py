@@ -9,13 +9,13 @@ from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.handlers import Batch
 from v2serve.handlers.ready_made.tokens import shorten
 
-from .special_tokens import Ids, Rows
-from .token_tasks import OwnRows
+from .special_tokens import Ids, TokenizedRows
+from .task_runner import TaskRunner
 
-MAX_MORE_WINDOWS = 1024
-"""In one request, beyond one for each text."""
+# A request may have this many windows beyond one for each text.
+_MAX_EXTRA_WINDOWS = 1024
 USUAL_OVERLAP = 128
-_LENGTH_OF_THE_UNLIMITED = 512
+_DEFAULT_LENGTH = 512
 
 
 @dataclass(slots=True)
@@ -28,15 +28,15 @@ class Window:
     """Where its tokens begin in its row."""
 
 
-class Windowed(OwnRows):
+class Windowed(TaskRunner):
     def load(self) -> None:
         if not self.tokenizer.is_fast:
             raise ValueError(f"a {type(self.tokenizer).__name__} cannot say where its tokens are in a text")
-        self.length: int = self.context or _LENGTH_OF_THE_UNLIMITED
+        self.length: int = self.context or _DEFAULT_LENGTH
 
     def windows(self, name: str, texts: list[str], rooms: Sequence[int], overlap: int) -> Iterator[Window]:
-        """A text's windows hold as many tokens as its room. Where that is too few for it, it must exceed `overlap`."""
-        spare = MAX_MORE_WINDOWS
+        """Each window of a text holds that text's `room` of tokens, of which `overlap` repeat the window before."""
+        spare = _MAX_EXTRA_WINDOWS
         for index, (text, room) in enumerate(zip(shorten(self.tokenizer, texts, None, name), rooms, strict=True)):
             (encoded,) = self.tokenizer(text, add_special_tokens=False, return_attention_mask=False).encodings
             if len(encoded) > room <= overlap:
@@ -46,17 +46,19 @@ class Windowed(OwnRows):
                     f"and they overlap by {overlap}: shorten the question or the overlap",
                 )
             starts = range(0, len(encoded) - overlap, room - overlap) if len(encoded) > room else range(1)
-            if (spare := spare - len(starts) + 1) < 0:
+            spare -= len(starts) - 1
+            if spare < 0:
                 raise V2Error(
                     Kind.TOO_LARGE,
-                    f"input {name!r}: the texts need more than the limit of {MAX_MORE_WINDOWS} windows, "
+                    f"input {name!r}: the texts need more than the limit of {_MAX_EXTRA_WINDOWS} windows, "
                     "beyond one each: send them in several requests",
                 )
-            parts = encoded.ids, encoded.offsets, encoded.word_ids
+            ids, offsets, words = encoded.ids, encoded.offsets, encoded.word_ids
             for start in starts:
-                yield Window(index, parts[0][start : start + room], *(own[start : start + room] for own in parts[1:]))
+                span = slice(start, start + room)
+                yield Window(index, ids[span], offsets[span], words[span])
 
-    def prepared(self, name: str, rows: Rows, windows: list[Window]) -> dict[str, Any]:
+    def prepared(self, name: str, rows: TokenizedRows, windows: list[Window]) -> dict[str, Any]:
         return rows.prepared(name, self.pad) | {"window": objects(windows)}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
@@ -64,7 +66,7 @@ class Windowed(OwnRows):
 
 
 def by_text(outputs: Mapping[str, Any]) -> list[list[tuple[Window, Any]]]:
-    """For each text, its windows with their logits."""
+    """Groups the windows, each with its logits, by their text."""
     texts: dict[int, list[tuple[Window, Any]]] = {}
     for window, logits in zip(outputs["window"], outputs["logits"], strict=True):
         texts.setdefault(window.text, []).append((window, logits))

@@ -7,16 +7,20 @@ import numpy as np
 
 from v2serve.envelopes.labels import name_classes
 from v2serve.handlers import Batch, InvalidRequest, Param, Request, Spec
-from v2serve.handlers.handler import overrides
-from v2serve.handlers.ready_made.base import ReadyMadeHandler
-from v2serve.handlers.ready_made.half_precision import weights_dtype
-from v2serve.handlers.ready_made.pretrained import load_model, read_options, require
+from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
+from v2serve.handlers.ready_made.pictures import (
+    DEFAULT_MAX_PIXELS,
+    decode_image,
+    from_pixels,
+    has_more_frames,
+    note_frames,
+)
+from v2serve.handlers.ready_made.pretrained import load_image_processor, load_model, require
 from v2serve.runtime.truncation import TRUNCATE
 
-from .pictures import DEFAULT_MAX_PIXELS, decode_image, from_pixels, has_more_frames, note_frames
 from .pixels import Pixels
 
-transformers = require("transformers", "image")
+require("transformers", "image")
 
 
 class ImageHandler(ReadyMadeHandler):
@@ -25,26 +29,19 @@ class ImageHandler(ReadyMadeHandler):
     def load(self) -> None:
         self.options = read_options(self.config, max_pixels=DEFAULT_MAX_PIXELS, max_images=256)
         self.model = load_model(
-            "AutoModelForImageClassification", self.model_dir, "image classification", dtype=weights_dtype(self)
+            "AutoModelForImageClassification", self.model_dir, "image classification", dtype=self.weights_dtype()
         ).to(self.device)
         self.model.config.id2label = name_classes(self.model.config.id2label, self.model_dir)
-        if self.runtime_settings.precision.on_gpu and self.batching is ImageHandler.batching:
+        if self.runtime_settings.precision.on_gpu:
             self.batching = {"max_rows": 256}
-        self.processor = transformers.AutoImageProcessor.from_pretrained(self.model_dir, trust_remote_code=False)
-        # A subclass's own hooks expect what the processor makes.
-        as_made = not any(overrides(self, hook, ImageHandler) for hook in ("prepare", "forward"))
-        self._pixels = Pixels(self.processor, self.device, may_split=as_made)
+        self._pixels = Pixels(load_image_processor(self.model_dir), self.device)
         grey = np.full((1, 64, 64, 3), 128, np.uint8)
         self.example = {"pixels": grey}
+        shape = self._pixels.processed(from_pixels(grey[0], grey.size, "")).shape
         self.inputs = {
             "image": Spec("BYTES", [-1], optional=True, encoding="base64", any_name=True),
             "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True, any_name=True),
-            "pixel_values": Spec(
-                "FP32",
-                [-1, *self._pixels.processed(from_pixels(grey[0], grey.size, "")).shape],
-                optional=True,
-                any_name=True,
-            ),
+            "pixel_values": Spec("FP32", [-1, *shape], optional=True, any_name=True),
         }
         self.outputs = {"label": Spec("BYTES", [-1, -1]), "score": Spec("FP32", [-1, -1])}
         self.params = {"top_k": Param(5, per_row=True, minimum=1), "truncate": TRUNCATE}
@@ -78,7 +75,7 @@ class ImageHandler(ReadyMadeHandler):
         return {"label": [[labels[i] for i in row] for row in indices.tolist()], "score": scores}
 
     def _images(self, name: str, rows: Any) -> Iterator[Any]:
-        """One at a time, as each may be far larger than what the processor makes of it."""
+        """Decodes one image at a time, as each may be far larger than what the processor makes of it."""
+        read = decode_image if name == "image" else from_pixels
         for index, row in enumerate(rows):
-            read = decode_image if name == "image" else from_pixels
             yield read(row, self.options["max_pixels"], f"input {name!r}, image {index}")

@@ -9,24 +9,23 @@ import torch
 
 from v2serve.batching.fast_paths import passes_check, require_same
 from v2serve.envelopes.datatypes import Array
-
-from .pictures import Image
+from v2serve.handlers.ready_made.pictures import Image
 
 _PROBE_SIZES = ((500, 375), (97, 230), (31, 31))
 _CONVNEXT_WARPS_FROM = 384
-# Those whose sizes follow rules that are known here. A few probes could miss another's special case.
+# The rules for these processors' sizes are known here. A few probes could miss another's special case.
 _PLAIN_PROCESSORS = ("ConvNext", "ViT", "Bit", "DeiT", "Beit", "CLIP", "Siglip", "MobileNetV1", "MobileNetV2")
 
 
 class Pixels:
     """A quarter of the bytes cross to the device, and the arithmetic leaves the CPU."""
 
-    def __init__(self, processor: Any, device: torch.device, may_split: bool) -> None:
+    def __init__(self, processor: Any, device: torch.device, may_split: bool = True) -> None:
         self._processor = processor
-        ways = {"resizing in Pillow alone": self._by_pillow} if may_split and _is_plain(processor) else {}
-        ways |= {"images as uint8": self._by_processor} if may_split else {}
-        proven = (way for name, way in ways.items() if passes_check(name, partial(self._check, way, device)))
-        self.prepare: Callable[[Any], Array] = next(proven, self.processed)
+        ways = {"resizing in Pillow alone": self._by_pillow} if _is_plain(processor) else {}
+        ways["images as uint8"] = self._by_processor
+        passing = (way for name, way in ways.items() if passes_check(name, partial(self._check, way, device)))
+        self.prepare: Callable[[Any], Array] = next(passing, self.processed)
 
     def processed(self, image: Any) -> Array:
         array: Array = self._processor(images=image, return_tensors="pt")["pixel_values"][0].numpy()
@@ -42,28 +41,36 @@ class Pixels:
         return np.asarray(resized).transpose(1, 2, 0)
 
     def _by_pillow(self, image: Any) -> Array:
-        """The processor's own sizes and filter, without its several copies to numpy and back."""
-        own = self._processor
-        crop = (own.crop_size["width"], own.crop_size["height"]) if getattr(own, "do_center_crop", None) else None
-        if not (edge := own.size.get("shortest_edge")):
-            size = own.size["width"], own.size["height"]
-        elif getattr(own, "crop_pct", None) and edge >= _CONVNEXT_WARPS_FROM:
+        """Uses the processor's sizes and filter, without its several copies to numpy and back."""
+        processor = self._processor
+        crop = (
+            (processor.crop_size["width"], processor.crop_size["height"])
+            if getattr(processor, "do_center_crop", None)
+            else None
+        )
+        edge = processor.size.get("shortest_edge")
+        if not edge:
+            size = processor.size["width"], processor.size["height"]
+        elif getattr(processor, "crop_pct", None) and edge >= _CONVNEXT_WARPS_FROM:
             size = edge, edge
         else:
-            if getattr(own, "crop_pct", None):
-                crop, edge = (edge, edge), int(edge / own.crop_pct)
+            if getattr(processor, "crop_pct", None):
+                crop, edge = (edge, edge), int(edge / processor.crop_pct)
             longer = int(edge * max(image.size) / min(image.size))
             size = (edge, longer) if image.width <= image.height else (longer, edge)
         width, height = crop or size
         left, top = (size[0] - width) // 2, (size[1] - height) // 2
-        if min(left, top) < 0:  # it would be padded
+        if min(left, top) < 0:  # the processor would pad the image
             return self._by_processor(image)
-        return np.asarray(image.resize(size, own.resample).crop((left, top, left + width, top + height)))
+        return np.asarray(image.resize(size, processor.resample).crop((left, top, left + width, top + height)))
 
     def _check(self, way: Callable[[Any], Array], device: torch.device) -> None:
-        own = self._processor
-        mean, spread = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
-        scale, shift = np.divide(own.rescale_factor if own.do_rescale else 1, spread), -np.divide(mean, spread)
+        processor = self._processor
+        mean, spread = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        scale, shift = (
+            np.divide(processor.rescale_factor if processor.do_rescale else 1, spread),
+            -np.divide(mean, spread),
+        )
         self._scale, self._shift = (
             torch.tensor(values, dtype=torch.float32, device=device).reshape(-1, 1, 1) for values in (scale, shift)
         )

@@ -16,8 +16,6 @@ from v2serve.handlers.ready_made.text.rerank import RerankHandler
 from v2serve.handlers.ready_made.vision.image import ImageHandler
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
 FILES = {
     "config.json": {"auto_map": {"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}},
     "tokenizer_config.json": {"auto_map": [None, "words.Words"]},

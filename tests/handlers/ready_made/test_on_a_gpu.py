@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import made_up, workloads
+from devtools import made_up
 from support.tiny_models import tiny_decoder, tiny_text_model
 from v2serve.handlers.ready_made.generation.handler import GenerationHandler
 from v2serve.handlers.ready_made.module.handler import ModuleHandler
@@ -17,9 +17,7 @@ from v2serve.handlers.ready_made.text.rerank import RerankHandler
 from v2serve.handlers.ready_made.vision.image import ImageHandler
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
-TEXTS = workloads.texts(24)
+TEXTS = made_up.texts(24)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 SIZES = {**made_up.TINY_BERT, "hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 32}
 MODEL_FILE = """
@@ -51,7 +49,7 @@ def test_embedding(gpu, tmp_path, caplog, precision, tolerance, unpad):
     for _ in range(3):
         results = harness.infer_batch([{"inputs": {"text": TEXTS[n : n + 3]}} for n in range(0, len(TEXTS), 3)])
         np.testing.assert_allclose(
-            np.concatenate([own.outputs["embedding"] for own in results]), expected, atol=tolerance
+            np.concatenate([result.outputs["embedding"] for result in results]), expected, atol=tolerance
         )
     assert "without CUDA graphs" not in caplog.text
     assert ("without flash" in caplog.text) == (unpad and precision != "fp32" and harness.handler.device.type == "cpu")
@@ -72,6 +70,7 @@ def test_reranking(gpu, tmp_path, caplog, unpad):
     assert harness.handler.unpadded == unpad and "running without" not in caplog.text
 
 
+@pytest.mark.slow
 def test_images_cross_as_uint8(gpu, tmp_path, monkeypatch):
     folder, files = made_up.resnet(tmp_path, made_up.TINY_RESNET), [made_up.jpeg(n) for n in range(2)]
     expected = Harness(ImageHandler, folder).infer({"image": files}, {"top_k": 1000})["score"]
@@ -88,9 +87,9 @@ def test_images_cross_as_uint8(gpu, tmp_path, monkeypatch):
 def test_pipelines(gpu, tmp_path, task, head):
     made_up.bert(tmp_path, SIZES)
     getattr(transformers, f"BertFor{head}Classification")(transformers.BertConfig(**SIZES)).save_pretrained(tmp_path)
-    plain, half = (Harness(PipelineHandler, tmp_path, {"precision": "bf16"}, own) for own in (None, gpu))
-    assert (half.handler.name, dtypes_of(half.handler.pipeline.model)) == (task, {torch.bfloat16})
-    np.testing.assert_allclose(*(own.infer({"text": TEXTS[:3]})["score"] for own in (half, plain)), atol=2e-2)
+    plain, half = (Harness(PipelineHandler, tmp_path, {"precision": "bf16"}, gpu_id) for gpu_id in (None, gpu))
+    assert (half.handler.name, dtypes_of(half.handler.model)) == (task, {torch.bfloat16})
+    np.testing.assert_allclose(*(harness.infer({"text": TEXTS[:3]})["score"] for harness in (half, plain)), atol=2e-2)
 
 
 def test_generation_follows_its_checkpoint(gpu, tmp_path):
@@ -98,9 +97,9 @@ def test_generation_follows_its_checkpoint(gpu, tmp_path):
     config = transformers.LlamaConfig(**{**SIZES, "vocab_size": 18}, initializer_range=0.5, eos_token_id=None)
     transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(tmp_path)
     settings, request = {"precision": "auto"}, ({"text": ["the city", "a small open garden"]}, {"max_new_tokens": 2})
-    plain, half = (Harness(GenerationHandler, tmp_path, settings, own) for own in (None, gpu))
-    assert [dtypes_of(own.handler.model) for own in (plain, half)] == [{torch.float32}, {torch.bfloat16}]
-    assert half.handler.can_pad
+    plain, half = (Harness(GenerationHandler, tmp_path, settings, gpu_id) for gpu_id in (None, gpu))
+    assert [dtypes_of(harness.handler.lm.model) for harness in (plain, half)] == [{torch.float32}, {torch.bfloat16}]
+    assert half.handler.lm.can_pad
     assert half.infer(*request)["text"].tolist() == plain.infer(*request)["text"].tolist()
 
 
@@ -138,12 +137,12 @@ def test_a_modules_weights_are_converted_unless_its_code_cannot_take_that(
 
 def test_decoding_steps_are_replayed_from_graphs(gpu, tmp_path, caplog):
     folder, settings = tiny_decoder(tmp_path), {"handler": {"prompt_piece": 16}}
-    plain, harness = (Harness(GenerationHandler, folder, settings, own) for own in (None, gpu))
+    plain, harness = (Harness(GenerationHandler, folder, settings, gpu_id) for gpu_id in (None, gpu))
     asked = [("the cat", 9), ("a cat sat on the mat. " * 3, 5), ("a", 14), ("the mat", 1)]
     requests = [{"inputs": {"text": [text]}, "parameters": {"max_tokens": n, "logprobs": True}} for text, n in asked]
     harness.infer_batch(requests)
     calls = []
-    harness.handler.model.register_forward_hook(lambda *_: calls.append(1))
+    harness.handler.lm.model.register_forward_hook(lambda *_: calls.append(1))
     for result, request in zip(harness.infer_batch(requests), requests, strict=True):
         expected = plain.infer(**request)
         assert result.outputs["tokens"].tolist() == expected["tokens"].tolist()

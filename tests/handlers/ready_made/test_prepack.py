@@ -61,8 +61,8 @@ def test_a_call_by_keyword_and_one_under_autocast():
 )
 def test_weights_that_are_computed_for_each_call_are_not_taken_as_they_stood_at_the_load(change):
     plain, model = layers(), layers()
-    for own in (plain, model):
-        change(own[0])
+    for net in (plain, model):
+        change(net[0])
     model.load_state_dict(plain.state_dict())
     prepack(model)
     assert_same(plain, model)

@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from support.tiny_models import SST2, sentencepiece_tokenizer
 from v2serve.handlers.ready_made.generation.detokenizer import Detokenizer, Vocabulary
 
-pytestmark = pytest.mark.slow
-
 PARTS = st.lists(
     st.sampled_from([*"猫犬🙂é\n .,'?", " the", " cat", "sat", "  ", " n't", " 's", "\ufffd a"]), max_size=8
 ).map("".join)
+
+
+def downloaded(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @cache
@@ -33,7 +35,7 @@ def pieces(vocabulary, prompt, tokens, stops=()):
     return given
 
 
-@pytest.mark.parametrize("name", ["sentencepiece", "distilbert/distilgpt2", "google/flan-t5-small", SST2])
+@pytest.mark.parametrize("name", ["sentencepiece", *downloaded("distilbert/distilgpt2", "google/flan-t5-small", SST2)])
 @settings(max_examples=150)
 @example("the 🙂🙂", "\n\n🙂 cat", [])
 @given(PARTS, PARTS, st.lists(PARTS.filter(bool), max_size=2))
@@ -47,7 +49,7 @@ def test_the_pieces_are_what_the_tokenizer_makes_of_the_whole_text(name, prompt,
         assert "".join(pieces(vocabulary, before, tokens, stops)) == expected.partition(stops[0])[0]
 
 
-@pytest.mark.parametrize("name", ["sentencepiece", "distilbert/distilgpt2"])
+@pytest.mark.parametrize("name", ["sentencepiece", *downloaded("distilbert/distilgpt2")])
 def test_an_unfinished_character_is_left_out_and_a_real_replacement_is_not(name):
     tokenizer, vocabulary = loaded(name)
     prompt, tokens = tokenizer("猫猫猫").input_ids, tokenizer("a 猫犬\ufffd", add_special_tokens=False).input_ids

@@ -10,13 +10,12 @@ import transformers
 from support.bodies import body, tensor
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server, events
-from support.tiny_models import tiny_bert, tiny_causal, tiny_decoder
+from support.tiny_models import tiny_causal, tiny_decoder, tiny_text_model
 from v2serve.handlers.ready_made.generation.handler import GenerationHandler
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OUTPUTS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
 PROMPTS = [
     "Once upon a time",
     "Translate to German: The house is small and the garden is large.",
@@ -64,7 +63,7 @@ def alone(name, prompt, max_new_tokens, temperature=0, top_p=1.0, seed=0, stop=(
 
 
 def rows(outputs):
-    return list(zip(*(outputs[name].tolist() for name in GenerationHandler.outputs), strict=True))
+    return list(zip(*(outputs[name].tolist() for name in OUTPUTS), strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +82,7 @@ def server(models, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mamba"])
 def test_greedy_and_seeded_results_match_the_request_run_alone(server, models, name):
     asked = [((PROMPTS * 2)[n % 4 : n % 4 + 1 + n % 2], PARAMETERS[n % 7]) for n in range(10)]
@@ -93,6 +93,7 @@ def test_greedy_and_seeded_results_match_the_request_run_alone(server, models, n
         assert rows(answer) == [alone(models[name], text, **parameters) for text in texts]
 
 
+@pytest.mark.slow
 def test_the_servers_cap_and_the_models_context(server):
     assert "at most 16" in server.infer("gpt2", body(tensor("text", ["a"]), max_new_tokens=17)).error
     assert "longer than the model's 1023" in server.infer("gpt2", body(tensor("text", ["a " * 2000]))).error
@@ -100,30 +101,32 @@ def test_the_servers_cap_and_the_models_context(server):
     assert unseeded[0] != unseeded[1]
 
 
-def window(folder, asked):
+def in_one_batch(folder, asked):
     harness = Harness(GenerationHandler, folder)
     calls = []
-    harness.handler.model.register_forward_hook(lambda *_: calls.append(1))
+    harness.handler.lm.model.register_forward_hook(lambda *_: calls.append(1))
     results = harness.infer_batch(
         [{"inputs": {"text": [text]}, "parameters": {"max_new_tokens": count}} for text, count in asked]
     )
     return [rows(result.outputs)[0] for result in results], len(calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "loops"), [("GPT2", 1), ("Mamba", 1), ("Rwkv", 2)])
 def test_prompts_of_different_lengths_share_one_loop_where_the_model_can_ignore_padding(tmp_path, architecture, loops):
     folder, asked = tiny_causal(tmp_path, architecture), [(PROMPTS[0], 5), (PROMPTS[2], 5)]
-    assert window(folder, asked) == ([alone(folder, *request) for request in asked], 5 * loops)
+    assert in_one_batch(folder, asked) == ([alone(folder, *request) for request in asked], 5 * loops)
 
 
+@pytest.mark.slow
 def test_a_long_prompt_and_a_long_answer_do_not_overflow_the_context_together(tmp_path):
     folder, long = tiny_causal(tmp_path, "GPT2"), " a" * 28
-    assert window(folder, [(long, 20), ("Hi", 20)])[0] == [alone(folder, long, 4), alone(folder, "Hi", 20)]
+    assert in_one_batch(folder, [(long, 20), ("Hi", 20)])[0] == [alone(folder, long, 4), alone(folder, "Hi", 20)]
 
 
 def test_an_unsuitable_model_is_refused(tmp_path):
     with pytest.raises(ValueError, match="text generation"):
-        Harness(GenerationHandler, tiny_bert(tmp_path, "BertForSequenceClassification"))
+        Harness(GenerationHandler, tiny_text_model(tmp_path, "BertForSequenceClassification"))
 
 
 def ask(text, **parameters):
@@ -173,7 +176,7 @@ def test_a_long_prompt_is_read_in_pieces_while_others_go_on(llama):
     running = harness.stream(**ask("the cat", max_tokens=100))
     next(running)
     sizes = []
-    harness.handler.model.lm_head.register_forward_hook(lambda _, given, __: sizes.append(given[0].shape[1]))
+    harness.handler.lm.model.lm_head.register_forward_hook(lambda _, given, __: sizes.append(given[0].shape[1]))
     harness.infer(**ask("a " * 79, max_tokens=1))
     assert sizes == [1] * 10 + [2]  # the running row had a token in every step
 
@@ -190,7 +193,9 @@ def test_a_request_that_does_not_fit_the_cache_waits_and_one_that_never_could_is
 def test_scores_that_are_not_finite_fail_their_own_request(llama):
     harness = Harness(GenerationHandler, llama)
     with torch.inference_mode():
-        harness.handler.model.get_input_embeddings().weight[harness.handler.tokenizer("mat").input_ids[1]] = torch.nan
+        harness.handler.lm.model.get_input_embeddings().weight[harness.handler.lm.tokenizer("mat").input_ids[1]] = (
+            torch.nan
+        )
     broken, sound = harness.infer_batch([ask("the mat", temperature=1), ask("the cat", max_tokens=5, logprobs=True)])
     assert "not finite" in broken.message and ids_of([sound]) == tokens_alone(llama, "the cat", 5)
 
@@ -199,7 +204,7 @@ def test_penalties_and_log_probabilities_are_each_requests_own(llama):
     harness, (model, tokenizer, _) = Harness(GenerationHandler, llama), reference(llama)
     penalised = ask("the cat", max_tokens=40, presence_penalty=-2, frequency_penalty=0.5, top_logprobs=2)
     result, plain = harness.infer_batch([penalised, ask("the cat", max_tokens=40)])
-    assert list(plain.outputs) == list(GenerationHandler.outputs)
+    assert list(plain.outputs) == list(OUTPUTS)
     prompt, said = tokenizer("the cat").input_ids, ids_of([result])
     logits = model(torch.tensor([prompt + said])).logits[0, len(prompt) - 1 : -1].detach()
     for step, token in enumerate(said):
@@ -208,13 +213,13 @@ def test_penalties_and_log_probabilities_are_each_requests_own(llama):
     assert said != tokens_alone(llama, "the cat", 40)
     np.testing.assert_allclose(result.outputs["logprobs"][0], logits.log_softmax(1)[range(len(said)), said], atol=1e-4)
     best = json.loads(result.outputs["tokens"][0, 0])["top"]
-    assert [own["id"] for own in best] == logits[0].topk(2).indices.tolist()
+    assert [top["id"] for top in best] == logits[0].topk(2).indices.tolist()
 
 
 def test_the_continuation_is_decoded_with_its_prompt(tmp_path):
     harness = Harness(GenerationHandler, tiny_decoder(tmp_path, says="the cat sat on a mat<|end|>.</s>"))
     asked = [{}, {"stop": " sat"}, {"stop": "<|end|>"}, {"stop": "on a dog", "max_tokens": 3}]
-    results = harness.infer_batch([ask("the cat", **own) for own in asked])
+    results = harness.infer_batch([ask("the cat", **given) for given in asked])
     assert [rows(result.outputs)[0][:2] for result in results] == [
         (" sat on a mat.", "stop"),
         ("", "stop"),
@@ -225,6 +230,7 @@ def test_the_continuation_is_decoded_with_its_prompt(tmp_path):
     assert [chunk.outputs["text"][0] for chunk in chunks][:4] == [" sat", " ", "", "on a mat"]
 
 
+@pytest.mark.slow
 def test_max_tokens_and_the_parameters_that_were_not_used(server):
     answer = server.infer("gpt2", body(tensor("text", ["a"], parameters={"own": 1}), max_tokens=3, colour=4))
     assert answer["completion_tokens"].tolist() == [3]
@@ -232,6 +238,7 @@ def test_max_tokens_and_the_parameters_that_were_not_used(server):
     assert "but differ" in server.infer("gpt2", body(tensor("text", ["a"]), max_tokens=3, max_new_tokens=4)).error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mamba"])
 def test_generate_and_generate_stream(server, models, name):
     asked = {"id": "7", "text_input": PROMPTS[1], "parameters": {"max_tokens": 6, "details": True}}
@@ -239,13 +246,14 @@ def test_generate_and_generate_stream(server, models, name):
     whole = server.request("POST", f"/v2/models/{name}/generate", asked).json
     assert (whole["id"], whole["model_name"], whole["text_output"], whole["finish_reason"]) == ("7", name, text, reason)
     chunks = list(events(server, f"/v2/models/{name}/versions/1/generate_stream", asked))
-    assert len(chunks) == count and "".join(own["text_output"] for own in chunks) == text
-    assert [own["details"]["token"] for own in chunks] == whole["details"]["logprobs"]
+    assert len(chunks) == count and "".join(chunk["text_output"] for chunk in chunks) == text
+    assert [chunk["details"]["token"] for chunk in chunks] == whole["details"]["logprobs"]
     assert chunks[-1]["details"]["finish_reason"] == whole["details"]["finish_reason"] == "length"
     assert server.metric("time_to_first_token_seconds_count", model=name) >= 1
     assert server.metric("time_between_tokens_seconds_count", model=name) >= count - 1
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_text(server, models):
     done = v2serve("infer", "gpt2", f"text={PROMPTS[0]}", "-p", "max_tokens=5", "--url", f"127.0.0.1:{server.http}")
     assert done.stdout.startswith(f"{alone(models['gpt2'], PROMPTS[0], 5)[0]}\nfinish_reason  BYTES [1]\n  ['length']")
@@ -268,7 +276,8 @@ def chat_alone(messages, count, seed=None):
     return tokenizer.decode(tokens, skip_special_tokens=True), length, len(tokens)
 
 
-def test_chats_in_a_crowd_get_what_transformers_gives_each_alone(server, client):
+@pytest.mark.slow
+def test_chats_in_a_batch_get_what_transformers_gives_each_alone(server, client):
     chats = [
         [{"role": "user", "content": "What is the capital of France?"}],
         [{"role": "system", "content": "Answer in one word."}, {"role": "user", "content": "Say hello."}],
@@ -278,14 +287,18 @@ def test_chats_in_a_crowd_get_what_transformers_gives_each_alone(server, client)
     calls = [partial(create, messages=chat) for chat in chats]
     calls.append(lambda: list(create(messages=chats[0], stream=True, stream_options={"include_usage": True})))
     *replies, streamed = server.share_forwards("chat", calls)
-    got = [(own.choices[0].message.content, own.usage.prompt_tokens, own.usage.completion_tokens) for own in replies]
+    got = [
+        (reply.choices[0].message.content, reply.usage.prompt_tokens, reply.usage.completion_tokens)
+        for reply in replies
+    ]
     assert got == [chat_alone(chat, 12) for chat in chats] and "Paris" in got[0][0]
-    assert "".join(own.choices[0].delta.content for own in streamed[:-1]) == got[0][0]
+    assert "".join(chunk.choices[0].delta.content for chunk in streamed[:-1]) == got[0][0]
     assert streamed[0].choices[0].delta.role == "assistant" and streamed[-1].usage == replies[0].usage
-    reasons = [own.choices[0].finish_reason for own in streamed[:-1]]
+    reasons = [chunk.choices[0].finish_reason for chunk in streamed[:-1]]
     assert reasons == [None] * (len(reasons) - 1) + [replies[0].choices[0].finish_reason]
 
 
+@pytest.mark.slow
 def test_chat_with_n_seed_stop_parts_and_logprobs(client):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a colour."}]
     as_sent = [
@@ -294,10 +307,10 @@ def test_chat_with_n_seed_stop_parts_and_logprobs(client):
     ]
     create = partial(client.chat.completions.create, model="chat", messages=as_sent, max_tokens=5, seed=4)
     reply, expected = create(n=2, logprobs=True, top_logprobs=2), [chat_alone(chat, 5, seed) for seed in (4, 5)]
-    assert [own.message.content for own in reply.choices] == [text for text, _, _ in expected]
+    assert [choice.message.content for choice in reply.choices] == [text for text, _, _ in expected]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
         expected[0][1],
-        sum(own[2] for own in expected),
+        sum(row[2] for row in expected),
     )
     first = reply.choices[0].logprobs.content[0]
     assert expected[0][0].startswith(first.token) and len(first.top_logprobs) == 2 and first.logprob < 0
@@ -307,12 +320,13 @@ def test_chat_with_n_seed_stop_parts_and_logprobs(client):
     assert streamed == [text.partition(stop)[0] for text, _, _ in expected]
 
 
+@pytest.mark.slow
 def test_completions_and_the_list_of_models(server, client, models):
     other = client.with_options(base_url=f"http://127.0.0.1:{server.http}/openai/v1")
-    assert [own.id for own in other.models.list()] == sorted(models) and client.models.retrieve("t5").id == "t5"
+    assert [model.id for model in other.models.list()] == sorted(models) and client.models.retrieve("t5").id == "t5"
     create = partial(other.completions.create, model="gpt2", temperature=0)
     expected = [alone(models["gpt2"], prompt, 16)[0] for prompt in PROMPTS[:2]]
-    assert [own.text for own in create(prompt=PROMPTS[:2]).choices] == expected
+    assert [choice.text for choice in create(prompt=PROMPTS[:2]).choices] == expected
     ids = reference(models["gpt2"])[1](PROMPTS[0]).input_ids
     assert "".join(chunk.choices[0].text for chunk in create(prompt=ids, stream=True)) == expected[0]
     logprobs = create(prompt=PROMPTS[0], logprobs=1).choices[0].logprobs
@@ -323,6 +337,7 @@ def test_completions_and_the_list_of_models(server, client, models):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "named"),
     [

@@ -14,8 +14,6 @@ from v2serve.handlers.ready_made.generation.handler import GenerationHandler
 from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
 PROMPTS = ["the cat", "a cat sat on the mat. the cat sat", "a"]
 EAGER_TO_END = {"sequence_bias": [[[2], 6.0]]}
 REPEATING = {"sequence_bias": [[[261], 9.0]]}
@@ -109,13 +107,13 @@ def test_the_pipeline_follows_it_too(tmp_path, name):
 def test_beams_give_the_models_log_probabilities_and_let_other_rows_pass(tmp_path):
     folder = saved_with(tiny_decoder(tmp_path), num_beams=3, forced_eos_token_id=2)
     harness = Harness(GenerationHandler, folder)
-    outputs, prompt = ask(harness, "the cat", max_tokens=5), harness.handler.tokenizer("the cat").input_ids
+    outputs, prompt = ask(harness, "the cat", max_tokens=5), harness.handler.lm.tokenizer("the cat").input_ids
     said = tokens_of(outputs)
-    logits = harness.handler.model(torch.tensor([prompt + said])).logits[0, len(prompt) - 1 : -1].detach()
+    logits = harness.handler.lm.model(torch.tensor([prompt + said])).logits[0, len(prompt) - 1 : -1].detach()
     np.testing.assert_allclose(outputs["logprobs"][0], logits.log_softmax(1)[range(5), said], atol=1e-4)
     assert (said[-1], outputs["finish_reason"][0]) == (2, "length")
     long, calls = harness.stream({"text": ["a"]}, {"max_tokens": 200, "min_new_tokens": 199}), []
-    harness.handler.model.register_forward_hook(lambda *_: calls.append(1))
+    harness.handler.lm.model.register_forward_hook(lambda *_: calls.append(1))
     assert len(list(harness.stream({"text": ["a"]}, {"max_tokens": 3, "num_beams": 1}))) == 3 and len(calls) < 10
     long.close()
     assert tokens_of(ask(harness, "the cat", max_tokens=5)) == said
@@ -126,7 +124,7 @@ def test_beams_give_the_models_log_probabilities_and_let_other_rows_pass(tmp_pat
 def test_saved_stop_strings_hold_unless_the_request_has_its_own(tmp_path, beams):
     folder = saved_with(tiny_decoder(tmp_path, says="the cat sat on a mat</s>"), stop_strings=[" a"], num_beams=beams)
     harness = Harness(GenerationHandler, folder)
-    assert [ask(harness, "the cat", **own)["text"][0] for own in ({}, {"stop": " mat"})] == [" sat on", " sat on a"]
+    assert [ask(harness, "the cat", **given)["text"][0] for given in ({}, {"stop": " mat"})] == [" sat on", " sat on a"]
     (result,) = json.loads(Harness(PipelineHandler, folder).infer({"text": ["the cat"]})["json"][0])
     assert result["generated_text"].endswith("sat on a")
 
@@ -134,7 +132,7 @@ def test_saved_stop_strings_hold_unless_the_request_has_its_own(tmp_path, beams)
 def test_the_request_outranks_the_yaml_and_that_the_saved_length(tmp_path):
     folder = saved_with(tiny_decoder(tmp_path), "utf-8-sig", max_length=8, suppress_tokens=[2])
     saved, configured = (
-        Harness(GenerationHandler, folder, {"handler": own}) for own in ({}, {"default_max_new_tokens": 2})
+        Harness(GenerationHandler, folder, {"handler": given}) for given in ({}, {"default_max_new_tokens": 2})
     )
     answers = [ask(saved, "the cat"), ask(configured, "the cat"), ask(configured, "the cat", max_tokens=9)]
     assert [answer["completion_tokens"][0] for answer in answers] == [5, 2, 9]

@@ -17,8 +17,6 @@ from v2serve.handlers.ready_made.module.row_counts import accepted_rows
 from v2serve.handlers.ready_made.prepack import prepack
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
 SOURCE = """
 import torch
 
@@ -63,6 +61,7 @@ def check(net, given, values, best):
     assert best.tolist() == expected[1].tolist()
 
 
+@pytest.mark.slow
 def test_weights_with_a_model_file_that_imports_its_neighbour_on_a_server(net, tmp_path):
     (tmp_path / "wrapped.py").write_text("import model\nclass Wrapped(model.Net):\n    pass\n")
     torch.save(net.state_dict(), tmp_path / "net.pt")
@@ -75,6 +74,7 @@ def test_weights_with_a_model_file_that_imports_its_neighbour_on_a_server(net, t
             check(net, inputs(rows), answer["values"], answer["best"])
 
 
+@pytest.mark.slow
 def test_an_exported_program_on_a_server(net, tmp_path):
     export(net, tmp_path / "net.pt2", (torch.rand(2, 256), torch.rand(2, 1)), (ROWS, ROWS))
     settings = {"maxBatchDelay": 20, "handler": {"outputs": ["values", "best"]}}
@@ -232,7 +232,7 @@ class InPairs(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("batching", [{}, {"buckets": [1, 3, 64]}, {"max_rows": 5}], ids=str)
 @pytest.mark.parametrize("form", ["from 4 to 8", "even", "squeezing"])
-def test_a_model_that_takes_only_some_batch_sizes_answers_alone_and_in_any_company(tmp_path, form, batching):
+def test_a_model_that_takes_only_some_batch_sizes_answers_alone_and_in_any_batch(tmp_path, form, batching):
     settings = {"batching": batching, "handler": {"inputs": {"x": {"datatype": "FP32", "shape": [-1, 2]}}}}
     if form == "squeezing":
         torch.jit.script(Squeezing()).save(tmp_path / "model.pt")

@@ -23,8 +23,6 @@ from v2serve.handlers.ready_made.module.handler import ModuleHandler
 from v2serve.handlers.ready_made.weights_only import check_program
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
 RUN = "__import__('os').mkdir('ran')"
 X = {"x": {"datatype": "FP32", "shape": [-1, 2]}}
 GRAPH = "models/model.json"
@@ -203,6 +201,7 @@ def test_torchscript_that_writes_files_is_refused(folder):
     assert_refused(folder, "w.pt", inputs=X)
 
 
+@pytest.mark.slow
 def test_only_a_trusted_archive_runs_its_pickle_when_it_is_served(tmp_path, folder, program):
     class Sample:
         def __reduce__(self):

@@ -7,10 +7,8 @@ from support.sounds import RATE, WHISPER, as_file, spoken, tone
 from support.tiny_models import from_the_hub
 from v2serve.handlers.ready_made.speech.handler import SpeechHandler
 from v2serve.handlers.ready_made.speech.silence import sounding_frames
-from v2serve.handlers.ready_made.speech.sounds import Listener
+from v2serve.handlers.ready_made.speech.sounds import SoundDecoder
 from v2serve.handlers.testing import Harness
-
-pytestmark = pytest.mark.slow
 
 SENTENCE = "Good morning, how are you today?"
 
@@ -41,6 +39,7 @@ def words(text):
     return "".join(letter for letter in text.lower() if letter.isalpha() or letter == " ").split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SILENCES)
 def test_silence_has_no_text_and_no_segments(harness, name):
     files = [as_file(SILENCES[name]), as_file(SILENCES[name], 22_050, subtype="FLOAT")]
@@ -52,6 +51,7 @@ def test_silence_has_no_text_and_no_segments(harness, name):
     ]
 
 
+@pytest.mark.slow
 def test_faint_speech_is_transcribed_beside_silence(harness):
     speech = spoken(SENTENCE)
     sounds = [speech / 100, SILENCES["zeros"], speech / 30 + noise(len(speech) / RATE, 3e-4)]
@@ -65,6 +65,7 @@ def test_a_faint_word_in_noise_as_strong_is_not_taken_for_silence(text):
     assert sounding_frames(speech + noise(len(speech) / RATE, speech[5 * RATE : -5 * RATE].std()), RATE, 160).any()
 
 
+@pytest.mark.slow
 def test_the_silent_stretches_of_a_long_recording_add_nothing(harness):
     speech = spoken(SENTENCE)
     sound = np.concatenate([np.zeros(40 * RATE), speech, np.zeros(70 * RATE), speech, np.zeros(45 * RATE)])
@@ -78,6 +79,6 @@ def test_the_silent_stretches_of_a_long_recording_add_nothing(harness):
 def test_channels_do_not_cancel(gains):
     speech = spoken(SENTENCE)
     channels = speech[:, None] * gains + noise(len(speech) / RATE, 1e-3)[:, None]
-    heard = Listener(RATE, 10).decode(as_file(channels), "it")
+    heard = SoundDecoder(RATE, 10).decode(as_file(channels), "it")
     assert abs(np.corrcoef(heard, speech)[0, 1]) > 0.99
     assert heard.std() == pytest.approx(np.abs(gains).mean() * speech.std(), rel=0.02)

@@ -13,10 +13,8 @@ from support.sounds import RATE, WHISPER, as_file, tone
 from support.tiny_models import from_the_hub, tiny_text_model
 from v2serve.envelopes import InvalidRequest
 from v2serve.handlers.ready_made.speech.handler import SpeechHandler
-from v2serve.handlers.ready_made.speech.sounds import Listener
+from v2serve.handlers.ready_made.speech.sounds import SoundDecoder
 from v2serve.handlers.testing import Harness
-
-pytestmark = pytest.mark.slow
 
 GOOD = {"audio": [as_file(tone(1))]}
 KINDS = [("WAV", "PCM_24"), ("FLAC", None), ("MP3", None), ("OGG", "VORBIS"), ("OGG", "OPUS")]
@@ -42,10 +40,11 @@ def harness(folder):
     return Harness(SpeechHandler, folder, {"handler": {"max_seconds": 100, "max_files": 3}})
 
 
+@pytest.mark.slow
 def test_recordings_long_and_short_equal_the_pipeline(folder, harness):
     library = transformers.pipeline("automatic-speech-recognition", folder)
     sounds = [tone(2), tone(30, 900), np.concatenate([tone(20, 200), tone(45, 3000)])]
-    short, full, long = files = [as_file(own, subtype="FLOAT") for own in sounds]
+    short, full, long = files = [as_file(sound, subtype="FLOAT") for sound in sounds]
     asked = [
         ({"audio": [long, short]}, {}),
         ({"audio": [full]}, {"language": "German", "task": "translate"}),
@@ -69,11 +68,13 @@ def test_recordings_long_and_short_equal_the_pipeline(folder, harness):
     assert len(said) == 5
 
 
+@pytest.mark.slow
 def test_on_a_gpu(gpu, folder, harness):
     on_gpu = Harness(SpeechHandler, folder, {"precision": "fp32"}, gpu)
     assert on_gpu.infer(GOOD)["text"] == harness.infer(GOOD)["text"]
 
 
+@pytest.mark.slow
 def test_a_short_recording_does_not_wait_for_a_long_one(harness):
     long = harness.stream({"audio": [as_file(tone(95))]})
     next(long)
@@ -81,11 +82,13 @@ def test_a_short_recording_does_not_wait_for_a_long_one(harness):
     assert len(list(long)) >= 3
 
 
+@pytest.mark.slow
 def test_a_window_that_the_model_could_not_finish_is_named(harness):
     assert cut_rows(harness.infer_batch([{"inputs": GOOD}])[0]) == [0]
     assert "more tokens than the model can write" in refusal(harness, GOOD, GOOD, truncate=False)
 
 
+@pytest.mark.slow
 def test_bad_requests_fail_alone(harness):
     for files, parameters, words in [
         ([GOOD["audio"][0], b"not a sound"], {}, "file 1: expected a WAV, FLAC, MP3 or Ogg file"),
@@ -107,16 +110,16 @@ def test_each_format_at_any_rate_and_channel_count(kind, subtype):
         samples = np.zeros((2 * rate, channels), np.float32)
         samples[:, -1] = channels * tone(2, rate=rate)
         file = as_file(samples, rate, kind, subtype)
-        heard = Listener(RATE, 10).decode(file, "it")
+        heard = SoundDecoder(RATE, 10).decode(file, "it")
         assert len(heard) == 2 * RATE and np.abs(heard - tone(2)).mean() < 0.02
         with pytest.raises(InvalidRequest, match="it is damaged"):
-            Listener(RATE, 10).decode(file[: len(file) * 2 // 3], "it")
+            SoundDecoder(RATE, 10).decode(file[: len(file) * 2 // 3], "it")
     if kind in ("FLAC", "OGG"):  # the others have no checksums
         noise = as_file(np.random.default_rng(0).normal(0, 0.1, 9 * RATE), RATE, kind, subtype)
         with pytest.raises(InvalidRequest, match="it is damaged"):
-            Listener(RATE, 10).decode(noise[: len(noise) // 2] + noise[len(noise) // 2 + 50 :], "it")
+            SoundDecoder(RATE, 10).decode(noise[: len(noise) // 2] + noise[len(noise) // 2 + 50 :], "it")
     if kind in ("MP3", "OGG"):  # as recorders join them
-        assert len(Listener(RATE, 10).decode(file * 2, "it")) == 4 * RATE
+        assert len(SoundDecoder(RATE, 10).decode(file * 2, "it")) == 4 * RATE
 
 
 def without_its_length(samples, rate):
@@ -132,11 +135,11 @@ def test_an_mp3_that_states_no_length_is_heard_to_its_end(rate, channels):
     file = without_its_length(np.stack([samples] * channels, 1), rate)
     tag = b"ID3\3\0\0\0\0\1\0" + bytes(128)
     for sent, seconds in [(file, 5.25), (tag + file, 5.25), (file + tag + without_its_length(tone(1), RATE), 6.25)]:
-        heard = Listener(RATE, 10).decode(sent, "it")
+        heard = SoundDecoder(RATE, 10).decode(sent, "it")
         assert seconds <= len(heard) / RATE < seconds + 0.4
         assert np.abs(np.fft.rfft(heard[-RATE:])).argmax() == 440
     with pytest.raises(InvalidRequest, match="more than the limit of 4 seconds"):
-        Listener(RATE, 4).decode(file, "it")
+        SoundDecoder(RATE, 4).decode(file, "it")
 
 
 def test_files_from_pipes_recorders_and_taggers_equal_clean_ones():
@@ -146,9 +149,11 @@ def test_files_from_pipes_recorders_and_taggers_equal_clean_ones():
         (large, large[:20] + bytes(24) + large[44:]),
         (flac, flac + b"TAG" + bytes(125)),
     ]:
-        np.testing.assert_array_equal(Listener(RATE, 2).decode(sent, "it"), Listener(RATE, 2).decode(clean, "it"))
+        np.testing.assert_array_equal(
+            SoundDecoder(RATE, 2).decode(sent, "it"), SoundDecoder(RATE, 2).decode(clean, "it")
+        )
     with pytest.raises(InvalidRequest, match="it ends before"):
-        Listener(RATE, 2).decode(large[:-999], "it")
+        SoundDecoder(RATE, 2).decode(large[:-999], "it")
 
 
 @pytest.mark.parametrize(("kind", "subtype"), [*KINDS, ("RF64", None)])
@@ -159,7 +164,7 @@ def test_a_damaged_header_is_never_the_servers_error(kind, subtype):
         changed[size] = random.integers(256)
         for sent in (file[:size], bytes(changed)):
             with contextlib.suppress(InvalidRequest):
-                assert 0 < len(Listener(RATE, 10).decode(sent, "it")) <= 10 * RATE
+                assert 0 < len(SoundDecoder(RATE, 10).decode(sent, "it")) <= 10 * RATE
 
 
 @pytest.mark.parametrize(("kind", "subtype"), KINDS)
@@ -167,7 +172,7 @@ def test_the_duration_is_limited_before_decoding(monkeypatch, kind, subtype):
     file = as_file(tone(3), RATE, kind, subtype)
     monkeypatch.setattr(soundfile.SoundFile, "read", None)
     with pytest.raises(InvalidRequest, match="more than the limit of 2 seconds"):
-        Listener(RATE, 2).decode(file, "it")
+        SoundDecoder(RATE, 2).decode(file, "it")
 
 
 def test_another_architecture_is_refused(tmp_path):
@@ -178,13 +183,13 @@ def test_another_architecture_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "package", "extra"),
     [
-        ("speech", "soundfile", "speech"),
-        ("speech", "soxr", "speech"),
-        ("rerank", "transformers", "transformers"),
+        ("speech.handler", "soundfile", "speech"),
+        ("speech.handler", "soxr", "speech"),
+        ("text.rerank", "transformers", "transformers"),
     ],
 )
 def test_a_missing_extra_gives_the_line_that_installs_it(monkeypatch, kind, package, extra):
-    for name in (kind, "sounds"):
+    for name in (kind, "speech.sounds"):
         monkeypatch.delitem(sys.modules, f"v2serve.handlers.ready_made.{name}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf"needs {package}.*pip install '\.\[{extra}\]'"):

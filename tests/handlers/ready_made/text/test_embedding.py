@@ -11,14 +11,12 @@ from transformers import AutoTokenizer, FNetConfig, FNetModel
 from support.bodies import body, tensor
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server
-from support.tiny_models import tiny_bert
+from support.tiny_models import tiny_text_model
 from v2serve.envelopes import V2Error
 from v2serve.handlers.ready_made.pretrained import load_tokenizer
 from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.tokens import shorten, tokenize
 from v2serve.handlers.testing import Harness
-
-pytestmark = pytest.mark.slow
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat.", "", "  The quick brown fox jumps over the lazy dog. ", "été 猫", "word " * 400, "Rain, again."]
@@ -51,6 +49,7 @@ def client(server):
         yield opened
 
 
+@pytest.mark.slow
 def test_v2_and_openai_callers_share_forwards_and_each_gets_all_of_its_own(server, client, reference):
     asked = [((TEXTS * 2)[n % 6 : n % 6 + 1 + n % 4], [None, 64, 7][n % 3], n % 4 != 0) for n in range(24)]
 
@@ -76,6 +75,7 @@ def test_v2_and_openai_callers_share_forwards_and_each_gets_all_of_its_own(serve
     assert server.metric("padding_share", model="embed") == 0
 
 
+@pytest.mark.slow
 def test_the_defaults_are_the_models_own(server, client, reference):
     np.testing.assert_allclose(
         server.infer("embed", body(tensor("text", TEXTS)))["embedding"], reference.encode(TEXTS), atol=1e-5
@@ -84,6 +84,7 @@ def test_the_defaults_are_the_models_own(server, client, reference):
     np.testing.assert_allclose(one.embedding, reference.encode("A cat."), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_fields_that_have_no_effect_are_named(server, client):
     ask = partial(client.embeddings.create, model="embed", input="a", user="me")
     assert not ask(extra_body={"prompt_name": "query", "prompt": None}).model_extra
@@ -102,6 +103,7 @@ def test_fields_that_have_no_effect_are_named(server, client):
     )
 
 
+@pytest.mark.slow
 def test_refusals(server, client):
     assert (
         "text 4 is longer than the model's 256"
@@ -123,7 +125,7 @@ def test_refusals(server, client):
 
 @pytest.mark.parametrize("pooling", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
 def test_other_poolings_dense_layers_lengths_and_prompts(tmp_path, pooling):
-    transformer = modules.Transformer(tiny_bert(tmp_path / "bert", "BertModel"), max_seq_length=9)
+    transformer = modules.Transformer(tiny_text_model(tmp_path / "bert", "BertModel"), max_seq_length=9)
     parts = [transformer, modules.Pooling(16, pooling), modules.Dense(16, 4)]
     model = SentenceTransformer(modules=parts, prompts={"query": "query: "}, default_prompt_name="query", device="cpu")
     model.save(str(tmp_path / "saved"), create_model_card=False)
@@ -137,13 +139,15 @@ def test_other_poolings_dense_layers_lengths_and_prompts(tmp_path, pooling):
         assert harness.infer({"text": np.array([], object)})["embedding"].shape[0] == 0
 
 
+@pytest.mark.slow
 def test_an_unsuitable_model_is_refused_at_pack_time(tmp_path):
-    model = tiny_bert(tmp_path / "bert", "BertForSequenceClassification")
+    model = tiny_text_model(tmp_path / "bert", "BertForSequenceClassification")
     done = v2serve("pack", "m", "--handler", "embedding", "--model", model, cwd=tmp_path)
     assert done.returncode == 1
     assert "BertForSequenceClassification is not an embedding model" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named_at_pack_time(tmp_path):
     (tmp_path / "hide/transformers").mkdir(parents=True)
     (tmp_path / "hide/transformers/__init__.py").write_text("raise ModuleNotFoundError(name='transformers')")
@@ -162,6 +166,7 @@ def test_a_missing_extra_is_named_at_pack_time(tmp_path):
     assert "pip install '.[transformers]'" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [MINILM, "distilbert/distilgpt2", "google-t5/t5-small"])
 def test_the_tokenizers_backend_gives_what_its_wrapper_does_whatever_was_asked_before(tmp_path, monkeypatch, model):
     wrapper = AutoTokenizer.from_pretrained(model, truncation_side="left" if "gpt" in model else "right")
@@ -174,7 +179,7 @@ def test_the_tokenizers_backend_gives_what_its_wrapper_does_whatever_was_asked_b
 
 
 def test_a_tokenizer_that_does_more_than_its_backend_is_called_itself(tmp_path, monkeypatch, caplog):
-    kind = type(AutoTokenizer.from_pretrained(tiny_bert(tmp_path, "BertModel")))
+    kind = type(AutoTokenizer.from_pretrained(tiny_text_model(tmp_path, "BertModel")))
     plain = kind.__call__
     monkeypatch.setattr(kind, "__call__", lambda self, texts, **more: plain(self, [f"a {t}" for t in texts], **more))
     tokenizer = load_tokenizer(tmp_path)
@@ -183,7 +188,7 @@ def test_a_tokenizer_that_does_more_than_its_backend_is_called_itself(tmp_path, 
 
 
 def test_a_model_that_padding_changes_is_not_padded(tmp_path):
-    tiny_bert(tmp_path, "BertModel")
+    tiny_text_model(tmp_path, "BertModel")
     FNetModel(FNetConfig(hidden_size=16, num_hidden_layers=1, intermediate_size=16, vocab_size=30522)).save_pretrained(
         tmp_path
     )
@@ -193,6 +198,7 @@ def test_a_model_that_padding_changes_is_not_padded(tmp_path):
     np.testing.assert_allclose(harness.infer({"text": TEXTS})["embedding"], alone, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("model", [MINILM, "distilbert/distilgpt2"])
 def test_only_as_much_of_a_long_text_is_tokenised_as_can_matter(model, side):
@@ -205,4 +211,4 @@ def test_only_as_much_of_a_long_text_is_tokenised_as_can_matter(model, side):
 @pytest.mark.parametrize("texts", [[" " * 2_000_000], ["word " * 200] * 9000])
 def test_more_text_than_a_worker_should_tokenise_at_once_is_refused(tmp_path, texts):
     with pytest.raises(V2Error, match="would have to be tokenised"):
-        Harness(EmbeddingHandler, tiny_bert(tmp_path, "BertModel")).infer({"text": texts})
+        Harness(EmbeddingHandler, tiny_text_model(tmp_path, "BertModel")).infer({"text": texts})

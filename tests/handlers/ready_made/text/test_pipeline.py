@@ -18,8 +18,6 @@ from v2serve.envelopes import V2Error
 from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
 NER = "dslim/bert-base-NER"
 TEXTS = ["Ada Lovelace lived in London.", "nothing here", "Acme Corp hired Grace in New York.", "Hello from Paris"]
 RAINY = "It rained all day long. " * 100 + "Later we met Maria Keller in Oslo."
@@ -28,10 +26,10 @@ LONG = " ".join(TEXTS * 2)
 
 
 def run_counting(folder, texts_and_parameters, name="text", **options):
-    """One window's results, and how often the model itself was called for it."""
+    """One batch's results, and how often the model itself was called for it."""
     harness = Harness(PipelineHandler, folder, {"handler": options})
     calls = []
-    harness.handler.pipeline.model.register_forward_hook(lambda *_: calls.append(1))
+    harness.handler.model.register_forward_hook(lambda *_: calls.append(1))
     results = harness.infer_batch([{"inputs": {name: texts}, "parameters": p} for texts, p in texts_and_parameters])
     return [result if isinstance(result, V2Error) else result.outputs for result in results], len(calls)
 
@@ -46,6 +44,7 @@ def same_table(outputs, expected, **keys):
             )
 
 
+@pytest.mark.slow
 def test_token_classification_on_a_server(tmp_path):
     pack(tmp_path / "store", "ner", "pipeline", model=from_the_hub(NER))
     asked = [((TEXTS * 2)[n % 4 : n % 4 + 1 + n % 3], ["simple", "none"][n % 2]) for n in range(12)]
@@ -67,6 +66,7 @@ def test_token_classification_on_a_server(tmp_path):
     assert answers[0]["word"].tolist() == [["Ada Lovelace", "London"]]
 
 
+@pytest.mark.slow
 def test_token_classification_is_one_call(tmp_path):
     folder = tiny_bert(tmp_path, "BertForTokenClassification", **labels("O", "B-X"))
     results, calls = run_counting(folder, [(TEXTS[:2], {"ignore_labels": []}), ([""], {"ignore_labels": []})])
@@ -74,6 +74,7 @@ def test_token_classification_is_one_call(tmp_path):
     assert [result["word_lengths"].tolist() for result in results] == [[7, 2], [0]]
 
 
+@pytest.mark.slow
 def test_text_classification_is_one_call_whatever_the_top_k(tmp_path):
     folder = tiny_bert(tmp_path, "BertForSequenceClassification", **labels("a", "b", "c"))
     asked = [(TEXTS[:1], {}), (TEXTS[1:], {"top_k": 2}), (TEXTS[:1], {"top_k": 9, "device": "not an allowed option"})]
@@ -91,6 +92,7 @@ def test_text_classification_is_one_call_whatever_the_top_k(tmp_path):
     assert long["label"].shape == (1, 1)
 
 
+@pytest.mark.slow
 def test_zero_shot_is_one_call_for_each_set_of_labels(tmp_path):
     folder = tiny_bert(tmp_path, "BertForSequenceClassification", **labels("contradiction", "neutral", "entailment"))
     three = {"candidate_labels": ["x", "travel", "work"]}
@@ -107,7 +109,7 @@ def test_zero_shot_is_one_call_for_each_set_of_labels(tmp_path):
 
 
 def test_fill_mask(tmp_path):
-    folder = tiny_bert(tmp_path, "BertForMaskedLM")
+    folder = tiny_text_model(tmp_path, "BertForMaskedLM")
     asked = [
         (["The [MASK] sat."], {"top_k": 2}),
         (["[MASK]", "A [MASK] b c d"], {}),
@@ -120,8 +122,9 @@ def test_fill_mask(tmp_path):
         same_table(outputs, [reference(text, **parameters) for text in texts], **{name: name for name in outputs})
 
 
+@pytest.mark.slow
 def test_other_tasks_answer_in_json_without_a_trace_of_padding(tmp_path):
-    folder = tiny_bert(tmp_path / "bert", "BertModel")
+    folder = tiny_text_model(tmp_path / "bert", "BertModel")
     results, calls = run_counting(folder, [([text], {}) for text in TEXTS])
     assert calls == 1
     for text, outputs in zip(TEXTS, results, strict=True):
@@ -176,7 +179,7 @@ def test_image_tasks_answer_in_json(tmp_path, task, head, parameters, calls):
 
 def test_a_model_without_weights_for_the_task_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no weights for text-classification"):
-        run_counting(tiny_bert(tmp_path, "BertModel"), [], task="sentiment-analysis")
+        run_counting(tiny_text_model(tmp_path, "BertModel"), [], task="sentiment-analysis")
 
 
 def test_pairs(tmp_path):
@@ -192,14 +195,14 @@ def test_pairs(tmp_path):
     ]
 
     def check(inputs, parameters, reply):
-        rows = list(zip(*np.broadcast_arrays(*(np.array(own, object) for own in inputs.values())), strict=True))
+        rows = list(zip(*np.broadcast_arrays(*(np.array(texts, object) for texts in inputs.values())), strict=True))
         given = [dict(zip(("text", "text_pair"), row, strict=False)) for row in rows]
         same_table(
-            reply.outputs, [library(own, top_k=3, truncation=True) for own in given], label="label", score="score"
+            reply.outputs, [library(row, top_k=3, truncation=True) for row in given], label="label", score="score"
         )
         assert cut_rows(reply) == [index for index, row in enumerate(rows) if LONG in row]
 
-    assert len(alone_and_together(harness, [(own, {"top_k": 3}) for own in asked], check)) < len(asked)
+    assert len(alone_and_together(harness, [(inputs, {"top_k": 3}) for inputs in asked], check)) < len(asked)
     assert "text 1, with its pair, is longer than the model's 48" in refusal(
         harness, asked[0], asked[2], truncate=False
     )
@@ -223,12 +226,12 @@ def test_entities_of_long_texts_are_those_of_the_pipeline_with_a_stride(tmp_path
         tmp_path, "BertForTokenClassification", letter_tokenizer(model_max_length=48), **labels("O", "B-X", "I-X")
     )
     harness, library = Harness(PipelineHandler, folder), transformers.pipeline("token-classification", folder)
-    ways = [{"aggregation_strategy": own} for own in ("simple", "first", "average", "max")]
+    ways = [{"aggregation_strategy": strategy} for strategy in ("simple", "first", "average", "max")]
     ways += [{}, {"stride": 0}, {"stride": 30, "ignore_labels": []}]
 
     def check(inputs, parameters, reply):
         found = [library(text, **{"stride": 12, **parameters}) for text in inputs["text"]]
-        expected = [[{"entity": own.get("entity_group"), **own} for own in row] for row in found]
+        expected = [[{"entity": entity.get("entity_group"), **entity} for entity in row] for row in found]
         same_table(reply.outputs, expected, **dict.fromkeys(("entity", "word", "score", "start", "end"), "ragged"))
         assert reply.outputs["end"].max() > 100 and not cut_rows(reply)
 
@@ -258,7 +261,9 @@ def answers_by_transformers(model, tokenizer, question, context, top_k=1, handle
             given.get("max_answer_len", 15),
         )
         for first, last, score in zip(*spans, strict=True):
-            start, end = (window.word_to_chars(window.word_ids[own], 1)[side] for side, own in enumerate((first, last)))
+            start, end = (
+                window.word_to_chars(window.word_ids[token], 1)[side] for side, token in enumerate((first, last))
+            )
             places.setdefault(key := context[start:end].lower(), (start, end))
             scores[key] = scores.get(key, 0) + score
     if handle_impossible_answer:
@@ -278,12 +283,12 @@ def test_answers_in_long_and_short_contexts(tmp_path):
     ]
 
     def check(inputs, parameters, reply):
-        pairs = zip(*np.broadcast_arrays(*(np.array(own, object) for own in inputs.values())), strict=True)
+        pairs = zip(*np.broadcast_arrays(*(np.array(texts, object) for texts in inputs.values())), strict=True)
         expected = [answers_by_transformers(model, letter_tokenizer(), *pair, **parameters) for pair in pairs]
         same_table(reply.outputs, expected, **dict.fromkeys(("answer", "score", "start", "end"), "ragged"))
 
     calls = []
-    harness.handler._own_rows.model.register_forward_hook(lambda *_: calls.append(1))
+    harness.handler.model.register_forward_hook(lambda *_: calls.append(1))
     forwards = alone_and_together(harness, asked, check)
     calls.clear()
     harness.infer_batch([{"inputs": inputs, "parameters": parameters} for inputs, parameters in asked])
@@ -294,6 +299,7 @@ def test_answers_in_long_and_short_contexts(tmp_path):
     assert "shorten the question" in refusal(harness, good, {"question": [TEXTS[0]], "context": [LONG]})
 
 
+@pytest.mark.slow
 def test_the_answers_that_transformers_4s_pipeline_gave():
     harness = Harness(PipelineHandler, from_the_hub("distilbert/distilbert-base-cased-distilled-squad"))
     ada = "Ada Lovelace was born in London in 1815. She worked with Charles Babbage on the Analytical Engine."
@@ -306,8 +312,8 @@ def test_the_answers_that_transformers_4s_pipeline_gave():
     ]
     replies = harness.infer_batch(
         [
-            {"inputs": {"question": [question], "context": [context]}, "parameters": own}
-            for question, context, own, _ in cases
+            {"inputs": {"question": [question], "context": [context]}, "parameters": parameters}
+            for question, context, parameters, _ in cases
         ]
     )
     for (*_, expected), reply in zip(cases, replies, strict=True):

@@ -16,10 +16,8 @@ from support.crowds import alone_and_together, cut_rows, refusal
 from support.tiny_models import letter_tokenizer, tiny_text_model
 from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.text.rerank import RerankHandler
-from v2serve.handlers.ready_made.text.special_tokens import Frame, fit
+from v2serve.handlers.ready_made.text.special_tokens import Template, fit
 from v2serve.handlers.testing import Harness
-
-pytestmark = pytest.mark.slow
 
 TEXTS = ["A Cat.", "", "  the Quick fox ", "été 猫 [SEP] x", "Long Words " * 30, "no"]
 PROMPTS = {"query": "Query: ", "passage": "the text is"}
@@ -30,8 +28,8 @@ PROMPTINGS = [
     {"prompt": ""},
     {"prompt": "a", "prompt_name": "query"},
 ]
-CHAT = "{% for own in messages %}{{ own.role[0] }}: {{ own.content }} [SEP] {% endfor %}{{ ending }} yes?"
-PARTS = CHAT.replace("own.content", "own.content[0].text")
+CHAT = "{% for message in messages %}{{ message.role[0] }}: {{ message.content }} [SEP] {% endfor %}{{ ending }} yes?"
+PARTS = CHAT.replace("message.content", "message.content[0].text")
 SETTINGS, GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
 QWEN = {"num_key_value_heads": 1, "head_dim": 8}
 
@@ -61,7 +59,7 @@ def save(folder, *after, head="BertModel", tokenizer=None, config=None, first=No
 def same_vectors(folder, promptings=PROMPTINGS, packs=True):
     library = SentenceTransformer(str(folder), device="cpu")
     asked = [({"text": (TEXTS * 2)[n : n + 1 + n % 4]}, promptings[n % len(promptings)]) for n in range(8)]
-    expected = {repr(own): library.encode(own[0]["text"], batch_size=1, **own[1]) for own in asked}
+    expected = {repr(request): library.encode(request[0]["text"], batch_size=1, **request[1]) for request in asked}
 
     def check(inputs, parameters, reply):
         np.testing.assert_allclose(reply.outputs["embedding"], expected[repr((inputs, parameters))], atol=2e-4)
@@ -118,8 +116,8 @@ def test_files_as_older_releases_wrote_them(tmp_path):
     (folder / "sentence_roberta_config.json").write_text('{"max_seq_length": 30, "do_lower_case": true}')
     edit(folder / GENERAL, model_type=None)
     listed = json.loads((folder / "modules.json").read_text())
-    for own in listed:
-        own["type"] = f"sentence_transformers.models.{own['type'].rpartition('.')[2]}"
+    for module in listed:
+        module["type"] = f"sentence_transformers.models.{module['type'].rpartition('.')[2]}"
     (folder / "modules.json").write_text(json.dumps(listed))
     same_vectors(folder)
 
@@ -249,7 +247,7 @@ def same_scores(folder, promptings=({}, {"prompt": "Own, "}), packs=False):
     asked.append(({"query": ["a", "b", "c"], "document": TEXTS[:3]}, {}))
 
     def check(inputs, parameters, reply):
-        pairs = list(zip(*np.broadcast_arrays(*(np.array(own, object) for own in inputs.values())), strict=True))
+        pairs = list(zip(*np.broadcast_arrays(*(np.array(texts, object) for texts in inputs.values())), strict=True))
         np.testing.assert_allclose(
             reply.outputs["score"], library.predict(pairs, batch_size=1, **parameters), atol=2e-4
         )
@@ -328,7 +326,7 @@ def test_one_callers_side_of_truncation_is_not_anothers(tmp_path):
 @pytest.mark.parametrize("is_fast", [True, False])
 def test_pairs_are_cut_as_the_tokenizer_cuts_them(side, is_fast):
     tokenizer = (letter_tokenizer if is_fast else transformers.ByT5Tokenizer)(truncation_side=side)
-    frame, draw = Frame(tokenizer, 2), random.Random(0)
+    frame, draw = Template(tokenizer, 2), random.Random(0)
     for _ in range(300):
         first, second = ("".join(draw.choices("abcdefg", k=draw.randint(1, 16))) for _ in range(2))
         ((texts, was_cut),) = fit(tokenizer, {"a": [first], "b": [second]}, room := draw.randint(2, 14))

@@ -20,8 +20,6 @@ from v2serve.handlers.ready_made.vision.image import ImageHandler
 from v2serve.handlers.ready_made.vision.pixels import Pixels
 from v2serve.handlers.testing import Harness
 
-pytestmark = pytest.mark.slow
-
 
 def as_json(*files, **parameters):
     return body(tensor("image", [base64.b64encode(file).decode() for file in files]), **parameters)
@@ -37,6 +35,7 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_every_form_equals_the_model_on_the_picture_as_a_person_sees_it(server):
     processor = transformers.AutoImageProcessor.from_pretrained(RESNET)
     model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
@@ -83,6 +82,7 @@ def test_every_form_equals_the_model_on_the_picture_as_a_person_sees_it(server):
         np.testing.assert_allclose(scores, best.values, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "words"),
     [
@@ -97,6 +97,7 @@ def test_refusals(server, file, words):
     assert answer.status == 400 and words in answer.error
 
 
+@pytest.mark.slow
 def test_a_request_is_taken_as_meant(server):
     image = picture(40, 30, 0)
     text, pixels = base64.b64encode(encode(image)).decode(), np.asarray(image)
@@ -138,8 +139,10 @@ def test_gif_bmp_and_tiff(tmp_path, handler):
 
     def check(inputs, parameters, reply):
         (file,), outputs = inputs["image"], reply.outputs
-        scores = outputs["score"][0] if "score" in outputs else [own["score"] for own in json.loads(outputs["json"][0])]
-        np.testing.assert_allclose(scores, [own["score"] for own in library(seen[file].convert("RGB"))], atol=1e-6)
+        scores = (
+            outputs["score"][0] if "score" in outputs else [entry["score"] for entry in json.loads(outputs["json"][0])]
+        )
+        np.testing.assert_allclose(scores, [entry["score"] for entry in library(seen[file].convert("RGB"))], atol=1e-6)
         assert cut_rows(reply) == [0] * (file in (moving, pages))
 
     assert alone_and_together(harness, [({"image": [file]}, {}) for file in seen], check) == [8]
@@ -162,7 +165,7 @@ def test_gif_bmp_and_tiff(tmp_path, handler):
 )
 def test_uint8_pixels_normalised_later_equal_the_processors_own(kind, options, way):
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(**options)
-    pixels, random = Pixels(processor, torch.device("cpu"), may_split=True), np.random.default_rng(0)
+    pixels, random = Pixels(processor, torch.device("cpu")), np.random.default_rng(0)
     assert pixels.prepare.__name__ == way
     for width, height in [(1, 1), (224, 224), *random.integers(3, 600, (12, 2))]:
         image = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
@@ -172,6 +175,6 @@ def test_uint8_pixels_normalised_later_equal_the_processors_own(kind, options, w
 
 def test_a_processor_that_does_more_after_normalising_is_left_whole(caplog):
     processor = transformers.ViTImageProcessorPil(do_pad=True, pad_size={"height": 230, "width": 230})
-    pixels, image = Pixels(processor, torch.device("cpu"), may_split=True), picture(50, 40, 0)
+    pixels, image = Pixels(processor, torch.device("cpu")), picture(50, 40, 0)
     np.testing.assert_array_equal(pixels.prepare(image), processor(image).pixel_values[0])
     assert "running without images as uint8" in caplog.text

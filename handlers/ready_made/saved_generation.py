@@ -1,4 +1,4 @@
-"""The generation config that a model was saved with. Each field is followed, has no bearing, or is refused by name."""
+"""The generation config that a model was saved with. Each field is followed, has no effect, or is refused by name."""
 
 import copy
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ import torch
 
 from v2serve.common.settings import refuse_unknown_keys
 from v2serve.envelopes.errors import InvalidRequest
-from v2serve.handlers.ready_made.pretrained import require
+
+from .pretrained import require
 
 transformers = require("transformers", "transformers")
 
@@ -32,7 +33,7 @@ _DEFAULTS: dict[str, Any] = {
     "early_stopping": False,
 }
 _SAMPLING: dict[str, Any] = {"do_sample": False, "temperature": 0, "top_k": 0, "top_p": 1}
-_WITHOUT_BEARING = {
+_NO_EFFECT = {
     # The handlers have documented defaults for sampling.
     *_SAMPLING,
     # These choose how the same tokens are computed.
@@ -41,7 +42,7 @@ _WITHOUT_BEARING = {
     *("max_matching_ngram_size", "target_lookbehind", *(name for name in _FIELDS if "assistant" in name)),
     # These choose what else `generate` returns.
     *("return_dict_in_generate", "transformers_version", *(name for name in _FIELDS if name.startswith("output_"))),
-    # It acts only with num_beam_groups, which is refused.
+    # This field acts only with num_beam_groups, which is refused.
     "diversity_penalty",
 }
 # Any other field is refused, as is one that a later transformers adds, unless it has one of these values.
@@ -73,10 +74,9 @@ def settle_config(config: Any, changes: Mapping[str, Any]) -> None:
         value = getattr(config, name)
         if value is None or name in _TOKENS:
             continue
-        if name in _NEUTRAL:
-            if value in (_NEUTRAL[name], []):
-                setattr(config, name, None)
-        elif name in _WITHOUT_BEARING or value in _HARMLESS.get(name, ()):
+        if name in _NEUTRAL and value not in (_NEUTRAL[name], []):
+            continue
+        if name in _NEUTRAL or name in _NO_EFFECT or value in _HARMLESS.get(name, ()):
             setattr(config, name, None)
         else:
             raise cannot_follow(name, value)
@@ -85,7 +85,7 @@ def settle_config(config: Any, changes: Mapping[str, Any]) -> None:
 def refuse_other_fields(parameters: Mapping[str, Any], declared: Mapping[str, Any], config: Any) -> None:
     """Refuses a request's undeclared parameter if transformers would give another answer with it."""
     for name in sorted(parameters.keys() - declared.keys()):
-        if name not in _FIELDS or name == "pad_token_id" or name in _WITHOUT_BEARING - _SAMPLING.keys():
+        if name not in _FIELDS or name == "pad_token_id" or name in _NO_EFFECT - _SAMPLING.keys():
             continue
         in_force = getattr(config, name)
         if in_force is None:
@@ -106,8 +106,8 @@ class _OpenAIPenalties:
     frequency: float
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        said = ids[:, self.start :]
-        counts = torch.zeros_like(scores).scatter_add_(1, said, scores.new_ones(said.shape))
+        generated = ids[:, self.start :]
+        counts = torch.zeros_like(scores).scatter_add_(1, generated, scores.new_ones(generated.shape))
         return scores - (self.presence * (counts > 0) + self.frequency * counts)
 
 
@@ -159,7 +159,8 @@ class SavedGeneration:
         config = self.config
         if config.max_new_tokens or not config.max_length:
             return config.max_new_tokens or None
-        if (room := config.max_length - len(self.decoder_start or prompt)) < 1:
+        room = config.max_length - len(self.decoder_start or prompt)
+        if room < 1:
             raise InvalidRequest(
                 f"a prompt of {len(prompt)} tokens leaves no room within the model's saved max_length of "
                 f"{config.max_length}: give the parameter 'max_new_tokens'"
@@ -190,7 +191,8 @@ class SavedGeneration:
         """A value that transformers cannot use fails the load, and not each request."""
         device, width = self._model.device, self._model.config.get_text_config(decoder=True).vocab_size
         for name in _PROCESSED:
-            if (value := getattr(self.config, name, None)) is None:
+            value = getattr(self.config, name, None)
+            if value is None:
                 continue
             config = self.bare_config(0)
             config.do_sample, config.max_length = True, 2

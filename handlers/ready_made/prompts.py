@@ -1,10 +1,11 @@
-"""A generation request's texts as token ids: plain, as chats in the model's own template, or given as ids."""
+"""A generation request's texts as token ids: plain, as chats in the model's template, or given as ids."""
 
 import json
 from typing import Any
 
 from v2serve.envelopes.errors import InvalidRequest, show
-from v2serve.handlers.ready_made.tokens import tokenize
+
+from .tokens import tokenize
 
 FORMATS = ("text", "chat", "token_ids")
 
@@ -12,9 +13,9 @@ FORMATS = ("text", "chat", "token_ids")
 class Prompts:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        framed, bare = (tokenize(tokenizer, ["a"], None, False, specials)[0] for specials in (True, False))
-        # The token that the tokenizer puts before each text, if it has one.
-        self._added = framed[0] if framed[: len(bare)] != bare else None
+        wrapped, bare = (tokenize(tokenizer, ["a"], None, False, specials)[0] for specials in (True, False))
+        # Some tokenizers put a start token before each text.
+        self._added = wrapped[0] if wrapped[: len(bare)] != bare else None
         self._added_text = None if self._added is None else tokenizer.convert_ids_to_tokens(self._added)
 
     def has_start(self, text: str) -> bool:

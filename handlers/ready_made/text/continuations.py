@@ -5,17 +5,17 @@ from typing import Any
 
 from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, InvalidRequest, Param, Ragged, Request
-from v2serve.handlers.ready_made.text.token_tasks import OwnRows
+from v2serve.handlers.ready_made.padding import ignores_left_padding
+from v2serve.handlers.ready_made.prompts import Prompts
+from v2serve.handlers.ready_made.saved_generation import SavedGeneration, refuse_other_fields
 
-from .prompts import Prompts
-from .saved_generation import SavedGeneration, refuse_other_fields
-from .static_batches import ignores_left_padding
+from .task_runner import TaskRunner
 
 _DEFAULT_TOKENS, _MAX_TOKENS = 32, 256
 _NO_LIMIT = 1 << 30
 
 
-class Continuations(OwnRows):
+class Continuations(TaskRunner):
     def load(self) -> None:
         self.params = {
             "max_new_tokens": Param(None, type=int, minimum=1, maximum=_MAX_TOKENS),
@@ -24,21 +24,22 @@ class Continuations(OwnRows):
         self._prompts = Prompts(self.tokenizer)
         self._saved = SavedGeneration(self.model, {})
         # transformers' processors would count a row's padding as part of its text.
-        self._can_pad = self._saved.is_plain and ignores_left_padding(self.model, self.tokenizer, self.pad)
+        self.can_pad = self._saved.is_plain and ignores_left_padding(self.model, self.tokenizer, self.pad)
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         refuse_other_fields(request.parameters, request.params, self._saved.config)
         texts, asked = request["text"].tolist(), request.params["max_new_tokens"]
         context = self.context or _NO_LIMIT
         is_saved = self._saved.config.max_new_tokens or self._saved.config.max_length
-        ids = self._prompts.read(texts, "text", max(1, context - (asked or (1 if is_saved else _DEFAULT_TOKENS))))
+        reserved = asked or (1 if is_saved else _DEFAULT_TOKENS)
+        ids = self._prompts.read(texts, "text", max(1, context - reserved))
         if not all(ids):
             raise InvalidRequest(f"input 'text': text {ids.index([])} has no tokens")
         budgets = [
             min(asked or self._saved.max_new_tokens(row) or _DEFAULT_TOKENS, _MAX_TOKENS, context - len(row))
             for row in ids
         ]
-        # The pipeline tokenizes again. These ids let the rows be sorted and cut by length.
+        # The pipeline tokenizes again. These ids let the rows be sorted and batched by length.
         return {"text": objects(texts), "budget": objects(budgets), "ids": Ragged(ids)}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
@@ -51,7 +52,7 @@ class Continuations(OwnRows):
         for (budget, is_full, has_start), indices in calls.items():
             generated = self.pipeline(
                 [texts[index] for index in indices],
-                batch_size=len(indices) if self._can_pad else 1,
+                batch_size=len(indices) if self.can_pad else 1,
                 max_new_tokens=budget,
                 return_full_text=is_full,
                 add_special_tokens=not has_start,
@@ -60,6 +61,3 @@ class Continuations(OwnRows):
             )
             results.update(zip(indices, generated, strict=True))
         return {"results": [results[index] for index in range(len(texts))]}
-
-    def results(self, request: Request, outputs: dict[str, Any]) -> list[Any]:
-        return list(outputs["results"])
