@@ -23,8 +23,9 @@ from .errors import ArchiveError
 from .torchserve_settings import SETTINGS, Place, check_refused, counts
 
 CONFIG_FILE = "model-config.yaml"
+DEFAULT_BATCH_SIZE = 32
 # TorchServe needs all three. Its lone request waits the whole delay, and it reads a delay of 0 as 100 ms.
-TORCHSERVE_DEFAULTS = {"batchSize": 32, "maxBatchDelay": 1, "minWorkers": 1}
+TORCHSERVE_DEFAULTS = {"batchSize": DEFAULT_BATCH_SIZE, "maxBatchDelay": 1, "minWorkers": 1}
 
 _COUNTS = counts(Place.MODEL) | {"feeders": 0, "priorityLevels": 0, "defaultPriorityLevel": 1}
 _SWITCHES = ("json_output", "allowTimeoutOverride", "retry")

@@ -1,1 +1,1 @@
-"""The front, and its two engines. The front's process never imports torch."""
+"""The front, its workers and its two backends. The front's process never imports torch."""

@@ -8,7 +8,7 @@ import os
 import signal
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -34,7 +34,7 @@ from .pool.children import Children
 from .pool.embedded import EmbeddedBackend
 from .startup.addresses import choose_addresses, withheld_apis
 from .startup.banner import print_banner
-from .startup.process import allow_connections, hide_variables, suit_any_user
+from .startup.process import allow_connections, hide_variables, stop_signal, suit_any_user
 from .transport.limits import SizeLimits
 from .transport.listeners import Address, Listeners
 
@@ -50,14 +50,14 @@ SHUTDOWN_SECONDS = 24
 _ASKING_FOR_TRACES = ("OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
-def serve(options: Options, store: Store | None = None) -> None:
+def serve(options: Options, dev_store: DevStore | None = None) -> None:
     """Returns after SIGTERM or SIGINT. Raises StartError or ArchiveError if it cannot start."""
     choose_logging(options.log_level, options.log_format)
     keep_freed_memory()
     children = Children()
     try:
         suit_any_user(children.scratch)
-        uvloop.run(_Server(options, children, store).run())
+        uvloop.run(_Server(options, children, dev_store).run())
     finally:
         children.close()
 
@@ -71,22 +71,23 @@ def _tracer() -> "Tracer | None":
         from .observe.tracing import Tracer
 
         return Tracer()
-    except Exception as error:  # a cluster may set these for every pod, so they are no reason not to serve
+    except Exception as error:  # A cluster may set these for every pod, so they must not stop the server.
         cure = ": in the clone, pip install '.[otel]'" if isinstance(error, ImportError) else ""
         logger.warning("NO TRACES ARE SENT: %s%s", error, cure)
         return None
 
 
 class _Server:
-    def __init__(self, options: Options, children: Children, store: Store | None) -> None:
+    def __init__(self, options: Options, children: Children, dev_store: DevStore | None) -> None:
         self._options = options
         self._children = children
         self._machine = Machine.detect()
-        if problem := self._machine.gpu_problem:
-            logger.warning("THIS MACHINE'S GPU CANNOT BE USED, so models run on the CPU: %s", problem)
+        if self._machine.gpu_problem:
+            logger.warning("THIS MACHINE'S GPU CANNOT BE USED, so models run on the CPU: %s", self._machine.gpu_problem)
         self._config = read_named_config(options)
-        self._store = store or Store((self._config.model_store or DEFAULT_STORE).absolute())
-        if not (store or self._config.is_named):
+        self._dev_store = dev_store
+        self._store = dev_store or Store((self._config.model_store or DEFAULT_STORE).absolute())
+        if not (dev_store or self._config.is_named):
             check_working_folder(options, self._store.config_file)
         if not options.wait_for_store:
             if not self._store.path.exists():
@@ -98,26 +99,7 @@ class _Server:
         self._registry = Registry(self._repository, self._store)
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        signalled: asyncio.Future[int] = loop.create_future()
-
-        def on_signal(number: int) -> None:
-            if not signalled.done():
-                signalled.set_result(number)
-            elif number == signal.SIGINT:  # a second Ctrl-C; the reaper ends the workers
-                os._exit(128 + number)
-
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, on_signal, number)
-        parent = self._options.parent_socket
-        if parent is not None:
-
-            def on_parent_gone() -> None:
-                loop.remove_reader(parent)
-                on_signal(signal.SIGTERM)
-
-            os.set_inheritable(parent, False)
-            loop.add_reader(parent, on_parent_gone)
+        signalled = stop_signal(self._options.parent_socket)
         addresses, management = choose_addresses(self._options, self._config)
         tracer = _tracer()
         ports = Ports(self._repository, self._metrics, self._gate, CallLog(self._options.access_log, tracer))
@@ -128,35 +110,34 @@ class _Server:
             self._repository.extensions.append("schedule_policy")
         listeners = Listeners(addresses, ports.port_for, allow_connections(self._options.max_connections))
         self._gate.start()
-        engine = self._engine()
+        backend = self._backend()
         await listeners.start()
-        opening = asyncio.create_task(self._open(engine, ports, listeners.addresses))
+        opening = asyncio.create_task(self._open(backend, ports, listeners.addresses))
         delay = 0.0
         try:
-            either: list[asyncio.Future[Any]] = [opening, signalled]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([opening, signalled], return_when=asyncio.FIRST_COMPLETED)
             if opening.done():
                 opening.result()
             if await signalled == signal.SIGTERM:
                 delay = self._options.drain_delay
         finally:
             self._repository.draining = True
-            debugs = isinstance(self._store, DevStore) and self._store.debugs  # a request may be at a breakpoint
+            debugs = self._dev_store and self._dev_store.debugs  # A request may be stopped at a breakpoint.
             await listeners.drain(delay, delay + 1 if debugs else SHUTDOWN_SECONDS)
             opening.cancel()
             await asyncio.gather(opening, self._repository.close(), return_exceptions=True)
-            await asyncio.gather(listeners.close(), engine.stop())
+            await asyncio.gather(listeners.close(), backend.stop())
             if tracer:
                 tracer.close()
 
-    def _engine(self) -> Backend:
+    def _backend(self) -> Backend:
         if self._options.engine == "embedded":
             return EmbeddedBackend(self._children)
-        from .pool.java.backend import TorchServeBackend  # only it needs an HTTP client
+        from .pool.java.backend import TorchServeBackend  # Only this backend needs an HTTP client.
 
         return TorchServeBackend(self._children)
 
-    async def _open(self, engine: Backend, ports: Ports, addresses: dict[str, Address]) -> None:
+    async def _open(self, backend: Backend, ports: Ports, addresses: dict[str, Address]) -> None:
         if self._options.wait_for_store:
             await self._wait_for_store()
             self._read_mounted_config()
@@ -165,21 +146,21 @@ class _Server:
             ports.exports_metrics = self._config.metrics_api
         config = self._config
         hide_variables(config.hidden_variables)
-        await engine.start()
+        await backend.start()
         self._registry.is_enabled = config.model_api
         self._metrics.torchserve.config = config.metrics
-        self._say_what_is_not_done()
+        self._log_warnings()
         sources = self._sources()
         loader = Loader(
-            engine, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
+            backend, self._children, self._options, config, self._machine, self._repository.limits.of_a_request
         )
         opening = self._repository.open(loader, sources, config.named is None)
-        if isinstance(self._store, DevStore):
-            return await self._store.run(
-                opening, self._repository, self._children.scratch, partial(self._announce, addresses)
-            )
-        await opening
-        return self._announce(addresses)
+        if self._dev_store:
+            announce = partial(self._announce, addresses)
+            await self._dev_store.run(opening, self._repository, self._children.scratch, announce)
+        else:
+            await opening
+            self._announce(addresses)
 
     def _announce(self, addresses: dict[str, Address]) -> None:
         print_banner(self._repository, addresses, self._options.engine, self._machine.gpu_problem, self._gate.key_hint)
@@ -194,7 +175,7 @@ class _Server:
         gc.collect()
         gc.freeze()
 
-    def _say_what_is_not_done(self) -> None:
+    def _log_warnings(self) -> None:
         options = self._options
         log_what_is_ignored(self._config)
         has_one_kind_of_key = options.api_key_file and not (options.admin_key_file or self._config.wants_tokens)
@@ -205,14 +186,15 @@ class _Server:
         try:
             if self._config.named is not None:
                 return self._store.named(self._config.named)
-            for skipped in self._store.skipped(sources := self._store.at_start()):
+            sources = self._store.at_start()
+            for skipped in self._store.skipped(sources):
                 logger.warning("the model store: skipping %s", skipped)
         except OSError as error:
             raise StartError(f"cannot read the model store: {error.filename}: {error.strerror}") from None
         return sources
 
     async def _wait_for_store(self) -> None:
-        """Until it holds a model, and has stopped changing. KServe's agent starts with an empty one."""
+        """Waits until the store holds a model and has stopped changing. KServe's agent starts with an empty store."""
         logger.info("waiting for models in %s (MODEL_INIT_MODE=async)", self._store.path)
         last = None
         while True:
@@ -223,13 +205,13 @@ class _Server:
             await asyncio.sleep(1)
 
     def _read_mounted_config(self) -> None:
-        if not self._config.is_named and (mounted := self._store.config_file):
-            self._config = read_store_config(mounted, self._options)
+        if not self._config.is_named and self._store.config_file:
+            self._config = read_store_config(self._store.config_file, self._options)
 
     def _limits(self) -> SizeLimits:
         options = self._options
         return SizeLimits(
-            options.max_request_bytes or self._config.counts.get("max_request_size") or DEFAULT_MAX_REQUEST_BYTES,
+            options.max_request_bytes or self._config.counts.max_request_size or DEFAULT_MAX_REQUEST_BYTES,
             options.max_queue_bytes or min(MAX_DEFAULT_QUEUE_BYTES, self._machine.memory // 4),
             options.max_request_strings or DEFAULT_MAX_STRINGS,
             options.max_request_tensors or DEFAULT_MAX_TENSORS,

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from v2serve.common.logs import Current, keep_lines_honest
 
 ACCESS_LOGGER = "v2serve.access"
-# They carry the flags to the workers.
+# These variables carry the flags to the workers.
 _LEVEL, _FORMAT = "V2SERVE_LOG_LEVEL", "V2SERVE_LOG_FORMAT"
 _FIELDS = ("request_id", "model", "version", "peer", "method", "path", "status", "ms")
 
@@ -35,13 +35,13 @@ def is_json() -> bool:
 
 
 def show_always(text: str) -> None:
-    """On standard output, whatever the level."""
+    """Prints on standard output, whatever the log's level."""
     record = logging.LogRecord("v2serve", logging.INFO, "", 0, text, None, None)
     print(_JsonLines().format(record) if is_json() else text, flush=True)
 
 
 def log_what_is_printed() -> None:
-    """For a worker, so that its handler's `print` leaves every line JSON."""
+    """Turns what a worker's handler prints into lines of JSON, if the log is JSON."""
     if is_json():
         sys.stdout, sys.stderr = _Printed(sys.stdout, "stdout"), _Printed(sys.stderr, "stderr")
 
@@ -61,7 +61,9 @@ class _JsonLines(logging.Formatter):
         if Current.request:
             line["request_id"] = Current.request.log_id
         line |= {name: vars(record)[name] for name in _FIELDS if name in vars(record)}
-        return json.dumps(line | ({"traceback": record.exc_text} if record.exc_text else {}), default=str)
+        if record.exc_text:
+            line["traceback"] = record.exc_text
+        return json.dumps(line, default=str)
 
 
 class _Printed:

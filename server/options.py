@@ -33,12 +33,12 @@ class Options:
     wait_for_store: bool = False
     management_port: int | None = None
     models: str | None = None
-    """As `load_models` is written."""
+    """The models to load, in the syntax of `load_models`."""
     enable_model_api: bool = False
     disable_token_auth: bool = False
     state_dir: Path | None = None
     no_config_snapshots: bool = False
-    """--ncs: what operators chose is neither read nor written."""
+    """With --ncs, what operators chose is neither read nor written."""
     api_key_file: Path | None = None
     admin_key_file: Path | None = None
     tls_cert_file: Path | None = None
@@ -60,4 +60,4 @@ class Management:
     host: str = LOOPBACK
     """TorchServe would answer only there, though the port may be bound more widely, for gRPC."""
     is_elsewhere_too: bool = False
-    """No address was set for it. So beyond `host` it reads, and changes things under --model-control."""
+    """True if no address was set. On other hosts the API can then read, and make changes under --model-control."""

@@ -33,7 +33,7 @@ _RUNS = (
 
 
 def weakness(key: str) -> str:
-    """Why the key is too weak, in words that do not quote it. Empty if it will do."""
+    """Says why the key is too weak, without quoting it. Returns "" for a good key."""
     if len(key) < MIN_LENGTH:
         return f"it has fewer than {MIN_LENGTH} characters"
     if _IS_COMMON(key) or _is_plain_words(key):
@@ -47,7 +47,7 @@ def _is_plain_words(key: str) -> bool:
     parts = re.findall("[A-Za-z0-9]+", key)
     if not all(map(_IS_WORD, parts)):
         return False
-    has_a_long_word = any(len(part) > 3 for part in parts)  # a password manager's keys have many separators
+    has_a_long_word = any(len(part) > 3 for part in parts)  # A password manager's keys have many separators.
     return any(map(_IS_SECRET, parts)) or (has_a_long_word and MIN_LENGTH < len(key) < _PASSPHRASE_LENGTH)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from v2serve.server.file_state import stamp
+from v2serve.server.file_state import file_state
 from v2serve.server.options import StartError
 
 from .key_strength import weakness
@@ -26,18 +26,19 @@ _SALT = secrets.token_bytes(16)
 
 
 def read_keys(path: Path) -> tuple[list[str], str]:
-    """The keys, and what is wrong with the file. That never quotes it."""
+    """Returns the keys, and the first problem with the file. The problem never quotes the file."""
     try:
         saved = path.read_bytes()
     except OSError as error:
         return [], f"{path}: {error.strerror}"
-    # Random keys look like noise, so there is no threshold on that.
+    # Random keys look like noise, so the threshold for noise is out of reach.
     text = charset_normalizer.from_bytes(saved, threshold=1e9, cp_isolation=["utf_8", "utf_16", "latin_1"]).best()
     keys, problems = [], []
     for number, line in enumerate(map(str.strip, str(text).splitlines()), 1):
         if not line or line.startswith("#"):
             continue
-        if problem := _problem_with(line):
+        problem = _problem_with(line)
+        if problem:
             problems.append(f"{path}, line {number}: {problem}")
         else:
             keys.append(line)
@@ -51,14 +52,15 @@ def _problem_with(line: str) -> str:
         return "expected text, got a NUL byte: save the file as UTF-8"
     if not _IS_KEY(line):
         return "expected one key alone, in ASCII, with no space in it or quotes around it"
-    if reason := weakness(line):
+    reason = weakness(line)
+    if reason:
         return f"too weak to be a key, as {reason}. Put # before a heading, and make keys with `openssl rand -hex 32`"
     return ""
 
 
 class Keys:
     def __init__(self, path: Path) -> None:
-        self._path, self._stamp = path, stamp(path)
+        self._path, self._state = path, file_state(path)
         keys, problem = read_keys(path)
         if problem:
             raise StartError(problem)
@@ -67,7 +69,7 @@ class Keys:
         """When the file was last seen to hold what is in force."""
 
     def watch(self) -> None:
-        """Keeps looking at the file, as one that has gone cannot tell when it went."""
+        """Polls the file, because a deleted file has no time stamp that would say how long it has been gone."""
         self._refresh()
         asyncio.get_running_loop().call_later(_WATCH_SECONDS, self.watch)
 
@@ -78,11 +80,12 @@ class Keys:
         return hmac.compare_digest(self._digests.get(digest[:8], b""), digest)
 
     def _refresh(self) -> None:
-        if (state := stamp(self._path)) != self._stamp:
+        state = file_state(self._path)
+        if state != self._state:
             keys, problem = read_keys(self._path)
             if not keys and time.monotonic() - self._current_at < _SAVING_SECONDS:
                 return
-            self._stamp = state
+            self._state = state
             self._take(keys)
             logger.info("read %s again: it has %d keys", self._path, len(keys))
             if problem:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 KEY_FILE = "key_file.json"
-# The tokens' names in that file. The API token never expires, and only renews the others.
+# These are the tokens' names in that file. The API token never expires, and only renews the others.
 MANAGEMENT, INFERENCE, API = "management", "inference", "API"
 _RANDOM_BYTES = 6
 _CENTURY_MINUTES = 100 * 365 * 24 * 60
@@ -40,7 +40,7 @@ class Tokens:
         self._tokens = tokens
 
     def name_of(self, key: bytes) -> str | None:
-        """None if the key is no token, or one that has expired."""
+        """Returns None if the key is not a token, or has expired."""
         for name, token in self._tokens.items():
             if hmac.compare_digest(token.key.encode(), key):
                 return name if token.expires_at is None or time.time() < token.expires_at else None
@@ -58,7 +58,7 @@ class Tokens:
 
 
 def read_tokens(path: Path) -> dict[str, str] | None:
-    """The inference and management tokens, by name. None if the file is no key_file.json."""
+    """Returns the inference and management tokens by name, or None if the file is not a key_file.json."""
     try:
         saved = json.loads(path.read_bytes())
         return {name: str(saved[name]["key"]) for name in (INFERENCE, MANAGEMENT)}

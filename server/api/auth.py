@@ -1,4 +1,4 @@
-"""Who may make a call, on either transport. It is decided from the headers, before any of the body is read."""
+"""Who may make a call, on either transport. That is decided from the headers, before any of the body is read."""
 
 import logging
 import shlex
@@ -23,7 +23,7 @@ logger = logging.getLogger("v2serve")
 
 _UNAUTHENTICATED = 16
 _AUTHORIZATION = b"authorization"
-# TorchServe's words, which its clients may look for.
+# These are TorchServe's words, which its clients may look for.
 _TOKEN_REFUSED = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
 RENEWAL_REFUSED = _TOKEN_REFUSED.replace("Authorization", "Authentication")
 _PRINT_TOKEN = """python3 -c 'import json,sys; print(json.load(sys.stdin)["inference"]["key"])'"""
@@ -37,7 +37,7 @@ class Access(Enum):
     """A probe that needs a token where TorchServe's tokens are on."""
     USE = auto()
     INSPECT = auto()
-    """It shows what TorchServe shows only on its management API."""
+    """The call shows what TorchServe shows only on its management API."""
     CHANGE = auto()
     RENEW = auto()
     UNKNOWN = auto()
@@ -144,7 +144,7 @@ class Gate:
         return guard
 
     def _may_hold_a_key(self, headers: Mapping[bytes, bytes]) -> bool:
-        """Then it is taken out: a stock handler is given the headers, and may log them."""
+        """Such a header is taken out, as a stock handler is given the headers, and may log them."""
         return self.is_closed or _accepts(self._admin_keys, _key(headers))
 
     def _check(self, headers: Mapping[bytes, bytes], connection: Connection, access: Access) -> None:
@@ -177,7 +177,7 @@ class Gate:
             raise V2Error(Kind.FORBIDDEN, problem)
 
     def _check_key(self, key: bytes, access: Access) -> None:
-        """An admin's key is good for every call. With no file of those, so is any key."""
+        """An admin's key is good for every call. With no file of admins' keys, so is any key."""
         if not key:
             raise Unauthenticated("this call needs a key: send the header Authorization: Bearer KEY")
         needed = (self._admin_keys or self._keys) if access is Access.CHANGE else self._keys
@@ -189,7 +189,8 @@ class Gate:
 
 
 def gate_for(options: Options, config: ServerConfig) -> Gate:
-    keys, admin_keys = (Keys(file) if file else None for file in (options.api_key_file, options.admin_key_file))
+    keys = Keys(options.api_key_file) if options.api_key_file else None
+    admin_keys = Keys(options.admin_key_file) if options.admin_key_file else None
     gate = Gate(keys, admin_keys, Tokens(Path.cwd(), config.token_minutes) if config.wants_tokens else None)
     gate.configure(options, config)
     return gate

@@ -23,7 +23,7 @@ class Origins:
         self._headers = headers.encode()
         self._allowed = set()
         for given in filter(None, (item.strip() for listed in allowed for item in listed.split(","))):
-            origin = _DEFAULT_PORT.sub(r"\1\2", given.lower().rstrip("/"))  # as a browser sends it
+            origin = _DEFAULT_PORT.sub(r"\1\2", given.lower().rstrip("/"))  # A browser sends it in this form.
             if origin != "*" and not _ORIGIN.fullmatch(origin):
                 raise ValueError(f"expected * or an origin, like https://app.example:3000, got {given!r}")
             self._allowed.add(origin)
@@ -36,14 +36,15 @@ class Origins:
             raise _refusal(headers, "change models")
 
     def check_keyless(self, headers: Mapping[bytes, bytes], local_host: str) -> None:
-        """For a call with an Origin and no key. Only loopback keeps such callers out, and a browser is inside it."""
+        """Checks a call with an Origin and no key. Loopback keeps other machines out, but not a browser on this one."""
         if ipaddress.ip_address(local_host).is_loopback and not ("*" in self._allowed or self._is_trusted(headers)):
             raise _refusal(headers, "call this server")
 
     def _is_trusted(self, headers: Mapping[bytes, bytes]) -> bool:
         """Whether the page's origin is allowed by name, or is the server itself."""
         origin = headers[b"origin"].decode("latin-1").strip().lower()
-        if not (found := _ORIGIN.fullmatch(origin)):
+        found = _ORIGIN.fullmatch(origin)
+        if not found:
             return False
         host = headers.get(b"host") or headers.get(b":authority", b"")
         # A name's owner can point it at this machine, and its page would then seem to be the server's.

@@ -28,19 +28,19 @@ from .v2.grpc import STREAM_INFER, GrpcApi
 from .v2.reflection import reflection_methods
 from .v2.rest import RestApi
 
-# Of gRPC's methods, by name.
+# The access that each gRPC method needs. All others need USE.
 _ACCESS = dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check", "Watch"), Access.PROBE)
 _ACCESS |= {"Ping": Access.PING, "RepositoryIndex": Access.INSPECT}
 _ACCESS |= dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), Access.CHANGE)
 
 
 class Ports:
-    def __init__(self, repository: Repository, metrics: Metrics, gate: Gate, witness: CallLog) -> None:
+    def __init__(self, repository: Repository, metrics: Metrics, gate: Gate, call_log: CallLog) -> None:
         self._repository = repository
         self._metrics = metrics
         self._gate = gate
-        self._witness = witness
-        arriving = Allowance()  # for the bodies whose model is not known until they are whole, or that have none
+        self._call_log = call_log
+        arriving = Allowance()  # This is for bodies that name no model until they are whole, or none at all.
         self._openai = OpenAiApi(repository, arriving)
         triton = TritonApi(repository)
         self._routes = [*triton.routes(), *RestApi(repository, arriving, gate).routes(), *self._openai.routes()]
@@ -48,7 +48,7 @@ class Ports:
         self._methods = GrpcApi(repository).methods() | triton.methods()
         self._management: tuple[Registry, Management] | None = None
         self.withheld: dict[str, set[str]] = {}
-        """By a port's role, which of "rest" and "grpc" inference it must not serve."""
+        """The inference APIs ("rest", "grpc") that each role's port must not serve."""
         self.exports_metrics = True
 
     def stand_in_for_torchserve(self, registry: Registry, management: Management, envelope: Callable[[], str]) -> None:
@@ -79,15 +79,15 @@ class Ports:
         probes = []
         for path, method in methods.items():
             access = _ACCESS.get(path.rpartition("/")[2], Access.USE)
-            methods[path] = self._witness.over_grpc(path, self._gate.guarded(method, access))
+            methods[path] = self._call_log.over_grpc(path, self._gate.guarded(method, access))
             if access in (Access.PROBE, Access.PING):
                 probes.append(path)
-        answer = self._witness.over_http(router)
+        answer = self._call_log.over_http(router)
         return DualProtocolPort(answer, methods, lambda: self._repository.limits, [STREAM_INFER], probes)
 
     def _management_routes(self, role: str) -> list[Route]:
         routes: list[Route] = []
-        host: str | None = LOOPBACK  # the torchserve engine has no management API, but its tokens need renewing too
+        host: str | None = LOOPBACK  # The torchserve backend has no management API, but its tokens need renewing.
         if self._management:
             registry, where = self._management
             host = where.host if role in where.roles else None
@@ -98,5 +98,5 @@ class Ports:
 
 
 def _for_operators(routes: list[Route]) -> list[Route]:
-    """Even to read, these need the management token where TorchServe's tokens are on."""
+    """These routes, even those that only read, need the management token where TorchServe's tokens are on."""
     return [route._replace(access=Access.INSPECT) if route.access is Access.USE else route for route in routes]

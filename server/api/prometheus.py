@@ -28,7 +28,7 @@ class MetricsApi:
         if not self._is_enabled():
             return HttpResponse(404, b"there are no metrics, as enable_metrics_api is false\n", _PLAIN_TEXT)
         async with self._lock:
-            if self._rendered_at <= request.arrived_at:  # scrapes that wait together share one rendering
+            if self._rendered_at <= request.arrived_at:  # Scrapes that wait together share one rendering.
                 await self._render()
         return HttpResponse(200, self._text, f"Content-Type: {CONTENT_TYPE_LATEST}\r\n".encode())
 

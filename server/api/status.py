@@ -34,7 +34,8 @@ class StatusApi:
         models = []
         for row in await repository.index(only_ready=False):
             model = loaded.get((row["name"], row["version"]))
-            models.append(row | (_described(model, model is repository.default_of(model.name)) if model else {}))
+            details = _described(model, model is repository.default_of(model.name)) if model else {}
+            models.append(row | details)
         server = {"ready": repository.ready, "seconds": time.monotonic() - self._started}
         server["front_seconds"] = time.thread_time()
         return json_response(server | {"models": models, "pinned": repository.pinned()})
@@ -54,13 +55,13 @@ def _described(model: Model, is_default: bool) -> dict[str, Any]:
         "forward_rows": metrics.forward_rows.sum,
         "forward_requests": metrics.forward_requests.sum,
         **{
-            role: sum(own.total for (_, whose), own in metrics.busy.items() if whose == role)
+            role: sum(busy.total for (_, whose), busy in metrics.busy.items() if whose == role)
             for role in ("runner", "feeders")
         },
     }
     return {
         "is_default": is_default,
-        "devices": ["cpu" if own.gpu is None or info.device == "cpu" else f"cuda:{own.gpu}" for own in workers],
+        "devices": ["cpu" if w.gpu is None or info.device == "cpu" else f"cuda:{w.gpu}" for w in workers],
         "precision": info.precision,
         "feeders": plan.feeders,
         "batch_size": plan.window,

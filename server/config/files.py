@@ -1,4 +1,4 @@
-"""Which config.properties the server follows. No file's guards are dropped in silence."""
+"""Chooses the config.properties to follow. A file that asks for tokens or TLS is never silently ignored."""
 
 import logging
 import os
@@ -17,7 +17,8 @@ _IN_WORKING_FOLDER = Path("config.properties")
 def read_named_config(options: Options) -> ServerConfig:
     """With no file named, the result holds only the flags."""
     path = options.ts_config
-    if variable := os.environ.get("TS_CONFIG_FILE"):
+    variable = os.environ.get("TS_CONFIG_FILE")
+    if variable:
         if path and path.resolve() != Path(variable).resolve():
             logger.warning("reading %s and not %s: as in TorchServe, TS_CONFIG_FILE outranks the flag", variable, path)
         path = Path(variable)
@@ -26,7 +27,7 @@ def read_named_config(options: Options) -> ServerConfig:
 
 def read_store_config(path: Path, options: Options) -> ServerConfig:
     """A KServe store's own file turns on neither tokens nor TLS, so it may ask only for what the flags give."""
-    config = read_server_config(path, with_places=False, flags=_flags(options))
+    config = read_server_config(path, is_deployment=False, flags=_flags(options))
     if config.asks_for_tokens and not options.api_key_file:
         raise StartError(
             f"{path} asks for tokens (disable_token_authorization), which a store's own file does not turn on: give "
@@ -41,7 +42,7 @@ def read_store_config(path: Path, options: Options) -> ServerConfig:
 
 
 def check_working_folder(options: Options, store_file: Path | None) -> None:
-    """TorchServe reads ./config.properties unasked. A stray file must not configure us, nor its guards be dropped."""
+    """TorchServe reads ./config.properties unasked. We do not, so a file there that matters stops the start."""
     path = _IN_WORKING_FOLDER
     if not path.is_file() or (store_file and store_file.samefile(path)):
         return
@@ -59,7 +60,8 @@ def check_working_folder(options: Options, store_file: Path | None) -> None:
         "service_envelope": config.envelope,
         "decode_input_request": not config.decodes_bodies,
     }
-    if names := [name for name, is_set in at_stake.items() if is_set]:
+    names = [name for name, is_set in at_stake.items() if is_set]
+    if names:
         raise StartError(f"TorchServe would read {path.absolute()}, which sets {', '.join(names)}: {cure}")
     logger.info("not reading %s: give --ts-config to follow it", path.absolute())
 

@@ -8,7 +8,7 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import read_yaml
 
 Listed = dict[tuple[str, str], list[str]]
-"""By kind and name, the labels."""
+"""The labels of each metric, by its kind and name."""
 _HOST_GAUGES = ("CPU", "Memory", "Disk", "GPU")
 
 
@@ -16,13 +16,13 @@ _HOST_GAUGES = ("CPU", "Memory", "Disk", "GPU")
 class MetricsConfig:
     path: Path | None = None
     server: Listed | None = None
-    """None means all."""
+    """None means that all of the server's metrics are exported."""
     model: Listed = field(default_factory=dict)
     takes_unlisted: bool = True
 
 
 def choose_metrics(path: Path | None, takes_unlisted: bool | None, has_host_gauges: bool) -> MetricsConfig:
-    """All are exported, unless a setting holds some back. With no `path`, the list is then TorchServe's default."""
+    """All metrics are exported unless a setting holds some back. With no `path`, TorchServe's default list applies."""
     if path is None and takes_unlisted is not False and has_host_gauges:
         return MetricsConfig()
     config = read_metrics_config(path or Path(str(files("ts") / "configs/metrics.yaml")), bool(takes_unlisted))
@@ -47,6 +47,7 @@ def read_metrics_config(path: Path, takes_unlisted: bool) -> MetricsConfig:
         )
     except (AttributeError, KeyError, TypeError):
         raise ArchiveError(f"{path.name}: expected lists of metrics by kind, each with a name and dimensions") from None
-    if odd := {kind for kind, _ in (*server, *model)} - {"counter", "gauge", "histogram"}:
-        raise ArchiveError(f"{path.name}: expected counter, gauge or histogram, got {odd.pop()!r}")
+    for kind, _ in (*server, *model):
+        if kind not in ("counter", "gauge", "histogram"):
+            raise ArchiveError(f"{path.name}: expected counter, gauge or histogram, got {kind!r}")
     return MetricsConfig(path.absolute(), server, model, takes_unlisted)

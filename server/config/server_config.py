@@ -43,21 +43,34 @@ class NamedModel:
 
 
 @dataclass(frozen=True)
+class Counts:
+    """The file's whole numbers, under TorchServe's names. A count of 0 is one that is not set."""
+
+    max_request_size: int = 0
+    max_response_size: int = 0
+    job_queue_size: int = 0
+    number_of_gpu: int | None = None
+    default_workers_per_model: int = 0
+    default_response_timeout: int = 0
+    default_startup_timeout: int = 0
+
+
+@dataclass(frozen=True)
 class ServerConfig:
     is_named: bool = False
     """Whether --ts-config or TS_CONFIG_FILE named the file. TorchServe's defaults then decide who may call."""
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: Counts = Counts()
     named: list[NamedModel] | None = None
-    """None means all that the store holds."""
+    """The models to load. None means all that the store holds."""
     model_defaults: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-    """`models`: settings by name and version, which the model's YAML outranks."""
+    """The key `models`: settings by name and version, which the model's YAML outranks."""
     install_requirements: bool = False
     hidden_variables: re.Pattern[str] | None = None
     model_store: Path | None = None
     hosts: dict[str, str] = field(default_factory=dict)
     ports: dict[str, int] = field(default_factory=dict)
     address_problems: dict[str, str] = field(default_factory=dict)
-    """All three are by role. An address that cannot be used matters only if no flag replaces it."""
+    """The keys of these three are roles. An address that cannot be used matters only if no flag replaces it."""
     secured: set[str] = field(default_factory=set)
     """The roles that are to have TLS."""
     certificate_file: Path | None = None
@@ -78,26 +91,26 @@ class ServerConfig:
     asks_for_tls: bool = False
     """These two are true if the file says so outright, even where it is one that cannot turn them on."""
     ignored: dict[str, str] = field(default_factory=dict)
-    """By key, the reason."""
+    """Why each ignored key is ignored."""
     warnings: list[str] = field(default_factory=list)
 
 
 def read_server_config(
-    path: Path | None, with_places: bool = True, flags: Mapping[str, str] | None = None
+    path: Path | None, is_deployment: bool = True, flags: Mapping[str, str] | None = None
 ) -> ServerConfig:
     """`flags` are TorchServe's flags, as the keys that they set.
 
-    Without `with_places` the file is a KServe store's. Its addresses and store path are wrong there, and are ignored.
+    Without `is_deployment`, the file is a KServe store's. Its addresses and store path are wrong there, and are ignored.
     """
     try:
-        return _read(path, with_places, flags or {})
+        return _read(path, is_deployment, flags or {})
     except ValueError as error:
         raise ArchiveError(f"{path.name}: {error}" if path else str(error)) from None
 
 
-def _read(path: Path | None, with_places: bool, flags: Mapping[str, str]) -> ServerConfig:
+def _read(path: Path | None, is_deployment: bool, flags: Mapping[str, str]) -> ServerConfig:
     written = read_properties(path) if path else {}
-    ignored = {key: reason for key in written if (reason := _why_ignored(key, with_places))}
+    ignored = {key: reason for key in written if (reason := _why_ignored(key, is_deployment))}
     in_file = {key: _expanded(key, value) for key, value in written.items() if key not in ignored}
     variables = {key: os.environ[name] for key, name in VARIABLES.items() if name in os.environ}
     notes = []
@@ -105,25 +118,26 @@ def _read(path: Path | None, with_places: bool, flags: Mapping[str, str]) -> Ser
         notes += [f"{VARIABLES[key]} counts only with enable_envvars_config=true" for key in variables]
         variables = {}
     # As in TorchServe, a flag outranks the file, and a variable outranks both.
-    given = in_file | dict(flags) | {key: variables[key] for key in variables if not _why_ignored(key, with_places)}
+    given = in_file | dict(flags) | {key: variables[key] for key in variables if not _why_ignored(key, is_deployment)}
     if "load_models" in flags:
         given.pop("model_snapshot", None)
     switches = _switches(given, notes)
     values = {key: value.strip() for key, value in given.items() if value.strip()}
     check_refused(values, Place.PROPERTIES)
-    is_named, folder = bool(path and with_places), path.parent if path else Path()
+    is_named, folder = bool(path and is_deployment), path.parent if path else Path()
     hosts, ports, problems = _addresses(values)
     metrics_file = _file(values.get("metrics_config"), folder)
     if metrics_file and not metrics_file.exists():
-        if with_places:
+        if is_deployment:
             raise ValueError(f"metrics_config: there is no {metrics_file}: correct the path, or remove the key")
         # A store's file often names a path inside TorchServe's image.
         notes.append(f"metrics_config: there is no {metrics_file}, so TorchServe's default list is used")
         metrics_file = None
         switches.setdefault("model_metrics_auto_detect", False)
+    numbers = {key: _count(key, values[key], low) for key, low in counts(Place.PROPERTIES).items() if key in values}
     return ServerConfig(
         is_named=is_named,
-        counts={key: _count(key, values[key], low) for key, low in counts(Place.PROPERTIES).items() if key in values},
+        counts=Counts(**numbers),
         named=_named(values),
         model_defaults=_versions("models", _json("models", values.get("models", "{}"))),
         install_requirements=switches.get("install_py_dep_per_model", False),
@@ -155,10 +169,11 @@ def _read(path: Path | None, with_places: bool, flags: Mapping[str, str]) -> Ser
     )
 
 
-def _why_ignored(key: str, with_places: bool) -> str:
-    """Empty for a key that counts. A misspelling of such a key is refused, though TorchServe would pass over it."""
-    if setting := _KEYS.get(key):
-        if setting.is_deployment and not with_places:
+def _why_ignored(key: str, is_deployment: bool) -> str:
+    """Returns "" for a key that counts. A misspelling of such a key is refused, though TorchServe would ignore it."""
+    if key in _KEYS:
+        setting = _KEYS[key]
+        if setting.is_deployment and not is_deployment:
             return "in a store's own file, as the server's flags decide it"
         return setting.note if setting.verdict is Verdict.IGNORED else ""
     meant = closest(key, _KEYS, _NEAR_MISS)
@@ -175,10 +190,11 @@ def _expanded(key: str, value: str) -> str:
 
 
 def _switches(given: dict[str, str], notes: list[str]) -> dict[str, bool]:
-    """As in Java, all but "true" is false."""
+    """As in Java, any value but "true" is false."""
     texts = {key: value for key, value in given.items() if _KEYS[key].form == "switch"}
     for key, text in texts.items():
-        if key in ("disable_token_authorization", "enable_model_api") and word(text) == "true" != text.lower():
+        is_padded_true = word(text) == "true" and text != text.strip()
+        if key in ("disable_token_authorization", "enable_model_api") and is_padded_true:
             raise ValueError(
                 f"{key} is {text!r}, which TorchServe takes as false because of the space: remove that, or write false"
             )
@@ -188,14 +204,15 @@ def _switches(given: dict[str, str], notes: list[str]) -> dict[str, bool]:
 
 
 def _file(name: str | None, folder: Path) -> Path | None:
-    """From the working folder, as in TorchServe, or else from the file's."""
+    """A relative path starts at the working folder, as in TorchServe, or else at the folder of config.properties."""
     if name is None:
         return None
     return Path(name) if os.path.exists(name) else folder / name
 
 
 def _count(key: str, value: object, least: int = 0) -> int:
-    if (number := whole_number(value)) is None or not least <= number < 10**18:
+    number = whole_number(value)
+    if number is None or not least <= number < 10**18:
         raise ValueError(f"{key}: expected a whole number of at least {least}, got {value!r}")
     return number
 
@@ -214,7 +231,8 @@ def _envelope(name: str) -> str:
 
 
 def _header_words(values: dict[str, str], key: str) -> str:
-    if not re.fullmatch(r"[\w!#$%&'*+.^`|~, -]*", text := values.get(key, ""), re.ASCII):
+    text = values.get(key, "")
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~, -]*", text, re.ASCII):
         raise ValueError(f"{key}: expected names with commas between them, got {text!r}")
     return text
 
@@ -249,14 +267,15 @@ def _versions(key: str, models: Any) -> dict[str, dict[str, dict[str, Any]]]:
 
 def _entry(label: str, entry: dict[str, Any]) -> dict[str, Any]:
     for key in entry.keys() - SETTINGS[Place.ENTRY].keys():
-        if meant := closest(key, ("marName", "defaultVersion"), _NEAR_MISS):  # these choose the model that answers
+        meant = closest(key, ("marName", "defaultVersion"), _NEAR_MISS)  # These two choose the model that answers.
+        if meant:
             raise ValueError(f"{label}: unknown key {key!r}; did you mean {meant!r}?")
     return entry | {key: _count(f"{label}: {key}", entry[key]) for key in counts(Place.ENTRY) if key in entry}
 
 
 def _named(values: dict[str, str]) -> list[NamedModel] | None:
     if "model_snapshot" not in values:
-        return listed_models(values.get("load_models", "all"))
+        return _listed_models(values.get("load_models", "all"))
     snapshot = _json("model_snapshot", values["model_snapshot"])
     models = _versions("model_snapshot", snapshot.get("models") if isinstance(snapshot, dict) else None)
     return [
@@ -278,17 +297,19 @@ def _is_override(key: str) -> bool:
     return key in ("json_output", *counts(Place.ENTRY)) or bool(meant and known[meant].verdict is Verdict.REFUSED)
 
 
-def listed_models(listed: str) -> list[NamedModel] | None:
+def _listed_models(listed: str) -> list[NamedModel] | None:
     if listed.lower() == "all":
         return None
     if "://" in listed:
         raise ValueError("load_models, --models: no URL is fetched. Put the archive in the store, and name its file")
-    entries = [] if listed.lower() == "standalone" else [entry.strip() for entry in listed.split(",") if entry.strip()]
-    return [NamedModel(file.strip(), name.strip() or None) for name, _, file in (e.rpartition("=") for e in entries)]
+    if listed.lower() == "standalone":
+        return []
+    entries = [entry.rpartition("=") for entry in listed.split(",") if entry.strip()]
+    return [NamedModel(file.strip(), name.strip() or None) for name, _, file in entries]
 
 
 def _secured(values: dict[str, str]) -> set[str]:
-    """gRPC and management follow inference, unless the file speaks of them."""
+    """Returns the roles that get TLS. gRPC and management follow inference, unless the file says otherwise."""
     said = {role: word(values[key]).startswith("https:") for key, role in _ADDRESSES.items() if key in values}
     if "enable_grpc_ssl" in values:
         said["grpc"] = word(values["enable_grpc_ssl"]) == "true"
@@ -300,7 +321,8 @@ def _addresses(values: dict[str, str]) -> tuple[dict[str, str], dict[str, int], 
     """Returns the hosts, the ports and the problems, each by role."""
     hosts = {"grpc": values["grpc_inference_address"]} if "grpc_inference_address" in values else {}
     ports, problems = {}, {}
-    if text := values.get("grpc_inference_port"):
+    if "grpc_inference_port" in values:
+        text = values["grpc_inference_port"]
         if text.isdecimal() and int(text) < 1 << 16:
             ports["grpc"] = int(text)
         else:

@@ -20,7 +20,7 @@ from v2serve.server.models.store import Source, Store
 from v2serve.server.options import StartError
 
 from .terminal import lend_terminal
-from .watching import Stamps, named_beside, next_change, stamp
+from .watching import Snapshot, named_beside, next_change, snapshot
 
 logger = logging.getLogger("v2serve")
 
@@ -40,7 +40,7 @@ class DevStore(Store):
         self._trusts = trusts
         self._worker = WorkerConfig()
         self._imported: set[Path] = set()
-        self._stamps: Stamps = {}
+        self._last_seen: Snapshot = {}
 
     @property
     def config_file(self) -> None:
@@ -67,7 +67,7 @@ class DevStore(Store):
     async def run(
         self, opening: Awaitable[None], repository: Repository, scratch: Path, announce: Callable[[], None]
     ) -> None:
-        """Until it is cancelled. Raises StartError if the model does not load, unless an edit may yet mend it."""
+        """Runs until it is cancelled. Raises StartError if the model does not load, unless an edit may yet mend it."""
         with ExitStack() as stack:
             self._worker = WorkerConfig(example_file=str(scratch / "request.json"))
             if self.debugs:
@@ -75,12 +75,13 @@ class DevStore(Store):
                 self._worker = replace(self._worker, terminal=str(scratch / "terminal"))
             with self._showing_progress():
                 await opening
-            if (failure := repository.find(self._name).failure) and not self._reloads:
+            failure = repository.find(self._name).failure
+            if failure and not self._reloads:
                 raise StartError(f"{self._name} did not load: {failure}")
             self._announce(repository, announce)
             while self._reloads:
-                await self._reload(await next_change(self._stamps, self._look), repository, announce)
-            await asyncio.Event().wait()  # the terminal stays lent
+                await self._reload(await next_change(self._last_seen, self._snapshot), repository, announce)
+            await asyncio.Event().wait()  # The terminal stays lent until the server stops.
 
     async def _reload(self, changed: list[Path], repository: Repository, announce: Callable[[], None]) -> None:
         before = _example(repository)
@@ -113,7 +114,7 @@ class DevStore(Store):
                 logger.info("model %s: still loading, after %d s", self._name, seconds)
 
         logger.info("model %s: loading", self._name)
-        task = None if self.debugs else asyncio.create_task(show())  # it would write over the debugger's prompt
+        task = None if self.debugs else asyncio.create_task(show())  # It would write over a debugger's prompt.
         try:
             yield
         finally:
@@ -121,8 +122,8 @@ class DevStore(Store):
                 task.cancel()
 
     def _open(self, folder: Path) -> UnpackedModel:
-        # Before the files are read, so that an edit during the load is noticed after it.
-        self._stamps = self._look()
+        # The snapshot comes before the files are read, so that an edit during the load is noticed after it.
+        self._last_seen = self._snapshot()
         if self._recipe is None:
             model = unpack(self.path, folder, links=True)
             if self._trusts:
@@ -133,18 +134,19 @@ class DevStore(Store):
                 model = open_in_place(self._recipe, staging)
             finally:
                 self._imported = {path for name, path in staging.origins.items() if name.endswith(".py")}
-                self._stamps = {path: self._stamps.get(path, now) for path, now in self._look().items()}
+                self._last_seen = {path: self._last_seen.get(path, now) for path, now in self._snapshot().items()}
         return replace(model, worker=replace(self._worker, origins=model.worker.origins))
 
-    def _look(self) -> Stamps:
+    def _snapshot(self) -> Snapshot:
         if not self._reloads:
             return {}
-        if (recipe := self._recipe) is None:
-            return stamp([self.path])
+        recipe = self._recipe
+        if recipe is None:
+            return snapshot([self.path])
         named = [self.path, recipe.model, recipe.config, recipe.model_file, *recipe.extra_files, *self._imported]
         beside = [path for file in self._imported for path in named_beside(file, with_data=not recipe.model)]
         nearby_yaml = [] if recipe.config else recipe.nearby_yaml()
-        return stamp(Path(path).absolute() for path in (*named, *beside, *nearby_yaml) if path)
+        return snapshot(Path(path).absolute() for path in (*named, *beside, *nearby_yaml) if path)
 
 
 def _example(repository: Repository) -> str | None:

@@ -23,7 +23,7 @@ def lend_terminal(address: Path) -> Iterator[None]:
 
 
 def _answer(listener: socket.socket) -> None:
-    # Unbuffered: Python cannot exit while a thread holds the lock of sys.stdin.
+    # The file is unbuffered, as Python cannot exit while a thread holds the lock of sys.stdin.
     with suppress(OSError), open(0, "rb", buffering=0, closefd=False) as terminal:
         while True:
             with listener.accept()[0] as worker, suppress(OSError):

@@ -12,29 +12,27 @@ import watchfiles
 
 from v2serve.archives.kinds import WEIGHTS
 from v2serve.archives.sources import walk_files
+from v2serve.server.file_state import FileState, file_state
 
-Stamps = dict[Path, tuple[int, int, int] | None]
-"""None for a file that is missing."""
+Snapshot = dict[Path, FileState]
 
-# Some mounts send no events, and none is heard during a load.
-_LOOK_ANYWAY_MS = 1000
+# Some mounts send no events, and events during a load are missed, so the files are polled too.
+_POLL_MS = 1000
 
 
-def stamp(paths: Iterable[Path]) -> Stamps:
-    """A folder stands for its files, but for logs: one of ours would make each load ask for the next."""
-    stamps: Stamps = {}
+def snapshot(paths: Iterable[Path]) -> Snapshot:
+    """A folder stands for its files. Logs are left out, as each load writes to ours and would cause the next."""
+    states: Snapshot = {}
     for path in paths:
-        stamps[path] = None
+        states[path] = None
         with suppress(OSError):
-            for file in [own for own in walk_files(path) if not _is_log(own)] if path.is_dir() else [path]:
-                with suppress(OSError):
-                    status = file.stat()
-                    stamps[file] = status.st_mtime_ns, status.st_size, status.st_ino
-    return stamps
+            files = [file for file in walk_files(path) if not _is_log(file)] if path.is_dir() else [path]
+            states |= {file: file_state(file) for file in files}
+    return states
 
 
 def named_beside(code: Path, with_data: bool) -> list[Path]:
-    """The files beside some code that it names, such as a module that it could not yet import."""
+    """Returns the files beside `code` that it names, such as a module that it could not import yet."""
     try:
         text, neighbours = code.read_text(errors="replace"), list(code.parent.iterdir())
     except OSError:
@@ -47,33 +45,36 @@ def named_beside(code: Path, with_data: bool) -> list[Path]:
         is_quoted = any(f"{path.name}{quote}" in text for quote in "'\"")
         return with_data and (path.suffix in WEIGHTS or (is_quoted and path.is_file() and not _is_log(path)))
 
-    return [*filter(is_named, neighbours), *(_quoted_below(code.parent, text) if with_data else ())]
+    named = [path for path in neighbours if is_named(path)]
+    return named + _quoted_below(code.parent, text) if with_data else named
 
 
 def _quoted_below(home: Path, text: str) -> list[Path]:
-    """Files in subfolders, written as "data/a.txt" or as "data" / "a.txt". No folder is listed: it may be huge."""
+    """Finds files written as "data/a.txt" or as "data" / "a.txt". No folder is listed, as one may be huge."""
     names = {name.lstrip("/") for name in re.findall(r"[\w./ -]+(?=['\"])", text) if ".." not in name}
     folders = {home, *filter(os.path.isdir, (home / name for name in names))}
-    return [path for own in folders for name in names if os.path.isfile(path := own / name) and not _is_log(path)]
+    paths = (folder / name for folder in folders for name in names)
+    return [path for path in paths if os.path.isfile(path) and not _is_log(path)]
 
 
-async def next_change(before: Stamps, look: Callable[[], Stamps]) -> list[Path]:
+async def next_change(before: Snapshot, look: Callable[[], Snapshot]) -> list[Path]:
     """Returns what has changed. The events of one save come together."""
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
-    # Folders, as editors save by replacing a file. Not all that is in them, which may be a virtual environment.
+    # Editors save by replacing a file, so folders are watched. Subfolders are not: one may be a virtual environment.
     folders = {path.parent for path in before if path.parent.is_dir()} or {Path(tempfile.gettempdir())}
     events = watchfiles.awatch(
-        *folders, recursive=False, rust_timeout=_LOOK_ANYWAY_MS, yield_on_timeout=True, ignore_permission_denied=True
+        *folders, recursive=False, rust_timeout=_POLL_MS, yield_on_timeout=True, ignore_permission_denied=True
     )
     async with aclosing(events):
         while True:
             await anext(events)
             now = look()
-            if changed := [path for path in {**before, **now} if before.get(path) != now.get(path)]:
+            changed = [path for path in before | now if before.get(path) != now.get(path)]
+            if changed:
                 return changed
 
 
 def _is_log(file: Path) -> bool:
     with suppress(OSError):
-        return file.suffix == ".log" or any(os.path.samestat(file.stat(), os.fstat(own)) for own in (1, 2))
+        return file.suffix == ".log" or any(os.path.samestat(file.stat(), os.fstat(stream)) for stream in (1, 2))
     return False

@@ -1,1 +1,1 @@
-"""The store, the models being served, admission to them, and their metrics."""
+"""The store, the models being served, and admission to them."""

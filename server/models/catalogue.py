@@ -30,7 +30,7 @@ class Catalogue:
 
     @property
     def is_healthy(self) -> bool:
-        """Ready, and no model that was loaded later has lost its workers."""
+        """Whether the server is ready, and no model that was loaded later has lost its workers."""
         return self.ready and all(model.ready for model in self._defaults.values() if model.instance)
 
     @property
@@ -52,7 +52,8 @@ class Catalogue:
             return self._defaults[name]
         versions = self._models[name]
         # Triton's clients count versions 1, 2, 3, and TorchServe's archives say 1.0.
-        if model := versions.get(version) or versions.get(f"{version}.0"):
+        model = versions.get(version) or versions.get(f"{version}.0")
+        if model:
             return model
         raise V2Error(Kind.NOT_FOUND, f"model {name!r} has no version {show(version)}; it has {list(versions)}")
 
@@ -74,7 +75,8 @@ class Catalogue:
         del self._models[name][model.version]
         if not self._models[name]:
             del self._models[name], self._defaults[name]
-            (self._required or set()).discard(name)
+            if self._required:
+                self._required.discard(name)
         elif self._defaults[name] is model:
             self._defaults[name] = self.versions(name)[-1]
 

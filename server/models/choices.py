@@ -16,7 +16,7 @@ Workers = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 
 
 class _Settings(TypedDict, total=False):
-    """Those that a load or a registration can give."""
+    """The settings that a load or a registration can give."""
 
     batchSize: Count
     max_rows: Count
@@ -33,7 +33,8 @@ class _Settings(TypedDict, total=False):
 
 
 def _check_settings(settings: dict[str, Any]) -> None:
-    if unknown := settings.keys() - msgspec.convert(settings, _Settings).keys():
+    unknown = settings.keys() - msgspec.convert(settings, _Settings).keys()
+    if unknown:
         raise ValueError(f"unknown settings {sorted(unknown)}")
 
 
@@ -66,7 +67,7 @@ class Choice(Record, frozen=True):
     """A load brought in versions that the start does not name."""
     version_policy: dict[str, Any] | None = None
     settings: dict[str, Any] = {}
-    """The last load's."""
+    """The settings that the last load gave."""
     default_version: str | None = None
     unregistered: list[str] = []
     registered: dict[str, Registration] = {}

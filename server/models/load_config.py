@@ -26,7 +26,7 @@ _DEVICE_TYPES = {1: "gpu", 2: "cpu"}
 class LoadConfig:
     policy: dict[str, Any] | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
-    """By the names of the model's YAML, and `max_rows` and `workers_each`."""
+    """The keys are those of the model's YAML, and `max_rows` and `workers_each`."""
     is_given: bool = False
 
     @property
@@ -39,7 +39,8 @@ def read_load_config(name: str, parameters: Mapping[str, Any], known: dict[str, 
     for parameter in parameters.keys() - {"config"}:
         why = "models are loaded only from the store" if parameter.startswith("file:") else 'a load takes only "config"'
         raise InvalidRequest(f"the parameter {show(parameter)} is not supported: {why}")
-    if (given := parameters.get("config")) is None or given == "":
+    given = parameters.get("config")
+    if given is None or given == "":
         return LoadConfig()
     try:
         fields = _in_snake_case(json.loads(given) if isinstance(given, str | bytes) else given)
@@ -60,7 +61,8 @@ def read_load_config(name: str, parameters: Mapping[str, Any], known: dict[str, 
         if config.max_batch_size < 0 or (known and bool(config.max_batch_size) != bool(now.max_batch_size)):
             expected = "0, as the model has no axis of rows" if known and not now.max_batch_size else "at least 1"
             raise InvalidRequest(f"config: max_batch_size: expected {expected}, got {config.max_batch_size}")
-        overrides |= dict.fromkeys(("batchSize", "max_rows") if config.max_batch_size else (), config.max_batch_size)
+        if config.max_batch_size:
+            overrides["batchSize"] = overrides["max_rows"] = config.max_batch_size
     return LoadConfig(policy, overrides, is_given=True)
 
 
@@ -74,7 +76,7 @@ def check_unload(parameters: Mapping[str, Any]) -> None:
 def _in_snake_case(value: Any) -> Any:
     """Protobuf's JSON may spell a field either way."""
     if isinstance(value, dict):
-        return {re.sub(r"(?<=[a-z])[A-Z]", r"_\g<0>", key).lower(): _in_snake_case(own) for key, own in value.items()}
+        return {re.sub(r"(?<=[a-z])[A-Z]", r"_\g<0>", key).lower(): _in_snake_case(item) for key, item in value.items()}
     return list(map(_in_snake_case, value)) if isinstance(value, list) else value
 
 
@@ -83,7 +85,8 @@ def _as_message(fields: dict[str, Any]) -> Any:
     try:
         return json_format.ParseDict(fields, message_class("ModelConfig")())
     except (json_format.ParseError, TypeError, ValueError, OverflowError) as error:
-        if unknown := re.search(r'no field named "(.*?)" at', str(error), re.DOTALL):
+        unknown = re.search(r'no field named "(.*?)" at', str(error), re.DOTALL)
+        if unknown:
             raise InvalidRequest(f"config: {show(unknown[1])} is not supported; a load applies {_APPLIED}") from None
         raise InvalidRequest(f"config: {error}") from None
 
@@ -95,7 +98,8 @@ def read_policy(given: Any) -> dict[str, Any] | None:
         case {"all": {**rest}, **others} if not (rest or others):
             return {"all": {}}
         case {"latest": {**rest}, **others} if not (others or rest.keys() - {"num_versions"}):
-            if 0 < (count := whole_number(rest.get("num_versions", 1)) or 0) < 1 << 32:
+            count = whole_number(rest.get("num_versions", 1)) or 0
+            if 0 < count < 1 << 32:
                 return {"latest": {"num_versions": count}}
         case {"specific": {"versions": [_, *_] as versions, **rest}, **others} if not (rest or others):
             return {"specific": {"versions": list(dict.fromkeys(map(str, versions)))}}
@@ -132,4 +136,4 @@ def _queueing(batching: Any, fields: dict[str, Any]) -> dict[str, Any]:
         "allow_timeout_override": ("allowTimeoutOverride", policy.allow_timeout_override),
         "max_queue_size": ("jobQueueSize", policy.max_queue_size),
     }
-    return dict(own for name, own in settings.items() if name in given)
+    return dict(setting for name, setting in settings.items() if name in given)

@@ -10,10 +10,9 @@ from dataclasses import replace
 from functools import cache
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.reader import check_name
+from v2serve.archives.reader import UnpackedModel, check_name
 from v2serve.archives.torchserve_settings import SETTINGS, Place, Verdict
-from v2serve.common.settings import truth, word
-from v2serve.common.worker_config import DEFAULT_MAX_RESPONSE_BYTES
+from v2serve.common.worker_config import DEFAULT_MAX_RESPONSE_BYTES, WorkerConfig
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.server.config.server_config import ServerConfig
 from v2serve.server.observe.meters import ModelMetrics
@@ -24,6 +23,7 @@ from v2serve.server.pool.children import Children
 from .machine import Machine
 from .model import Instance
 from .model_plan import allowed_gpus, plan_model
+from .model_settings import ModelSettings, read_settings
 from .requirements import install_requirements
 from .store import Source
 
@@ -35,16 +35,17 @@ _TURN_SECONDS = 8
 class Loader:
     def __init__(
         self,
-        engine: Backend,
+        backend: Backend,
         children: Children,
         options: Options,
         config: ServerConfig,
         machine: Machine,
         limits: RequestLimits,
     ) -> None:
-        self._engine = engine
+        self._backend = backend
         self._children = children
-        self._options = options
+        self._workers = options.workers
+        self._is_embedded = options.engine == "embedded"
         self._config = config
         self._machine = machine
         self._limits = limits
@@ -58,7 +59,7 @@ class Loader:
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        """A load that takes long, or hangs, goes on without its turn."""
+        """A slow or hung load gives up its turn after a while, and goes on beside the others."""
         await self._turns.acquire()
         release = cache(self._turns.release)
         timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, release)
@@ -69,24 +70,17 @@ class Loader:
             release()
 
     async def load(self, source: Source, metrics: ModelMetrics) -> Instance | ModelPlan:
-        """Returns only the plan if that has no workers."""
+        """Returns only the plan if that has no workers. Raises LoadError."""
         number = next(self._numbers)
         scratch = self._children.scratch / f"m{number}"
         try:
             check_name(source.name)
             scratch.mkdir()
             model = await asyncio.to_thread(source.open, scratch / "model")
-            embedded = self._options.engine == "embedded"
-            plan = plan_model(model, source, self._config, self._machine, self._options.workers, number, embedded)
-            if not embedded and model.settings.get("feeders"):
-                logger.warning("model %s: the torchserve engine ignores feeders in its YAML", source.name)
-            if not embedded and plan.scheduling:
-                logger.warning("model %s: the torchserve engine ignores priorities and timeouts", source.name)
-            if word(model.settings.get("deviceType")) == "gpu" and not plan.gpus:
+            settings = self._settings(model, source)
+            plan = plan_model(model, source, settings, self._config, self._machine, self._workers, number)
+            if settings.device_type == "gpu" and not plan.gpus:
                 logger.warning("model %s has deviceType: gpu, but there is none: it runs on the CPU", source.name)
-            for key, setting in SETTINGS[Place.MODEL].items():
-                if embedded and key in model.settings and setting.verdict is Verdict.IGNORED:
-                    logger.info("model %s: ignoring %s in its YAML: %s", source.name, key, setting.note)
             if not plan.gpu_ids:
                 await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
                 return plan
@@ -96,34 +90,10 @@ class Loader:
             deployment = Deployment(
                 source.name, model, plan, metrics, scratch / "load-error.txt", packages, self._config.metrics.path
             )
-            outside = self._config.model_defaults.get(source.name, {}).get(model.version, {})
-            json_output = {**outside, **model.settings, **source.overrides}.get("json_output")
-            metrics_config = self._config.metrics.path
-            config = replace(
-                model.worker,
-                name=source.name,
-                on_cpu=not plan.gpus,
-                threads=plan.threads,
-                packages=str(packages) if packages else None,
-                metrics_config=str(metrics_config) if metrics_config else None,
-                error_file=str(deployment.error_file),
-                batch_size=plan.window,
-                batch_bytes=plan.window_bytes,
-                delay_ms=plan.delay_ms,
-                feeders=plan.feeders,
-                max_rows=source.overrides.get("max_rows"),
-                scheduling=plan.scheduling if embedded else [],
-                decodes_bodies=self._config.decodes_bodies,
-                json_output=bool(truth(json_output)),
-                max_request_bytes=self._limits.request_bytes,
-                max_request_strings=self._limits.strings,
-                max_request_tensors=self._limits.tensors,
-                max_response_bytes=self._config.counts.get("max_response_size") or DEFAULT_MAX_RESPONSE_BYTES,
-            )
-            model.tell_worker(config)
+            model.tell_worker(self._worker_config(deployment, settings))
             try:
                 async with self._turn():
-                    return Instance(await self._engine.load(deployment), plan, scratch)
+                    return Instance(await self._backend.load(deployment), plan, scratch)
             except LoadError as error:
                 if model.requirements and not packages and "ModuleNotFoundError" in str(error):
                     hint = "its requirements are installed only with install_py_dep_per_model=true in config.properties"
@@ -132,3 +102,41 @@ class Loader:
         except (ArchiveError, LoadError, OSError) as error:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
             raise LoadError(str(error)) from None
+
+    def _settings(self, model: UnpackedModel, source: Source) -> ModelSettings:
+        """Returns the model's settings, and logs those that this backend ignores."""
+        settings = read_settings(model, source, self._config)
+        if self._is_embedded:
+            for key, setting in SETTINGS[Place.MODEL].items():
+                if key in model.settings and setting.verdict is Verdict.IGNORED:
+                    logger.info("model %s: ignoring %s in its YAML: %s", source.name, key, setting.note)
+            return settings
+        if settings.feeders:
+            logger.warning("model %s: the torchserve engine ignores feeders in its YAML", source.name)
+        if settings.priority_levels or settings.takes_timeout:
+            logger.warning("model %s: the torchserve engine ignores priorities and timeouts", source.name)
+        return replace(settings, feeders=0)
+
+    def _worker_config(self, deployment: Deployment, settings: ModelSettings) -> WorkerConfig:
+        plan = deployment.plan
+        return replace(
+            deployment.model.worker,
+            name=deployment.name,
+            on_cpu=not plan.gpus,
+            threads=plan.threads,
+            packages=str(deployment.packages) if deployment.packages else None,
+            metrics_config=str(deployment.metrics_config) if deployment.metrics_config else None,
+            error_file=str(deployment.error_file),
+            batch_size=plan.window,
+            batch_bytes=plan.window_bytes,
+            delay_ms=plan.delay_ms,
+            feeders=plan.feeders,
+            max_rows=settings.max_rows or None,
+            scheduling=plan.scheduling if self._is_embedded else [],
+            decodes_bodies=self._config.decodes_bodies,
+            json_output=settings.json_output,
+            max_request_bytes=self._limits.request_bytes,
+            max_request_strings=self._limits.strings,
+            max_request_tensors=self._limits.tensors,
+            max_response_bytes=self._config.counts.max_response_size or DEFAULT_MAX_RESPONSE_BYTES,
+        )

@@ -45,13 +45,14 @@ class Loading:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         shielded = asyncio.shield(task)
-        shielded.add_done_callback(lambda done: done.cancelled() or done.exception())  # the failure has been logged
+        shielded.add_done_callback(lambda done: done.cancelled() or done.exception())  # The failure has been logged.
         return shielded
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, *(i.runner.close() for i in self._instances), return_exceptions=True)
+        closing = [instance.runner.close() for instance in self._instances]
+        await asyncio.gather(*self._tasks, *closing, return_exceptions=True)
 
     async def replace(
         self, name: str, sources: list[Source], cause: str, on_switch: Callable[[], Awaitable[None]] | None = None
@@ -77,7 +78,7 @@ class Loading:
         for source, result in zip(sources, results, strict=True):
             _settle(catalogue.find(name, source.version), source, result)
         for model in before:
-            if model not in catalogue.versions(name):  # a request that is still arriving goes to the new default
+            if model not in catalogue.versions(name):  # A request that is still arriving goes to the new default.
                 model.instance, model.successor = None, catalogue.find(name)
                 _log(model.source, "unloaded, as the load left it out")
         if on_switch and len(failures) < len(sources):

@@ -26,27 +26,27 @@ class Machine:
         memory = psutil.virtual_memory().total
         for group in _control_groups(root):
             quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
-            if len(quota) == 2:  # rounded down: a thread too many is throttled in the middle of a forward
+            if len(quota) == 2:  # Round down, as a thread too many is throttled in the middle of a forward.
                 cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
             memory = min([memory, *_numbers(group / "memory.max"), *_numbers(group / "memory.limit_in_bytes")])
         return cls(cores, memory, *_usable_gpus(root))
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
-    """This process's groups and their ancestors, in either version of cgroups."""
+    """Yields this process's groups and their ancestors, in either version of cgroups."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for line in lines:
-        _, controllers, own = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         for mount in {controllers, *controllers.split(",")}:
-            for group in (Path(own), *Path(own).parents):
+            for group in (Path(path), *Path(path).parents):
                 yield root / "sys/fs/cgroup" / mount / group.relative_to("/")
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Nothing where a file is missing, or says that there is no limit."""
+    """Returns no numbers if a file is missing, or says that there is no limit."""
     try:
         numbers = [int(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):

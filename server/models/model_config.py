@@ -11,10 +11,10 @@ ALWAYS = {"platform": "pytorch", "backend": "python", "model_transaction_policy"
 
 
 def config_of(model: Model) -> dict[str, Any]:
-    """Of a model that batches, `dims` leave out the axis of rows."""
+    """If the model batches, `dims` leave out the axis of rows."""
     instance = model.loaded()
     info, plan, workers = instance.runner.info, instance.plan, instance.runner.workers
-    gpus = sorted({own.gpu for own in workers if own.gpu is not None and info.device != "cpu"})
+    gpus = sorted({worker.gpu for worker in workers if worker.gpu is not None and info.device != "cpu"})
 
     def tensor(spec: TensorMetadata) -> dict[str, Any]:
         datatype = "STRING" if spec["datatype"] == "BYTES" else spec["datatype"]
@@ -27,15 +27,18 @@ def config_of(model: Model) -> dict[str, Any]:
         "default_queue_policy": {"allow_timeout_override": plan.takes_timeout, "max_queue_size": plan.queue_size},
     }
     group = {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": -(-len(workers) // (len(gpus) or 1)), "gpus": gpus}
-    return {
+    config: dict[str, Any] = {
         "name": model.name,
         **ALWAYS,
-        **({"version_policy": policy} if (policy := model.source.version_policy) else {}),
         "max_batch_size": min(plan.window, info.max_rows or plan.window) if info.batched else 0,
         "input": [
-            tensor(own) | {"format": "FORMAT_NONE", "optional": own["name"] in info.optional} for own in info.inputs
+            tensor(spec) | {"format": "FORMAT_NONE", "optional": spec["name"] in info.optional} for spec in info.inputs
         ],
         "output": list(map(tensor, info.outputs)),
         "instance_group": [group],
-        **({"dynamic_batching": batching} if info.batched else {}),
     }
+    if model.source.version_policy:
+        config["version_policy"] = model.source.version_policy
+    if info.batched:
+        config["dynamic_batching"] = batching
+    return config

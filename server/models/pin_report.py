@@ -1,10 +1,10 @@
-"""What is pinned, in the words of the banner and of `v2serve status`."""
+"""Describes what operators have pinned, for the banner and for `v2serve status`."""
 
 from typing import Any
 
 
 def pinned_lines(pinned: dict[str, Any], url: str) -> list[str]:
-    """`pinned` is that field of the status route."""
+    """`pinned` is what `Repository.pinned` returns."""
     if not pinned["models"]:
         return []
     place = f"kept in {pinned['file']}" if pinned["file"] else "until the server stops"

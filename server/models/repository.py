@@ -29,18 +29,14 @@ from .versions import Versions
 
 logger = logging.getLogger("v2serve")
 
+_EXTENSIONS = ("binary_tensor_data", "model_repository", "model_configuration", "statistics", "classification")
+
 
 class Repository(Catalogue):
     def __init__(self, store: Store, metrics: Metrics, limits: SizeLimits, options: Options) -> None:
         super().__init__(metrics)
         self.limits = limits
-        self.extensions = [
-            "binary_tensor_data",
-            "model_repository",
-            "model_configuration",
-            "statistics",
-            "classification",
-        ]
+        self.extensions = list(_EXTENSIONS)
         self.model_control = options.model_control
         self.loading = Loading(self, metrics)
         self.pins = Pins(options)
@@ -60,7 +56,9 @@ class Repository(Catalogue):
     async def index(self, only_ready: bool) -> list[dict[str, str]]:
         rows = {(s.name, s.version): ("UNAVAILABLE", "it is not loaded") for s in await asyncio.to_thread(self._scan)}
         for model in self.models:
-            state = "READY" if model.ready else "LOADING" if model.loading else "UNAVAILABLE"
+            state = "LOADING" if model.loading else "UNAVAILABLE"
+            if model.ready:
+                state = "READY"
             rows[model.name, model.version] = (state, model.reason)
         return [
             {"name": name, "version": version, "state": state, "reason": reason}
@@ -153,7 +151,7 @@ class Repository(Catalogue):
 
         try:
             return await asyncio.to_thread(find)
-        except FileNotFoundError:  # the whole store has been deleted
+        except FileNotFoundError:  # The whole store has been deleted.
             return Versions(self._store, name, self._named_at_start.get(name, []), [], [])
         except OSError as error:
             raise V2Error(Kind.UNAVAILABLE, f"cannot read the model store: {error.strerror}") from None
@@ -161,7 +159,7 @@ class Repository(Catalogue):
     def _scan(self) -> list[Source]:
         try:
             return self._store.scan()
-        except OSError:  # not mounted yet
+        except OSError:  # The store is not mounted yet.
             return []
 
     async def _replace(self, name: str, sources: list[Source], cause: str) -> list[str]:
@@ -180,7 +178,7 @@ class Repository(Catalogue):
             stored, before = await self.stored(name), self.pins.of(name)
             is_tuning = config.is_given and not config.policy and default is not None
             edit = partial(_tuned, config) if is_tuning else partial(_loaded_afresh, config, stored)
-            if is_tuning and default and running:  # tuning must neither undo a rollback nor bring in a new version
+            if is_tuning and default and running:  # Tuning must neither undo a rollback nor add a version.
                 others = [m for m in self.versions(name) if m is not default and (m.instance or m.is_parked)]
                 sources = stored.as_now(edit(before), [model.source for model in (default, *others)])
             else:
@@ -195,13 +193,14 @@ class Repository(Catalogue):
 
     async def _switch(self, name: str, sources: list[Source], cause: str, edit: Edit) -> dict[str, str]:
         async def keep() -> None:
-            pinned = edit(self.pins.of(name)).default_version  # a client may have set it during the load
+            pinned = edit(self.pins.of(name)).default_version  # A client may have set it during the load.
             for model in self.versions(name):
                 if model.version == pinned:
                     self.set_default(model)
             await self.pins.keep(name, edit)
 
-        if failures := await self.loading.replace(name, sources, cause, keep):
+        failures = await self.loading.replace(name, sources, cause, keep)
+        if failures:
             raise V2Error(Kind.INTERNAL, f"model {name!r} did not load: {failures[0]}")
         return self.pins.notes(name)
 
@@ -237,7 +236,7 @@ class Repository(Catalogue):
 
 def _loaded_afresh(config: LoadConfig, stored: Versions, before: Choice) -> Choice:
     policy = config.policy
-    if policy and "specific" in policy:  # "1" is kept as "1.0", which it found
+    if policy and "specific" in policy:  # A policy that says "1" is saved with the "1.0" that it matched.
         versions = [stored.one(version).version for version in policy["specific"]["versions"]]
         policy = {"specific": {"versions": list(dict.fromkeys(versions))}}
     is_as_at_start = {source.version for source in stored.on_load} == {source.version for source in stored.at_start}

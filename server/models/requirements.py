@@ -18,22 +18,10 @@ async def install_requirements(requirements: Path, target: Path, children: Child
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(target)}))
     (packages / "server.pth").write_text("\n".join(site.getsitepackages()))
     log = target / "pip.log"
+    pip_install = [sys.executable, "-m", "pip", "--python", str(target / "bin/python"), "install", "--no-cache-dir"]
     with log.open("wb") as output:
         pip = children.spawn(
-            [
-                sys.executable,
-                "-m",
-                "pip",
-                "--python",
-                target / "bin/python",
-                "install",
-                "--no-cache-dir",
-                "-r",
-                requirements,
-            ],
-            cwd=requirements.parent,
-            stdout=output,
-            stderr=subprocess.STDOUT,
+            [*pip_install, "-r", requirements], cwd=requirements.parent, stdout=output, stderr=subprocess.STDOUT
         )
     try:
         status = await pip.wait()

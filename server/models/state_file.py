@@ -25,7 +25,7 @@ _LOCK_SECONDS = 5
 # This is read on import. Later, `suit_any_user` may point HOME at a scratch folder, which no restart would find.
 try:
     _USERS_FOLDER: Path | None = platformdirs.user_state_path("v2serve")
-except RuntimeError:  # the user has no home
+except RuntimeError:  # The user has no home.
     _USERS_FOLDER = None
 
 
@@ -40,7 +40,7 @@ class _Header(msgspec.Struct):
 class _Contents(Record, frozen=True):
     format: int
     store: str
-    """For people who look for a store's file."""
+    """The store's path is here only for people who look for its file."""
     models: dict[str, Choice]
 
 
@@ -49,14 +49,15 @@ class StateFile:
 
     def __init__(self, folder: Path, store: Path) -> None:
         store = store.resolve()
-        top = store.parent if store.name == MODELS_FOLDER else store  # either path names the same store
+        top = store.parent if store.name == MODELS_FOLDER else store  # Either path names the same store.
         self.path = folder.absolute() / f"store-{hashlib.sha256(bytes(top)).hexdigest()[:16]}.json"
         self._store = bytes(store).decode(errors="replace")
 
     def read(self) -> dict[str, Choice]:
         try:
             text = self.path.read_bytes()
-            if (found := msgspec.json.decode(text, type=_Header).format) > FORMAT:
+            found = msgspec.json.decode(text, type=_Header).format
+            if found > FORMAT:
                 raise StateError(f"it has format {found}, and this v2serve reads only format {FORMAT}: upgrade v2serve")
             if found != FORMAT:
                 raise ValueError(f"there is no format {found}")
@@ -131,7 +132,7 @@ class Pins:
         if given and given.resolve().is_relative_to(store.resolve()):
             raise StartError(f"--state-dir {given} is inside the model store, which is only read: name another folder")
         self.file = StateFile(folder, store)
-        if not given and not os.path.lexists(self.file.path):  # HOME may be another user's, and closed to this one
+        if not given and not os.path.lexists(self.file.path):  # HOME may be another user's, and unreadable.
             return
         try:
             self.choices = self.file.read()

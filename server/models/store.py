@@ -25,16 +25,16 @@ class Source:
     is_default: bool = False
     overrides: dict[str, Any] = field(default_factory=dict)
     version_policy: dict[str, Any] | None = None
-    """That chose it, if Triton's form can say so."""
+    """The policy that chose this version, if Triton's form can express it."""
     workers: int | None = None
-    """It outranks every other setting."""
+    """An operator's count of workers, which outranks every other setting."""
     max_workers: int = 0
     """TorchServe's management API only reports it."""
     is_gone: bool = False
     """An operator pinned this version, and the store no longer holds it."""
     is_registered: bool = False
     initial_workers: int | None = None
-    """Of a registered one, unless its archive says. As in TorchServe it has none if nothing says."""
+    """The workers of a registered version whose archive names no count. As in TorchServe, the default is none."""
     opener: Callable[[Path], UnpackedModel] | None = None
 
     def open(self, folder: Path) -> UnpackedModel:
@@ -58,7 +58,7 @@ class Store:
         return top / CONFIG_PATH if (top / CONFIG_PATH).is_file() else None
 
     def fingerprint(self) -> list[tuple[Path, int]]:
-        """Changes while files are still arriving."""
+        """Returns a value that keeps changing while files are still arriving."""
         try:
             tops = [self.path, *(source.path for source in self.scan())]
             return [(file, file.stat().st_size) for top in tops for file in (top, *top.rglob("*")) if file.is_file()]
@@ -69,7 +69,7 @@ class Store:
         root = self._root()
         if is_model(root):
             return [_source(root)]
-        if _is_plain_model(root):  # under KServe it is /mnt/models
+        if _is_plain_model(root):  # Under KServe the folder is /mnt/models, so the service names the model.
             return [_source(root, tidy_name(os.environ.get("INFERENCE_SERVICE_NAME") or name_for(root)))]
         sources = []
         for entry in _entries(root):
@@ -80,14 +80,14 @@ class Store:
                 sources.append(_source(entry, entry.name if entry.is_dir() else None))
             elif entry.is_dir():
                 inside = [path for path in _entries(Store(entry)._root()) if is_model(path)]
-                own = [path for path in inside if _source(path).name == entry.name]
-                sources += [_source(path, entry.name) for path in own or inside]
+                namesakes = [path for path in inside if _source(path).name == entry.name]
+                sources += [_source(path, entry.name) for path in namesakes or inside]
         packed = {source.name for source in sources if is_model(source.path)}
         sources = [source for source in sources if is_model(source.path) or source.name not in packed]
         # A copy of an archive repeats its name and version: it goes by its file's name.
         claimed = [(source.name, source.version) for source in sources]
         sources = [replace(s, name=_stem(s.path)) if claimed.count((s.name, s.version)) > 1 else s for s in sources]
-        chosen = {(s.name, s.version): s for s in sorted(sources, key=lambda own: own.path.suffix == ".mar")}
+        chosen = {(s.name, s.version): s for s in sorted(sources, key=lambda s: s.path.suffix == ".mar")}
         return [source for source in sources if chosen[source.name, source.version] is source]
 
     def at_start(self, scanned: list[Source] | None = None) -> list[Source]:
@@ -96,7 +96,7 @@ class Store:
         return [source for source in sources if is_model(source.path)] or sources
 
     def skipped(self, sources: list[Source]) -> list[str]:
-        """What `at_start` passed over, each with the reason."""
+        """Lists the files that `at_start` left out, each with the reason."""
         used = {source.path for source in sources} | ({self.config_file.parent} if self.config_file else set())
         entered = {self.path, self._root(), *(parent for source in sources for parent in source.path.parents)}
 
@@ -104,17 +104,15 @@ class Store:
             if path in used or path.name == "lost+found":
                 return []
             is_entered = path in entered and path.is_dir()
-            return [own for entry in _entries(path) for own in visit(entry)] if is_entered else [path]
+            return [found for entry in _entries(path) for found in visit(entry)] if is_entered else [path]
 
-        return [f"{own.relative_to(self.path.parent)} ({_why_skipped(own, sources)})" for own in visit(self.path)]
+        return [f"{path.relative_to(self.path.parent)} ({_why_skipped(path, sources)})" for path in visit(self.path)]
 
     def at(self, url: str, name: str) -> Source | None:
         """`url` is a path inside the store."""
         root = self._root()
-        try:
-            if "\0" in url or not (path := (root.parent if is_model(root) else root) / url).exists():
-                return None
-        except OSError:  # too long for a name
+        path = (root.parent if is_model(root) else root) / url
+        if not os.path.exists(path):  # Unlike Path.exists, this accepts a name that is too long.
             return None
         if (is_model(root) and path != root) or not is_model(path) or peek(path)[0] is None:
             raise ArchiveError(f"{url} is not a model archive, or its manifest is damaged")
@@ -132,7 +130,7 @@ class Store:
         return sources
 
     def again(self, sources: list[Source]) -> list[Source]:
-        """Those that still exist, with the versions that they have now."""
+        """Returns the sources that still exist, with the versions that they have now."""
         return [replace(source, version=peek(source.path)[1]) for source in sources if source.path.exists()]
 
     def _root(self) -> Path:
@@ -151,10 +149,10 @@ def _why_skipped(path: Path, sources: list[Source]) -> str:
         return "workflows are not served"
     if not path.exists():
         return "a link to nothing"
-    if _is_plain_model(path) and any(is_model(own.path) for own in sources):
+    if _is_plain_model(path) and any(is_model(source.path) for source in sources):
         return "beside archives, a plain Hugging Face folder is loaded only by name: pack it, or give --models"
     if is_model(path) or _is_plain_model(path):
-        twins = [own.path for own in sources if own.path.parent == path.parent and _stem(own.path) == _stem(path)]
+        twins = [s.path for s in sources if s.path.parent == path.parent and _stem(s.path) == _stem(path)]
         return f"{twins[0].name} has the same name and version" if twins else "its folder holds another model"
     return "it has no MAR-INF/MANIFEST.json, nor a model's config.json" if path.is_dir() else "not a .mar or a .tar.gz"
 
@@ -167,11 +165,11 @@ def _entries(folder: Path) -> list[Path]:
     try:
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     except PermissionError:
-        if folder.name == "lost+found":  # at the top of every ext4 volume
+        if folder.name == "lost+found":  # Every ext4 volume has one at its top.
             return []
         raise
 
 
 def _source(path: Path, name: str | None = None) -> Source:
-    own_name, version = peek(path)
-    return Source(name or own_name or _stem(path), version, path)
+    packed_name, version = peek(path)
+    return Source(name or packed_name or _stem(path), version, path)

@@ -24,15 +24,15 @@ class Versions:
     on_load: list[Source]
     """What a load with no `config` serves."""
     every: list[Source]
-    """Those too that config.properties leaves out."""
+    """All versions, even those that config.properties leaves out."""
 
     @classmethod
     def find(
         cls, store: Store, name: str, scanned: list[Source], named: list[Source], at_start: list[Source]
     ) -> "Versions":
-        """`named` are those that this server started with."""
+        """`named` are the sources that this server started with."""
         found = stored = [source for source in scanned if source.name == name]
-        if any(source.overrides for source in named) or not found:  # config.properties says what the name means
+        if any(source.overrides for source in named) or not found:  # Then config.properties says what the name means.
             found = store.again(named)
         found = found or [Source(name, s.version, s.path) for s in scanned if s.path.name == f"{name}.mar"]
         return cls(store, name, at_start, found, list((_by_version(stored) | _by_version(found)).values()))
@@ -54,7 +54,7 @@ class Versions:
         return [_configured(source, choice) for source in versions.values()]
 
     def as_now(self, choice: Choice, serving: list[Source]) -> list[Source]:
-        """The versions that serve, with new settings. The first of `serving` is the default."""
+        """Returns the versions that serve, with new settings. The first of `serving` is the default."""
         sources = []
         for now in serving:
             entry = choice.registered.get(now.version)
@@ -78,20 +78,21 @@ class Versions:
                 )
 
     def _by_policy(self, policy: dict[str, Any]) -> list[Source]:
-        chosen, ((kind, settings),) = sorted(self.every, key=lambda s: version_order(s.version)), policy.items()
+        chosen = sorted(self.every, key=lambda source: version_order(source.version))
+        ((kind, settings),) = policy.items()
         if kind == "latest":
             chosen = chosen[-settings["num_versions"] :]
         elif kind == "specific":
             chosen = [self.one(version) for version in settings["versions"]]
             numbers = [whole_number(source.version) for source in chosen]
-            settings = None if None in numbers else {"versions": numbers}  # Triton's form has only whole numbers
+            settings = None if None in numbers else {"versions": numbers}  # Triton's form has only whole numbers.
         return [replace(source, version_policy=None if settings is None else {kind: settings}) for source in chosen]
 
     def _registered(self, version: str, entry: Registration) -> Source:
         source = None
         with suppress(ArchiveError):
             source = self.store.at(entry.url, self.name)
-        if source is None or source.version != version:  # the file may have been packed again as another version
+        if source is None or source.version != version:  # The file may now hold another version.
             source = self._gone(version, entry.url)
         return registered(source, entry)
 
@@ -107,7 +108,8 @@ def _configured(source: Source, choice: Choice) -> Source:
     entry = choice.registered.get(source.version)
     if entry is None or entry.is_tuned:
         source = replace(source, overrides=source.overrides | choice.settings)
-    if scale := choice.scaled.get(source.version):
+    scale = choice.scaled.get(source.version)
+    if scale:
         return replace(source, workers=scale.min_workers, max_workers=scale.max_workers)
     return source
 

@@ -21,7 +21,7 @@ _TORCHSERVE_GRPC = "TorchServe gRPC"
 
 
 def choose_addresses(options: Options, config: ServerConfig) -> tuple[dict[str, Address], Management]:
-    """Returns the addresses by role."""
+    """Returns the address of each role ("http", "grpc", "metrics", "management"), and where management answers."""
     certificates = _certificates(options, config)
     secured = config.secured | ({"http", "grpc", "management"} if options.tls_cert_file else set())
     flags = {"http": options.http_port, "grpc": options.grpc_port, "metrics": options.metrics_port}
@@ -36,7 +36,7 @@ def choose_addresses(options: Options, config: ServerConfig) -> tuple[dict[str, 
         return Address(host, ports.get(role, default_port), is_needed, certificates if role in secured else None)
 
     addresses = {role: address(role, port) for role, port in _DEFAULT_PORTS.items()}
-    if not config.metrics_api and options.metrics_port is None:  # a port that a flag asks for still answers probes
+    if not config.metrics_api and options.metrics_port is None:  # With the flag, the port still answers probes.
         del addresses["metrics"]
     if options.engine != "embedded":
         return addresses, Management()
@@ -60,7 +60,7 @@ def choose_addresses(options: Options, config: ServerConfig) -> tuple[dict[str, 
 
 
 def withheld_apis(addresses: dict[str, Address], config: ServerConfig) -> dict[str, set[str]]:
-    """A port can speak both "rest" and "grpc". Returns, by role, those that it would expose more than is set."""
+    """Returns, for each role, the APIs ("rest", "grpc") that its port would expose more widely than the file allows."""
     homes = {"rest": addresses["http"], "grpc": addresses["grpc"]} if config.is_named else {}
     return {
         role: {api for api, home in homes.items() if not _covers(home.host, at.host) or (home.tls and not at.tls)}
@@ -86,7 +86,7 @@ def _host(role: str, has_port_flag: bool, options: Options, config: ServerConfig
 def _with_management(
     addresses: dict[str, Address], management: Address, sharer: str | None
 ) -> tuple[dict[str, Address], Management]:
-    """`sharer` is the role that has the same port."""
+    """Places a management port that was set. `sharer` is the role that has the same port, if one has."""
     apart = Management(("management",), management.host)
     if sharer is None or sharer == "metrics":
         return addresses | {"management": management}, apart

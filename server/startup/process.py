@@ -1,10 +1,12 @@
-"""Settings of the front's whole process, which its workers inherit."""
+"""Sets up the front's process: its signals, and the environment and limits that its workers inherit."""
 
+import asyncio
 import logging
 import os
 import pwd
 import re
 import resource
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +24,29 @@ def suit_any_user(scratch: Path) -> None:
         os.environ["HOME"] = str(scratch)
 
 
+def stop_signal(parent_socket: int | None) -> asyncio.Future[int]:
+    """Returns a future of the first SIGTERM or SIGINT. The closing of the parent's socket counts as SIGTERM."""
+    loop = asyncio.get_running_loop()
+    signalled: asyncio.Future[int] = loop.create_future()
+
+    def on_signal(number: int) -> None:
+        if not signalled.done():
+            signalled.set_result(number)
+        elif number == signal.SIGINT:  # A second Ctrl-C exits at once, and the reaper process ends the workers.
+            os._exit(128 + number)
+
+    def on_parent_gone(descriptor: int) -> None:
+        loop.remove_reader(descriptor)
+        on_signal(signal.SIGTERM)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, on_signal, number)
+    if parent_socket is not None:
+        os.set_inheritable(parent_socket, False)
+        loop.add_reader(parent_socket, on_parent_gone, parent_socket)
+    return signalled
+
+
 def hide_variables(pattern: re.Pattern[str] | None) -> None:
     """Keeps `blacklist_env_vars` from every process that is started from now on."""
     for name in list(os.environ):
@@ -32,7 +57,7 @@ def hide_variables(pattern: re.Pattern[str] | None) -> None:
 
 def allow_connections(wanted: int | None) -> int:
     """Raises the limit on open files. Returns how many may be connections: the rest start workers and load models."""
-    soft, hard = (own if own >= 0 else 1 << 20 for own in resource.getrlimit(resource.RLIMIT_NOFILE))
+    soft, hard = (limit if limit >= 0 else 1 << 20 for limit in resource.getrlimit(resource.RLIMIT_NOFILE))
     raised = min(hard, max(soft, _WANTED_FILES, (wanted or 0) + _MAX_RESERVED_FILES))
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

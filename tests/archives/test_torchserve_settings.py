@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from devtools.certificates import certify
 from support import ROOT
 from support.packing import pack
+from support.plans import plan_for
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import unpack
 from v2serve.archives.torchserve_settings import SETTINGS, TABLE, VARIABLES, Place
@@ -25,7 +26,6 @@ from v2serve.server.config.files import check_working_folder, read_named_config,
 from v2serve.server.config.reference import page
 from v2serve.server.config.server_config import NamedModel, read_server_config
 from v2serve.server.models.machine import Machine
-from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Source
 from v2serve.server.options import Options, StartError
 from v2serve.server.startup.addresses import choose_addresses, withheld_apis
@@ -287,7 +287,7 @@ def planned(model, place, settings):
     config = read_server_config(saved(text and f"{place}={text}"))
     source = Source("m", "1.0", Path("m.mar"), overrides=config.named[0].overrides if config.named else {})
     model = replace(model, settings=model.settings | (settings if place == "yaml" else {}))
-    return plan_model(model, source, config, Machine(2, 1 << 36, 0), 1)
+    return plan_for(model, source, config, Machine(2, 1 << 36, 0), 1)
 
 
 @pytest.mark.parametrize("place", ["yaml", "models", "model_snapshot"])

@@ -10,13 +10,13 @@ import pytest
 
 from devtools import released
 from support.packing import archive_for_torchserve, pack
+from support.plans import plan_for
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import read_checked_yaml, read_yaml
 from v2serve.archives.properties import read_properties
 from v2serve.common.settings import BatchLimits
-from v2serve.server.config.server_config import ServerConfig, read_server_config
+from v2serve.server.config.server_config import Counts, ServerConfig, read_server_config
 from v2serve.server.models.machine import Machine
-from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Store
 
 COUNTS = [
@@ -62,7 +62,7 @@ def test_the_archivers_yaml_is_read_as_tolerantly_as_packs(tmp_path):
     archive_for_torchserve(tmp_path / "store", "theirs", "pairs_handler.py", settings)
     pack(tmp_path / "store", "ours", "words.py", settings)
     for source in Store(tmp_path / "store").scan():
-        plan = plan_model(source.open(tmp_path / source.name), source, ServerConfig(), Machine(8, 1 << 36, 2), None)
+        plan = plan_for(source.open(tmp_path / source.name), source, ServerConfig(), Machine(8, 1 << 36, 2), None)
         assert (plan.window, plan.delay_ms, plan.gpu_ids) == (8, 5, [1, 1])
 
 
@@ -75,7 +75,7 @@ def test_variables_are_expanded_in_each_encoding_and_only_once(tmp_path, monkeyp
     )
     (tmp_path / "p").write_text(text, encoding=encoding)
     read = read_server_config(tmp_path / "p")
-    assert (read.counts, str(read.model_store)) == ({"job_queue_size": 7}, "é$$SIZE$$$5")
+    assert (read.counts, str(read.model_store)) == (Counts(job_queue_size=7), "é$$SIZE$$$5")
     assert read.model_defaults == {"m": {"1": {"batchSize": 7}}}
 
 

@@ -27,7 +27,7 @@ Value = TypeVar("Value")
 class Registry:
     def __init__(self, repository: Repository, store: Store) -> None:
         self.is_enabled = False
-        """By `enable_model_api`."""
+        """The value of `enable_model_api`."""
         self._repository = repository
         self._loading = repository.loading
         self._pins = repository.pins
@@ -53,16 +53,16 @@ class Registry:
 
         async def load() -> None:
             nonlocal entry
-            if model not in repository.versions(name) or model.source is not source:  # a load or an unload came first
+            if model not in repository.versions(name) or model.source is not source:  # A load or an unload came first.
                 raise _conflict(source)
             try:
                 await self._loading.start(model, source, "as a client registered it")
             except LoadError:
                 repository.remove(model)
-                if self._pins.of(name).default_version == version:  # a client made it the default while it loaded
+                if self._pins.of(name).default_version == version:  # A client made it the default meanwhile.
                     await self._pins.keep(name, lambda choice: replace(choice, default_version=None))
                 raise
-            entry = replace(entry, default_version=repository.find(name).version)  # it may have changed meanwhile
+            entry = replace(entry, default_version=repository.find(name).version)  # The default may have changed.
 
         await self._change(model, load, edit, undo, waits)
         return model
@@ -75,14 +75,14 @@ class Registry:
             return replace(choice, scaled=_with(choice.scaled, model.version, scale))
 
         def undo(choice: Choice) -> Choice:
-            if choice.scaled.get(model.version) != scale:  # a later change has taken its place
+            if choice.scaled.get(model.version) != scale:  # A later change has taken its place.
                 return choice
             return replace(choice, scaled=_with(choice.scaled, model.version, before))
 
         await self._change(model, lambda: self._scale(model, scale), edit, undo, waits)
 
     async def set_default(self, model: Model) -> None:
-        """It takes no lock, so that a rollback never waits for a load."""
+        """This takes no lock, so that a rollback never waits for a load."""
 
         async def switch() -> None:
             self._require_listed(model)
@@ -127,7 +127,7 @@ class Registry:
                     if not waits:
                         await self._pins.keep(model.name, undo)
                     raise
-                await self._pins.keep(model.name, edit)  # a load that held the lock may have dropped the first one
+                await self._pins.keep(model.name, edit)  # A load that held the lock may have dropped the first save.
 
         changing = self._loading.detached(change())
         try:
@@ -188,6 +188,6 @@ def _conflict(source: Source) -> TorchServeError:
 
 
 def _with(by_version: dict[str, Value], version: str, value: Value | None) -> dict[str, Value]:
-    """A copy with this value for the version, or with none."""
+    """Returns a copy with this value for the version, or with none."""
     others = {key: entry for key, entry in by_version.items() if key != version}
     return others if value is None else others | {version: value}

@@ -17,7 +17,7 @@ logger = logging.getLogger("v2serve")
 
 class TokenApi:
     def __init__(self, tokens: Tokens, host: str) -> None:
-        """It answers only at `host`, the management API's, though its port may be bound more widely."""
+        """The route answers only at the management API's `host`, though its port may be bound more widely."""
         self._tokens = tokens
         self._hosts = {found[4][0] for found in socket.getaddrinfo(host, None)}
 

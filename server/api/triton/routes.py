@@ -51,18 +51,16 @@ class TritonApi:
 
     def _config(self, headers: Mapping[bytes, bytes], name: str, version: str) -> dict[str, Any]:
         config = config_of(self._repository.find(name, version))
-        return perf_analyzer.its_config(config) if perf_analyzer.is_asking(headers) else config
+        return perf_analyzer.adapt_config(config) if perf_analyzer.is_caller(headers) else config
 
     def _statistics(self, headers: Mapping[bytes, bytes], name: str, version: str) -> dict[str, Any]:
         statistics = statistics_of(self._repository, name, version)
-        return (
-            perf_analyzer.its_statistics(statistics, self._repository)
-            if perf_analyzer.is_asking(headers)
-            else statistics
-        )
+        if perf_analyzer.is_caller(headers):
+            return perf_analyzer.adapt_statistics(statistics, self._repository)
+        return statistics
 
     async def _all_statistics(self, request: HttpRequest) -> HttpResponse:
-        if self._repository.versions("stats"):  # a model of that name has its metadata here
+        if self._repository.versions("stats"):  # A model named "stats" has its metadata at this path.
             return json_response(self._repository.model_metadata("stats", ""))
         return json_response(self._statistics(request.headers, "", ""))
 

@@ -9,16 +9,17 @@ _PARTS = ("compute_input", "compute_infer", "compute_output")
 
 
 def statistics_of(repository: Repository, name: str, version: str) -> dict[str, Any]:
-    """With no version, of all the model's; with no name, of all models'."""
+    """An empty version stands for all versions, and an empty name for all models."""
+    models = repository.models
     if name:
-        models = [repository.find(name, version)] if version else repository.versions(repository.find(name).name)
-    else:
-        models = repository.models
+        found = repository.find(name, version)
+        models = [found] if version else repository.versions(name)
     return {"model_stats": [_of_a_model(model) for model in models]}
 
 
 def _of_a_model(model: Model) -> dict[str, Any]:
     metrics, totals = model.metrics, model.metrics.totals
+    workers = model.instance.runner.workers if model.instance else []
     answered = metrics.outcomes[200]
     durations = {
         "success": _duration(answered, totals.success_seconds),
@@ -37,14 +38,14 @@ def _of_a_model(model: Model) -> dict[str, Any]:
         "execution_count": metrics.forward_rows.count,
         "inference_stats": durations,
         "memory_usage": [
-            {"type": "GPU", "id": own.gpu, "byte_size": metrics.gpu_bytes[own.slot]["reserved"]}
-            for own in (model.instance.runner.workers if model.instance else ())
-            if own.slot in metrics.gpu_bytes and own.gpu is not None
+            {"type": "GPU", "id": worker.gpu, "byte_size": metrics.gpu_bytes[worker.slot]["reserved"]}
+            for worker in workers
+            if worker.slot in metrics.gpu_bytes and worker.gpu is not None
         ],
         "batch_stats": [
             {
                 "batch_size": rows,
-                **{part: _duration(int(count), own) for part, own in zip(_PARTS, seconds, strict=True)},
+                **{part: _duration(int(count), spent) for part, spent in zip(_PARTS, seconds, strict=True)},
             }
             for rows, (count, *seconds) in sorted(totals.by_rows.items())
             if rows

@@ -88,7 +88,8 @@ def secured_socket(server):
 
 
 def post(sent, key=KEY):
-    head = f"POST /v2/models/lab/infer HTTP/1.1\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(sent)}\r\n\r\n"
+    head = f"POST /v2/models/lab/infer HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n"
+    head += f"Content-Length: {len(sent)}\r\n\r\n"
     return head.encode() + sent
 
 
@@ -132,7 +133,9 @@ def test_probes_and_metrics_are_open(server):
 
 def test_a_refusal_comes_before_the_body_and_outlasts_it(server):
     with secured_socket(server) as connection:
-        connection.sendall(b"POST /v1/embeddings HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 999999\r\n\r\n")
+        connection.sendall(
+            b"POST /v1/embeddings HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 999999\r\n\r\n"
+        )
         assert connection.recv(1000).startswith(b"HTTP/1.1 401")
     with secured_socket(server) as connection:  # this client reads only once it has sent all
         connection.sendall(post(bytes(20_000_000), "wrong"))

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from support import ROOT
 from support.packing import pack
+from support.plans import plan_for
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.properties import format_properties, read_properties
 from v2serve.archives.reader import unpack
 from v2serve.archives.upload import list_in_config
-from v2serve.server.config.server_config import NamedModel, ServerConfig, read_server_config
+from v2serve.server.config.server_config import Counts, NamedModel, ServerConfig, read_server_config
 from v2serve.server.models.machine import Machine
-from v2serve.server.models.model_plan import plan_model
 from v2serve.server.models.store import Source, Store
 from v2serve.server.options import Options, StartError
 from v2serve.server.pool.java.process import BUFFER_FLAGS
@@ -92,8 +92,8 @@ def config(tmp_path, text):
 def test_load_models_and_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("TS_JOB_QUEUE_SIZE", "7")
     read = config(tmp_path, "load_models=a.mar, b=c.mar\njob_queue_size=5 \n")
-    assert (read.named, read.counts) == ([NamedModel("a.mar"), NamedModel("c.mar", "b")], {"job_queue_size": 5})
-    assert config(tmp_path, "enable_envvars_config=true\njob_queue_size=5").counts == {"job_queue_size": 7}
+    assert (read.named, read.counts) == ([NamedModel("a.mar"), NamedModel("c.mar", "b")], Counts(job_queue_size=5))
+    assert config(tmp_path, "enable_envvars_config=true\njob_queue_size=5").counts == Counts(job_queue_size=7)
     assert (config(tmp_path, "load_models=ALL").named, config(tmp_path, "load_models=standalone").named) == (None, [])
 
 
@@ -124,7 +124,7 @@ def test_the_top_level_config_gives_java_the_engines_flags():
 
 def test_kserves_sample_config_has_its_places_ignored(shared):
     read = read_server_config(shared / "samples/kserve_config.properties", with_places=False)
-    assert (read.hosts, read.ports, read.model_store, read.counts) == ({}, {}, None, {"job_queue_size": 10})
+    assert (read.hosts, read.ports, read.model_store, read.counts) == ({}, {}, None, Counts(job_queue_size=10))
     assert [(m.name, m.file, m.overrides["batchSize"]) for m in read.named] == [("mnist", "mnist.mar", 2)]
     assert "inference_address" in read.ignored
 
@@ -151,7 +151,7 @@ def plan(tmp_path, settings=None, machine=(8, 64 * GB, 0), overrides=None, **con
     archive = pack(tmp_path / "store", "m", "words.py", settings)
     source = Source("m", "1.0", archive, overrides=overrides or {})
     shutil.rmtree(tmp_path / "out", ignore_errors=True)
-    return plan_model(unpack(archive, tmp_path / "out"), source, ServerConfig(**config), Machine(*machine), None)
+    return plan_for(unpack(archive, tmp_path / "out"), source, ServerConfig(**config), Machine(*machine), None)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_only_ready_made_handlers_on_a_gpu_get_feeders_unasked(tmp_path, handler
     (tmp_path / "model").mkdir()
     archive = pack(tmp_path / "store", "m", handler, settings, model=str(tmp_path / "model"))
     source = Source("m", "1.0", archive)
-    planned = plan_model(unpack(archive, tmp_path / "out"), source, ServerConfig(), Machine(*machine), None)
+    planned = plan_for(unpack(archive, tmp_path / "out"), source, ServerConfig(), Machine(*machine), None)
     assert (planned.feeders, planned.window) == (feeders, window)
 
 
