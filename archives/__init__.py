@@ -1,1 +1,1 @@
-"""Writing and reading `.mar` files, the model's YAML, and TorchServe's `config.properties`."""
+"""Writing and reading `.mar` files, the model's YAML, and the table of TorchServe's settings."""

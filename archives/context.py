@@ -1,4 +1,4 @@
-"""TorchServe's own Context, for a model folder that is loaded with no TorchServe running."""
+"""TorchServe's Context, for a model folder that is loaded with no TorchServe running."""
 
 import json
 from pathlib import Path

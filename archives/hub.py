@@ -27,7 +27,7 @@ def is_hub_id(model: str) -> bool:
 
 
 def download(model_id: str) -> tuple[Path, list[str]]:
-    """The model's folder in the cache, and those of its files that PyTorch needs."""
+    """Returns the model's folder in the cache, and the names of the files that PyTorch needs."""
     model_id = model_id.removeprefix(_SCHEME)
     try:
         import huggingface_hub
@@ -38,9 +38,10 @@ def download(model_id: str) -> tuple[Path, list[str]]:
         ) from None
     try:
         return _fetch(huggingface_hub, model_id)
-    except Exception as error:  # each version of the client has errors of its own
+    except Exception as error:  # Each version of the client raises different errors.
         reason = str(error).strip().partition("\n")[0]
-    if not (cached := _cached(huggingface_hub, model_id)):
+    cached = _cached(huggingface_hub, model_id)
+    if not cached:
         raise ArchiveError(f"{model_id}: no such file or folder, and Hugging Face did not serve it: {reason}")
     print(f"using the cached {model_id}, as Hugging Face did not serve it: {reason}", file=sys.stderr)
     return cached
@@ -48,9 +49,11 @@ def download(model_id: str) -> tuple[Path, list[str]]:
 
 def _fetch(hub: ModuleType, model_id: str) -> tuple[Path, list[str]]:
     listed = hub.list_repo_files(model_id)
-    if not (names := _needed(listed)):
+    names = _needed(listed)
+    if not names:
         raise ValueError("it has no files for PyTorch")
-    if others := sorted({name.partition("/")[0] for name in set(listed) - set(names) if not name.startswith(".")}):
+    others = sorted({name.partition("/")[0] for name in set(listed) - set(names) if not name.startswith(".")})
+    if others:
         print(f"leaving out what PyTorch does not need of {model_id}: {', '.join(others)}", file=sys.stderr)
     # The commit is that of a file, as in transformers: a mirror's index may name one that it does not hold.
     first = min(names, key=lambda name: (name != "config.json", name.endswith(WEIGHTS)))
@@ -59,7 +62,7 @@ def _fetch(hub: ModuleType, model_id: str) -> tuple[Path, list[str]]:
 
 
 def _cached(hub: ModuleType, model_id: str) -> tuple[Path, list[str]] | None:
-    """None unless it has weights: a download may have been cut short."""
+    """Returns None unless the cached folder has weights, as a download may have been cut short."""
     with suppress(OSError, ValueError):
         # With no pattern, the client would miss the files of other frameworks.
         folder = Path(hub.snapshot_download(model_id, local_files_only=True, allow_patterns=["config.json"]))

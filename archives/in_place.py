@@ -11,19 +11,19 @@ from v2serve.common.archive_info import ArchiveInfo
 from v2serve.common.worker_config import WorkerConfig
 
 from .errors import ArchiveError
-from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
+from .model_yaml import CONFIG_FILE, DEFAULT_BATCH_SIZE, read_checked_yaml
 from .reader import MANIFEST, UnpackedModel, open_folder
 from .sources import TOKENS_FILE, Staging
 from .writer import Recipe, stage
 
 logger = logging.getLogger("v2serve")
 
-# Beginnings of names. What we write into the folder must not go through a link.
+# Names that begin like these are not linked, so that nothing we write goes through a link to the user's files.
 _NOT_BESIDE = (".", "__pycache__", "v2serve", CONFIG_FILE, TOKENS_FILE, Path(MANIFEST).parts[0])
 
 
 def name_for(path: Path) -> str:
-    """A model's name, from a file or a folder. The hub's cache names a folder after a commit."""
+    """Makes a model's name from a file or a folder. The hub's cache names a folder after a commit."""
     path = Path(os.path.abspath(path))
     name = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
     return tidy_name(path.stem if path.is_file() else name)
@@ -41,7 +41,8 @@ def open_in_place(recipe: Recipe, staging: Staging) -> UnpackedModel:
         (folder / MANIFEST).parent.mkdir(exist_ok=True)
         (folder / MANIFEST).write_text(manifest, encoding="utf-8")
         model = open_folder(folder)
-        if not recipe.model and (handler := staging.origins.get(model.info.handler.partition(":")[0])):
+        handler = staging.origins.get(model.info.handler.partition(":")[0])
+        if handler and not recipe.model:
             _link_neighbours(handler, folder)
     except OSError as error:
         raise ArchiveError(f"{error.filename}: {error.strerror}") from None
@@ -60,13 +61,13 @@ def open_class(handler: type, recipe: Recipe, staging: Staging) -> UnpackedModel
     model = {"modelName": recipe.name, "modelVersion": recipe.version}
     if not recipe.model:
         file = getattr(inspect.getmodule(handler), "__file__", None)
-        _link_neighbours(Path(file or handler.__name__), staging.folder)  # in a notebook, the working folder
-    elif serialized_file := staging.add_model(recipe.model):
-        model["serializedFile"] = serialized_file
+        _link_neighbours(Path(file or handler.__name__), staging.folder)  # In a notebook, that is the working folder.
+    else:
+        serialized_file = staging.add_model(recipe.model)
+        if serialized_file:
+            model["serializedFile"] = serialized_file
     info = ArchiveInfo(f"{handler.__name__}.py", trust_remote_code=recipe.trust_remote_code)
-    return UnpackedModel(
-        staging.folder, {"model": model}, info, {"batchSize": TORCHSERVE_DEFAULTS["batchSize"], **settings}
-    )
+    return UnpackedModel(staging.folder, {"model": model}, info, {"batchSize": DEFAULT_BATCH_SIZE, **settings})
 
 
 def _link_neighbours(handler: Path, folder: Path) -> None:

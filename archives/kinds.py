@@ -11,20 +11,20 @@ from v2serve.common.archive_info import READY_MADE
 from .errors import ArchiveError
 
 WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
-_FOR_A_PIPELINE = (
+_PIPELINE_ARCHITECTURES = (
     *("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM", "ForObjectDetection"),
     *("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
 )
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _POINTER = b"version https://git-lfs."
-_OF_A_CROSS_ENCODER = ("sentence_transformers", "sbert_ce_default_activation_function")
+_CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 
 class Guess(NamedTuple):
     kind: str
     evidence: str
     task: str | None = None
-    """For `pipeline`, where that would itself guess otherwise."""
+    """The task for the `pipeline` kind, where that kind would choose another by itself."""
 
 
 def is_pretrained(folder: Path) -> bool:
@@ -50,7 +50,7 @@ def guess_kind(folder: Path, file: str | None = None) -> Guess:
         return Guess("rerank" if saved_as == "CrossEncoder" else "embedding", f"it is a {saved_as}")
     config = _read(folder, "config.json")
     if config.get("model_type") or config.get("architectures"):
-        return _of_transformers(config, folder)
+        return _guess_from_config(config, folder)
     if "pretrained_cfg" in config:
         raise _unknown("a model of timm's")
     if (folder / "adapter_config.json").is_file():
@@ -62,13 +62,13 @@ def guess_kind(folder: Path, file: str | None = None) -> Guess:
 
 
 def refuse_pointers(files: Iterable[Path]) -> None:
-    """What `git clone` leaves without Git LFS. A loader would only say that it is damaged."""
+    """Without Git LFS, `git clone` leaves pointers in place of weights. A loader would only call them damaged."""
     weights = [file for file in files if file.suffix in WEIGHTS]
     if weights and all(file.stat().st_size < 1024 and file.read_bytes().startswith(_POINTER) for file in weights):
         raise ArchiveError(f"{weights[0]} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
 
 
-def _of_transformers(config: dict[str, Any], folder: Path) -> Guess:
+def _guess_from_config(config: dict[str, Any], folder: Path) -> Guess:
     listed = config.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
     name = architecture or f"{config.get('model_type')} model"
@@ -83,9 +83,9 @@ def _of_transformers(config: dict[str, Any], folder: Path) -> Guess:
         return Guess("rerank", f"{evidence} that scores pairs")
     if architecture.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):
         return Guess("image", evidence)
-    if architecture.endswith(_FOR_A_PIPELINE):
+    if architecture.endswith(_PIPELINE_ARCHITECTURES):
         return Guess("pipeline", evidence)
-    if architecture.endswith(_GENERATIVE) or architecture.endswith("MTModel"):
+    if architecture.endswith((*_GENERATIVE, "MTModel")):
         return Guess("generation", evidence)
     if not is_bare or "text_config" in config or (config.get("is_encoder_decoder") and "Encoder" not in architecture):
         raise _unknown(f"a {name}")
@@ -97,8 +97,8 @@ def _of_transformers(config: dict[str, Any], folder: Path) -> Guess:
 
 
 def _is_cross_encoder(config: dict[str, Any]) -> bool:
-    """Else one score that has no name of its own, unless it was trained to rate a single text."""
-    if any(key in config for key in _OF_A_CROSS_ENCODER):
+    """A model with one unnamed score counts as a cross-encoder too, unless it was trained to rate a single text."""
+    if any(key in config for key in _CROSS_ENCODER_KEYS):
         return True
     labels = config.get("id2label") or ({"0": "LABEL_0"} if config.get("num_labels") == 1 else {})
     return labels == {"0": "LABEL_0"} and config.get("problem_type") != "regression"

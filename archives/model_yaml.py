@@ -71,13 +71,13 @@ def read_yaml(path: Path, strict: bool = False) -> dict[str, Any]:
 
 
 def _unseen_cause(path: Path) -> str:
-    """Text that is pasted from a web page has these."""
+    """Names a no-break space, which text that is pasted from a web page often has."""
     before, found, _ = path.read_bytes().partition("\N{NO-BREAK SPACE}".encode())
     return f" (line {len((before + found).splitlines())} has a no-break space: type a plain one)" if found else ""
 
 
 def read_checked_yaml(path: Path) -> dict[str, Any]:
-    """For `pack`: refuses what a server would ignore or misread, and puts numbers and switches in plain form."""
+    """Reads the YAML for `pack`: refuses what a server would misread, and puts numbers and switches in plain form."""
     settings = {key: value for key, value in read_yaml(path, strict=True).items() if value is not None}
     try:
         _check(settings)
@@ -99,7 +99,7 @@ def as_file(config: str | PathLike[str] | Mapping[str, Any] | None, scratch: Pat
 
 
 def check_servable(settings: dict[str, Any]) -> None:
-    """At load: raises ValueError for a key of TorchServe's that v2serve cannot honour, even if it is misspelt."""
+    """Raises ValueError for a key of TorchServe's that v2serve cannot honour, even if it is misspelt."""
     for key, value in settings.items():
         meant = closest(str(key), _KNOWN, 0.9) or key
         try:
@@ -109,12 +109,13 @@ def check_servable(settings: dict[str, Any]) -> None:
 
 
 def _check(settings: dict[str, Any]) -> None:
-    # A handler made for stock TorchServe may read sections of its own, so a section is refused only as a near miss.
+    # A handler made for stock TorchServe may read any other section, so a section is refused only as a near miss.
     suspects = [key for key, value in settings.items() if not isinstance(value, dict) or closest(str(key), _KNOWN, 0.8)]
     refuse_unknown_keys("top level", suspects, _KNOWN)
     for key, least in _COUNTS.items():
         if key in settings:
-            if (number := whole_number(settings[key])) is None or not least <= number < 1 << 31:
+            number = whole_number(settings[key])
+            if number is None or not least <= number < 1 << 31:
                 raise ValueError(f"{key}: expected a whole number of at least {least}, got {settings[key]!r}")
             settings[key] = number
     if "maxWorkers" in settings and settings["maxWorkers"] < settings.get("minWorkers", 1):
@@ -125,16 +126,19 @@ def _check(settings: dict[str, Any]) -> None:
                 raise ValueError(f"{key}: expected one of {', '.join(choices)}, got {settings[key]!r}")
             settings[key] = word(settings[key])
     if "deviceIds" in settings:
-        if (ids := whole_numbers(settings["deviceIds"])) is None or min(ids, default=0) < 0:
+        ids = whole_numbers(settings["deviceIds"])
+        if ids is None or min(ids, default=0) < 0:
             raise ValueError(f"deviceIds: expected a list of GPU numbers, like [0, 1], got {settings['deviceIds']!r}")
         settings["deviceIds"] = ids
     if settings.get("defaultPriorityLevel", 0) > settings.get("priorityLevels", 0):
         raise ValueError("defaultPriorityLevel is above priorityLevels")
     for key in settings.keys() & _SWITCHES:
-        if (flag := truth(settings[key])) is None:
+        flag = truth(settings[key])
+        if flag is None:
             raise ValueError(f"{key}: expected true or false, got {settings[key]!r}")
         settings[key] = flag
     if not isinstance(settings.get("handler", {}), dict):
         raise ValueError(f"handler: expected a section of keys and values, got {settings['handler']!r}")
-    limits = asdict(BatchLimits.parse(batching := settings.get("batching", {})))
+    batching = settings.get("batching", {})
+    limits = asdict(BatchLimits.parse(batching))
     batching |= {key: limits[key] for key in batching if isinstance(limits[key], bool)}

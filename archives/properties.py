@@ -8,14 +8,14 @@ import javaproperties
 
 from .errors import ArchiveError
 
-# In order of preference: the library's own choice takes some UTF-8 for Latin-1, which is what Java reads.
 _ENCODINGS = ["utf_8", "utf_16", "latin_1"]
 
 
 def read_properties(path: Path) -> dict[str, str]:
     try:
-        readings = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1e9)
-        return javaproperties.loads(str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))))
+        # Only the first character is judged. Judging more would take some UTF-8 for Latin-1, which is what Java reads.
+        text = charset_normalizer.from_path(path, steps=1, chunk_size=1, threshold=1e9, cp_isolation=_ENCODINGS).best()
+        return javaproperties.loads(str(text))
     except OSError as error:
         raise ArchiveError(f"{path}: {error.strerror}") from None
     except javaproperties.InvalidUEscapeError as error:

@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 from packaging.version import InvalidVersion, Version
 
-from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
+from v2serve.common.archive_info import ArchiveInfo
 from v2serve.common.worker_config import WorkerConfig
 
 from .entry_module import ENTRY_FILE, write_entry
@@ -28,16 +28,8 @@ from .sources import link_or_copy, walk_files
 MANIFEST = "MAR-INF/MANIFEST.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
 TAR_SUFFIXES = (".tar.gz", ".tgz")
-_DAMAGE = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    gzip.BadGzipFile,
-    zlib.error,
-    EOFError,
-    NotImplementedError,
-    RuntimeError,
-    ValueError,
-)
+_BAD_COMPRESSION = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
+_DAMAGE = (*_BAD_COMPRESSION, RuntimeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class UnpackedModel:
     settings: dict[str, Any]
     """The model's YAML."""
     worker: WorkerConfig = field(default_factory=WorkerConfig)
-    """What whoever opened it has to tell its worker. The loader fills in the rest."""
+    """The part of the worker's configuration that is known on opening. The loader fills in the rest."""
 
     @property
     def version(self) -> str:
@@ -77,7 +69,7 @@ def check_name(name: str) -> None:
 
 
 def version_order(version: str) -> tuple[Any, ...]:
-    """A key that sorts any versions: by PEP 440, so 1.9 < 1.10 < 2.0-rc1 < 2.0.
+    """Returns a key that sorts any versions: by PEP 440, so 1.9 < 1.10 < 2.0-rc1 < 2.0.
 
     Other versions sort by the longest part that PEP 440 can read. Text after that part marks a pre-release, as in
     2.0-SNAPSHOT. Text before it, as in build-7, ranks below any plain number.
@@ -101,7 +93,7 @@ def is_model(path: Path) -> bool:
 
 
 def peek(source: Path) -> tuple[str | None, str]:
-    """The model's name and version, without unpacking it. Damage is left for `unpack` to report."""
+    """Returns the model's name and version without unpacking it. Damage is left for `unpack` to report."""
     try:
         if source.is_dir():
             model = json.loads((source / MANIFEST).read_bytes())["model"]
@@ -117,7 +109,7 @@ def peek(source: Path) -> tuple[str | None, str]:
 
 
 def unpack(source: Path, folder: Path, links: bool = False) -> UnpackedModel:
-    """Only reads the source. A handler may write to its folder, and the source may change while it is served."""
+    """Makes a private copy, as a handler may write to its folder and the source may change while it is served."""
     try:
         folder.mkdir()
         if source.is_dir():
@@ -134,10 +126,11 @@ def unpack(source: Path, folder: Path, links: bool = False) -> UnpackedModel:
 
 
 def _copy(source: Path, folder: Path, links: bool) -> None:
+    copy = link_or_copy if links else shutil.copyfile
     for file in walk_files(source, hidden=True):
         target = folder / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
-        (link_or_copy if links else shutil.copyfile)(file, target)
+        copy(file, target)
 
 
 def _extract(source: Path, folder: Path) -> None:
@@ -155,34 +148,37 @@ def _extract(source: Path, folder: Path) -> None:
 
 @lru_cache(256)
 def _manifest_in_tar(source: Path, *when_and_size: int) -> bytes:
-    """Remembered, as it lies at the end, behind all the weights."""
+    """The result is cached, as the manifest lies at the end, behind all the weights."""
     with tarfile.open(source, "r|gz") as archive:
         for member in archive:
-            if _is_manifest(member) and (file := archive.extractfile(member)):
+            file = archive.extractfile(member) if _is_manifest(member) else None
+            if file:
                 return file.read(1 << 20)
     return b""
 
 
 def _is_manifest(member: tarfile.TarInfo) -> bool:
-    """The archiver puts all in a folder named after the model."""
+    """The archiver puts every file in a folder named after the model."""
     path = PurePosixPath(member.name)
     return path.match(MANIFEST) and len(path.parts) <= 3
 
 
 def _untar(source: Path, folder: Path) -> None:
-    (inside := folder.with_name(f"{folder.name}-tar")).mkdir()
-    top = inside
+    top = inside = folder.with_name(f"{folder.name}-tar")
+    inside.mkdir()
     try:
         with gzip.open(source) as inflated, tarfile.open(fileobj=inflated, mode="r|") as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4 on.
             for member in archive:
                 _check_inside(member.name)
-                _check_inside(member.linkname if member.islnk() else "")
+                if member.islnk():
+                    _check_inside(member.linkname)
                 if not (member.isfile() or member.isdir() or member.islnk()):
                     raise ArchiveError(f"the path {member.name!r} is a symbolic link or a device, not a file")
                 _check_room(member.size, folder)
                 archive.extract(member, inside, set_attrs=False)
-                top = (inside / member.name).parents[1] if _is_manifest(member) else top
+                if _is_manifest(member):
+                    top = (inside / member.name).parents[1]
             # The only checksum of the files is at gzip's end, which tarfile leaves unread.
             while inflated.read(1 << 20):
                 pass
@@ -192,7 +188,8 @@ def _untar(source: Path, folder: Path) -> None:
 
 
 def _check_room(size: int, folder: Path) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise ArchiveError(f"it unpacks to {size} bytes, and the temporary folder (TMPDIR) has {free} free")
 
 
@@ -215,9 +212,9 @@ def open_folder(folder: Path) -> UnpackedModel:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ArchiveError(f"its {MANIFEST} is damaged: {error!r}") from None
     if model["handler"] == ENTRY_FILE:
-        info = ArchiveInfo.parse((folder / INFO_FILE).read_text(encoding="utf-8"))
-        shutil.rmtree(folder / "v2serve", ignore_errors=True)  # a bundled copy must not mix with the running version
-    else:  # made for stock TorchServe; the suffix keeps a file named image.py from being read as a ready-made kind
+        info = ArchiveInfo.read(folder)
+        shutil.rmtree(folder / "v2serve", ignore_errors=True)  # A bundled copy must not mix with the running version.
+    else:  # The archive was made for TorchServe. The suffix keeps image.py from being read as a ready-made kind.
         file, colon, function = model["handler"].partition(":")
         info = ArchiveInfo(f"{file.removesuffix('.py')}.py{colon}{function}")
     model["handler"] = ENTRY_FILE

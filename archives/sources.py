@@ -17,6 +17,7 @@ from .hub import download, is_hub_id
 from .kinds import WEIGHTS
 
 _BUNDLED = ("common", "envelopes", "batching", "runtime", "handlers")
+_WORKER_MODULES = {*sys.stdlib_module_names, "torch", "numpy", "ts", "yaml", "v2serve", "transformers"}
 _MOST_BYTES_TO_COPY = 1 << 20
 # A server writes its tokens to this file, in its working folder.
 TOKENS_FILE = "key_file.json"
@@ -32,7 +33,7 @@ class Staging:
         self.left_out: list[str] = []
         """What the given folders hold that was not added."""
         self._put = link_or_copy if links else shutil.copyfile
-        self._checks_syntax = not links  # else a worker is about to, with a traceback
+        self._checks_syntax = not links  # With links, a worker is about to import the code, and shows more.
 
     def add(self, source: Path, name: str) -> None:
         if source.is_dir():
@@ -42,7 +43,7 @@ class Staging:
         if not source.is_file():
             raise ArchiveError(f"{source}: no such file or folder")
         name = os.path.normpath(name)
-        if Path(name).parts[0] == BATCH_CHECK_FILE:  # only our own check may vouch for a model
+        if Path(name).parts[0] == BATCH_CHECK_FILE:  # Only this pack's check may vouch for the model.
             self.left_out.append(str(source))
             return
         if name in self.origins:
@@ -55,21 +56,14 @@ class Staging:
         self._put(source, target)
 
     def add_code(self, file: Path) -> None:
-        """A Python file, and those modules and packages beside it that it imports, at any remove."""
-        if file.stem in sys.stdlib_module_names or file.stem in (
-            "torch",
-            "numpy",
-            "ts",
-            "yaml",
-            "v2serve",
-            "transformers",
-        ):
+        """Adds a Python file, and the modules and packages beside it that it imports, directly or not."""
+        if file.stem in _WORKER_MODULES:
             raise ArchiveError(f"{file.name} would hide the module {file.stem!r} from the worker: rename the file")
         self.add(file, file.name)
         self.add_imports_of(file)
 
     def add_imports_of(self, code: Path) -> None:
-        """Of a file or a folder. They are looked for beside it, beside the package that it is in, and here."""
+        """Adds what a file or a folder imports from beside it, from beside its package, or from the working folder."""
         home = code.resolve().parent
         packages = takewhile(lambda folder: (folder / "__init__.py").is_file(), [home, *home.parents])
         others = [*(package.parent for package in packages), Path.cwd()]
@@ -77,16 +71,16 @@ class Staging:
         while pending:
             source = pending.pop()
             for file in walk_files(source) if source.is_dir() else [source]:
-                must_parse = self._checks_syntax and file == source
-                for name in sorted(_imports(file, must_parse)) if file.suffix == ".py" else ():
+                for name in sorted(_imports(file, must_parse=self._checks_syntax and file == source)):
                     top = name.partition(".")[0]
-                    if top not in seen and (found := _find_local(name, code.parent, others)):
+                    found = None if top in seen else _find_local(name, code.parent, others)
+                    if found:
                         seen.add(top)
                         self.add(found, found.name)
                         pending.append(found)
 
     def add_model(self, model: str) -> str | None:
-        """A file, a folder's contents, or a Hugging Face model. Returns the file's name, if it is one."""
+        """Adds a file, a folder's contents, or a Hugging Face model. Returns the file's name, if it is one."""
         path = Path(os.path.expanduser(model))
         if path.is_file():
             self.add(path, path.name)
@@ -114,7 +108,7 @@ class Staging:
             spec = find_spec(f"v2serve.{folder}")
             assert spec is not None and spec.origin is not None
             self.add(Path(spec.origin).parent, f"v2serve/{folder}")
-        (self.folder / "v2serve/__init__.py").touch()  # else an installed v2serve would take its place
+        (self.folder / "v2serve/__init__.py").touch()  # Without it, an installed v2serve would win.
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -128,13 +122,13 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def walk_files(folder: Path, hidden: bool = False, on_skip: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
-    """Every file, through symlinks but not round a loop of them. Dotfiles, archives and tokens need `hidden`."""
+    """Yields every file, following symlinks but not loops. Dotfiles, archives and tokens need `hidden`."""
 
     def visit(current: Path, above: frozenset[Path]) -> Iterator[Path]:
         if current.resolve() in above:
             return
         for entry in sorted(current.iterdir()):
-            if entry.name == "__pycache__" or entry.name.startswith(".."):  # Kubernetes mounts keep copies in ..data
+            if entry.name == "__pycache__" or entry.name.startswith(".."):  # Kubernetes keeps copies in ..data.
                 continue
             is_archive = entry.suffix == ".mar" and not entry.is_dir()
             if not hidden and (entry.name.startswith(".") or entry.name == TOKENS_FILE or is_archive):
@@ -148,11 +142,11 @@ def walk_files(folder: Path, hidden: bool = False, on_skip: Callable[[Path], Non
 
 
 def _find_local(name: str, home: Path, others: list[Path]) -> Path | None:
-    """The module or package that holds `name`. Away from the handler's own folder, an installed one comes first."""
+    """Returns the module or package that holds `name`. Outside the handler's folder, an installed one comes first."""
     top, *inner = name.split(".")
     for root in [home, *others]:
         package = root / top
-        modules = [own for suffix in (".py", *EXTENSION_SUFFIXES) if (own := root / f"{top}{suffix}").is_file()]
+        modules = list(filter(Path.is_file, (root / f"{top}{suffix}" for suffix in (".py", *EXTENSION_SUFFIXES))))
         is_code = package.is_dir() and any(package.glob("*.py"))
         is_namespace = package.is_dir() and not is_code and any(package.joinpath(*inner[:1]).rglob("*.py"))
         is_beside = root == home and (modules or is_code)
@@ -162,14 +156,16 @@ def _find_local(name: str, home: Path, others: list[Path]) -> Path | None:
 
 
 def _is_installed(name: str, root: Path) -> bool:
-    return PathFinder.find_spec(name, [own for own in sys.path if Path(own).resolve() != root.resolve()]) is not None
+    return PathFinder.find_spec(name, [path for path in sys.path if Path(path).resolve() != root.resolve()]) is not None
 
 
 def _imports(file: Path, must_parse: bool) -> set[str]:
+    if file.suffix != ".py":
+        return set()
     try:
         tree = ast.parse(file.read_bytes(), file.name)
     except (SyntaxError, ValueError) as error:
-        if not must_parse:  # a package may hold files that nothing imports
+        if not must_parse:  # A package may hold files that nothing imports.
             return set()
         raise ArchiveError(f"{file.name}, line {getattr(error, 'lineno', '?')}: SyntaxError: {error.args[0]}") from None
     names = set()
@@ -178,13 +174,8 @@ def _imports(file: Path, must_parse: bool) -> set[str]:
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.add(node.module)
-        elif (
-            isinstance(node, ast.Call)
-            and ast.unparse(node.func).endswith(("import_module", "__import__"))
-            and node.args
-        ):
-            first = node.args[0].values[0] if isinstance(node.args[0], ast.JoinedStr) else node.args[0]
-            names |= (
-                {first.value.rstrip(".")} if isinstance(first, ast.Constant) and isinstance(first.value, str) else set()
-            )
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            match node.args:
+                case [ast.Constant(str(name)) | ast.JoinedStr([ast.Constant(str(name)), *_]), *_]:
+                    names.add(name.rstrip("."))
     return {name for name in names if name.partition(".")[0].isidentifier()}

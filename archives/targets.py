@@ -15,16 +15,19 @@ from .writer import HANDLER_FILE, Recipe
 
 
 def resolve_target(target: str, given: Recipe) -> tuple[str, Path, Recipe | None]:
-    """The model's name, its path, and its recipe unless it is packed."""
-    if code := HANDLER_FILE.fullmatch(target):
+    """Returns the model's name, its path, and its recipe unless it is packed."""
+    code = HANDLER_FILE.fullmatch(target)
+    if code:
         if given.handler:
             raise ArchiveError(f"{target} is a handler, so --handler cannot name another")
-        if not (path := Path(os.path.expanduser(code[1]))).is_file():
+        path = Path(os.path.expanduser(code[1]))
+        if not path.is_file():
             raise ArchiveError(f"{path}: no such file")
         return name_for(path), path, replace(given, handler=target, model=given.model and str(_fetch(given.model)))
     if given.model:
         raise ArchiveError(f"{target} is a model, so --model cannot name another")
-    if is_model(path := _fetch(target)):
+    path = _fetch(target)
+    if is_model(path):
         if not (given.trust_remote_code or os.path.exists(os.path.expanduser(target))):
             raise ArchiveError(f"{target} is an unpacked archive, which runs code of its own: give --trust-remote-code")
         if given != Recipe(name="", extra_files=[], trust_remote_code=given.trust_remote_code):
@@ -37,10 +40,11 @@ def resolve_target(target: str, given: Recipe) -> tuple[str, Path, Recipe | None
 
 
 def _fetch(model: str) -> Path:
-    """A hub model stays in the hub's own cache."""
+    """A hub model stays in the hub's cache."""
     if not model:
         raise ArchiveError("expected a path or a Hugging Face id, got an empty word")
-    if os.path.exists(path := Path(os.path.expanduser(model))):
+    path = Path(os.path.expanduser(model))
+    if os.path.exists(path):
         return path
     if not is_hub_id(model):
         raise ArchiveError(f"{model}: no such file or folder, nor is it a Hugging Face id, like ORGANISATION/MODEL")

@@ -250,11 +250,11 @@ _WITHOUT_A_VARIABLE = {
 VARIABLES = {
     key: "TS_" + key.removeprefix("ts_").upper() for key in SETTINGS[Place.PROPERTIES] if key not in _WITHOUT_A_VARIABLE
 } | {"token_expiration_min": "TS_TOKEN_EXPIRATION_TIME_MIN"}
-"""By key of config.properties, the variable that outranks it under enable_envvars_config."""
+"""The variable that outranks each key of config.properties, under enable_envvars_config."""
 
 
 def counts(place: Place) -> dict[str, int]:
-    """The settings that are whole numbers, each with its lowest value."""
+    """Returns the settings that are whole numbers, each with its lowest value."""
     return {name: row.least for name, row in SETTINGS[place].items() if row.form == "count"}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from v2serve.common.settings import word
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 
 from .errors import ArchiveError
@@ -18,7 +19,7 @@ from .reader import peek, version_order
 MODELS_FOLDER = "model-store"
 CONFIG_PATH = "config/config.properties"
 
-# What KServe's stock TorchServe runtime needs, so that the same folder serves under either runtime.
+# KServe's stock TorchServe runtime needs these. With them, the same folder serves under either runtime.
 _STOCK_RUNTIME = {
     "inference_address": "http://0.0.0.0:8085",
     "management_address": "http://0.0.0.0:8085",
@@ -60,10 +61,15 @@ def list_in_config(folder: Path, archive: Path) -> Path:
 
 def _with_version(listed: dict[str, Any], version: str, entry: dict[str, Any], archive: Path) -> dict[str, Any]:
     """A new highest version becomes the default, as in a store. Otherwise the default stays."""
-    files = {own: archive.with_name(Path(values.get("marName") or archive.name).name) for own, values in listed.items()}
-    versions = {own: listed[own] for own, file in files.items() if file != archive and file.exists()} | {version: entry}
-    default = highest = max(versions, key=version_order)
-    if version in listed or version != highest:
-        chosen = (own for own, values in listed.items() if str(values.get("defaultVersion")).lower() == "true")
-        default = next((own for own in chosen if own in versions), highest)
-    return {own: versions[own] | {"defaultVersion": own == default} for own in sorted(versions, key=version_order)}
+    versions = {}
+    for number, values in listed.items():
+        file = archive.with_name(Path(values.get("marName") or archive.name).name)
+        if file != archive and file.exists():
+            versions[number] = values
+    versions[version] = entry
+    ordered = sorted(versions, key=version_order)
+    default = ordered[-1]
+    if version in listed or version != default:
+        marked = (number for number, values in listed.items() if word(values.get("defaultVersion")) == "true")
+        default = next((number for number in marked if number in versions), default)
+    return {number: versions[number] | {"defaultVersion": number == default} for number in ordered}

@@ -36,7 +36,7 @@ _CUSTOM_GENERATE = "custom_generate/generate.py"
 class Recipe:
     name: str
     handler: str | None = None
-    """None leaves it to the model's own files."""
+    """With None, the model's files decide the handler."""
     model: str | None = None
     model_file: Path | None = None
     config: Path | None = None
@@ -53,7 +53,7 @@ class Recipe:
         return Path(os.path.expanduser(parts[1])) if parts else None
 
     def nearby_yaml(self) -> list[Path]:
-        """The files beside the handler, the module's code or a lone file of weights that may be the model's YAML."""
+        """Returns the files beside the handler, the module's code or a lone file of weights that may be the model's YAML."""
         model = Path(os.path.expanduser(self.model)) if self.model else None
         return yaml_beside(file for file in (self.handler_file, self.model_file, model) if file and file.is_file())
 
@@ -76,25 +76,28 @@ def pack(
             _name_what_is_left_out(recipe, staging, say)
             _try_out(folder, manifest, check)
             store.mkdir(parents=True, exist_ok=True)
-            # Beside the target, so that the move is atomic; hidden, so that a server does not list it.
+            # The draft lies beside the target, so the move is atomic. It is hidden, so no server lists it.
             with tempfile.TemporaryDirectory(prefix=".pack-", dir=store) as partial:
                 _write_zip(folder, manifest, Path(partial, f"{recipe.name}.mar"))
-                target = _target(recipe, store, force)  # another may have been packed meanwhile
+                target = _target(recipe, store, force)  # Another version may have been packed meanwhile.
                 os.replace(Path(partial, f"{recipe.name}.mar"), target)
     except OSError as error:
         raise ArchiveError(f"{error.filename or target}: {error.strerror}") from None
-    if higher := _higher_version(recipe, store):
+    higher = _higher_version(recipe, store)
+    if higher:
         say(f"note: {higher.name} has a higher version, and a store's highest is its default")
     return target
 
 
 def _name_what_is_left_out(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> None:
-    if names := list(dict.fromkeys(staging.left_out)):
+    names = list(dict.fromkeys(staging.left_out))
+    if names:
         shown = ", ".join(names[:_MOST_NAMES_SHOWN])
         if len(names) > _MOST_NAMES_SHOWN:
             shown += f" and {len(names) - _MOST_NAMES_SHOWN} more"
         say(f"leaving out {shown}: hidden files, archives, tokens and earlier checks are not taken from a folder")
-    if handler := recipe.handler_file:
+    handler = recipe.handler_file
+    if handler:
         code = handler.read_text(errors="replace")
         for path in sorted(handler.parent.iterdir()):
             is_wanted = path.name in LABEL_FILES or re.search(rf"""['"/]{re.escape(path.name)}['"]""", code)
@@ -119,7 +122,7 @@ def _higher_version(recipe: Recipe, store: Path) -> Path | None:
 
 
 def _target(recipe: Recipe, store: Path, force: bool) -> Path:
-    """NAME.mar, unless another version has that: then NAME-VERSION.mar."""
+    """Returns NAME.mar, or NAME-VERSION.mar if another version has the first name."""
     first, later = store / f"{recipe.name}.mar", store / f"{recipe.name}-{recipe.version}.mar"
     name, version = peek(first)
     is_later = peek(later) == (recipe.name, recipe.version) or (name == recipe.name and version != recipe.version)
@@ -134,8 +137,9 @@ def _target(recipe: Recipe, store: Path, force: bool) -> Path:
 
 def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
     """Fills the staging folder, and returns the manifest."""
-    settings = read_checked_yaml(recipe.config) if recipe.config else {}  # before a download
-    (folder := staging.folder).mkdir()
+    settings = read_checked_yaml(recipe.config) if recipe.config else {}  # A mistake shows before a download.
+    folder = staging.folder
+    folder.mkdir()
     handler = _stage_handler(recipe, staging)
     if recipe.model_file:
         staging.add_code(recipe.model_file)
@@ -145,19 +149,21 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
             staging.add_imports_of(path)
     if recipe.requirements:
         staging.add(recipe.requirements, "requirements.txt")
-    own_files = set(staging.origins)
+    given_files = set(staging.origins)
     serialized_file = staging.add_model(recipe.model) if recipe.model else None
     for reserved in (ENTRY_FILE, INFO_FILE, MANIFEST):
         if (folder / reserved).exists():
             raise ArchiveError(f"{reserved} is among the files, but pack writes its own: leave it out")
     staged_yaml = [path for name, path in staging.origins.items() if is_yaml_name(name)]
-    if config_file := choose_yaml(recipe.config, [*recipe.nearby_yaml(), *staged_yaml], say):
+    config_file = choose_yaml(recipe.config, [*recipe.nearby_yaml(), *staged_yaml], say)
+    if config_file:
         settings = read_checked_yaml(config_file)
     if handler is None or handler in READY_MADE:
         refuse_pointers(staging.origins.values())
     if handler is None:
-        is_part = serialized_file in ("model.safetensors", "pytorch_model.bin", "config.json") and not own_files
-        if is_part and is_pretrained(home := staging.origins[str(serialized_file)].parent):
+        is_part = serialized_file in ("model.safetensors", "pytorch_model.bin", "config.json") and not given_files
+        home = staging.origins[str(serialized_file)].parent if is_part else None
+        if home and is_pretrained(home):
             raise ArchiveError(f"{serialized_file} is only one of the model's files: give its folder, {home}")
         handler, evidence, task = guess_kind(folder, serialized_file)
         if task:
@@ -165,7 +171,8 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
         say(f"using the {handler} handler, as {evidence}; --handler chooses another")
     # The folder is first on the worker's path, so a hub model's `transformers.py` would be run.
     wants_no_code = handler in READY_MADE and recipe.handler != "module" and not (recipe.model_file or serialized_file)
-    if wants_no_code and (code := staging.remove_code(staging.origins.keys() - own_files - {_CUSTOM_GENERATE})):
+    code = staging.remove_code(staging.origins.keys() - given_files - {_CUSTOM_GENERATE}) if wants_no_code else []
+    if code:
         if handler == "module" and "model.py" in code:
             raise ArchiveError("the model has code of its own, model.py: to have it run, give --handler module")
         say(f"leaving out {', '.join(code)}, as a ready-made handler runs none of a model's code")
@@ -179,6 +186,13 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
 
     if handler == "generation":
         settings.setdefault("precision", "auto")
+    return _write_metadata(recipe, folder, handler, settings, serialized_file)
+
+
+def _write_metadata(
+    recipe: Recipe, folder: Path, handler: str, settings: dict[str, Any], serialized_file: str | None
+) -> str:
+    """Writes the YAML and the entry module, and returns the manifest."""
     filled_in = _fill_in(settings)
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
     info = ArchiveInfo(handler, filled_in, recipe.batch_multi_input, trust_remote_code=recipe.trust_remote_code)
@@ -207,10 +221,8 @@ def _stage_handler(recipe: Recipe, staging: Staging) -> str | None:
     file = recipe.handler_file
     if not file:
         close = closest(recipe.handler, READY_MADE)
-        raise ArchiveError(
-            f"--handler {recipe.handler}: expected FILE.py or one of {', '.join(READY_MADE)}"
-            + (f"; did you mean {close}?" if close else "")
-        )
+        hint = f"; did you mean {close}?" if close else ""
+        raise ArchiveError(f"--handler {recipe.handler}: expected FILE.py or one of {', '.join(READY_MADE)}{hint}")
     if ":" in file.name:
         raise ArchiveError(f"{file.name}: a handler's file name cannot hold a colon")
     staging.add_code(file)
@@ -218,9 +230,10 @@ def _stage_handler(recipe: Recipe, staging: Staging) -> str | None:
 
 
 def _fill_in(settings: dict[str, Any]) -> list[str]:
+    """Adds the keys that TorchServe needs, and returns their names."""
     if settings.get("minWorkers") == 0:
         raise ArchiveError("minWorkers: 0 would start no worker; leave it out for the default")
-    if settings.get("maxBatchDelay") == 0:  # TorchServe would wait 100 ms; the embedded engine's default is no wait
+    if settings.get("maxBatchDelay") == 0:  # TorchServe would wait 100 ms; our default is no wait.
         del settings["maxBatchDelay"]
     defaults = {**TORCHSERVE_DEFAULTS, "maxWorkers": settings.get("minWorkers", 1)}
     filled_in = [key for key in defaults if key not in settings]

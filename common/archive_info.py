@@ -1,4 +1,4 @@
-"""`v2serve.json`: what an archive says about itself. Here because both its writer and the worker read it."""
+"""`v2serve.json`: what an archive says about itself. Both `pack` and the worker use it."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -20,7 +20,7 @@ class ArchiveInfo:
     """The YAML's keys that `pack` wrote for TorchServe's sake, not the user."""
     batch_multi_input: bool = False
     serving: WorkerConfig | None = None
-    """Never stored: `v2serve start` adds it to its private copy, for the worker."""
+    """An archive never holds this. The server adds it to its private copy, for the worker."""
     trust_remote_code: bool = False
     """Whether the model's files may run code as they load."""
 

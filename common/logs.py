@@ -21,16 +21,16 @@ class Current:
 
 
 def format_error(error: BaseException) -> str:
-    """Its traceback, with each exception's own text on one line."""
+    """Returns the traceback, with each exception's message on one line."""
     chunks = [chunk.removesuffix("\n") for chunk in traceback.format_exception(error)]
     return "\n".join(chunk if chunk.startswith(_FRAMES_AND_LINKS) else _escaped(chunk) for chunk in chunks)
 
 
 def keep_lines_honest(record: logging.LogRecord) -> bool:
-    """A filter. Only a record's first line starts at the margin, and none holds a control character."""
+    """A logging filter. After it, only a record's first line starts at the margin, and none holds a control character."""
     try:
         record.msg, record.args = _indented(record.getMessage()), None
-    except Exception:  # logging itself reports a call that does not format
+    except Exception:  # The logging module itself reports a call that does not format.
         return True
     if record.exc_info and record.exc_info[1]:
         record.exc_text = f"    {_indented(format_error(record.exc_info[1]))}"

@@ -1,4 +1,4 @@
-"""The batching settings of a model's YAML. They live here because both `pack` and the worker check them."""
+"""Reads the values and the batching section of a model's YAML, which both `pack` and the worker check."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ _BUCKETS = {"buckets": "row counts, like [1, 8, 32]", "length_buckets": "lengths
 
 
 def whole_number(value: object) -> int | None:
-    """As people type one: 32, "32", 32.0 or 1e3. None if it is not one."""
+    """Reads a number as people type it: 32, "32", 32.0 or 1e3. Returns None for any other value."""
     if isinstance(value, str):
         with suppress(ValueError):
             value = int(value) if value.strip().isdecimal() else float(value)
@@ -20,7 +20,7 @@ def whole_number(value: object) -> int | None:
 
 
 def whole_numbers(value: object) -> list[int] | None:
-    """Likewise a list, which may be one number, or text with commas."""
+    """Reads a list of whole numbers, a single one, or text with commas. Returns None for any other value."""
     items = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
     numbers = [whole_number(item) for item in (items if isinstance(items, list | tuple) else [items])]
     return None if None in numbers else [number for number in numbers if number is not None]
@@ -38,7 +38,7 @@ def word(value: object) -> str:
 class BatchLimits:
     max_rows: int = 512
     max_tokens: int = 16384
-    """Where inputs are ragged: rows times the longest row, or if they are packed, the sum of their lengths."""
+    """The limit for ragged inputs: rows times the longest row, or the sum of the lengths if rows are packed."""
     buckets: tuple[int, ...] = ()
     forward_cost: int | None = None
     """What one more forward costs, in tokens. None leaves it to the device."""
@@ -60,17 +60,18 @@ class BatchLimits:
         values: dict[str, Any] = {key: value for key, value in section.items() if value is not None}
         for key, value in values.items():
             if key in _BUCKETS:
-                if (sizes := whole_numbers(value)) is None or min(sizes, default=1) < 1:
+                sizes = whole_numbers(value)
+                if sizes is None or min(sizes, default=1) < 1:
                     raise ValueError(f"batching.{key}: expected a list of {_BUCKETS[key]}, got {value!r}")
                 values[key] = tuple(sorted(set(sizes)))
             elif key in ("cuda_graphs", "retry", "interleave", "check"):
-                if (flag := truth(value)) is None:
+                values[key] = truth(value)
+                if values[key] is None:
                     raise ValueError(f"batching.{key}: expected true or false, got {value!r}")
-                values[key] = flag
-            elif (number := whole_number(value)) is None or number < 1:
-                raise ValueError(f"batching.{key}: expected a whole number of at least 1, got {value!r}")
             else:
-                values[key] = number
+                values[key] = whole_number(value)
+                if values[key] is None or values[key] < 1:
+                    raise ValueError(f"batching.{key}: expected a whole number of at least 1, got {value!r}")
         if values.get("buckets"):
             largest = values["buckets"][-1]
             if values.setdefault("max_rows", largest) < largest:
@@ -80,16 +81,16 @@ class BatchLimits:
         return cls(**values)
 
     def within(self, accepted: Sequence[int]) -> "BatchLimits":
-        """For a model that takes only these row counts, which ascend."""
+        """Returns the limits for a model that takes only the `accepted` row counts, which ascend."""
         usable = [size for size in accepted if size <= self.max_rows] or [accepted[0]]
         if self.buckets:
-            usable = sorted({next((size for size in usable if size >= own), usable[-1]) for own in self.buckets})
+            usable = sorted({next((size for size in usable if size >= least), usable[-1]) for least in self.buckets})
         takes_any = not self.buckets and len(usable) == usable[-1]
         return replace(self, max_rows=usable[-1], buckets=() if takes_any else tuple(usable))
 
 
 def retry_setting(settings: Mapping[str, Any]) -> bool | None:
-    """The YAML's `retry`, which may stand at the top or under `batching`. None if it is in neither place."""
+    """Returns the YAML's `retry`, which may stand at the top or under `batching`, or None if it is not set."""
     batching = settings.get("batching")
     given = [settings.get("retry"), batching.get("retry") if isinstance(batching, Mapping) else None]
     flags = {truth(value) for value in given if value is not None}

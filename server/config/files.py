@@ -27,7 +27,7 @@ def read_named_config(options: Options) -> ServerConfig:
 
 def read_store_config(path: Path, options: Options) -> ServerConfig:
     """A KServe store's own file turns on neither tokens nor TLS, so it may ask only for what the flags give."""
-    config = read_server_config(path, is_deployment=False, flags=_flags(options))
+    config = read_server_config(path, in_store=True, flags=_flags(options))
     if config.asks_for_tokens and not options.api_key_file:
         raise StartError(
             f"{path} asks for tokens (disable_token_authorization), which a store's own file does not turn on: give "

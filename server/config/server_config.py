@@ -96,21 +96,21 @@ class ServerConfig:
 
 
 def read_server_config(
-    path: Path | None, is_deployment: bool = True, flags: Mapping[str, str] | None = None
+    path: Path | None, in_store: bool = False, flags: Mapping[str, str] | None = None
 ) -> ServerConfig:
     """`flags` are TorchServe's flags, as the keys that they set.
 
-    Without `is_deployment`, the file is a KServe store's. Its addresses and store path are wrong there, and are ignored.
+    A file that lies `in_store` has addresses and a store path that are wrong here, so those are ignored.
     """
     try:
-        return _read(path, is_deployment, flags or {})
+        return _read(path, in_store, flags or {})
     except ValueError as error:
         raise ArchiveError(f"{path.name}: {error}" if path else str(error)) from None
 
 
-def _read(path: Path | None, is_deployment: bool, flags: Mapping[str, str]) -> ServerConfig:
+def _read(path: Path | None, in_store: bool, flags: Mapping[str, str]) -> ServerConfig:
     written = read_properties(path) if path else {}
-    ignored = {key: reason for key in written if (reason := _why_ignored(key, is_deployment))}
+    ignored = {key: reason for key in written if (reason := _why_ignored(key, in_store))}
     in_file = {key: _expanded(key, value) for key, value in written.items() if key not in ignored}
     variables = {key: os.environ[name] for key, name in VARIABLES.items() if name in os.environ}
     notes = []
@@ -118,17 +118,17 @@ def _read(path: Path | None, is_deployment: bool, flags: Mapping[str, str]) -> S
         notes += [f"{VARIABLES[key]} counts only with enable_envvars_config=true" for key in variables]
         variables = {}
     # As in TorchServe, a flag outranks the file, and a variable outranks both.
-    given = in_file | dict(flags) | {key: variables[key] for key in variables if not _why_ignored(key, is_deployment)}
+    given = in_file | dict(flags) | {key: variables[key] for key in variables if not _why_ignored(key, in_store)}
     if "load_models" in flags:
         given.pop("model_snapshot", None)
     switches = _switches(given, notes)
     values = {key: value.strip() for key, value in given.items() if value.strip()}
     check_refused(values, Place.PROPERTIES)
-    is_named, folder = bool(path and is_deployment), path.parent if path else Path()
+    is_named, folder = bool(path) and not in_store, path.parent if path else Path()
     hosts, ports, problems = _addresses(values)
     metrics_file = _file(values.get("metrics_config"), folder)
     if metrics_file and not metrics_file.exists():
-        if is_deployment:
+        if not in_store:
             raise ValueError(f"metrics_config: there is no {metrics_file}: correct the path, or remove the key")
         # A store's file often names a path inside TorchServe's image.
         notes.append(f"metrics_config: there is no {metrics_file}, so TorchServe's default list is used")
@@ -169,11 +169,11 @@ def _read(path: Path | None, is_deployment: bool, flags: Mapping[str, str]) -> S
     )
 
 
-def _why_ignored(key: str, is_deployment: bool) -> str:
+def _why_ignored(key: str, in_store: bool) -> str:
     """Returns "" for a key that counts. A misspelling of such a key is refused, though TorchServe would ignore it."""
     if key in _KEYS:
         setting = _KEYS[key]
-        if setting.is_deployment and not is_deployment:
+        if setting.is_deployment and in_store:
             return "in a store's own file, as the server's flags decide it"
         return setting.note if setting.verdict is Verdict.IGNORED else ""
     meant = closest(key, _KEYS, _NEAR_MISS)

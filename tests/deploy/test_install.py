@@ -15,7 +15,7 @@ from support.servers import Server
 
 pytestmark = pytest.mark.slow
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
-FOLDERS = ["archives", "batching", "cli", "common", "envelopes", "handlers", "server"]
+FOLDERS = ["archives", "batching", "cli", "common", "envelopes", "handlers", "runtime", "server"]
 
 
 def run(*command, **options):
@@ -52,23 +52,33 @@ def test_the_image_packs_and_serves_with_no_java_outside_the_checkout(image, tmp
     run(programs / "python", "-c", "import v2serve.handlers.image, v2serve.handlers.embedding", cwd=tmp_path)
 
 
+USES_THE_PYTHON_API = """
+import json, sys, urllib.request
+import v2serve
+
+assert v2serve.__file__.startswith(sys.prefix) and "torch" not in sys.modules
+with v2serve.load("words.py") as model:
+    print(model.infer({"text": ["four"]})["length"].tolist())
+with v2serve.serve("words.py") as server:
+    request = {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": ["seven"]}]}
+    with urllib.request.urlopen(f"{server.url}/v2/models/words/infer", json.dumps(request).encode()) as reply:
+        print(json.load(reply)["outputs"][0]["data"])
+"""
+
+
+def test_the_python_api_works_from_the_installed_wheel(image, tmp_path):
+    shutil.copy(MODELS / "words.py", tmp_path)
+    assert run(image / "venv/bin/python", "-I", "-c", USES_THE_PYTHON_API, cwd=tmp_path).split() == ["[4]", "[5]"]
+
+
 def test_a_wheel_and_a_git_url_install_the_one_name(image, tmp_path):
     source = image / "src"
     run("git", "init", "-q", cwd=source)
-    run("git", "add", *FOLDERS, "setup.py", "pyproject.toml", "README.md", "LICENSE", cwd=source)
+    run("git", "add", *FOLDERS, "python_api", "setup.py", "pyproject.toml", "README.md", "LICENSE", cwd=source)
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-qm", "test", cwd=source)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+file://{source}", cwd=tmp_path)
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--target",
-        "site",
-        next(tmp_path.glob("*.whl")),
-        cwd=tmp_path,
-    )
+    wheel = next(tmp_path.glob("*.whl"))
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", wheel, cwd=tmp_path)
     assert {path.name for path in (tmp_path / "site").iterdir() if ".dist-info" not in path.name} == {"bin", "v2serve"}
     assert sorted(path.parent.name for path in tmp_path.glob("site/v2serve/*/py.typed")) == FOLDERS
     assert (tmp_path / "site/v2serve/server/pool/java/log4j2.xml").exists()

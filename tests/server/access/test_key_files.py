@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from v2serve.server import keys as keys_module
+from v2serve.server.access import keys as keys_module
 from v2serve.server.access.key_strength import weakness
 from v2serve.server.access.keys import Keys, read_keys
 from v2serve.server.options import StartError

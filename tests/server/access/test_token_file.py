@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from v2serve.server import tokens as tokens_module
+from v2serve.server.access import tokens as tokens_module
 from v2serve.server.access.tokens import API, INFERENCE, MANAGEMENT, Tokens, read_tokens
 from v2serve.server.api.auth import Gate
 from v2serve.server.options import StartError

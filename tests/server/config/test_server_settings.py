@@ -123,7 +123,7 @@ def test_the_top_level_config_gives_java_the_engines_flags():
 
 
 def test_kserves_sample_config_has_its_places_ignored(shared):
-    read = read_server_config(shared / "samples/kserve_config.properties", with_places=False)
+    read = read_server_config(shared / "samples/kserve_config.properties", in_store=True)
     assert (read.hosts, read.ports, read.model_store, read.counts) == ({}, {}, None, Counts(job_queue_size=10))
     assert [(m.name, m.file, m.overrides["batchSize"]) for m in read.named] == [("mnist", "mnist.mar", 2)]
     assert "inference_address" in read.ignored
@@ -224,7 +224,7 @@ def test_an_upload_folder_lists_each_model_and_adds_no_delay(tmp_path):
     for name in ("first", "m"):
         listed = list_in_config(tmp_path / "up", pack(tmp_path / "up/model-store", name, "words.py"))
     assert Store(tmp_path / "up").config_file == listed
-    first, second = read_server_config(listed, with_places=False).named
+    first, second = read_server_config(listed, in_store=True).named
     assert (first.file, second.file) == ("first.mar", "m.mar")
     planned = plan(tmp_path, overrides=second.overrides)
     assert (planned.delay_ms, len(planned.gpu_ids)) == (0, 4)
