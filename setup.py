@@ -2,7 +2,7 @@
 
 from setuptools import find_packages, setup
 
-FOLDERS = ["common", "envelopes", "batching", "runtime", "handlers", "archives", "server", "cli"]
+FOLDERS = ["common", "envelopes", "batching", "runtime", "handlers", "archives", "scoring", "server", "cli"]
 
 setup(
     packages=["v2serve", *(f"v2serve.{name}" for name in find_packages(include=[f"{folder}*" for folder in FOLDERS]))],

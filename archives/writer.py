@@ -53,7 +53,7 @@ class Recipe:
         return Path(os.path.expanduser(parts[1])) if parts else None
 
     def nearby_yaml(self) -> list[Path]:
-        """Returns the files beside the handler, the module's code or a lone file of weights that may be the model's YAML."""
+        """Returns the files that may be the model's YAML, beside the handler, the module or a lone file of weights."""
         model = Path(os.path.expanduser(self.model)) if self.model else None
         return yaml_beside(file for file in (self.handler_file, self.model_file, model) if file and file.is_file())
 

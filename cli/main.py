@@ -14,6 +14,7 @@ from .bench.command import bench
 from .infer import infer
 from .manifest import manifest
 from .pack import pack
+from .score import score
 from .serve import serve
 from .start import start
 from .status import load, release, status, unload
@@ -24,6 +25,7 @@ for summary, command in {
     "Write a model archive.": pack,
     "Serve a store of models.": start,
     "Send one request.": infer,
+    "Run a model over every row of a table.": score,
     "Show what a running server is doing.": status,
     "Load a model, or roll it back.": load,
     "Unload a model.": unload,

@@ -27,7 +27,7 @@ def format_error(error: BaseException) -> str:
 
 
 def keep_lines_honest(record: logging.LogRecord) -> bool:
-    """A logging filter. After it, only a record's first line starts at the margin, and none holds a control character."""
+    """After this filter, only a record's first line starts at the margin, and none holds a control character."""
     try:
         record.msg, record.args = _indented(record.getMessage()), None
     except Exception:  # The logging module itself reports a call that does not format.

@@ -275,7 +275,7 @@ def _entry(label: str, entry: dict[str, Any]) -> dict[str, Any]:
 
 def _named(values: dict[str, str]) -> list[NamedModel] | None:
     if "model_snapshot" not in values:
-        return _listed_models(values.get("load_models", "all"))
+        return listed_models(values.get("load_models", "all"))
     snapshot = _json("model_snapshot", values["model_snapshot"])
     models = _versions("model_snapshot", snapshot.get("models") if isinstance(snapshot, dict) else None)
     return [
@@ -297,7 +297,7 @@ def _is_override(key: str) -> bool:
     return key in ("json_output", *counts(Place.ENTRY)) or bool(meant and known[meant].verdict is Verdict.REFUSED)
 
 
-def _listed_models(listed: str) -> list[NamedModel] | None:
+def listed_models(listed: str) -> list[NamedModel] | None:
     if listed.lower() == "all":
         return None
     if "://" in listed:

@@ -15,7 +15,7 @@ from support.servers import Server
 
 pytestmark = pytest.mark.slow
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
-FOLDERS = ["archives", "batching", "cli", "common", "envelopes", "handlers", "runtime", "server"]
+FOLDERS = ["archives", "batching", "cli", "common", "envelopes", "handlers", "runtime", "scoring", "server"]
 
 
 def run(*command, **options):
@@ -49,7 +49,12 @@ def test_the_image_packs_and_serves_with_no_java_outside_the_checkout(image, tmp
         tmp_path / "model_store", command=[programs / "v2serve", "start"], cwd=tmp_path, env={"PATH": "/bin"}
     ) as server:
         assert server.infer("words", body(tensor("text", ["four"])))["length"].tolist() == [4]
-    run(programs / "python", "-c", "import v2serve.handlers.image, v2serve.handlers.embedding", cwd=tmp_path)
+    run(
+        programs / "python",
+        "-c",
+        "import v2serve.handlers.ready_made.vision.image, v2serve.handlers.ready_made.text.embedding",
+        cwd=tmp_path,
+    )
 
 
 USES_THE_PYTHON_API = """
