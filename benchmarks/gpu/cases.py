@@ -11,7 +11,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.peers.plain_models import Plain
 from devtools import made_up
-from v2serve.handlers.ready_made.vision.pictures import DEFAULT_MAX_PIXELS, decode_image
+from v2serve.handlers.ready_made.pictures import DEFAULT_MAX_PIXELS, decode_image
 from v2serve.handlers.ready_made.vision.pixels import Pixels
 
 from .load import whole_request
@@ -62,11 +62,11 @@ def bare_rate(case: Case, plain: Plain, sizes: tuple[int, ...], seconds: float) 
 
 def decoding_rate(case: Case, plain: Plain, seconds: float) -> float:
     """Returns the JPEGs a second that one core decodes and resizes."""
-    pixels, threads = Pixels(plain.processor, torch.device("cpu"), may_split=True), torch.get_num_threads()
+    pixels, threads = Pixels(plain.processor, torch.device("cpu")), torch.get_num_threads()
     torch.set_num_threads(1)
     files = [row.item() for row in case.rows]
     rate = _passes_a_second(
-        lambda: [pixels.prepare(decode_image(file, DEFAULT_MAX_PIXELS, "")) for file in files], seconds
+        lambda: [pixels.processed(decode_image(file, DEFAULT_MAX_PIXELS, "")) for file in files], seconds
     )
     torch.set_num_threads(threads)
     return len(files) * rate
