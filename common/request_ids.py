@@ -4,27 +4,40 @@ import itertools
 import re
 import secrets
 import uuid
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 from urllib.parse import quote
 
-# It fits HPACK's one-byte length.
+# An id must fit HPACK's one-byte length.
 MAX_ID_LENGTH = 126
 _PLAIN = "".join(map(chr, range(32, 127)))
 _IS_USABLE = re.compile(rf"[!-~]([ -~]{{0,{MAX_ID_LENGTH - 2}}}[!-~])?").fullmatch
-# A UUID whose last part counts: a whole new one would cost as much as parsing the request.
-_PREFIX, _numbers = str(uuid.uuid4())[:24], itertools.count(secrets.randbits(46))
+# A new id is a UUID whose last part counts up. A wholly new UUID would cost as much as parsing the request.
+_new_ids = map((str(uuid.uuid4())[:24] + "{:012x}").format, itertools.count(secrets.randbits(46)))
+
+
+class RequestTrace(Protocol):
+    def begin(self, model: str, version: str, arrived_at: float) -> bool: ...
+
+    def add(self, spans: Sequence[tuple[str, float, float]], request_id: str) -> None: ...
+
+    def end(self, method: str, path: str, status: int, request_id: str) -> None: ...
 
 
 class RequestId:
-    __slots__ = ("id", "is_given", "model", "trace")
+    """A request's id, with what the log and the traces say of it. The defaults are on the class, to save time."""
+
+    is_given = False
+    """Whether the client sent the id, in a header."""
+    model = ""
+    trace: RequestTrace | None = None
 
     def __init__(self, given: bytes | None = None) -> None:
-        self.id = "" if given is None else usable_id(given.strip())
-        self.is_given = bool(self.id)
-        self.id = self.id or f"{_PREFIX}{next(_numbers):012x}"
-        self.model = ""
-        self.trace: Any = None
-        """Where its spans go, if it is traced."""
+        if given:
+            self.id = usable_id(given.strip())
+            self.is_given = bool(self.id)
+        if not self.is_given:
+            self.id = next(_new_ids)
 
     @property
     def in_log(self) -> dict[str, str]:
@@ -33,7 +46,7 @@ class RequestId:
 
 
 def usable_id(text: str | bytes) -> str:
-    """A client's id as a header can carry it, or nothing if it is too long."""
+    """Returns a client's id in a form that a header can carry, or "" if it is too long."""
     if isinstance(text, str) and _IS_USABLE(text):
         return text
     start = text[: MAX_ID_LENGTH + 1]

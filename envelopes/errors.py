@@ -63,10 +63,7 @@ class BadOutput(V2Error):
 
 
 def http_status(error: V2Error) -> int:
-    """The front's own errors may have a `status` that V2 has no kind for."""
-    return (
-        getattr(error, "status", error.kind.http) if type(error).__module__.startswith("v2serve.") else error.kind.http
-    )
+    return error.status if isinstance(error, StatusError) else error.kind.http
 
 
 def for_the_client(error: BaseException) -> V2Error:

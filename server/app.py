@@ -21,6 +21,7 @@ from .api.ports import Ports
 from .api.torchserve.registry import Registry
 from .config.files import check_working_folder, log_what_is_ignored, read_named_config, read_store_config
 from .dev.store import DevStore
+from .limits import SizeLimits
 from .logs import choose_logging
 from .models.loader import Loader
 from .models.machine import Machine
@@ -35,7 +36,6 @@ from .pool.embedded import EmbeddedBackend
 from .startup.addresses import choose_addresses, withheld_apis
 from .startup.banner import print_banner
 from .startup.process import allow_connections, hide_variables, stop_signal, suit_any_user
-from .transport.limits import SizeLimits
 from .transport.listeners import Address, Listeners
 
 if TYPE_CHECKING:

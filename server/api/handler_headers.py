@@ -5,28 +5,23 @@ from v2serve.server.models.model import Model
 from v2serve.server.transport.grpc_calls import Call
 from v2serve.server.transport.http_messages import HttpRequest
 
-_FOR_THE_ENVELOPE = [(name.encode(), name) for name in (JSON_LENGTH_HEADER, "content-encoding")]
+_FOR_THE_ENVELOPE = frozenset({JSON_LENGTH_HEADER.encode(), b"content-encoding"})
 _NOT_ON_V2 = frozenset(
     {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding", "http2-settings"}
     | {"content-length", "content-encoding", JSON_LENGTH_HEADER}
 )
 
 
-def reads_headers(model: Model) -> bool:
-    return model.instance is not None and model.instance.runner.info.is_stock
-
-
 def on_v2(model: Model, request: HttpRequest) -> dict[str, str]:
-    headers = _passed_on(as_sent(request)) if reads_headers(model) else {}
-    for key, own_name in _FOR_THE_ENVELOPE:
-        if key in request.headers:
-            text = request.header(key) or ""
-            headers[own_name] = text if _is_plain(text) else ascii(text)
+    headers = _passed_on(as_sent(request)) if model.is_stock else {}
+    for key in request.headers.keys() & _FOR_THE_ENVELOPE:
+        text = request.headers[key].decode("latin-1").strip()
+        headers[key.decode()] = text if _is_plain(text) else ascii(text)
     return headers
 
 
 def on_grpc(model: Model, call: Call) -> dict[str, str]:
-    if not reads_headers(model):
+    if not model.is_stock:
         return {}
     return _passed_on({name: value for name, value in call.metadata.items() if not name.startswith("grpc-")})
 
@@ -36,7 +31,7 @@ def as_sent(request: HttpRequest) -> dict[str, str]:
 
 
 def _passed_on(headers: dict[str, str]) -> dict[str, str]:
-    """They may have to cross TorchServe as headers again."""
+    """Keeps the headers that can cross TorchServe as headers again."""
     kept = {name: value for name, value in headers.items() if name.lower() not in _NOT_ON_V2 and _is_plain(value)}
     return kept if any(name.lower() == "explain" for name in kept) else kept | {"explain": "False"}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from v2serve.server.limits import Allowance
 from v2serve.server.models.repository import Repository
 from v2serve.server.observe.call_log import CallLog
 from v2serve.server.observe.metrics import Metrics
@@ -9,7 +10,6 @@ from v2serve.server.options import LOOPBACK, Management
 from v2serve.server.transport.connections import Port
 from v2serve.server.transport.dual_port import DualProtocolPort
 from v2serve.server.transport.http1 import HttpPort
-from v2serve.server.transport.limits import Allowance
 
 from .auth import Access, Gate
 from .openai.rerank import RerankApi

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from v2serve.envelopes.codecs.torchserve.errors import as_java_writes
-from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.errors import Kind, StatusError, V2Error, show
 from v2serve.envelopes.messages import Reply
-from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
+from v2serve.server.transport.http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response, json_response
 
 from .auth import Access, Gate, InvalidToken
 
@@ -22,7 +22,7 @@ _MAX_CACHED_TARGET = 512
 
 class Route(NamedTuple):
     methods: str
-    """Empty for any."""
+    """The methods, with spaces between them. An empty text allows any."""
     path: str
     """A pattern, whose groups are passed to `answer` after the request."""
     answer: Callable[..., Awaitable[HttpResponse]]
@@ -30,13 +30,13 @@ class Route(NamedTuple):
     access: Access = Access.USE
 
 
-class _WrongMethod(V2Error):
+class _WrongMethod(StatusError):
     status = 405
 
 
 class Router:
     def __init__(self, routes: Sequence[Route], responses: list[int], gate: Gate) -> None:
-        """It counts in `responses`, by the first digit of the status."""
+        """The router counts each response in `responses`, by the first digit of the status."""
         self._routes = [(re.compile(f"(?:https?://[^/]*)?(?:{route.path})/?").fullmatch, route) for route in routes]
         self._responses = responses
         self._gate = gate
@@ -46,8 +46,10 @@ class Router:
         find = self._find if len(request.target) <= _MAX_CACHED_TARGET else self._match
         route, arguments = find(request.method, request.target)
         gate = self._gate
-        if gate.origins and (preflight := gate.origins.allow(request)):
-            return preflight
+        if gate.origins:
+            preflight = gate.origins.allow(request)
+            if preflight:
+                return preflight
         try:
             if gate.has_keys or b"origin" in request.headers:
                 gate.check(request, route.access)
@@ -57,8 +59,8 @@ class Router:
         except V2Error as error:
             response = error_response(error, route.refuse(error))
         except Exception:
-            tag, path = request.tag, show(request.target.partition("?")[0])
-            logger.exception("request %r for %s failed in the front", tag.id, path, extra=tag.in_log)
+            request_id, path = request.tag, show(request.target.partition("?")[0])
+            logger.exception("request %r for %s failed in the front", request_id.id, path, extra=request_id.in_log)
             if request.is_answering:  # only a broken connection can still tell that it failed
                 request.connection.transport.abort()
             failure = V2Error(Kind.INTERNAL, "the server failed; its log has the traceback")
@@ -69,7 +71,8 @@ class Router:
     def _match(self, method: str, target: str) -> tuple[Route, list[str]]:
         path, other = target.partition("?")[0], None
         for match, route in self._routes:
-            if found := match(path):
+            found = match(path)
+            if found:
                 if not route.methods or method in _allowed(route):
                     return route, [unquote(part) for part in found.groups("")]
                 other = other or route
@@ -83,15 +86,13 @@ def _allowed(route: Route) -> list[str]:
 def _refuse_method(route: Route) -> Callable[[HttpRequest], Awaitable[HttpResponse]]:
     async def answer(request: HttpRequest) -> HttpResponse:
         body = route.refuse(_WrongMethod(Kind.INVALID, f"expected {_allowed(route)[0]}, got {request.method}")).body
-        return HttpResponse(
-            405, body, f"Content-Type: application/json\r\nAllow: {', '.join(_allowed(route))}\r\n".encode()
-        )
+        return HttpResponse(405, body, JSON_TYPE + f"Allow: {', '.join(_allowed(route))}\r\n".encode())
 
     return answer
 
 
 def _refuse_token(request: HttpRequest, error: InvalidToken) -> HttpResponse:
-    """In TorchServe's form on every route. V2's and OpenAI's clients read `error`, so they get that too."""
+    """The refusal has TorchServe's form on every route. V2's and OpenAI's clients also get the `error` they read."""
     fields = {"code": error.status, "type": "InvalidKeyException", "message": error.message}
     if request.target.startswith(("/v", "/openai/", "/rerank")):
         fields["error"] = f"{error.message}: {error.cure}"
@@ -99,10 +100,8 @@ def _refuse_token(request: HttpRequest, error: InvalidToken) -> HttpResponse:
 
 
 async def _refuse_path(request: HttpRequest) -> HttpResponse:
-    """In a form that both V2's clients and TorchServe's can read."""
+    """The refusal has a form that both V2's clients and TorchServe's can read."""
     problem = f"no route {show(request.target.partition('?')[0])}; inference is POST /v2/models/NAME/infer"
-    fields = {"error": problem} | ({} if request.target.startswith("/v") else _NO_ROUTE | {"message": problem})
-    return json_response(fields, 404)
-
-
-_NO_ROUTE = {"code": 404, "type": "ResourceNotFoundException"}
+    if request.target.startswith("/v"):
+        return json_response({"error": problem}, 404)
+    return json_response({"error": problem, "code": 404, "type": "ResourceNotFoundException", "message": problem}, 404)

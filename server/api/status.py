@@ -44,8 +44,8 @@ class StatusApi:
 def _described(model: Model, is_default: bool) -> dict[str, Any]:
     if model.instance is None:
         return {}
-    info, plan, metrics = model.instance.runner.info, model.instance.plan, model.metrics
-    workers = model.instance.runner.workers
+    info, plan, metrics = model.instance.pool.info, model.instance.plan, model.metrics
+    workers = model.instance.pool.workers
     counts = {
         **{OUTCOMES[status]: count for status, count in metrics.outcomes.items()},
         **{stage: seconds.sum for stage, seconds in metrics.stage_seconds.items()},
@@ -64,10 +64,10 @@ def _described(model: Model, is_default: bool) -> dict[str, Any]:
         "devices": ["cpu" if w.gpu is None or info.device == "cpu" else f"cuda:{w.gpu}" for w in workers],
         "precision": info.precision,
         "feeders": plan.feeders,
-        "batch_size": plan.window,
+        "batch_size": plan.batch_size,
         "unbatched_reason": info.unbatched_reason,
         "delay_ms": plan.delay_ms,
-        "queued": model.instance.runner.queued,
+        "queued": model.instance.pool.queued,
         "inputs": info.inputs,
         "optional": info.optional,
         "example": info.example,

@@ -150,4 +150,4 @@ class DevStore(Store):
 
 
 def _example(repository: Repository) -> str | None:
-    return next((model.instance.runner.info.example for model in repository.models if model.instance), None)
+    return next((model.instance.pool.info.example for model in repository.models if model.instance), None)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakSet
 
-from .messages import FrameReader, Message, frame
+from .frames import FrameReader, frame
+from .messages import Message
 
 _READ_BYTES = 128 << 10
 _open: WeakSet[socket.socket] = WeakSet()
@@ -24,7 +25,7 @@ os.register_at_fork(after_in_child=_close_all)
 
 
 class Channel:
-    """Raises EOFError or ConnectionError once its peer has gone."""
+    """Its methods raise EOFError or ConnectionError once the peer has gone."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
@@ -39,31 +40,33 @@ class Channel:
         self._end_if_forked()
         reader, flags = self._reader, 0 if wait else socket.MSG_DONTWAIT
         messages: list[Message] = []
-        with suppress(BlockingIOError):
+        try:
             while True:
                 if reader.missing:
                     count = self.connection.recv_into(reader.missing, 0, flags or socket.MSG_WAITALL)
                     messages += reader.filled(count)
                 else:
-                    count = len(data := self.connection.recv(_READ_BYTES, flags))
+                    data = self.connection.recv(_READ_BYTES, flags)
+                    count = len(data)
                     messages += reader.feed(data)
                 if not count:
                     raise EOFError
                 if not reader.missing:
-                    break
-        return messages
+                    return messages
+        except BlockingIOError:
+            return messages
 
     def send(self, messages: Sequence[Message]) -> None:
-        """Blocks, so it is only for the front, which always reads."""
+        """Blocks until all is sent. That is safe only towards the front, which always reads."""
         self._end_if_forked()
-        self.connection.sendall(b"".join(frame(messages)))
+        self.connection.sendall(frame(messages))
 
     def post(self, messages: Sequence[Message] = ()) -> None:
-        """Sends what the socket takes, and keeps the rest: two that blocked on each other would never go on."""
+        """Sends what the socket takes, and keeps the rest: two processes that blocked on each other would deadlock."""
         self._end_if_forked()
         unsent = self.unsent
         if messages:
-            unsent.append(memoryview(b"".join(frame(messages))))
+            unsent.append(memoryview(frame(messages)))
         with suppress(BlockingIOError):
             while unsent:
                 unsent[0] = unsent[0][self.connection.send(unsent[0], socket.MSG_DONTWAIT) :]
@@ -71,16 +74,16 @@ class Channel:
                     unsent.popleft()
 
     def _end_if_forked(self) -> None:
-        """A fork in native code tells Python nothing."""
+        """A fork in native code runs none of Python's hooks, so its child must notice here."""
         if os.getpid() != self._pid:
             os._exit(0)
 
 
 def readable(channels: Sequence[Channel], seconds: float | None, *sockets: socket.socket) -> set[int]:
-    """Waits until one can be read, or can send what it has kept. Returns the descriptors of the first kind."""
+    """Waits until something can be read or a channel can send again, and returns the descriptors that can be read."""
     poll = select.poll()
     for channel in channels:
         poll.register(channel.connection, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
-    for own in sockets:
-        poll.register(own, select.POLLIN)
+    for connection in sockets:
+        poll.register(connection, select.POLLIN)
     return {number for number, events in poll.poll(seconds and seconds * 1000) if events != select.POLLOUT}

@@ -1,8 +1,9 @@
-"""Requests that are known to end a worker, by digest. The front keeps the list, and each taker has a copy."""
+"""Requests that are known to end a worker, by digest. The front keeps the list, and each worker has a copy."""
 
 import hashlib
 import time
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from v2serve.envelopes.messages import Buffer, Request
 
 MAX_CULPRITS = 1024
 REMEMBERED_SECONDS = 600
-# They differ from one try to the next, and say nothing of the request.
+# These headers differ from one try to the next, and say nothing of the request.
 _TRACING_HEADERS = (
     "x-request-",
     "x-correlation-",
@@ -25,47 +26,51 @@ _TRACING_HEADERS = (
     "baggage",
 )
 
-Known = dict[bytes | int, float]
+Key = TypeVar("Key", bytes, int)
 
 
 def exact_digest(codec: str, headers: Mapping[str, str], body: Iterable[Buffer]) -> bytes:
-    digest = hashlib.sha256(repr((codec, _telling(headers))).encode(errors="backslashreplace"))
+    digest = hashlib.sha256(repr((codec, _significant(headers))).encode(errors="backslashreplace"))
     for piece in body:
         digest.update(piece)
     return digest.digest()
 
 
 def digest_without_id(request: Request, headers: Mapping[str, str]) -> bytes:
-    """Many clients give each try a new id."""
+    """Hashes all of a request but its id, as many clients give each try a new one."""
     tensors = request.inputs.values()
-    outline = [(own.name, own.datatype, own.shape, own.parameters, own.from_json) for own in tensors]
-    data = [
-        encode_raw(own.data) if own.datatype == "BYTES" else np.ravel(own.data).view(np.uint8).data for own in tensors
-    ]
+    outline = [(t.name, t.datatype, t.shape, t.parameters, t.from_json) for t in tensors]
+    data = [encode_raw(t.data) if t.datatype == "BYTES" else np.ravel(t.data).view(np.uint8).data for t in tensors]
     headers = {name: value for name, value in headers.items() if name != "inference-header-content-length"}
     return exact_digest(repr((outline, request.parameters, request.outputs)), headers, data)
 
 
-def _telling(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+def _significant(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     return sorted((name, value) for name, value in headers.items() if not name.lower().startswith(_TRACING_HEADERS))
 
 
 class Culprits:
-    """Each key has the time at which it is forgotten, on the monotonic clock that all processes share. Oldest first."""
+    """Each table maps its keys, oldest first, to the time on the monotonic clock at which they are forgotten."""
 
-    def __init__(self, exact: Known | None = None, sizes: Known | None = None, any_id: Known | None = None) -> None:
+    def __init__(
+        self,
+        exact: dict[bytes, float] | None = None,
+        sizes: dict[int, float] | None = None,
+        any_id: dict[bytes, float] | None = None,
+    ) -> None:
         self.exact = exact or {}
         self.sizes = sizes or {}
-        """Of the bodies in `exact`. One of another size needs no hashing."""
+        """The sizes of the bodies in `exact`. A body of another size needs no hashing."""
         self.any_id = any_id or {}
-        self._once: Known = {}
+        self._seen_with_one_id: dict[bytes, float] = {}
 
     def add(self, exact: bytes, size: int, without_id: bytes | None) -> None:
-        """The id may be what did it. So it counts for nothing only once a second id has done the same."""
+        """The id itself may be the cause, so all ids are refused only after a crash with a second id."""
         _remember(self.exact, exact)
         _remember(self.sizes, size)
         if without_id:
-            _remember(self.any_id if without_id in _current(self._once) else self._once, without_id)
+            is_repeat = without_id in _current(self._seen_with_one_id)
+            _remember(self.any_id if is_repeat else self._seen_with_one_id, without_id)
 
     def has_body(self, codec: str, headers: Mapping[str, str], body: Iterable[Buffer], size: int) -> bool:
         return size in _current(self.sizes) and exact_digest(codec, headers, body) in _current(self.exact)
@@ -74,16 +79,16 @@ class Culprits:
         return bool(_current(self.any_id)) and digest_without_id(request, headers) in self.any_id
 
 
-def _remember(known: Known, key: bytes | int) -> None:
+def _remember(known: dict[Key, float], key: Key) -> None:
     known.pop(key, None)
     known[key] = time.monotonic() + REMEMBERED_SECONDS
     if len(known) > MAX_CULPRITS:
         del known[next(iter(known))]
 
 
-def _current(known: Known) -> Known:
-    while known and known[oldest := next(iter(known))] <= time.monotonic():
-        del known[oldest]
+def _current(known: dict[Key, float]) -> dict[Key, float]:
+    while known and next(iter(known.values())) <= time.monotonic():
+        del known[next(iter(known))]
     return known
 
 

@@ -1,211 +1,197 @@
-"""All that crosses between the front, a runner and its feeders, and its form on a socket. No I/O, and no torch.
+"""The messages between the front, a worker and its feeders. No I/O, and no torch.
 
-Each message about a request names it by an id that is never used again. One with an unknown id is dropped.
+A message about a request names it by an id that is never used again. A message with an unknown id is dropped.
 """
 
-import marshal
-import struct
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, get_args
+from msgspec import Struct
 
-import numpy as np
-
-from v2serve.envelopes.messages import Buffer, Head, Span
+from v2serve.envelopes.codecs.json_fields import BadField
+from v2serve.envelopes.codecs.torchserve.errors import TorchServeError
+from v2serve.envelopes.errors import Kind, StatusError, V2Error, http_status
+from v2serve.envelopes.messages import Head, Span
 
 CANCELLED = 499
-# The front takes a process that holds work for hung once it has been silent for this and the model's responseTimeout.
+# A process that holds work sends a message at least this often, unless a hook is running.
 BEAT_SECONDS = 0.1
-Recorded = tuple[str, str, dict[str, str], float]
-"""A value of a handler's metric: its kind, name, labels and value."""
-_LENGTHS = struct.Struct("<IQ")
 
 
-class Submit(NamedTuple):
-    """A request. Its body is in a slot of the front's shared memory, or else is `body`."""
+class _Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Submit(_Message):
+    """A request. Its body is `body`, unless it is in a `slot` of the front's shared memory."""
 
     id: int
     codec: str
     headers: dict[str, str]
-    slot: int | None
     size: int
+    arrived_at: float
+    """The time on the monotonic clock, which all processes share."""
+    request_id: str
+    is_id_given: bool
+    is_traced: bool
+    body: memoryview
+    slot: int | None = None
     on_trial: bool = False
-    """A worker was lost while it held this, so it now runs alone."""
-    arrived_at: float = 0.0
-    """On the monotonic clock, which all processes share."""
-    request_id: str = ""
-    is_id_given: bool = False
-    is_traced: bool = False
-    body: Sequence[Buffer] = ()
+    """Whether the request runs alone, because a worker was lost while it held it."""
 
 
-class Digests(NamedTuple):
-    """Of a request on trial: sent before it is decoded, and with the second again before it is run."""
-
-    id: int
-    exact: bytes
-    without_id: bytes | None
-    request_id: str = ""
-
-
-class Refuse(NamedTuple):
-    """The front's `Culprits`."""
-
-    exact: dict[Any, float]
-    sizes: dict[Any, float]
-    any_id: dict[Any, float]
-
-
-class Cancel(NamedTuple):
-    """Its caller has left, or its deadline has passed. A `Submit` still gets its one `Done`; a runner echoes it."""
+class Cancel(_Message):
+    """The caller has left, or its deadline has passed. The request is still answered once; a runner echoes this."""
 
     id: int
 
 
-class Pause(NamedTuple):
-    """A stream's caller is behind with reading, or has caught up. It waits only if that holds up no other."""
+class Pause(_Message):
+    """A stream's caller is behind with reading, or has caught up. The stream waits only if that holds up no other."""
 
     id: int
     paused: bool
 
 
-class Threads(NamedTuple):
-    """A worker's share of the cores, now that its model has another number of them."""
+class Refuse(_Message):
+    """A copy of the front's `Culprits`."""
+
+    exact: dict[bytes, float]
+    sizes: dict[int, float]
+    any_id: dict[bytes, float]
+
+
+class Threads(_Message):
+    """A worker's share of the cores, now that its model has another number of workers."""
 
     each: int
 
 
-class Ready(NamedTuple):
-    """A worker's first message: the fields of its `ModelInfo`."""
+class Ready(_Message):
+    """A worker's first message."""
 
-    described: dict[str, Any]
+    info_json: str
+    """The model's `ModelInfo`."""
 
 
-class NotLoaded(NamedTuple):
+class NotLoaded(_Message):
     reason: str
 
 
-class Credit(NamedTuple):
-    """Asks for one delivery, of at most so much. It is void if more than `seen` requests have been sent."""
+class Credit(_Message):
+    """Asks for one delivery, of at most so many requests and bytes. It is void if more than `seen` have been sent."""
 
     seen: int
     requests: int
     size: int
 
 
-class Chunk(NamedTuple):
-    """The next part of a reply. An empty one only says that a request on trial has got so far."""
+class ReplyChunk(_Message):
+    """The next part of a streamed reply. An empty one only says that a request on trial has got this far."""
 
     id: int
+    body: bytes = b""
+    request_id: str = ""
     status: int = 200
     head: Head | None = None
-    request_id: str = ""
-    body: Sequence[Buffer] = ()
 
 
-class Done(NamedTuple):
+class Done(_Message):
+    """A request's reply, or the end of a streamed one. Only a stock handler sets a status other than 200."""
+
     id: int
     status: int
+    body: bytes = b""
     json_length: int | None = None
+    """Where the JSON ends, if binary tensors follow it."""
     head: Head | None = None
-    is_refusal: bool = False
     request_id: str = ""
+    """The id in the request's body, if that is to replace the one that the front made."""
     rows: int = 0
-    spans: Sequence[Span] = ()
-    body: Sequence[Buffer] = ()
+    spans: list[Span] | None = None
 
 
-class Released(NamedTuple):
+class Failed(_Message):
+    """A request's error. The front raises it, and the request's API words it."""
+
+    id: int
+    status: int
+    message: str
+    field: str | None = None
+    """The field at fault, which OpenAI's errors name."""
+    java_type: str = ""
+    """The name of the exception, which TorchServe's errors give."""
+    request_id: str = ""
+    spans: list[Span] | None = None
+
+    @classmethod
+    def of(cls, number: int, error: V2Error) -> "Failed":
+        failed = cls(number, http_status(error), error.message)
+        if isinstance(error, BadField):
+            failed.field = error.field
+        elif isinstance(error, TorchServeError):
+            failed.java_type = error.type
+        return failed
+
+    def error(self) -> V2Error:
+        if self.field is not None:
+            return BadField(self.field, self.message)
+        if self.java_type:
+            error: StatusError = TorchServeError(self.status, self.java_type, self.message)
+            if self.status >= 500:  # TorchServe calls a handler's failure a 503, but a retry would not help
+                error.kind = Kind.INTERNAL
+            return error
+        error = StatusError(Kind.from_http(self.status), self.message)
+        error.status = self.status
+        return error
+
+
+class Digests(_Message):
+    """Names a request on trial: once before it is decoded, and again, with `without_id`, before it is run."""
+
+    id: int
+    exact: bytes
+    without_id: bytes | None = None
+    request_id: str = ""
+
+
+class Released(_Message):
     """The receiver's shared slots that the sender no longer reads."""
 
     slots: list[int]
 
 
-class Stats(NamedTuple):
-    """The work since the last one. An empty one still shows that the process is not hung."""
+class Recorded(Struct, array_like=True, gc=False):
+    """One value of a handler's metric."""
+
+    kind: str
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class Stats(_Message):
+    """The work since the last one, as `BatchStats` has it. An empty one still shows that the process is not hung."""
 
     seconds: dict[str, float]
     forwards: list[tuple[int, int, int, int]]
-    first_chunks: Sequence[float] = ()
-    later_chunks: Sequence[float] = ()
-    recorded: Sequence[Recorded] = ()
+    first_chunks: list[float] = []
+    later_chunks: list[float] = []
+    recorded: list[Recorded] = []
     gpu_bytes: dict[str, int] | None = None
 
 
-class RowsMessage(NamedTuple):
+class RowsMessage(_Message):
     """A request's prepared rows on their way to the runner, or its outputs on their way back.
 
-    It is a pickle and its buffers, of these `sizes`, in a slot of the sender's shared memory; or else it is `body`.
+    They are a pickle in `body`, or else a pickle and its buffers, of these `sizes`, in a `slot` of shared memory.
     """
 
     id: int
-    slot: int | None
-    sizes: list[int]
+    body: memoryview
     is_chunk: bool = False
-    body: Sequence[Buffer] = ()
+    slot: int | None = None
+    sizes: list[int] = []
 
 
-_WithBody = Submit | Done | RowsMessage | Chunk
-Message = _WithBody | Pause | Cancel | Ready | NotLoaded | Credit | Released | Stats | Digests | Refuse | Threads
-_KINDS: tuple[Any, ...] = get_args(Message)
-_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
-_WITH_BODIES = len(get_args(_WithBody))
-
-
-def frame(messages: Sequence[Message]) -> list[Buffer]:
-    """For one write: two lengths, the marshalled messages, then their bodies end to end."""
-    heads, total = [], 0
-    bodies: list[Buffer] = []
-    message: Any
-    for message in messages:
-        if (number := _NUMBERS[type(message)]) < _WITH_BODIES:
-            bodies += message.body
-            total += (size := sum(map(len, message.body)))
-            heads.append((number, size, message[:-1]))
-        else:
-            heads.append((number, 0, tuple(message)))
-    encoded = marshal.dumps(heads)
-    return [_LENGTHS.pack(len(encoded), total) + encoded, *bodies]
-
-
-class FrameReader:
-    """Turns a socket's bytes, however they are cut, into messages. Each body is then one piece."""
-
-    def __init__(self) -> None:
-        self._start = b""
-        self._frame: memoryview | None = None
-        self.missing: memoryview | None = None
-        """The rest of a frame that has begun. It may be read in place, and then `filled` told."""
-
-    def feed(self, data: bytes) -> list[Message]:
-        messages: list[Message] = []
-        view = memoryview(self._start + data if self._start else data)
-        if self.missing:
-            count = min(len(view), len(self.missing))
-            self.missing[:count], view = view[:count], view[count:]
-            messages += self.filled(count)
-        while len(view) >= _LENGTHS.size:
-            if (end := _LENGTHS.size + sum(_LENGTHS.unpack_from(view))) > len(view):
-                # A new buffer each time: a handler may keep an array that is a view of it.
-                self._frame = whole = np.empty(end, np.uint8).data
-                whole[: len(view)], self.missing = view, whole[len(view) :]
-            else:
-                messages += _read_frame(view)
-            view = view[end:]
-        self._start = bytes(view)
-        return messages
-
-    def filled(self, count: int) -> list[Message]:
-        assert self._frame is not None and self.missing is not None
-        self.missing = self.missing[count:] or None
-        if self.missing:
-            return []
-        whole, self._frame = self._frame, None
-        return list(_read_frame(whole))
-
-
-def _read_frame(view: memoryview) -> Iterator[Message]:
-    start = _LENGTHS.size + _LENGTHS.unpack_from(view)[0]
-    for number, size, fields in marshal.loads(view[_LENGTHS.size : start]):
-        if number < _WITH_BODIES:
-            fields = (*fields, (view[start : (start := start + size)],))
-        yield tuple.__new__(_KINDS[number], fields)
+_FromFront = Submit | Cancel | Pause | Refuse | Threads
+_ToFront = Ready | NotLoaded | Credit | ReplyChunk | Done | Failed | Digests | Released | Stats
+Message = _FromFront | _ToFront | RowsMessage
+NO_BODY = memoryview(b"")

@@ -51,7 +51,7 @@ class Loading:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        closing = [instance.runner.close() for instance in self._instances]
+        closing = [instance.pool.close() for instance in self._instances]
         await asyncio.gather(*self._tasks, *closing, return_exceptions=True)
 
     async def replace(

@@ -13,7 +13,7 @@ ALWAYS = {"platform": "pytorch", "backend": "python", "model_transaction_policy"
 def config_of(model: Model) -> dict[str, Any]:
     """If the model batches, `dims` leave out the axis of rows."""
     instance = model.loaded()
-    info, plan, workers = instance.runner.info, instance.plan, instance.runner.workers
+    info, plan, workers = instance.pool.info, instance.plan, instance.pool.workers
     gpus = sorted({worker.gpu for worker in workers if worker.gpu is not None and info.device != "cpu"})
 
     def tensor(spec: TensorMetadata) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def config_of(model: Model) -> dict[str, Any]:
     config: dict[str, Any] = {
         "name": model.name,
         **ALWAYS,
-        "max_batch_size": min(plan.window, info.max_rows or plan.window) if info.batched else 0,
+        "max_batch_size": min(plan.batch_size, info.max_rows or plan.batch_size) if info.batched else 0,
         "input": [
             tensor(spec) | {"format": "FORMAT_NONE", "optional": spec["name"] in info.optional} for spec in info.inputs
         ],

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import check_name
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+from v2serve.server.limits import SizeLimits
 from v2serve.server.observe.metrics import Metrics
 from v2serve.server.options import Options, StartError
-from v2serve.server.transport.limits import SizeLimits
 
 from .catalogue import Catalogue
 from .choices import NOTHING_CHOSEN, Choice, Edit
@@ -49,7 +49,7 @@ class Repository(Catalogue):
         return {"name": "v2serve", "version": package_version("v2serve"), "extensions": self.extensions}
 
     def model_metadata(self, name: str, version: str) -> dict[str, Any]:
-        info = self.find(name, version).loaded().runner.info
+        info = self.find(name, version).loaded().pool.info
         signature = {"inputs": info.inputs, "outputs": info.outputs}
         return {"name": name, "versions": list(self._models[name]), "platform": "pytorch", **signature}
 

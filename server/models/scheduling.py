@@ -1,35 +1,67 @@
-"""Triton's request parameters `priority` and `timeout`, for a model whose YAML has switched them on."""
+"""Deadlines, and Triton's request parameters `priority` and `timeout` for a model whose YAML has switched them on."""
 
+import math
+import time
 from functools import partial
 
 from v2serve.common.settings import whole_number
 from v2serve.envelopes.codecs.v2.scheduling_parameters import peek_parameters
 from v2serve.envelopes.errors import InvalidRequest, show
-from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Parameters
-from v2serve.server.pool.backend import ModelPlan, Payload
-from v2serve.server.transport.inflating import inflated, joined, scanned
+from v2serve.server.inflating import inflated, joined, scanned
+from v2serve.server.ipc.messages import Done, Failed
+from v2serve.server.pool.backend import ModelPlan, Pool, deadline_passed
+from v2serve.server.pool.ticket import Ticket
 
-_LONGEST_SECONDS = 1e6
+_LONGEST_MICROSECONDS = 1e12
 
 
-async def schedule(payload: Payload, plan: ModelPlan, limits: RequestLimits) -> None:
-    """The queue needs them, so here alone the front looks into a request."""
-    body, headers = await joined(payload.chunks), payload.headers
-    if payload.size != len(body):
+async def run_scheduled(ticket: Ticket, pool: Pool, plan: ModelPlan) -> Done | Failed:
+    """Submits a request that has a deadline, or may have scheduling parameters, and waits for its reply."""
+    if plan.deadline is not None:
+        ticket.deadline = min(ticket.deadline, ticket.arrived_at + plan.deadline)
+    if plan.priority_levels or plan.takes_timeout:
+        await _read_parameters(ticket, plan)
+    seconds_left = ticket.deadline - time.monotonic()
+    if seconds_left <= 0:
+        raise deadline_passed()
+    pool.submit(ticket)
+    call_later, timers = ticket.future.get_loop().call_later, []
+    if seconds_left < math.inf:
+        timers.append(call_later(seconds_left, _give_up, ticket, pool))
+    if ticket.queue_timeout:
+        timers.append(call_later(ticket.queue_timeout, pool.expire, ticket))
+    try:
+        return await ticket.future
+    finally:
+        for timer in timers:
+            timer.cancel()
+
+
+def _give_up(ticket: Ticket, pool: Pool) -> None:
+    ticket.fail(deadline_passed())
+    pool.cancel(ticket)
+
+
+async def _read_parameters(ticket: Ticket, plan: ModelPlan) -> None:
+    """The queue needs these parameters, so this is the one place where the front looks into a request."""
+    body, limits = await joined(ticket.pieces), ticket.limits.of_a_request
+    if ticket.size != len(body):
         body = await inflated(body, limits.request_bytes)
-    peek = partial(peek_parameters, payload.codec, json_length=headers.get(JSON_LENGTH_HEADER), limits=limits)
+    peek = partial(peek_parameters, ticket.codec, json_length=ticket.headers.get(JSON_LENGTH_HEADER), limits=limits)
     parameters = await scanned(peek, body)
     if plan.priority_levels:
         level = _count(parameters, "priority")
-        payload.priority = level if 0 < level <= plan.priority_levels else plan.default_priority
-    if plan.takes_timeout and (microseconds := _count(parameters, "timeout")):
-        payload.patience = min(microseconds, _LONGEST_SECONDS * 1e6) / 1e6
+        ticket.priority = level if 0 < level <= plan.priority_levels else plan.default_priority
+    if plan.takes_timeout:
+        ticket.queue_timeout = min(_count(parameters, "timeout"), _LONGEST_MICROSECONDS) / 1e6
 
 
 def _count(parameters: Parameters, name: str) -> int:
-    if (given := parameters.get(name)) is None:
+    given = parameters.get(name)
+    if given is None:
         return 0
-    if (number := whole_number(given)) is None or number < 0:
+    number = whole_number(given)
+    if number is None or number < 0:
         raise InvalidRequest(f"parameter {name!r}: expected a whole number of at least 0, got {show(given)}")
     return number

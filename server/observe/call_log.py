@@ -29,19 +29,20 @@ class CallLog:
         self._tracer = tracer
 
     def over_http(self, answer: Answer) -> Answer:
-        async def witnessed(request: HttpRequest) -> HttpResponse:
+        async def logged(request: HttpRequest) -> HttpResponse:
             status = CANCELLED
             self._begin(request.tag, request.headers)
             try:
-                status = (response := await answer(request)).status
+                response = await answer(request)
+                status = response.status
                 return response
-            finally:  # a query may hold a secret
+            finally:  # the query is left out, as it may hold a secret
                 self._end(request, request.method, request.target.partition("?")[0], status)
 
-        return witnessed if self._logs_access or self._tracer else answer
+        return logged if self._logs_access or self._tracer else answer
 
     def over_grpc(self, path: str, method: Method) -> Method:
-        async def witnessed(call: Call) -> bytes | None:
+        async def logged(call: Call) -> bytes | None:
             code = Kind.INTERNAL.grpc_code
             self._begin(call.tag, call.headers)
             try:
@@ -53,19 +54,20 @@ class CallLog:
             finally:
                 self._end(call, "gRPC", path, code)
 
-        return witnessed if self._logs_access or self._tracer else method
+        return logged if self._logs_access or self._tracer else method
 
-    def _begin(self, tag: RequestId, headers: Mapping[bytes, bytes]) -> None:
+    def _begin(self, request_id: RequestId, headers: Mapping[bytes, bytes]) -> None:
         if self._tracer:
-            tag.trace = self._tracer.prepare(headers)
+            request_id.trace = self._tracer.prepare(headers)
 
     def _end(self, request: HttpRequest | Call, method: str, path: str, status: int) -> None:
-        tag, path = request.tag, path[:_MAX_PATH_LENGTH]
-        if tag.trace:
-            tag.trace.end(method, path, status, tag)
+        request_id, path = request.tag, path[:_MAX_PATH_LENGTH]
+        if request_id.trace:
+            request_id.trace.end(method, path, status, request_id.id)
         if self._logs_access:
             fields = {"peer": request.connection.peer, "method": method, "path": path, "status": status}
-            fields |= {"ms": round(1000 * (time.monotonic() - request.arrived_at), 1), **tag.in_log}
-            fields |= {"model": tag.model} if tag.model else {}
-            # Made by hand, as looking for the caller's line would double its cost.
+            fields |= {"ms": round(1000 * (time.monotonic() - request.arrived_at), 1), **request_id.in_log}
+            if request_id.model:
+                fields["model"] = request_id.model
+            # The record is made by hand, as looking for the caller's line would double its cost.
             _access.handle(_access.makeRecord(ACCESS_LOGGER, logging.INFO, "", 0, _LINE % fields, (), None, "", fields))

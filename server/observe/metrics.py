@@ -32,6 +32,8 @@ class Metrics(Collector):
         return generate_latest(self.registry) + self.torchserve.text(self._models).encode(errors="replace")
 
     def collect(self) -> Iterator[Metric]:
+        for metrics in self._models.values():
+            metrics.sum_up()
         kinds = (CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily)
         for prefix in ("", _BY_VERSION):
             counter, gauge, histogram = (partial(self._family, prefix, kind) for kind in kinds)
@@ -40,7 +42,7 @@ class Metrics(Collector):
             yield gauge("requests_in_flight", "Requests being read, queued or computed.", lambda m: m.in_flight)
             yield gauge("queue_depth", "Requests waiting for a worker.", lambda m: m.queued())
             yield histogram("queue_wait_seconds", "Time that a request waited for a worker.", lambda m: m.queue_wait)
-            yield histogram("stage_seconds", "A window's time in each stage.", lambda m: m.stage_seconds, "stage")
+            yield histogram("stage_seconds", "A batch's time in each stage.", lambda m: m.stage_seconds, "stage")
             yield histogram(
                 "time_to_first_token_seconds", "To a request's first chunk.", lambda m: m.first_chunk_seconds
             )
@@ -72,14 +74,17 @@ class Metrics(Collector):
     def _of_workers(self) -> Iterator[Metric]:
         whose = ["model", "version", "worker"]
         seconds = CounterMetricFamily("v2serve_busy_seconds", "Time in the stages.", labels=[*whose, "role"])
-        shares = GaugeMetricFamily("v2serve_busy_share", f"Of the last {BUSY_SECONDS} s.", labels=[*whose, "role"])
+        shares = GaugeMetricFamily(
+            "v2serve_busy_share", f"The share of the last {BUSY_SECONDS} s.", labels=[*whose, "role"]
+        )
         memory = GaugeMetricFamily("v2serve_gpu_memory_bytes", "A worker's, and its GPU's.", labels=[*whose, "kind"])
         for labels, metrics in self._models.items():
             for (worker, role), count in metrics.processes().items():
                 seconds.add_metric([*labels, str(worker), role], metrics.busy[worker, role].total)
                 shares.add_metric([*labels, str(worker), role], metrics.busy[worker, role].share(count))
-                for kind, size in metrics.gpu_bytes.get(worker, {}).items() if role == "runner" else ():
-                    memory.add_metric([*labels, str(worker), kind], size)
+                if role == "runner":
+                    for kind, size in metrics.gpu_bytes.get(worker, {}).items():
+                        memory.add_metric([*labels, str(worker), kind], size)
         yield from (seconds, shares, memory)
 
     def _family(
@@ -87,17 +92,24 @@ class Metrics(Collector):
     ) -> Metric:
         """With a label, `read` returns a dict by that label's values."""
         by_version = bool(prefix)
-        family = kind(f"v2serve_{prefix}{name}", text, labels=["model", *["version"] * by_version, *label])
+        model_labels = ["model", "version"] if by_version else ["model"]
+        family = kind(f"v2serve_{prefix}{name}", text, labels=[*model_labels, *label])
         for labels, value in self._sums(read, by_version).items():
-            family.add_metric(labels, *(value.read() if isinstance(value, Histogram) else (value,)))
+            if isinstance(value, Histogram):
+                family.add_metric(labels, *value.read())
+            else:
+                family.add_metric(labels, value)
         return cast(Metric, family)
 
     def _sums(self, read: Callable[[ModelMetrics], Any], by_version: bool) -> dict[tuple[str, ...], Any]:
         sums: dict[tuple[str, ...], Any] = {}
-        for whose, metrics in self._models.items():
-            values = read(metrics)
-            for own, value in [((k,), v) for k, v in values.items()] if isinstance(values, dict) else [((), values)]:
-                labels = (*whose[: 1 + by_version], *own)
+        for (name, version), metrics in self._models.items():
+            model_labels, values = (name, version) if by_version else (name,), read(metrics)
+            if isinstance(values, dict):
+                series = {(*model_labels, label): value for label, value in values.items()}
+            else:
+                series = {model_labels: values}
+            for labels, value in series.items():
                 sums[labels] = sums[labels] + value if labels in sums else value
         return sums
 

@@ -13,7 +13,6 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.messages import Span
 
 _PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
@@ -41,7 +40,7 @@ class Tracer:
 
 
 class Trace:
-    """Of one call. It has spans only if the call comes to a model, so probes leave none."""
+    """One call's trace. It has spans only if the call reaches a model, so probes leave none."""
 
     def __init__(self, tracer: trace.Tracer, headers: Mapping[bytes, bytes]) -> None:
         self._tracer = tracer
@@ -50,7 +49,7 @@ class Trace:
         self._epoch = time.time() - time.monotonic()
 
     def begin(self, model: str, version: str, arrived_at: float) -> bool:
-        """Returns whether it is sampled."""
+        """Returns whether the call is sampled."""
         if self._span is None:
             carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in self._headers.items()}
             self._span = self._tracer.start_span(
@@ -62,15 +61,15 @@ class Trace:
             )
         return self._span.is_recording()
 
-    def add(self, spans: Sequence[Span], tag: RequestId) -> None:
-        """Each has its request's id, as a gRPC stream carries many."""
+    def add(self, spans: Sequence[Span], request_id: str) -> None:
+        """Each span has its request's id, as a gRPC stream carries many."""
         assert self._span is not None
-        within, attributes = trace.set_span_in_context(self._span), {"v2serve.request_id": tag.id}
+        within, attributes = trace.set_span_in_context(self._span), {"v2serve.request_id": request_id}
         for name, start, end in spans:
             span = self._tracer.start_span(name, within, attributes=attributes, start_time=self._nanoseconds(start))
             span.end(self._nanoseconds(end))
 
-    def end(self, method: str, path: str, status: int, tag: RequestId) -> None:
+    def end(self, method: str, path: str, status: int, request_id: str) -> None:
         if self._span is None:
             return
         if method == "gRPC":
@@ -79,8 +78,8 @@ class Trace:
             self._span.set_attributes(
                 {"http.request.method": method, "url.path": path, "http.response.status_code": status}
             )
-        self._span.set_attribute("v2serve.request_id", tag.id)
-        if status >= 500 or (method == "gRPC" and status in (4, 13, 14)):  # the server's own faults
+        self._span.set_attribute("v2serve.request_id", request_id)
+        if status >= 500 or (method == "gRPC" and status in (4, 13, 14)):  # the server is at fault
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end(self._nanoseconds(time.monotonic()))
 
@@ -91,12 +90,14 @@ class Trace:
 def _exporter(name: str) -> SpanExporter:
     if name == "otlp":
         given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-        if not (protocol := _PROTOCOLS.get((given or "http/protobuf").strip().lower())):
+        protocol = _PROTOCOLS.get((given or "http/protobuf").strip().lower())
+        if not protocol:
             raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL: expected http/protobuf or grpc, got {given!r}")
         kind = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter").OTLPSpanExporter
-    elif found := tuple(entry_points(group="opentelemetry_traces_exporter", name=name)):
-        kind = found[0].load()
     else:
-        raise ValueError(f"OTEL_TRACES_EXPORTER: no exporter named {name!r} is installed")
+        found = tuple(entry_points(group="opentelemetry_traces_exporter", name=name))
+        if not found:
+            raise ValueError(f"OTEL_TRACES_EXPORTER: no exporter named {name!r} is installed")
+        kind = found[0].load()
     exporter: SpanExporter = kind()
     return exporter

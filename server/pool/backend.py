@@ -1,52 +1,21 @@
-"""What the front asks of an engine."""
+"""What the front asks of a backend: the embedded one, or a real TorchServe."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from v2serve.archives.reader import UnpackedModel
-from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Buffer, ModelInfo, Reply
+from v2serve.envelopes.messages import ModelInfo
 from v2serve.server.observe.meters import ModelMetrics
+
+from .ticket import Ticket
 
 
 class LoadError(Exception):
     """A model did not load. The message is its real error."""
-
-
-class Chunks(Protocol):
-    """Where the chunks of a reply go."""
-
-    def send(self, chunk: Reply, pause: Callable[[bool], None]) -> None:
-        """`pause` is told when the caller falls behind, and when it has caught up. Raises V2Error to cut it off."""
-
-
-@dataclass(slots=True, eq=False)
-class Payload:
-    """A request's body, not decoded and not joined."""
-
-    chunks: list[Buffer]
-    size: int
-    """In bytes, after decompression."""
-    codec: str
-    headers: dict[str, str]
-    deadline: float | None = None
-    """On the `time.monotonic` clock."""
-    client: int = 0
-    """The same for the requests of one connection."""
-    arrived_at: float = 0.0
-    outlet: Chunks | None = None
-    tag: RequestId = field(default_factory=RequestId)
-    waited: float = 0.0
-    """Seconds in the queue, once it has left that."""
-    left_queue_at: float = 0.0
-    is_traced: bool = False
-    priority: int = 0
-    """The lowest goes first."""
-    patience: float = 0.0
-    """Seconds that it may wait in the queue, if there is a limit."""
 
 
 @dataclass(frozen=True)
@@ -54,20 +23,20 @@ class ModelPlan:
     gpu_ids: list[int | None]
     """One entry for each worker; None is the CPU."""
     feeders: int
-    """For each worker."""
+    """How many feeders each worker has."""
     threads: int | None
-    window: int
-    window_bytes: int
+    batch_size: int
+    batch_bytes: int
     delay_ms: int
     queue_size: int
     response_timeout: int
     startup_timeout: int
     deadline: float | None
-    """Seconds that a request may take, unless it brings a deadline of its own that is sooner."""
+    """Seconds that a request may take, unless it brings a sooner deadline."""
     gpus: Sequence[int] = ()
-    """Those that more workers would go to, in turn."""
+    """The GPUs that further workers would go to, in turn."""
     cores: int | None = None
-    """To be shared out as threads."""
+    """The cores that the workers share out as threads."""
     priority_levels: int = 0
     default_priority: int = 0
     takes_timeout: bool = False
@@ -75,7 +44,13 @@ class ModelPlan:
     @property
     def scheduling(self) -> list[str]:
         """The request parameters that the queue acts on."""
-        return ["priority"] * bool(self.priority_levels) + ["timeout"] * self.takes_timeout
+        switches = {"priority": self.priority_levels, "timeout": self.takes_timeout}
+        return [name for name, is_on in switches.items() if is_on]
+
+    @cached_property
+    def is_scheduled(self) -> bool:
+        """Whether every request needs a timer or a look at its parameters."""
+        return self.deadline is not None or bool(self.scheduling)
 
     def with_workers(self, count: int) -> "ModelPlan":
         gpu_ids = [self.gpus[index % len(self.gpus)] if self.gpus else None for index in range(count)]
@@ -83,7 +58,7 @@ class ModelPlan:
 
     @property
     def front_delay_ms(self) -> int:
-        """With feeders, it is the runner that waits for a window to fill."""
+        """With feeders, it is the runner that waits for a batch to fill."""
         return 0 if self.feeders else self.delay_ms
 
 
@@ -96,7 +71,7 @@ class Deployment:
     plan: ModelPlan
     metrics: ModelMetrics
     error_file: Path
-    """Why the last of its workers to fail did not load. Under TorchServe they have no other way to say."""
+    """Where a worker writes why it did not load. Under TorchServe it has no other way to say."""
     packages: Path | None
     metrics_config: Path | None = None
 
@@ -114,8 +89,8 @@ class WorkerState(NamedTuple):
     gpu: int | None
 
 
-class Runner(Protocol):
-    """A loaded model."""
+class Pool(Protocol):
+    """A loaded model's queue and workers."""
 
     info: ModelInfo
 
@@ -131,20 +106,26 @@ class Runner(Protocol):
     async def scale(self, count: int) -> None:
         """Drops no request. Raises LoadError, and changes nothing, if a new worker does not load."""
 
-    async def call(self, payload: Payload) -> Reply:
-        """Raises V2Error where no worker answered. Cancel it when the caller leaves."""
+    def submit(self, ticket: Ticket) -> None:
+        """Raises V2Error if the request is refused. Otherwise the ticket's future gets the reply."""
 
-    def displace(self, client: int, size: int, lacking: int) -> bool:
-        """Frees the bytes that a request of this size lacks, if another connection has over its share."""
+    def cancel(self, ticket: Ticket) -> None:
+        """Drops a request whose reply is no longer wanted."""
+
+    def expire(self, ticket: Ticket) -> None:
+        """Fails the request if it is still in the queue."""
+
+    def displace(self, caller: int, size: int, lacking: int) -> bool:
+        """Frees the bytes that a request of this size lacks, if another caller has more than its share."""
 
     async def close(self) -> None:
-        """Ends the workers. Calls still open get a 503."""
+        """Ends the workers. Requests that are still open get a 503."""
 
 
 class Backend(Protocol):
     async def start(self) -> None: ...
 
-    async def load(self, deployment: Deployment) -> Runner:
+    async def load(self, deployment: Deployment) -> Pool:
         """Returns once a worker is loaded and warmed up, or raises LoadError."""
 
     async def stop(self) -> None: ...

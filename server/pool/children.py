@@ -11,7 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-# It leads the children's process group, and waits for the front's end of its pipe to close.
+# The reaper leads the children's process group, and waits for the front's end of its pipe to close.
 _REAPER = 'trap "" TERM INT HUP; read -r _; kill -TERM 0; command -p rm -rf -- "$1"; kill -KILL 0'
 
 
@@ -40,7 +40,7 @@ class Child:
 
 
 class Children:
-    """Being in a group of their own also keeps a terminal's Ctrl-C from them, so the front can drain first."""
+    """The children are in a separate process group. A terminal's Ctrl-C misses them, so the front can drain first."""
 
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="v2serve-")).resolve()
@@ -49,7 +49,7 @@ class Children:
         )
 
     def spawn(self, command: Sequence[str | PathLike[str]], ends_itself: bool = False, **options: Any) -> Child:
-        """One that `ends_itself` when the front goes has descendants to end first, so the reaper leaves it alone."""
+        """The reaper spares a child that `ends_itself` when the front goes, as it must end its descendants first."""
         group = 0 if ends_itself else self._reaper.pid
         return Child(subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=group, **options))
 
@@ -63,5 +63,5 @@ def describe_exit(status: int) -> str:
 
 
 def back_off(failures: int) -> float:
-    """Seconds before the next restart."""
+    """Returns the seconds before the next restart."""
     return min(30.0, 0.1 * 2.0 ** min(failures, 10))

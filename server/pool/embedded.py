@@ -1,4 +1,4 @@
-"""The engine that needs no Java: worker processes that ask for requests from one queue for each model."""
+"""The backend that needs no Java: worker processes that ask for requests from one queue for each model."""
 
 import asyncio
 import logging
@@ -6,25 +6,26 @@ import time
 
 from v2serve.common.check_marker import died_in_check
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import ModelInfo, Reply
+from v2serve.envelopes.messages import ModelInfo
 
-from .backend import Deployment, LoadError, Payload, Runner, WorkerState
+from .backend import Deployment, LoadError, Pool, WorkerState
 from .children import Children, back_off
 from .dispatch import Dispatcher
 from .forker_handle import Forker
-from .worker_handle import Worker
+from .ticket import Ticket
+from .worker_handle import WorkerHandle
 
 logger = logging.getLogger("v2serve")
 
-# Requests that have reached the machine take a few turns of the loop to reach the queue. A window that is not full
-# waits while that goes on, and no longer: this is no timer.
+# Requests that have reached the machine take a few turns of the loop to reach the queue. A batch that is not full
+# waits until the queue has not grown for this many turns.
 _QUIET_TURNS = 4
 _MAX_GATHERING_SECONDS = 0.002
 # A worker that has lived this long was not dying in a loop.
 _STABLE_SECONDS = 10
 # A request that kills the last worker does not make the model unready, if a new one loads within this time.
 _EXCUSED_SECONDS = 10
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
 class EmbeddedBackend:
@@ -34,8 +35,8 @@ class EmbeddedBackend:
     async def start(self) -> None:
         pass
 
-    async def load(self, deployment: Deployment) -> Runner:
-        pool = Pool(deployment, self._children)
+    async def load(self, deployment: Deployment) -> Pool:
+        pool = EmbeddedPool(deployment, self._children)
         try:
             await pool.first_load
         except BaseException:
@@ -47,7 +48,7 @@ class EmbeddedBackend:
         pass
 
 
-class Pool:
+class EmbeddedPool:
     """One model's queue, and its workers."""
 
     def __init__(self, deployment: Deployment, children: Children) -> None:
@@ -57,14 +58,14 @@ class Pool:
         self._plan = deployment.plan
         self._loop = asyncio.get_running_loop()
         self.first_load: asyncio.Future[None] = self._loop.create_future()
-        self._dispatcher = Dispatcher(deployment.name, self._plan, deployment.metrics.queue_wait.observe)
+        self._dispatcher = Dispatcher(deployment.name, self._plan, deployment.metrics.count_wait)
         self._queue = self._dispatcher.queue
-        self._loaded: set[Worker] = set()
+        self._loaded: set[WorkerHandle] = set()
         self._excused_until = 0.0
         self._gathering = False
         self._timer: asyncio.TimerHandle | None = None
         self._failed_slots: dict[int, str] = {}
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, WorkerHandle] = {}
         self._refusal: str | None = None
         self._supervisors = [self._loop.create_task(self._supervise(slot)) for slot in range(len(self._plan.gpu_ids))]
 
@@ -74,25 +75,20 @@ class Pool:
 
     @property
     def queued(self) -> int:
-        return len(self._queue)
+        return self._queue.count
 
-    async def call(self, payload: Payload) -> Reply:
+    def submit(self, ticket: Ticket) -> None:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)
-        dispatcher = self._dispatcher
-        future: asyncio.Future[Reply] = self._loop.create_future()
-        ticket = dispatcher.submit(payload, future)
-        if dispatcher.asking:
+        self._dispatcher.submit(ticket)
+        if self._dispatcher.credits and not self._gathering:
             self._begin_gathering()
-        timer = self._loop.call_later(payload.patience, dispatcher.expire, ticket) if payload.patience else None
-        try:
-            return await future
-        finally:
-            if timer:
-                timer.cancel()
-            if future.cancelled():
-                dispatcher.cancel(ticket)
-            del future, ticket  # its error's traceback holds this frame, and the cycle would keep the body
+
+    def cancel(self, ticket: Ticket) -> None:
+        self._dispatcher.cancel(ticket)
+
+    def expire(self, ticket: Ticket) -> None:
+        self._dispatcher.expire(ticket)
 
     @property
     def workers(self) -> list[WorkerState]:
@@ -103,20 +99,22 @@ class Pool:
         added = range(before, count)
         self._supervisors += [self._loop.create_task(self._supervise(slot)) for slot in added]
         while not all(self._workers.get(slot) in self._loaded for slot in added):
-            if failures := [self._failed_slots[slot] for slot in added if slot in self._failed_slots]:
+            failures = [self._failed_slots[slot] for slot in added if slot in self._failed_slots]
+            if failures:
                 await self.scale(before)
                 raise LoadError(failures[0])
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         await self._dismiss_from(count)
-        for worker in self._loaded if self._plan.threads else ():
-            worker.use_threads(self._plan.threads or 1)
+        if self._plan.threads:
+            for worker in self._loaded:
+                worker.use_threads(self._plan.threads)
 
     async def _dismiss_from(self, first: int) -> None:
-        """Those workers end once they have answered what they hold."""
+        """Ends the workers from this number on, once they have answered what they hold."""
         dispatcher, slots = self._dispatcher, set(range(first, len(self._supervisors)))
         dispatcher.dismiss(slots)
-        while any(taker.held for taker in dispatcher.takers if taker.worker in slots):
-            await asyncio.sleep(_LOOK_SECONDS)
+        while any(consumer.held for consumer in dispatcher.consumers if consumer.worker in slots):
+            await asyncio.sleep(_POLL_SECONDS)
         for supervisor in self._supervisors[first:]:
             supervisor.cancel()
         await asyncio.gather(*self._supervisors[first:], return_exceptions=True)
@@ -128,11 +126,11 @@ class Pool:
         dispatcher.leaving.clear()
         self._take_more()
 
-    def displace(self, client: int, size: int, lacking: int) -> bool:
-        return self._dispatcher.displace(client, size, lacking)
+    def displace(self, caller: int, size: int, lacking: int) -> bool:
+        return self._dispatcher.displace(caller, size, lacking)
 
     async def close(self) -> None:
-        self._dispatcher.retries = False
+        self._dispatcher.isolation.retries = False
         self._refuse(f"model {self._deployment.name!r} is being stopped")
         for supervisor in self._supervisors:
             supervisor.cancel()
@@ -142,24 +140,23 @@ class Pool:
             self._forker.close()
 
     def _take_more(self) -> None:
-        if len(self._queue) >= self._plan.window or self._dispatcher.suspects:
+        if self._queue.count >= self._plan.batch_size or self._dispatcher.isolation.suspects:
             self._dispatch()
-        elif self._queue:
+        elif self._queue.count and not self._gathering:
             self._begin_gathering()
 
     def _begin_gathering(self) -> None:
-        if not self._gathering:
-            self._gathering = True
-            # After a lone request another is likely. It waits only for those that were read with it.
-            # Nor is there cause to wait for feeders, whose rows meet in the runner.
-            is_quiet = self._plan.feeders or (self._dispatcher.last_delivery == 1 and not self._dispatcher.held)
-            quiet_turns = _QUIET_TURNS if is_quiet else 1
-            self._loop.call_soon(self._gather, len(self._queue), quiet_turns, time.monotonic() + _MAX_GATHERING_SECONDS)
+        self._gathering = True
+        # After a lone request another lone one is likely, so it waits only for those that were read with it.
+        # With feeders nothing is gained by waiting, as their rows meet in the runner.
+        is_quiet = self._plan.feeders or (self._dispatcher.last_delivery == 1 and not self._dispatcher.held)
+        quiet_turns = _QUIET_TURNS if is_quiet else 1
+        self._loop.call_soon(self._gather, self._queue.count, quiet_turns, time.monotonic() + _MAX_GATHERING_SECONDS)
 
     def _gather(self, seen: int, quiet_turns: int, give_up: float) -> None:
-        waiting = len(self._queue)
+        waiting = self._queue.count
         quiet_turns = 1 if waiting > seen else quiet_turns + 1
-        if quiet_turns <= _QUIET_TURNS and waiting < self._plan.window and time.monotonic() < give_up:
+        if quiet_turns <= _QUIET_TURNS and waiting < self._plan.batch_size and time.monotonic() < give_up:
             self._loop.call_soon(self._gather, waiting, quiet_turns, give_up)
         else:
             self._gathering = False
@@ -169,10 +166,11 @@ class Pool:
         self._dispatcher.deliver(self._has_filled)
 
     def _has_filled(self) -> bool:
-        """False while the model's own maxBatchDelay says to wait for more requests."""
-        if not (delay_ms := self._plan.front_delay_ms) or len(self._queue) >= self._plan.window:
+        """Returns False while the model's maxBatchDelay says to wait for more requests."""
+        delay_ms = self._plan.front_delay_ms
+        if not delay_ms or self._queue.count >= self._plan.batch_size:
             return True
-        if not self._dispatcher.wants_full_windows and self._dispatcher.held:  # under load, batches form by themselves
+        if not self._dispatcher.wants_full_batches and self._dispatcher.held:  # under load, batches form by themselves
             return True
         wait = next(iter(self._queue)).queued_at + delay_ms / 1000 - time.monotonic()
         if self._timer:
@@ -182,13 +180,16 @@ class Pool:
 
     def _refuse(self, reason: str) -> None:
         self._refusal = reason
-        self._dispatcher.refuse_waiting(lambda: V2Error(Kind.UNAVAILABLE, reason))
+        self._dispatcher.refuse_waiting(V2Error(Kind.UNAVAILABLE, reason))
 
     async def _supervise(self, slot: int) -> None:
+        """Keeps one worker running: starts it, and replaces it whenever it is lost."""
         name, gpu_id = self._deployment.name, self._plan.gpu_ids[slot]
         failures, lost_at = 0, 0.0
         while True:
-            self._workers[slot] = worker = Worker(self._deployment, slot, gpu_id, self._dispatcher, self._take_more)
+            self._workers[slot] = worker = WorkerHandle(
+                self._deployment, slot, gpu_id, self._dispatcher, self._take_more
+            )
             try:
                 self.info = await worker.start(self._forker)
                 loaded_at = time.monotonic()
@@ -206,7 +207,7 @@ class Pool:
                     self.first_load.set_result(None)
                 await worker.wait_until_lost()
                 lost_at = time.monotonic()
-                # One that dies by itself, soon after it has loaded, has as good as failed to load.
+                # A worker that dies with no request, soon after its load, counts as a failed load.
                 failures = 0 if worker.has_served or time.monotonic() - loaded_at > _STABLE_SECONDS else failures + 1
                 if worker.was_busy:
                     self._excused_until = time.monotonic() + _EXCUSED_SECONDS
@@ -227,7 +228,7 @@ class Pool:
             finally:
                 self._loaded.discard(worker)
                 ending = await worker.end()
-            if not self.first_load.done():  # its fellows will probably fail the same way
+            if not self.first_load.done():  # the other workers will probably fail the same way
                 await asyncio.wait([self.first_load])
                 if self.first_load.cancelled() or self.first_load.exception():
                     return

@@ -33,7 +33,7 @@ class Forker:
 
     def close(self) -> None:
         if self._running:
-            self._running[0].kill()  # it has ended what each worker left, before it reported that one's end
+            self._running[0].kill()  # the forker has already ended what each worker left behind
             self._running[1].close()
             self._running = None
 
@@ -44,11 +44,12 @@ class Forker:
             arguments = [str(theirs.fileno()), str(folder)]
             command = [sys.executable, "-u", "-P", "-m", "v2serve.server.worker.forker", *arguments]
             options = {"pass_fds": [theirs.fileno()], "cwd": folder, "env": self._environment()}
-            return self._children.spawn(command, True, **options), ours
+            return self._children.spawn(command, ends_itself=True, **options), ours
 
     def _environment(self) -> dict[str, str]:
         environment = dict(os.environ)
-        if threads := self._deployment.plan.threads:
+        threads = self._deployment.plan.threads
+        if threads:
             for library in ("OMP", "MKL", "OPENBLAS", "RAYON"):
                 environment.setdefault(f"{library}_NUM_THREADS", str(threads))
         # The worker runs in its model's folder, where a relative entry would mean something else.
@@ -58,7 +59,7 @@ class Forker:
 
 
 class Forked:
-    """Like a `Child`, but known only through its parent's report."""
+    """A process that is not the front's child, and so is known only through its parent's report."""
 
     def __init__(self, parent: "Child | Forked", report: socket.socket) -> None:
         self._parent = parent
@@ -74,10 +75,10 @@ class Forked:
     async def wait(self) -> int:
         return await asyncio.shield(self._status)
 
-    async def end(self, patience: float = 0) -> int:
-        """Kills it, unless it exits within `patience` seconds."""
+    async def end(self, grace: float = 0) -> int:
+        """Kills the process, unless it exits within `grace` seconds."""
         try:
-            await asyncio.wait([self._status], timeout=patience)
+            await asyncio.wait([self._status], timeout=grace)
         finally:
             if not self._status.done():
                 self.kill()
@@ -85,17 +86,19 @@ class Forked:
 
     def kill(self) -> None:
         with suppress(psutil.NoSuchProcess):
-            (self._process or self._parent).kill()  # with no process yet, the one that should fork it is stuck
+            (self._process or self._parent).kill()  # if there is no process yet, its parent is stuck
 
     async def _follow(self, report: socket.socket) -> int:
         lines, writer = await asyncio.open_unix_connection(sock=report)
         try:
-            if not (pid := await lines.readline()):
+            pid = await lines.readline()
+            if not pid:
                 self._parent.kill()  # it can fork nothing more
                 return await self._parent.wait()
             with suppress(psutil.NoSuchProcess):
                 self._process = psutil.Process(int(pid))
-            if status := await lines.readline():
+            status = await lines.readline()
+            if status:
                 return int(status)
             if self._process:  # the forker has died, and nobody would report this one's end
                 with suppress(psutil.NoSuchProcess):

@@ -6,7 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from v2serve.server.ipc.messages import BEAT_SECONDS, FrameReader, Message, frame
+from msgspec import DecodeError
+
+from v2serve.envelopes.messages import Buffer
+from v2serve.server.ipc.frames import FrameReader, frame
+from v2serve.server.ipc.messages import BEAT_SECONDS, Message
 
 from .children import describe_exit
 from .forker_handle import Forked
@@ -24,7 +28,7 @@ class Peer(asyncio.Protocol):
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, fork: Callable[[int], Forked]) -> Forked:
-        """`fork` is given the descriptor of the process's end."""
+        """`fork` is given the descriptor of the new process's end of the socket."""
         ours, theirs = socket.socketpair()
         with theirs:
             await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
@@ -33,22 +37,22 @@ class Peer(asyncio.Protocol):
         return process
 
     def watch_silence(self, seconds: int, busy_since: Callable[[], float | None]) -> None:
-        """It counts as hung once it has said nothing for so long while busy."""
+        """The process counts as hung once it has been busy and silent for so many seconds."""
         self._tasks.append(asyncio.create_task(self._watch_silence(seconds, busy_since)))
 
-    def send(self, messages: Sequence[Message]) -> None:
-        if self._transport and not self._transport.is_closing():  # if it is, what it holds is about to be failed
-            self._transport.writelines(frame(messages))
+    def send(self, messages: Sequence[Message], attachment: Sequence[Buffer] = ()) -> None:
+        if self._transport and not self._transport.is_closing():  # otherwise its requests are about to be taken back
+            self._transport.writelines([frame(messages, sum(map(len, attachment))), *attachment])
 
-    async def end(self, patience: float) -> str:
-        """Returns what became of it, for the log. An idle one exits by itself, and runs its handler's exit hooks."""
+    async def end(self, grace: float) -> str:
+        """Returns what became of the process, for the log. An idle one exits by itself, and runs its exit hooks."""
         for task in self._tasks:
             task.cancel()
         if self._transport:
             self._transport.abort()
         if self.process is None:
             return "could not be started"
-        status = await self.process.end(0 if self.hung_for else patience)
+        status = await self.process.end(0 if self.hung_for else grace)
         return f"gave no answer in {self.hung_for} s" if self.hung_for else describe_exit(status)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -62,19 +66,21 @@ class Peer(asyncio.Protocol):
         self._heard_at = time.monotonic()
         try:
             messages = self._reader.feed(data)
-        except (ValueError, TypeError, EOFError, LookupError, MemoryError):  # something else wrote to its socket
-            return self.connection_lost()
-        return self._on_messages(messages) if messages and not self.lost.done() else None
+        except (DecodeError, ValueError, LookupError, MemoryError):  # something else wrote to the socket
+            self.connection_lost()
+            return
+        if messages and not self.lost.done():
+            self._on_messages(messages)
 
     async def _watch_exit(self, process: Forked) -> None:
         await process.wait()  # the socket stays open if native code has forked
         self.connection_lost()
 
     async def _watch_silence(self, seconds: int, busy_since: Callable[[], float | None]) -> None:
-        left = patience = seconds + 2 * BEAT_SECONDS
+        left = limit = seconds + 2 * BEAT_SECONDS
         while left > 0:
             await asyncio.sleep(left)
             since = busy_since()
-            left = patience if since is None else max(since, self._heard_at) + patience - time.monotonic()
+            left = limit if since is None else max(since, self._heard_at) + limit - time.monotonic()
         self.hung_for = seconds
         self.connection_lost()

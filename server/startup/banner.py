@@ -27,7 +27,7 @@ def print_banner(
         if model.failure and not model.is_parked:
             lines.append(f"{model.name} did not load: {model.failure}")
         if model.instance:
-            info = model.instance.runner.info
+            info = model.instance.pool.info
             examples[model.name] = info.example
             if info.unbatched_reason:
                 lines.append(f"{model.name} {model.version} gets a forward for each request: {info.unbatched_reason}")
@@ -60,10 +60,10 @@ def _table(models: list[Model]) -> str:
     for model in models:
         cells: list[object] = ["no workers" if model.is_parked else "failed"]
         if model.instance:
-            info, plan = model.instance.runner.info, model.instance.plan
+            info, plan = model.instance.pool.info, model.instance.plan
             devices = Counter("cpu" if info.device == "cpu" else f"cuda:{index}" for index in plan.gpu_ids)
             workers = ", ".join(f"{count} on {device}" for device, count in devices.items())
-            cells = ["ready", workers, info.precision or "its own", plan.feeders, plan.threads or "", plan.window]
+            cells = ["ready", workers, info.precision or "its own", plan.feeders, plan.threads or "", plan.batch_size]
         table.add_row(*(Text(str(cell)) for cell in (model.name, model.version, *cells)))
     console = Console(highlight=False, markup=False, emoji=False, width=1000)  # A narrower table would cut names short.
     with console.capture() as drawn:

@@ -5,14 +5,14 @@ from v2serve.envelopes.messages import Buffer
 
 
 class Body:
-    """In shared memory if its size is known and suits that, else in the pieces that it came in."""
+    """A body is kept in shared memory if its size is known and suits that, and otherwise in the pieces it came in."""
 
     __slots__ = ("_shared", "pieces", "size")
 
     def __init__(self, expected: int = 0) -> None:
-        self._shared = shared_memory.take(expected)
+        self._shared = shared_memory.take(expected) if expected >= shared_memory.MIN_BYTES else None
         self.pieces: list[Buffer] = [] if self._shared is None else [self._shared]
-        """To be read only once all has arrived."""
+        """The pieces may be read only once all has arrived."""
         self.size = 0
 
     def add(self, piece: Buffer) -> None:
@@ -26,5 +26,5 @@ class Body:
             pieces.append(bytes(piece))
 
     def room(self) -> memoryview | None:
-        """Where the rest can be written in place. The writer adds to `size`."""
+        """Returns where the rest can be written in place, if anywhere. The writer adds to `size`."""
         return self._shared and self._shared[self.size :]

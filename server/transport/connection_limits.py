@@ -10,11 +10,11 @@ from .keyless import KeylessAllowance
 if TYPE_CHECKING:
     from .connections import Connection
 
-# Of replies on each connection, so that small answers never suffer from large ones.
+# Each connection may always hold this many bytes of replies, so that small answers never suffer from large ones.
 _ALWAYS_SENT = 64 << 10
 # When another reply needs the room, a peer that has taken nothing for this long loses its own.
 _SECONDS_TO_START, _SECONDS_TO_GO_ON = 3, 15
-# Beyond the limit, for probes while every connection is owed an answer.
+# These are allowed beyond the limit, for probes while every connection is owed an answer.
 SPARE_CONNECTIONS = 32
 
 
@@ -30,7 +30,7 @@ class ConnectionLimits:
         return len(self._connections) > self._max_connections
 
     def join(self, newcomer: "Connection") -> None:
-        """Past the limit, some connections go: several, so that the search is seldom made."""
+        """Past the limit, other connections are closed. Several go at once, so that the search is seldom made."""
         self._connections.add(newcomer)
         if not self.is_over_limit:
             return
@@ -45,11 +45,12 @@ class ConnectionLimits:
             newcomer.transport.abort()
 
     def _closable(self, newcomer: "Connection") -> list["Connection"]:
-        """In order: those with no key, idle ones, and uploads. Of each kind, the one quiet for longest comes first."""
+        """Lists connections with no key, then idle ones, then uploads. Within a kind the longest silent comes first."""
         others = sorted(self._connections - {newcomer}, key=lambda other: other.last_read)
         keyless = [other for other in others if other.is_keyless]
         # The newest few may be probes, or be about to show a key.
-        if older := keyless[: -min(SPARE_CONNECTIONS, 1 + self._max_connections // 8)]:
+        older = keyless[: -min(SPARE_CONNECTIONS, 1 + self._max_connections // 8)]
+        if older:
             return older
         closable = [other for other in others if not (other.is_owed or other.unsent)]
         return sorted(closable, key=lambda other: other.busy and not other.is_keyless)
@@ -60,18 +61,19 @@ class ConnectionLimits:
         self.keyless.release(connection)
 
     def make_room(self, connection: "Connection", size: int, limit: int) -> None:
-        """For a reply that is about to be written. Raises if unread replies fill the limit."""
-        if not self.backlogged or size + connection.unsent <= _ALWAYS_SENT:
+        """Drops stalled readers to make room for a reply. Raises if unread replies still fill the limit."""
+        if size + connection.unsent <= _ALWAYS_SENT:
             return
-        held = {other: unsent for other in self.backlogged if not other.is_keyless and (unsent := other.unsent)}
+        held = {other: other.unsent for other in self.backlogged if not other.is_keyless and other.unsent}
         self.backlogged, total = set(held), sum(held.values())
         if not total or total + size <= limit:
             return
-        silences = {own: own.outflow.silence(own.transport) for own in held if own is not connection}
+        silences = {other: other.outflow.silence(other.transport) for other in held if other is not connection}
         for other in sorted(silences, key=silences.__getitem__, reverse=True):
             if silences[other] > (_SECONDS_TO_GO_ON if other.outflow.has_moved else _SECONDS_TO_START):
                 self.backlogged.discard(other)
                 other.drop_unread()
-                if not (total := total - held[other]) or total + size <= limit:
+                total -= held[other]
+                if not total or total + size <= limit:
                     return
         raise V2Error(Kind.UNAVAILABLE, "too many bytes of replies are waiting to be read: try again later")

@@ -35,7 +35,7 @@ class Connection(asyncio.BufferedProtocol):
         self.port = port
         self.last_read = time.monotonic()
         self.expected_until = self.last_read + _FIRST_REQUEST_SECONDS
-        """Zero once a request has come."""
+        """Until when a first request is expected. It is zero once one has come."""
         self.outflow = Outflow()
         self.is_keyless = port.has_key is not None
         """Whether the server asks for keys, and no request on this connection has shown one."""
@@ -73,7 +73,7 @@ class Connection(asyncio.BufferedProtocol):
 
     @property
     def keyless_bytes(self) -> int:
-        """What it holds of requests and replies for callers with no key."""
+        """The bytes of requests and replies that the connection holds for callers with no key."""
         return self.unsent if self.is_keyless else 0
 
     @property
@@ -109,16 +109,28 @@ class Connection(asyncio.BufferedProtocol):
             if self.is_keyless:
                 self.port.crowd.keyless.charge(self, is_replying=True)
 
+    def make_room(self, size: int, limit: int) -> None:
+        """Raises if a reply of this size cannot be written, because unread replies fill the server's limit."""
+        if self.port.crowd.backlogged:
+            self.port.crowd.make_room(self, size, limit)
+
     def set_paused(self, reason: str, paused: bool) -> None:
-        """It reads while there is no reason not to."""
+        """The connection is read only while no reason for a pause remains."""
         was_paused = bool(self._pauses)
-        self._pauses.add(reason) if paused else self._pauses.discard(reason)
-        if was_paused != bool(self._pauses) and not self.transport.is_closing():
-            self.last_read = time.monotonic()
-            self.transport.resume_reading() if was_paused else self.transport.pause_reading()
+        if paused:
+            self._pauses.add(reason)
+        else:
+            self._pauses.discard(reason)
+        if was_paused == bool(self._pauses) or self.transport.is_closing():
+            return
+        self.last_read = time.monotonic()
+        if was_paused:
+            self.transport.resume_reading()
+        else:
+            self.transport.pause_reading()
 
     def give_way(self, then: Callable[[], None] = lambda: None) -> None:
-        """For one that has used up its slice of time: the others have their turn before it reads on."""
+        """Lets the other connections have their turn, once this one has used up its slice of time."""
 
         def go_on() -> None:
             self.set_paused("turn", False)
@@ -141,10 +153,10 @@ class Connection(asyncio.BufferedProtocol):
         return bool(is_stuck) or (self.last_read < now - IDLE_SECONDS and not self.busy and not self.unsent)
 
     def announce_end(self) -> None:
-        """The port is draining."""
+        """Tells the peer that the port is draining, where the protocol can."""
 
     def hang_up(self) -> None:
-        """Nothing more is answered. It may stay open until the peer has read what was."""
+        """Stops answering. The connection may stay open until the peer has read what was."""
         self.close()
 
     def close(self) -> None:
@@ -156,12 +168,12 @@ class Port:
 
     def __init__(self) -> None:
         self.crowd = ConnectionLimits()
-        """A server gives all its ports the same one."""
+        """All the ports of a server share one of these."""
         self.connections: set[Connection] = set()
         self.has_key: Callable[[Mapping[bytes, bytes]], bool] | None = None
         """Whether a request's headers hold a valid key. None where inference needs none."""
         self.closing = False
-        """Clients are told to take their next request elsewhere. It may be set ahead of `stop_accepting`."""
+        """Whether clients are told to take their next request elsewhere. This may precede `stop_accepting`."""
         self._loop = asyncio.get_running_loop()
 
     def connect(self) -> Connection:
@@ -177,7 +189,8 @@ class Port:
     def busy(self) -> bool:
         now = time.monotonic()
         return any(
-            own.busy or now < own.expected_until or own.transport.get_write_buffer_size() for own in self.connections
+            connection.busy or now < connection.expected_until or connection.transport.get_write_buffer_size()
+            for connection in self.connections
         )
 
     async def stop_accepting(self) -> None:

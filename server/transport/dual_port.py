@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+from v2serve.server.limits import SizeLimits
+
 from .connections import READ_BUFFER, Connection
 from .grpc_calls import GrpcPort, Method
 from .http1 import Answer, HttpPort
 from .http2 import PREFACE
-from .limits import SizeLimits
 
 # No HTTP/1.1 method begins with these bytes.
 _HTTP2_START = PREFACE[:3]

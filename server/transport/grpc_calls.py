@@ -21,6 +21,8 @@ from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.compression import too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer
+from v2serve.server.inflating import inflated, inflated_size, joined
+from v2serve.server.limits import ALWAYS_ADMITTED, SizeLimits, too_much_arriving
 
 from .bodies import Body
 from .connections import STALL_SECONDS, Connection, Port, header_bytes
@@ -28,8 +30,6 @@ from .http2_connection import Http2Connection, Stream
 from .http2_frames import Run
 from .http2_headers import Headers, encode_headers
 from .http_messages import http_date
-from .inflating import inflated, inflated_size, joined
-from .limits import ALWAYS_ADMITTED, SizeLimits, too_much_arriving
 
 logger = logging.getLogger("v2serve")
 

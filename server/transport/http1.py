@@ -1,6 +1,7 @@
 """HTTP/1.1 connections. llhttp parses; this keeps each connection's requests in order, and within bounds."""
 
 import asyncio
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -8,24 +9,35 @@ from typing import Any
 
 import httptools
 
-from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
+from v2serve.envelopes.errors import Kind, StatusError, V2Error, show
 
 from .connections import HEADER_BYTES, READ_BUFFER, SLICE_SECONDS, STALL_SECONDS, Connection, Port, header_bytes
-from .http_messages import HttpRequest, HttpResponse, KeylessRequest, as_chunk, error_response
+from .http_messages import Fields, HttpRequest, HttpResponse, KeylessRequest, error_response
 
 MAX_HEAD_BYTES = 64 << 10
-# Of a body that nobody has asked for yet.
+# Reading pauses once this much has arrived of a body that no route has asked for yet.
 _MAX_UNREAD_BYTES = 1 << 20
 # A client that is refused early may not read until it has sent all. Its body is dropped for this long.
 _LINGER_SECONDS = 10
-# Short, so that most of a large body is left to be read in place.
+# The first read is short, so that most of a large body is left to be read in place.
 _FIRST_READ = READ_BUFFER[: 32 << 10]
-# It may hold the start of the next request, which nothing counts until its turn.
+# A later read may hold the start of the next request, which nothing counts until its turn.
 _LATER_READ = READ_BUFFER[: 128 << 10]
 # What Python's objects for a request take, beside its head.
 _REQUEST_BYTES = 1 << 10
+_IS_HOST = re.compile(rb"[\w.~!$&'()*+,;=%:\[\]-]*[ \t]*").fullmatch
+# These headers are lists, which a client may spread over several lines.
+_LIST_HEADERS = (b"accept", b"content-encoding", b"transfer-encoding")
 
 Answer = Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]
+
+
+class _BadRequest(StatusError):
+    """A request that breaks HTTP itself. Its connection is closed after the answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(Kind.INVALID, message)
+        self.status = status
 
 
 class HttpPort(Port):
@@ -49,7 +61,7 @@ class HttpConnection(Connection):
         self._loop = asyncio.get_running_loop()
         self._parser: Any = httptools.HttpRequestParser(self)
         self._target = b""
-        self._fields: list[tuple[bytes, bytes]] = []
+        self._fields: Fields = []
         self._head_bytes = 0
         self._last_read_bytes = self._largest_keyless_request = 0
         self._may_be_long = False
@@ -76,7 +88,8 @@ class HttpConnection(Connection):
         if not self.is_keyless:
             return 0
         held = self.unsent + len(self._open) * self._largest_keyless_request + self._head_bytes
-        if self._target:  # `_head_bytes` lacks a head that began behind another request, in the same read
+        # `_head_bytes` lacks a head that began behind another request, in the same read.
+        if self._target or self._fields:
             held += self._last_read_bytes + len(self._fields) * HEADER_BYTES
         return held
 
@@ -100,13 +113,10 @@ class HttpConnection(Connection):
         try:
             self._feed(READ_BUFFER[:nbytes])
         except httptools.HttpParserError as error:
-            is_too_long = self._has_too_many_headers()
-            self._break_off(
-                _too_many_headers() if is_too_long else InvalidRequest(f"the request is not valid HTTP/1.1: {error}")
-            )
+            self._break_off(self._refusal_for(error))
         if self._head_bytes > MAX_HEAD_BYTES:
-            self._break_off(_too_many_headers())
-        self._advance()
+            self._break_off(self._head_too_long())
+        self.advance()
         if self.is_keyless:
             self._last_read_bytes = max(nbytes, self._last_read_bytes if self._may_be_long else 0)
             self.port.crowd.keyless.charge(self)
@@ -120,21 +130,27 @@ class HttpConnection(Connection):
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._arriving is None:  # else it is a trailer
-            self._fields.append((name, value))
+        self._fields.append((name, value))
 
     def on_headers_complete(self) -> None:
-        parser = self._parser
-        if self._may_be_long and self._has_too_many_headers():
-            raise _too_many_headers()
-        if not parser.should_upgrade():
-            keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-            kind = self._kind_of_request() if self.is_keyless else HttpRequest
-            self._arriving = kind(parser.get_method(), self._target, self._fields, keep_alive, self._invite, self)
-            self._arriving.takes_chunks = keep_alive or parser.get_http_version() == "1.1"
-            self._open.append(self._arriving)
-            self.expected_until = 0
-            self._target, self._fields, self._head_bytes = b"", [], 0
+        parser, fields = self._parser, self._fields
+        if self._may_be_long and self._is_head_too_long():
+            raise self._head_too_long()
+        if parser.should_upgrade():  # `_feed` parses the head again, without the offer
+            return
+        headers, version = {name.lower(): value for name, value in fields}, parser.get_http_version()
+        is_usual = version == "1.1" and len(headers) == len(fields) and b"transfer-encoding" not in headers
+        if not (is_usual and _IS_HOST(headers.get(b"host", b"/"))):
+            _check_head(version, fields, headers)
+        kind = self._kind_of_request(headers) if self.is_keyless else HttpRequest
+        self._arriving = request = kind(parser.get_method(), self._target, fields, headers, self)
+        if version == "1.0":
+            request.is_http_10, request.keep_alive = True, False
+        elif not parser.should_keep_alive():
+            request.keep_alive = False
+        self._open.append(request)
+        self.expected_until = 0
+        self._target, self._fields, self._head_bytes = b"", [], 0
 
     def on_body(self, chunk: bytes) -> None:
         self._head_bytes = 0
@@ -145,13 +161,14 @@ class HttpConnection(Connection):
         if self._arriving:
             self._arriving.end()
             self._arriving = None
+            self._fields.clear()  # trailers are dropped
 
     def pause_writing(self) -> None:
         self._writable = False
 
     def resume_writing(self) -> None:
         self._writable = True
-        self._advance()
+        self.advance()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -165,35 +182,48 @@ class HttpConnection(Connection):
     def end_stalled(self, before: float) -> None:
         if self.last_read < before and (self._arriving or self._target) and not self._paused:
             self._break_off(V2Error(Kind.DEADLINE, f"the request stopped arriving for {STALL_SECONDS} s"))
-            self._advance()
+            self.advance()
 
-    def _kind_of_request(self) -> type[HttpRequest]:
-        if self.shows_key({name.lower(): value for name, value in self._fields}):
+    def _kind_of_request(self, headers: dict[bytes, bytes]) -> type[HttpRequest]:
+        if self.shows_key(headers):
             return HttpRequest
         size = _REQUEST_BYTES + len(self._target) + header_bytes(self._fields)
         self._largest_keyless_request = max(size, self._largest_keyless_request if self._open else 0)
         return KeylessRequest
 
-    def _has_too_many_headers(self) -> bool:
-        """`_head_bytes` cannot tell, as the reads that begin and end them may hold other things too."""
+    def _is_head_too_long(self) -> bool:
+        """`_head_bytes` cannot tell, as the reads that begin and end a head may hold other things too."""
         return len(self._target) + sum(len(name) + len(value) + 4 for name, value in self._fields) > MAX_HEAD_BYTES
+
+    def _head_too_long(self) -> V2Error:
+        if len(self._target) > MAX_HEAD_BYTES // 2:
+            return _BadRequest(414, f"the request's target and headers are over {MAX_HEAD_BYTES} bytes")
+        return _BadRequest(431, f"the request's headers are over {MAX_HEAD_BYTES} bytes")
+
+    def _refusal_for(self, error: Exception) -> V2Error:
+        if self._is_head_too_long():
+            return self._head_too_long()
+        if isinstance(error.__context__, _BadRequest):  # a callback raised it
+            return _BadRequest(error.__context__.status, error.__context__.message)
+        return _BadRequest(400, f"the request is not valid HTTP/1.1: {error}")
 
     def _on_read_in_place(self, request: HttpRequest, size: int, whole: bool) -> None:
         """A large body goes straight to shared memory. The parser has not seen it, so a new one takes over after it."""
         self._room = None
         request.body.size += size
-        request.grew()
+        request.check_size()
         if request.failure:
             self._parser = self._arriving = None
         elif whole:
             self._parser = httptools.HttpRequestParser(self)
             self.on_message_complete()
-        self._advance()
+        self.advance()
 
     def _feed(self, data: bytes | memoryview) -> None:
         while True:
             try:
-                return self._parser.feed_data(data)  # type: ignore[no-any-return]
+                self._parser.feed_data(data)
+                return
             except httptools.HttpParserUpgrade as upgrade:
                 # Java's client and `curl --http2` offer an upgrade, and the parser would skip the body. Decline it.
                 method = self._parser.get_method()
@@ -205,20 +235,15 @@ class HttpConnection(Connection):
                 self._parser, self._target, self._fields = httptools.HttpRequestParser(self), b"", []
 
     def _break_off(self, error: V2Error) -> None:
-        """Nothing more can be read. The requests before this one still get their answers."""
+        """Stops reading, and fails the current request. The requests before this one still get their answers."""
         if self._arriving is None:
-            self._open.append(HttpRequest(b"", b"", [], False, self._invite, self))
+            method = self._parser.get_method() if self._parser and self._target else b""
+            self._open.append(HttpRequest(method, b"", [], {}, self))
         self._open[-1].fail(error)
         self._parser, self._arriving, self._target, self._head_bytes = None, None, b"", 0
         self._fields = []
 
-    def _invite(self, expects_continue: bool) -> None:
-        """The body is wanted."""
-        if expects_continue:
-            self.write([b"HTTP/1.1 100 Continue\r\n\r\n"])
-        self._advance()
-
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Starts the next request if its turn has come, and reads on unless requests are piling up."""
         if self._ending:
             return
@@ -226,15 +251,13 @@ class HttpConnection(Connection):
             self._turn.set_result(None)
             self._turn = None
         arriving = self._arriving
-        self._pause(len(self._open) > 1 or (arriving is not None and arriving.unread > _MAX_UNREAD_BYTES))
-
-    def _pause(self, paused: bool) -> None:
+        paused = len(self._open) > 1 or (arriving is not None and arriving.unread > _MAX_UNREAD_BYTES)
         if paused != self._paused:
             self._paused = paused
             self.set_paused("requests", paused)
 
     async def _serve_all(self) -> None:
-        """One task for the connection: making one for each request costs as much as parsing it."""
+        """One task serves the whole connection, as making one for each request costs as much as parsing it."""
         while not self._ending and not self.transport.is_closing():
             if self._open and self._writable:
                 await self._serve(self._open[0])
@@ -244,33 +267,55 @@ class HttpConnection(Connection):
 
     async def _serve(self, request: HttpRequest) -> None:
         response = error_response(request.failure) if request.failure else await self.port.answer(request)
-        last = not (request.keep_alive and request.complete) or self.port.closing or self.port.crowd.is_over_limit
-        headers = b"Content-Length: %d\r\n%s" % (len(response.body), response.headers)
-        head = request.head(response.status, response.phrase, headers, last)
+        if not request.is_answering and (not request.complete or self.port.crowd.is_over_limit):
+            request.keep_alive = False
+        if self.port.closing:
+            request.keep_alive = False
         self._open.popleft()
         if self.transport.is_closing():
             return
-        if request.is_answering:
-            self.write((as_chunk(response.body) + b"0\r\n\r\n" if request.takes_chunks else response.body,))
-            last = not request.keep_alive or self.port.closing
-        else:
-            self.write((head,) if request.method == "HEAD" else (head, response.body))
-        if last:
+        request.finish(response)
+        if not request.keep_alive:
             self._end(linger=not request.complete or bool(self._open))
         elif self._open:
-            self._advance()
+            self.advance()
             await asyncio.sleep(0)  # a pipeline of quick requests must not keep the loop to itself
 
     def _end(self, linger: bool) -> None:
         self._parser, self._arriving, self._target, self._ending = None, None, b"", True
         self._fields = []
         if linger:  # closing with input unread would reset the connection, and the answer could be lost
-            self._pause(False)
+            self._paused = False
+            self.set_paused("requests", False)
             self._loop.call_later(_LINGER_SECONDS, self.transport.close)
             self.transport.write_eof()
         else:
             self.transport.close()
 
 
-def _too_many_headers() -> V2Error:
-    return V2Error(Kind.TOO_LARGE, f"the request's headers are over {MAX_HEAD_BYTES} bytes")
+def _check_head(version: str, fields: Fields, headers: dict[bytes, bytes]) -> None:
+    """Refuses what RFC 9112 forbids and llhttp lets pass. It also joins the lines of each list in `headers`."""
+    if version not in ("1.0", "1.1"):
+        raise _BadRequest(505, f"expected HTTP/1.1 or HTTP/1.0, got HTTP/{version}")
+    hosts = _values(fields, b"host")
+    if len(hosts) > 1 or (not hosts and version == "1.1"):
+        raise _BadRequest(400, f"expected one Host header, got {len(hosts)}")
+    if hosts and not _IS_HOST(hosts[0]):
+        raise _BadRequest(400, f"expected a host and port in the Host header, got {show(hosts[0].decode('latin-1'))}")
+    for name in headers.keys() & _LIST_HEADERS:
+        headers[name] = b", ".join(_values(fields, name))
+    if b"transfer-encoding" not in headers:
+        return
+    if version == "1.0":
+        raise _BadRequest(400, "HTTP/1.0 has no Transfer-Encoding: send a Content-Length")
+    given = headers[b"transfer-encoding"].decode("latin-1")
+    codings = given.lower().replace(",", " ").split()
+    problem = f"expected only chunked as the Transfer-Encoding, got {show(given)}"
+    if set(codings) - {"chunked"}:
+        raise _BadRequest(501, f"{problem}: to compress a body, use Content-Encoding")
+    if len(codings) != 1:
+        raise _BadRequest(400, problem)
+
+
+def _values(fields: Fields, wanted: bytes) -> list[bytes]:
+    return [value for name, value in fields if name.lower() == wanted]

@@ -5,83 +5,86 @@ import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.compression import is_compressed, too_large
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
 from v2serve.envelopes.messages import Buffer, Reply
+from v2serve.server.inflating import inflated_size, joined
 
 from .bodies import Body
-from .connections import Connection
-from .inflating import inflated_size, joined
+
+if TYPE_CHECKING:
+    from .http1 import HttpConnection
 
 JSON_TYPE = b"Content-Type: application/json\r\n"
 TIMEOUT_HEADER = "X-Request-Timeout-Ms"
-_TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
+TIMEOUT_KEY = TIMEOUT_HEADER.lower().encode()
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_STATUSES_WITH_NO_BODY = (HTTPStatus.NO_CONTENT.value, HTTPStatus.NOT_MODIFIED.value)
+Fields = list[tuple[bytes, bytes]]
 
 
 class HttpRequest:
-    __slots__ = (
-        *("method", "target", "fields", "headers", "keep_alive", "complete", "failure", "arrived_at", "connection"),
-        *("body", "takes_chunks", "is_answering", "tag", "more_headers", "_invite", "_declared", "_admit", "_waiter"),
-    )
+    """One of these is made for every request, so the fields that start out alike have their defaults on the class."""
+
+    complete = False
+    failure: V2Error | None = None
+    keep_alive = True
+    is_http_10 = False
+    """An HTTP/1.0 client knows neither chunks nor `100 Continue`. A stream to it ends with the connection."""
+    more_headers = b""
+    """Whole header lines, for whatever response the request gets."""
+    is_answering = False
+    """Whether a streamed response has begun."""
+    _streams_body = True
+    _admit: Callable[[int], None] | None = None
+    _waiter: asyncio.Future[None] | None = None
 
     def __init__(
-        self,
-        method: bytes,
-        target: bytes,
-        fields: list[tuple[bytes, bytes]],
-        keep_alive: bool,
-        invite: Callable[[bool], None],
-        connection: Connection,
+        self, method: bytes, target: bytes, fields: Fields, headers: dict[bytes, bytes], connection: "HttpConnection"
     ) -> None:
         self.method = method.decode()
         self.target = target.decode("latin-1")
         self.fields = fields
-        """The headers as they came."""
-        self.headers = {name.lower(): value for name, value in fields}
-        self.tag = RequestId(self.headers.get(b"x-request-id"))
-        self.more_headers = b""
-        """Whole lines, for whatever response it gets."""
-        self.keep_alive = keep_alive
+        """The headers as they came. `headers` has them by their names in lower case."""
+        self.headers = headers
+        self.tag = RequestId(headers.get(b"x-request-id"))
         self.arrived_at = time.monotonic()
         self.connection = connection
-        self.complete = False
-        self.takes_chunks = True
-        """HTTP/1.0 does not: there a streamed response ends with its connection."""
-        self.is_answering = False
-        self.failure: V2Error | None = None
-        self._invite = invite
         # The parser has checked that it is a number, of 64 bits at most, and that the body is not chunked as well.
-        self._declared = int(self.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
+        self._declared = int(headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
         self.body = Body(self._declared)
-        self._admit: Callable[[int], None] | None = None
-        self._waiter: asyncio.Future[None] | None = None
 
     def header(self, name: bytes) -> str | None:
         value = self.headers.get(name)
         return None if value is None else value.decode("latin-1").strip()
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `body` can be used without `read`, as it is whole and not compressed."""
+        return self.complete and b"content-encoding" not in self.headers
+
+    @property
     def timeout(self) -> float | None:
-        """In seconds from its arrival."""
-        if (milliseconds := self.header(_TIMEOUT_KEY)) is None:
+        """The seconds from the request's arrival that its caller allows."""
+        milliseconds = self.header(TIMEOUT_KEY)
+        if milliseconds is None:
             return None
-        try:
-            if math.isfinite(value := float(milliseconds)) and value >= 0:
-                return min(value / 1000, 1e6)
-        except ValueError:
-            pass
+        with suppress(ValueError):
+            if 0 <= float(milliseconds) < math.inf:
+                return min(float(milliseconds) / 1000, 1e6)
         raise InvalidRequest(f"expected {TIMEOUT_HEADER} as a number of milliseconds, got {show(milliseconds)}")
 
     async def read(self, limit: int, hold: Callable[[int], None] = lambda size: None) -> tuple[list[Buffer], int]:
-        """The chunks as they came, and their size once inflated. `hold` is told the size so far, and may refuse it."""
+        """Returns the body's pieces and its size once inflated. `hold` is told the size so far, and may refuse it."""
         compressed = b"content-encoding" in self.headers and is_compressed(self.header(b"content-encoding"))
         if self._declared > limit or self.body.size > limit:
             raise too_large(limit)
@@ -90,7 +93,7 @@ class HttpRequest:
             await self._wait_for_rest(limit, hold)
         if not compressed:
             return self.body.pieces, self.body.size
-        # Measured and dropped: the worker inflates it again, and the front never holds a bomb.
+        # The front only measures the inflated body, so it never holds a bomb. The worker inflates it again.
         body, self.body = await joined(self.body.pieces), Body()
         body = bytes(body) if isinstance(body, memoryview) else body  # a slot's size is taken to be the request's
         size = max(len(body), await inflated_size(body, limit))
@@ -98,24 +101,43 @@ class HttpRequest:
         return [body], size
 
     def send(self, piece: bytes, headers: bytes, status: int = 200, phrase: str = "") -> None:
-        """Streams a part. The first decides the head, and the body of the response that is returned is the last."""
+        """Streams a part of the response. The first part decides the head, and `finish` sends the last."""
         head = b""
         if not self.is_answering:
             self.is_answering = True
             self.keep_alive &= not self.connection.port.closing
-            framing = b"Transfer-Encoding: chunked\r\n" * self.takes_chunks
-            head = self.head(status, phrase, framing + headers, is_last=not self.keep_alive)
-        self.connection.write((head + (as_chunk(piece) if self.takes_chunks else piece),))
+            self._streams_body = self.method != "HEAD" and status not in _STATUSES_WITH_NO_BODY
+            if not self.is_http_10 and status not in _STATUSES_WITH_NO_BODY:
+                headers = b"Transfer-Encoding: chunked\r\n" + headers
+            head = self._head(status, phrase, headers)
+        if not self._streams_body:
+            piece = b""
+        self.connection.write((head + (piece if self.is_http_10 else _as_chunk(piece)),))
 
-    def head(self, status: int, phrase: str, headers: bytes, is_last: bool) -> bytes:
-        line = _STATUS_LINES.get(status) if not phrase else None
+    def finish(self, response: "HttpResponse") -> None:
+        """Sends the whole response, or the last part of a streamed one."""
+        status, body, write = response.status, response.body, self.connection.write
+        if self.is_answering:
+            if self._streams_body:
+                write((body if self.is_http_10 else _as_chunk(body) + b"0\r\n\r\n",))
+        elif status in _STATUSES_WITH_NO_BODY:
+            write((self._head(status, response.phrase, response.headers),))
+        else:
+            head = self._head(status, response.phrase, b"Content-Length: %d\r\n%s" % (len(body), response.headers))
+            write((head,) if self.method == "HEAD" else (head, body))
+
+    def _head(self, status: int, phrase: str, headers: bytes) -> bytes:
+        if phrase or status not in _STATUS_LINES:
+            line = f"HTTP/1.1 {status} {phrase}\r\n".encode("latin-1", "replace")
+        else:
+            line = _STATUS_LINES[status]
         return b"%s%s%sDate: %s\r\nx-request-id: %s\r\n%s\r\n" % (
-            line or f"HTTP/1.1 {status} {phrase}\r\n".encode("latin-1", "replace"),
+            line,
             headers,
             self.more_headers,
             http_date(int(time.time())),
             self.tag.id.encode(),
-            b"Connection: close\r\n" if is_last else b"",
+            b"" if self.keep_alive else b"Connection: close\r\n",
         )
 
     @property
@@ -126,9 +148,10 @@ class HttpRequest:
     def add(self, chunk: bytes) -> None:
         if self.failure is None:
             self.body.add(chunk)
-            self.grew()
+            if self._admit:
+                self.check_size()
 
-    def grew(self) -> None:
+    def check_size(self) -> None:
         try:
             if self._admit:
                 self._admit(self.body.size)
@@ -152,7 +175,9 @@ class HttpRequest:
 
         if self.failure is None:
             self._admit, self._waiter = admit, asyncio.get_running_loop().create_future()
-            self._invite((self.header(b"expect") or "").lower() == "100-continue")
+            if not self.is_http_10 and (self.header(b"expect") or "").lower() == "100-continue":
+                self.connection.write([b"HTTP/1.1 100 Continue\r\n\r\n"])
+            self.connection.advance()
             try:
                 await self._waiter
             finally:
@@ -164,11 +189,13 @@ class HttpRequest:
 class KeylessRequest(HttpRequest):
     """A request with no key, where inference needs one. No route that is open to it reads a body, so none is kept."""
 
-    __slots__ = ()
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.body = Body()
+
+    @property
+    def is_plain(self) -> bool:
+        return False
 
     def add(self, chunk: bytes) -> None:
         pass
@@ -177,12 +204,11 @@ class KeylessRequest(HttpRequest):
         raise V2Error(Kind.UNAVAILABLE, "the key was not yet valid when the request arrived: send it again")
 
 
-@dataclass(slots=True)
-class HttpResponse:
+class HttpResponse(Struct):
     status: int
     body: bytes
     headers: bytes = JSON_TYPE
-    """Whole lines, none of them from a client's text."""
+    """Whole header lines, none of them from a client's text."""
     phrase: str = ""
 
 
@@ -191,7 +217,7 @@ def http_date(second: int) -> bytes:
     return formatdate(second, usegmt=True).encode()
 
 
-def as_chunk(piece: bytes) -> bytes:
+def _as_chunk(piece: bytes) -> bytes:
     return piece and b"%x\r\n%s\r\n" % (len(piece), piece)
 
 
@@ -200,7 +226,7 @@ def json_response(document: Any, status: int = 200) -> HttpResponse:
 
 
 def error_response(error: V2Error, refusal: Reply | None = None) -> HttpResponse:
-    """`refusal` is the error in the form of another API than V2."""
+    """`refusal` is the error in the form of an API other than V2."""
     refusal = refusal or Reply.of_error(error)
     retry = b"Retry-After: 1\r\n" if error.kind is Kind.UNAVAILABLE else b""
     return HttpResponse(refusal.status, refusal.body, JSON_TYPE + retry)

@@ -36,7 +36,7 @@ class KeylessAllowance:
         self.total -= self._sizes.pop(connection, 0)
 
     def charge(self, connection: "Connection", is_replying: bool = False) -> None:
-        """Counts it again, and evicts if that fills the allowance. A reply, as of the metrics, has its chance first."""
+        """Counts a connection again, and evicts if the allowance is full. A reply that is being written is spared."""
         self.count(connection)
         if self.total > KEYLESS_BYTES and not self._is_evicting:
             self._is_evicting = True  # an eviction writes refusals, which are charged too
@@ -46,14 +46,13 @@ class KeylessAllowance:
                 self._is_evicting = False
 
     def _evict(self, spared: "Connection | None") -> None:
-        """Those that hold most go first, and then those quiet for longest. So a well-behaved probe comes last."""
+        """Evicts the connections that hold most, then the longest silent, so a well-behaved probe comes last."""
         for connection in list(self._sizes):
             self.count(connection)  # replies may have been read since
         holders = {connection: size for connection, size in self._sizes.items() if size and connection is not spared}
         excess = sum(holders.values()) - _BYTES_AFTER_EVICTION
-        for connection in sorted(
-            holders, key=lambda holder: (-(holder.keyless_bytes // _PROBE_BYTES), holder.last_read)
-        ):
+        in_order = sorted(holders, key=lambda holder: (-(holder.keyless_bytes // _PROBE_BYTES), holder.last_read))
+        for connection in in_order:
             if excess <= 0:
                 break
             connection.evict_keyless()

@@ -1,1 +1,1 @@
-"""What runs in a worker, and the messages between it and the front."""
+"""A worker's process: its socket around an engine, its feeders, and how it is forked."""

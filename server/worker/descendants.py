@@ -10,31 +10,31 @@ from contextlib import suppress
 import psutil
 
 _SET_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
-_FAMILY = "V2SERVE_WORKER_PID"
-# One that forks as fast as it is killed is given up on.
+_WORKER_VARIABLE = "V2SERVE_WORKER_PID"
+# The killing stops after this many rounds, as a process may fork as fast as it is killed.
 _MAX_ROUNDS = 20
 
 
 def adopt_orphans() -> None:
     """From now on, a descendant whose parent ends becomes this process's child, not init's."""
-    _control(_SET_CHILD_SUBREAPER, 1)
+    _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
-def found_family() -> None:
-    """For a new worker. Its group and its environment both mark its descendants, as each can be shed."""
+def mark_descendants() -> None:
+    """Marks a new worker's descendants by their process group and their environment, as either can be shed."""
     if sys.platform == "linux":
         os.setpgid(0, 0)
-        os.environ[_FAMILY] = str(os.getpid())
-        _control(_SET_DEATH_SIGNAL, signal.SIGKILL)
+        os.environ[_WORKER_VARIABLE] = str(os.getpid())
+        _prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def end_all_but(workers: Collection[int]) -> None:
-    """Kills this process's descendants, but for these workers and their own."""
+    """Kills this process's descendants, except these workers and their descendants."""
     for _ in range(_MAX_ROUNDS):
         doomed = []
         for child in psutil.Process().children():
             with suppress(psutil.Error, OSError):
-                if child.pid not in workers and not _is_of(child, workers):
+                if child.pid not in workers and not _descends_from(child, workers):
                     doomed += [child, *child.children(recursive=True)]
         alive = False
         for process in doomed:
@@ -46,13 +46,13 @@ def end_all_but(workers: Collection[int]) -> None:
             return
 
 
-def _is_of(process: psutil.Process, workers: Collection[int]) -> bool:
+def _descends_from(process: psutil.Process, workers: Collection[int]) -> bool:
     with suppress(psutil.Error):
-        if process.environ().get(_FAMILY) in [str(pid) for pid in workers]:
+        if process.environ().get(_WORKER_VARIABLE) in [str(pid) for pid in workers]:
             return True
     return os.getpgid(process.pid) in workers
 
 
-def _control(option: int, value: int) -> None:
+def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

@@ -15,7 +15,7 @@ _MAX_DESCRIPTORS = 4
 
 
 def fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | None:
-    """Returns in each new process, with its GPU and descriptors; and here, with None, once the front has gone."""
+    """Returns its GPU and descriptors in each new process. In this process it returns None once the front has gone."""
     reports: dict[int, int] = {}
     woken, waker = socket.socketpair()
     waker.setblocking(False)
@@ -29,22 +29,23 @@ def fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | Non
             _report_exits(reports)
         if control.fileno() not in ready:
             continue
-        order, descriptors, _, _ = socket.recv_fds(control, REQUEST_BYTES, _MAX_DESCRIPTORS)
-        if not order:
+        request, descriptors, _, _ = socket.recv_fds(control, REQUEST_BYTES, _MAX_DESCRIPTORS)
+        if not request:
             descendants.end_all_but(())
             return None
         report, *passed = descriptors
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            descendants.found_family()
-            for own in (control, woken, waker):
-                own.close()
+            descendants.mark_descendants()
+            for connection in (control, woken, waker):
+                connection.close()
             for descriptor in (report, *reports.values()):
                 os.close(descriptor)
             for descriptor in passed:
                 os.set_inheritable(descriptor, False)
-            return json.loads(order), passed
+            return json.loads(request), passed
         for descriptor in passed:
             os.close(descriptor)
         with suppress(OSError):
@@ -55,9 +56,9 @@ def fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | Non
 def _report_exits(reports: dict[int, int]) -> None:
     ended = {}
     with suppress(ChildProcessError):
-        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            if reaped[0] in reports:
-                ended[reports.pop(reaped[0])] = os.waitstatus_to_exitcode(reaped[1])
+        for pid, wait_status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+            if pid in reports:
+                ended[reports.pop(pid)] = os.waitstatus_to_exitcode(wait_status)
     if ended:
         descendants.end_all_but(reports)
     for descriptor, status in ended.items():

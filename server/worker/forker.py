@@ -33,8 +33,9 @@ def main(control_descriptor: str, model_dir: str) -> None:
             importlib.import_module(_WORKER_MODULE)
             importlib.import_module(ENTRY_MODULE).handle.preload(folder)
     gc.freeze()  # a collection would write to every object, and so copy the shared pages
-    if order := fork_on_demand(socket.socket(fileno=int(control_descriptor))):
-        gpu_id, (front, *others) = order
+    forked = fork_on_demand(socket.socket(fileno=int(control_descriptor)))
+    if forked:
+        gpu_id, (front, *others) = forked
         channel = Channel(socket.socket(fileno=front))
         try:
             worker = importlib.import_module(_WORKER_MODULE).Worker(folder, gpu_id)
@@ -46,8 +47,9 @@ def main(control_descriptor: str, model_dir: str) -> None:
             with suppress(EOFError, ConnectionError):
                 worker.serve(channel, *others)
         except BaseException:
-            logging.getLogger("v2serve").exception("a worker failed")  # Python's own report would not escape its text
-            os._exit(1)  # nor may a handler's thread keep it alive
+            # The default report would not escape the error's text.
+            logging.getLogger("v2serve").exception("a worker failed")
+            os._exit(1)  # a handler's thread must not keep the process alive
 
 
 if __name__ == "__main__":

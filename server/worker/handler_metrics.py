@@ -1,4 +1,4 @@
-"""`context.metrics`: TorchServe's own class, which keeps what is recorded for the front, and logs none of it."""
+"""`context.metrics`: TorchServe's class, changed to keep the values for the front and to log none."""
 
 import logging
 from pathlib import Path
@@ -9,11 +9,13 @@ from ts.metrics.caching_metric import CachingMetric
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.metrics.metric_type_enum import MetricTypes
 
+from v2serve.server.ipc.messages import Recorded
+
 from .report import recorded
 
 logger = logging.getLogger("v2serve")
 
-# Between two reports to the front.
+# The most values that are kept between two reports to the front.
 _MAX_RECORDED = 100_000
 
 
@@ -21,7 +23,8 @@ class _Metric(CachingMetric):  # type: ignore[misc]
     def add_or_update(self, value: Any, dimension_values: Any = (), request_id: str = "") -> None:
         try:
             labels = dict(zip(map(str, self.dimension_names), map(str, dimension_values or ()), strict=True))
-            self._validate_metric_value(number := float(value))
+            number = float(value)
+            self._validate_metric_value(number)
         except (ValueError, TypeError) as error:
             logger.error(
                 "the metric %s was not recorded, with the dimensions %s: %s",
@@ -31,7 +34,7 @@ class _Metric(CachingMetric):  # type: ignore[misc]
             )
             return
         if len(recorded) < _MAX_RECORDED:
-            recorded.append((self.metric_type.value, str(self.metric_name), labels, number))
+            recorded.append(Recorded(self.metric_type.value, str(self.metric_name), labels, number))
 
 
 class HandlerMetrics(MetricsCacheYamlImpl):  # type: ignore[misc]
@@ -50,5 +53,5 @@ class HandlerMetrics(MetricsCacheYamlImpl):  # type: ignore[misc]
         return metric
 
     def note_prediction_time(self, seconds: float) -> None:
-        labels = {"ModelName": self.model_name, "Level": "Model"}
-        recorded.append(("gauge", "PredictionTime", labels, round(1000 * seconds, 2)))
+        labels = {"ModelName": str(self.model_name), "Level": "Model"}
+        recorded.append(Recorded("gauge", "PredictionTime", labels, round(1000 * seconds, 2)))

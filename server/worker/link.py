@@ -17,7 +17,7 @@ from v2serve.common.shared_memory import Reader, Slots
 from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.outputs import from_torch
 from v2serve.server.ipc.channel import Channel
-from v2serve.server.ipc.messages import Message, Released, RowsMessage
+from v2serve.server.ipc.messages import NO_BODY, Message, Released, RowsMessage
 
 _SLOT_BYTES, _SLOTS = 256 << 20, 256
 # Below this, a copy through the socket costs less than a slot's bookkeeping.
@@ -26,12 +26,12 @@ _ALIGNMENT = 64
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """torch's own pickle would hold the whole batch that a slice is a view of, and might name the device."""
+    """torch's pickle would hold the whole batch that a slice is a view of, and might name the device."""
     return to_torch, (from_torch(tensor),)
 
 
 def _reduce_array(array: Array) -> Any:
-    """numpy's own takes several times as long to load."""
+    """numpy's pickle takes several times as long to load."""
     if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1 and array.flags.c_contiguous and array.size:
         return np.ndarray, (array.shape, array.dtype.char, pickle.PickleBuffer(array.data))
     return array.__reduce_ex__(5)
@@ -42,15 +42,15 @@ class _Pickler(pickle.Pickler):
 
 
 class Link:
-    """Each end writes to slots of its own, and the other reads them in place for as long as it likes."""
+    """Each end has its slots to write to, and the other reads them in place for as long as it likes."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.channel = Channel(connection)
-        self._own = Slots.if_possible(_SLOT_BYTES, _SLOTS)
+        self._ours = Slots.if_possible(_SLOT_BYTES, _SLOTS)
         self._theirs: Reader | None = None
         self._lent: dict[int, memoryview] = {}
         self._outbox: list[Message] = []
-        socket.send_fds(connection, [b"\0"], [self._own.descriptor] if self._own else [])
+        socket.send_fds(connection, [b"\0"], [self._ours.descriptor] if self._ours else [])
         self._is_introduced = False
 
     def put(self, message: Message) -> None:
@@ -62,24 +62,27 @@ class Link:
         sizes = [len(piece) for piece in pieces]
         starts = _starts(sizes)
         is_shared = not is_chunk and _MIN_SHARED_BYTES <= starts[-1] <= _SLOT_BYTES
-        if self._own and is_shared and (memory := self._own.take(starts[-1])):
-            for piece, start in zip(pieces, starts, strict=False):
-                memory[start : start + len(piece)] = piece
-            self._lent[slot := Slots.number_of(memory)] = memory
-            self.put(RowsMessage(number, slot, sizes))
-        else:
-            self.put(
-                RowsMessage(number, None, [], is_chunk, pieces if len(pieces) == 1 else _pickled(contents, apart=False))
-            )
+        memory = self._ours.take(starts[-1]) if self._ours and is_shared else None
+        if memory is None:
+            if len(pieces) > 1:
+                pieces = _pickled(contents, apart=False)
+            self.put(RowsMessage(number, pieces[0], is_chunk))
+            return
+        for piece, start in zip(pieces, starts, strict=False):
+            memory[start : start + len(piece)] = piece
+        slot = Slots.number_of(memory)
+        self._lent[slot] = memory
+        self.put(RowsMessage(number, NO_BODY, slot=slot, sizes=sizes))
 
     def flush(self) -> None:
-        if self._theirs and (released := self._theirs.done_with()):
+        released = self._theirs.done_with() if self._theirs else []
+        if released:
             self.put(Released(released))
         outbox, self._outbox = self._outbox, []
         self.channel.post(outbox)
 
     def receive(self) -> list[Message]:
-        """Call it when the socket can be read."""
+        """Call this only when the socket can be read."""
         if not self._is_introduced:
             _, descriptors, _, _ = socket.recv_fds(self.channel.connection, 1, 1)
             self._is_introduced = True
@@ -88,14 +91,15 @@ class Link:
                 os.close(descriptor)
         messages = self.channel.receive(wait=False)
         for message in messages:
-            for slot in message.slots if type(message) is Released else ():
-                del self._lent[slot]
+            if type(message) is Released:
+                for slot in message.slots:
+                    del self._lent[slot]
         return messages
 
     def open(self, message: RowsMessage) -> Callable[[], Any]:
-        """Each call of the result loads the next of its contents."""
+        """Returns a function that loads the next of the message's contents each time it is called."""
         if message.slot is None or self._theirs is None:
-            return pickle.Unpickler(io.BytesIO(message.body[0])).load
+            return pickle.Unpickler(io.BytesIO(message.body)).load
         starts = _starts(message.sizes)
         memory = self._theirs.read(message.slot, starts[-1])
         pickled, *buffers = (memory[start : start + size] for start, size in zip(starts, message.sizes, strict=False))
@@ -107,13 +111,15 @@ class Link:
 
 
 def _pickled(contents: tuple[object, ...], apart: bool) -> list[memoryview]:
-    """The pickle, and if `apart`, the memory of its large arrays, which is then not in it."""
+    """Returns the pickle. If `apart`, the memory of each large array follows it, and is not copied into it."""
     file, buffers = io.BytesIO(), []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if is_apart := len(raw := buffer.raw()) >= _MIN_SHARED_BYTES:
-            buffers.append(raw)
-        return not is_apart
+        raw = buffer.raw()
+        if len(raw) < _MIN_SHARED_BYTES:
+            return True
+        buffers.append(raw)
+        return False
 
     pickler = _Pickler(file, 5, buffer_callback=stays_inside if apart else None)
     for content in contents:

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 
 from v2serve.common.shared_memory import Reader
 from v2serve.envelopes.codecs import Served
 from v2serve.envelopes.envelope import KServeV2Envelope
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS
-from v2serve.envelopes.messages import ActiveRequest, Buffer, Head, Reply, Response
+from v2serve.envelopes.messages import ActiveRequest, Buffer, Head, Response
 from v2serve.envelopes.stock.envelope import StockHandlerEnvelope
 from v2serve.runtime.engine import SLICE_SECONDS, Engine
 from v2serve.server.ipc.channel import Channel, readable
@@ -22,21 +23,22 @@ from v2serve.server.ipc.messages import (
     BEAT_SECONDS,
     CANCELLED,
     Cancel,
-    Chunk,
     Credit,
     Digests,
     Done,
+    Failed,
     Message,
     Pause,
     Refuse,
     Released,
+    ReplyChunk,
     Submit,
     Threads,
 )
 
 from .report import Report, recorded
 
-# A larger reply gets a write of its own, so that the front never has to hold a whole batch of them.
+# A larger reply is written at once, so that the front never has to hold a whole batch of them.
 _MAX_GATHERED_BYTES = 256 << 10
 _CALLER_LEFT = V2Error(Kind.UNAVAILABLE, "the caller has left")
 
@@ -66,6 +68,8 @@ class WorkerLoop:
         """Requests that are not decoded yet."""
         self._paused: set[int] = set()
         self._outbox: list[Message] = []
+        self._has_replied = False
+        """Whether a request has ended since the last statistics."""
         self._seen = 0
         self._last_credit: Credit | None = None
         self._heard_at = 0.0
@@ -74,7 +78,7 @@ class WorkerLoop:
             envelope.send_chunk = self._send_stock_chunk
 
     def serve(self) -> None:
-        """Runs until the front goes. Each stage is its own call, so no view of a body outlives its request."""
+        """Runs until the front goes. Each stage is a separate call, so no view of a body outlives its request."""
         engine = self._engine
         with engine.running(self._report.stats, self._envelope.limits):
             while True:
@@ -114,7 +118,7 @@ class WorkerLoop:
             elif type(message) is Pause:
                 self._pause(message.id, message.paused)
             elif type(message) is Refuse:
-                self._culprits = Culprits(*message)
+                self._culprits = Culprits(message.exact, message.sizes, message.any_id)
             elif type(message) is Threads:
                 torch.set_num_threads(message.each)
 
@@ -136,7 +140,7 @@ class WorkerLoop:
 
     def _body_of(self, submit: Submit) -> Buffer:
         if submit.slot is None:
-            return submit.body[0]
+            return submit.body
         assert self._slots is not None
         return self._slots.read(submit.slot, submit.size)
 
@@ -150,7 +154,7 @@ class WorkerLoop:
             active = ActiveRequest(submit.id, submit.headers, submit.codec)
             active.size, active.arrived_at, active.request_id = submit.size, submit.arrived_at, submit.request_id
             active.is_id_given = submit.is_id_given
-            body = submit.body[0] if submit.slot is None else self._body_of(submit)
+            body = submit.body if submit.slot is None else self._body_of(submit)
             if has_culprits or submit.on_trial:
                 self._decode_suspect(active, body, submit.on_trial)
             else:
@@ -171,7 +175,7 @@ class WorkerLoop:
         culprits, active.on_trial = self._culprits, on_trial
         exact = exact_digest(active.codec, active.headers, [body]) if on_trial else b""
         if on_trial:
-            self._front.send([Digests(active.id, exact, None)])
+            self._front.send([Digests(active.id, exact)])
         if culprits.has_body(active.codec, active.headers, [body], active.size):
             active.result = known_culprit()
             return
@@ -198,7 +202,7 @@ class WorkerLoop:
                 continue
             if chunk is None:
                 if active.on_trial:
-                    self._outbox.append(Chunk(active.id))
+                    self._outbox.append(ReplyChunk(active.id))
                 continue
             try:
                 body = self._envelope.encode_chunk(active, chunk, self._model)
@@ -207,7 +211,7 @@ class WorkerLoop:
                 active.cancel_reason = active.result = error  # this step may have finished it already
                 continue
             if body:
-                self._outbox.append(Chunk(active.id, 200, None, active.body_id, (body,)))
+                self._outbox.append(ReplyChunk(active.id, body, active.body_id))
         self._report.stats.add_time("encode", time.perf_counter() - started)
 
     def _send_stock_chunk(self, active: ActiveRequest, chunk: bytes, status: int, head: Head) -> bool:
@@ -218,42 +222,40 @@ class WorkerLoop:
                 self._front.send([self._report.take(with_metrics=False)])
         is_wanted = active.cancel_reason is None
         if is_wanted and (chunk or active.on_trial):
-            self._front.send([Chunk(active.id, status, head, "", (chunk,))])
+            self._front.send([ReplyChunk(active.id, chunk, status=status, head=head)])
         return is_wanted
 
     def _send_replies(self, finished: list[ActiveRequest]) -> None:
-        encode, model, outbox = self._envelope.encode, self._model, self._outbox
-        started = time.perf_counter()
+        encode, model, outbox = self._envelope.encode_result, self._model, self._outbox
+        started, self._has_replied = time.perf_counter(), True
         for active in finished:
             if active.result is _CALLER_LEFT:
                 outbox.append(Done(active.id, CANCELLED))
                 continue
-            reply: Reply = encode(active, model)
-            spans = [*active.spans, ("encode", started, time.perf_counter())] if active.spans else ()
-            rows = active.job.rows if active.job else 1
+            reply, spans = encode(active, model), active.spans
+            if spans:
+                spans.append(("encode", started, time.perf_counter()))
+            if isinstance(reply, V2Error):
+                outbox.append(replace(Failed.of(active.id, reply), request_id=active.body_id, spans=spans))
+                continue
+            body, rows = reply.body, active.job.rows if active.job else 1
             outbox.append(
-                Done(
-                    active.id,
-                    reply.status,
-                    reply.json_length,
-                    reply.head,
-                    reply.is_refusal,
-                    active.body_id,
-                    rows,
-                    spans,
-                    (reply.body,),
-                )
+                Done(active.id, reply.status, body, reply.json_length, reply.head, active.body_id, rows, spans)
             )
-            if len(reply.body) > _MAX_GATHERED_BYTES:
+            if len(body) > _MAX_GATHERED_BYTES:
                 self._front.send(outbox)
                 outbox.clear()
         self._report.stats.add_time("encode", time.perf_counter() - started)
 
     def _send_news(self) -> None:
-        """Sends the replies, and with them the statistics, the slots that are free again and any new credit."""
+        """Sends the replies, the slots that are free again and any new credit.
+
+        The statistics go on the beat, and with each request's end, so that its caller finds it in the metrics.
+        """
         engine, report = self._engine, self._report
         outbox, self._outbox = self._outbox, []
-        if outbox or report.is_due or ((report.stats.forwards or recorded) and not engine.requests):
+        if self._has_replied or report.is_due or ((report.stats.forwards or recorded) and not engine.requests):
+            self._has_replied = False
             outbox.append(report.take())
         if self._slots:
             released = self._slots.done_with()
@@ -272,11 +274,8 @@ class WorkerLoop:
         engine = self._engine
         if not (engine.requests or self._arrived):
             return Credit(self._seen, engine.executor.capacity, self._max_bytes)
-        sizes = [active.size for active in engine.requests.values()] + [
-            submit.size for submit in self._arrived.values()
-        ]
-        paused = len(self._paused & engine.requests.keys())
+        sizes = [active.size for active in engine.requests.values()]
+        sizes += [submit.size for submit in self._arrived.values()]
+        free_places = engine.executor.capacity - len(sizes) + len(self._paused & engine.requests.keys())
         # The largest request does not count, so that small ones come in between its parts.
-        return Credit(
-            self._seen, engine.executor.capacity - len(sizes) + paused, self._max_bytes - sum(sizes) + max(sizes)
-        )
+        return Credit(self._seen, free_places, self._max_bytes - sum(sizes) + max(sizes))

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 import logging
 import os
 import socket
@@ -69,7 +70,7 @@ class Worker:
             link_inbox = self._fork_feeders_parent(control, stages) if stages and config.feeders else None
         on_gpu = self._gpu_id is not None and torch.cuda.is_available()
         report = Report(partial(gpu_bytes, self._gpu_id or 0) if on_gpu else None)
-        front.send([Ready(asdict(model.info)), report.take(with_metrics=False)])
+        front.send([Ready(json.dumps(asdict(model.info))), report.take(with_metrics=False)])
         if stages and link_inbox:
             with model.engine.running(report.stats, model.envelope.limits):
                 Runner(front, link_inbox, stages.steps, config.delay_ms / 1000, report).serve()

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 
 from v2serve.envelopes.stats import BatchStats
-from v2serve.server.ipc.messages import BEAT_SECONDS, Message, Recorded, Stats
+from v2serve.server.ipc.messages import BEAT_SECONDS, Recorded, Stats
 
-_GPU_LOOK_SECONDS = 1
+_GPU_POLL_SECONDS = 1
 # The values of a handler's metrics since the last report.
 recorded: list[Recorded] = []
 os.register_at_fork(after_in_child=recorded.clear)
@@ -24,18 +24,18 @@ class Report:
     def is_due(self) -> bool:
         return time.monotonic() - self._sent_at >= BEAT_SECONDS
 
-    def take(self, with_metrics: bool = True) -> Message:
-        """Not `with_metrics` in the middle of a call: if that fails it is run, and counted, again."""
+    def take(self, with_metrics: bool = True) -> Stats:
+        """Leave out the handler's metrics in the middle of a call: if that call is retried, they would count twice."""
         values = recorded[:] if with_metrics else []
         del recorded[: len(values)]
         stats, self._sent_at = self.stats, time.monotonic()
         gpu_bytes = None
-        if self._gpu_bytes and self._sent_at - self._gpu_seen_at >= _GPU_LOOK_SECONDS:
+        if self._gpu_bytes and self._sent_at - self._gpu_seen_at >= _GPU_POLL_SECONDS:
             gpu_bytes, self._gpu_seen_at = self._gpu_bytes(), self._sent_at
         message = Stats(stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks, values, gpu_bytes)
         stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks = {}, [], [], []
         return message
 
     def restart_clock(self) -> None:
-        """Called when an idle process is given work, from which the front counts its silence."""
+        """The front counts silence from when an idle process is given work, so the beat starts then too."""
         self._sent_at = time.monotonic()

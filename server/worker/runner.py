@@ -3,6 +3,7 @@
 import socket
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +25,12 @@ from .report import Report
 _MAX_STEPS_AHEAD = 1
 
 
+class _Origin(NamedTuple):
+    link: Link
+    id: int
+    arrived_at: float
+
+
 class Runner:
     def __init__(
         self, front: Channel, link_inbox: socket.socket, steps: StepLoop, delay: float, report: Report
@@ -35,11 +42,11 @@ class Runner:
         self._delay = delay
         self._report = report
         self._links: dict[Link, dict[int, Job]] = {}
-        self._origins: dict[Job, tuple[Link, int, float]] = {}
-        """Each job's feeder, id and time of arrival, oldest first."""
+        self._origins: dict[Job, _Origin] = {}
+        """Where each job came from, oldest first."""
 
     def serve(self) -> None:
-        """Until the front goes."""
+        """Runs until the front goes."""
         while True:
             self._listen()
             if self._report.is_due:
@@ -47,20 +54,17 @@ class Runner:
             self._turn()
 
     def _seconds_to_wait(self) -> float:
-        """Seconds for which the model's own delay says to wait for more requests."""
+        """How long the model's maxBatchDelay says to wait for more requests."""
         steps = self._steps
-        if (
-            not self._delay
-            or steps.launched
-            or steps.open.is_open
-            or not 0 < len(steps.ready.waiting) < steps.ready.max_requests
-        ):
+        if not self._delay or steps.launched or steps.open.is_open:
             return 0
-        _, _, oldest = next(iter(self._origins.values()))
-        return max(0, oldest + self._delay - time.monotonic())
+        if not 0 < len(steps.ready.waiting) < steps.ready.max_requests:
+            return 0
+        oldest = next(iter(self._origins.values()))
+        return max(0, oldest.arrived_at + self._delay - time.monotonic())
 
     def _is_ahead(self) -> bool:
-        """Of a feeder, by more chunks than should wait in memory."""
+        """Whether more chunks wait for some feeder than should be kept in memory."""
         return self._steps.open.is_open and any(len(link.channel.unsent) > _MAX_STEPS_AHEAD for link in self._links)
 
     def _listen(self) -> None:
@@ -98,12 +102,13 @@ class Runner:
                     continue
                 job = Job(Request({}, None, {}, outputs, params), inputs, rows, key)
                 job.lengths, job.packed, job.load_request = lengths, packed, load
-                jobs[message.id], self._origins[job] = job, (link, message.id, time.monotonic())
+                jobs[message.id], self._origins[job] = job, _Origin(link, message.id, time.monotonic())
                 self._steps.add(job)
             elif type(message) is Pause and message.id in jobs:
                 jobs[message.id].paused = message.paused
             elif type(message) is Cancel and message.id in jobs:
-                self._steps.drop(job := jobs.pop(message.id))
+                job = jobs.pop(message.id)
+                self._steps.drop(job)
                 del self._origins[job]
                 link.put(message)
 
@@ -111,13 +116,12 @@ class Runner:
         ended = [] if self._seconds_to_wait() or self._is_ahead() else self._steps.turn()
         if self._steps.chunks:
             self._send_chunks(ended)
-        reports = [self._report.take()] if ended else []
+        if ended:
+            self._front.send([self._report.take()])
         while ended:
             self._send_back(ended.pop())
-        if reports:
-            self._front.send(reports)
         for link in self._links:
-            with suppress(ConnectionError):  # its end is read next
+            with suppress(ConnectionError):  # the next read finds that the feeder has gone
                 link.flush()
 
     def _send_chunks(self, ended: list[Job]) -> None:
@@ -138,12 +142,12 @@ class Runner:
         if job.error is None:
             changed = None if job.load_request else (job.request.params, job.request.parameters)
             try:
-                return link.put_rows(
-                    number, (assemble(job) if job.parts or job.checked_outputs else None, changed, None, job.began_at)
-                )
+                outputs = assemble(job) if job.parts or job.checked_outputs else None
+                link.put_rows(number, (outputs, changed, None, job.began_at))
+                return
             except HANDLER_FAULTS as error:
                 job.error = error if isinstance(error, V2Error) else cannot_cross("forward", error)
-        return link.put_rows(number, ({}, None, _as_failure(job.error), job.began_at))
+        link.put_rows(number, ({}, None, _as_failure(job.error), job.began_at))
 
 
 def _as_failure(error: BaseException) -> tuple[int, str, str]:

@@ -11,11 +11,11 @@ import uvloop
 from support.servers import wait_until
 from v2serve.common import shared_memory
 from v2serve.envelopes import InvalidRequest
+from v2serve.server.limits import SizeLimits
 from v2serve.server.transport import connections
 from v2serve.server.transport.grpc_calls import GrpcPort
 from v2serve.server.transport.http1 import HttpPort
 from v2serve.server.transport.http_messages import HttpResponse
-from v2serve.server.transport.limits import SizeLimits
 
 LIMIT = 3_000_000
 

@@ -7,15 +7,16 @@ from typing import Any
 
 from v2serve.envelopes.codecs.openai import audio as openai_audio
 from v2serve.envelopes.codecs.openai.common import read_model_name, refuse
-from v2serve.envelopes.messages import Buffer, Reply
+from v2serve.envelopes.errors import V2Error
+from v2serve.envelopes.messages import Buffer
 from v2serve.server.api.events import Events
 from v2serve.server.api.routing import Route
+from v2serve.server.api.tickets import ticket_for_body
 from v2serve.server.api.torchserve.inference import as_response
 from v2serve.server.api.whole_bodies import MAX_JSON_BYTES, read_whole
-from v2serve.server.models.admission import admit
+from v2serve.server.limits import Allowance
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
-from v2serve.server.transport.limits import Allowance
 
 
 class OpenAiApi:
@@ -25,7 +26,7 @@ class OpenAiApi:
         self._started = int(time.time())
 
     def routes(self) -> list[Route]:
-        """KServe's V1 answers `/v1/models` for both."""
+        """Where KServe's V1 is served too, its routes answer `/v1/models` for both APIs."""
         answers: dict[str, Callable[[HttpRequest], Awaitable[HttpResponse]]] = {
             "embeddings": partial(self.answer, "embeddings"),
             "completions": partial(self.answer, "completions"),
@@ -51,21 +52,19 @@ class OpenAiApi:
     async def _ask(
         self, codec: str, request: HttpRequest, scan: Callable[[Buffer], str], most_bytes: int, headers: dict[str, str]
     ) -> HttpResponse:
-        events, limits = Events(request, refuse), self._repository.limits
-        reply: Reply | None = None
-
-        async def ask() -> Reply:
-            nonlocal reply
-            name, arrived = await read_whole(request, limits, self._arriving, scan, most_bytes)
-            reply = await admit(self._repository.find(name), limits, codec, arrived, headers, events)
-            return reply
-
-        response = await events.respond(ask())
-        if reply and reply.head:  # it is neither JSON nor events
+        events, limits = Events(request), self._repository.limits
+        try:
+            name, body = await read_whole(request, limits, self._arriving, scan, most_bytes)
+            model = self._repository.find(name)
+            reply = await model.submit(ticket_for_body(request, body, limits, codec, headers, outlet=events))
+        except V2Error as error:
+            response = events.fail(error, refuse)
+            if response.status == 500:  # OpenAI's client would try twice more, to the same end
+                response.headers += b"X-Should-Retry: false\r\n"
+            return response
+        if reply.head:  # the reply is neither JSON nor events
             return as_response(reply)
-        if response.status == 500:  # its client would try twice more, to the same end
-            response.headers += b"X-Should-Retry: false\r\n"
-        return response
+        return events.end(reply)
 
     def listed(self) -> dict[str, Any]:
         names = dict.fromkeys(model.name for model in self._repository.models)

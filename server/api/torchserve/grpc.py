@@ -1,18 +1,17 @@
 """TorchServe's inference API over gRPC."""
 
-import json
 from functools import partial
 
 from v2serve.envelopes.codecs.descriptors import TORCHSERVE_PACKAGE, TORCHSERVE_SERVICE, message_class
 from v2serve.envelopes.codecs.torchserve.errors import TorchServeError, as_java_writes
 from v2serve.envelopes.codecs.torchserve.protobuf import read_head
-from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Reply
+from v2serve.envelopes.errors import Kind, V2Error, http_status
 from v2serve.server.api import handler_headers
-from v2serve.server.models.admission import Arrived, admit
+from v2serve.server.api.tickets import ticket_for_body
+from v2serve.server.inflating import joined
+from v2serve.server.ipc.messages import ReplyChunk
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.grpc_calls import Call, GrpcError, Method
-from v2serve.server.transport.inflating import joined
 
 from .inference import find, health
 
@@ -45,22 +44,23 @@ async def _predict(repository: Repository, codec: str, call: Call) -> bytes | No
             raise TorchServeError(400, "BadRequest", "Parameter model_name is required.")
         model = find(repository, head.model_name, head.model_version)
     except TorchServeError as error:
-        raise V2Error(Kind.INTERNAL, error.message) from None  # as TorchServe has it
+        raise V2Error(Kind.INTERNAL, error.message) from None  # TorchServe uses this code too
     if head.sequence_id:
         raise V2Error(Kind.INVALID, "sequence_id: v2serve has no sequence batching")
-    arrived, headers = (
-        Arrived([body], call.arrived_at, call.timeout, call.connection, call.tag),
-        handler_headers.on_grpc(model, call),
-    )
-    reply = await admit(model, repository.limits, codec, arrived, headers, outlet, head.model_version)
-    if reply.status != 200:
-        kind = Kind.from_http(reply.status)
-        is_own = reply.status == kind.http or reply.status >= 500
-        raise GrpcError(
-            _CODES.get(reply.status, kind.grpc_code if is_own else _FAILED_PRECONDITION),
-            json.loads(reply.body)["message"],
-        )
-    return _message(reply) if reply.body or model.is_stock else None
+    headers = handler_headers.on_grpc(model, call)
+    ticket = ticket_for_body(call, body, repository.limits, codec, headers, head.model_version, outlet)
+    try:
+        reply = await model.submit(ticket)
+    except V2Error as error:
+        raise GrpcError(_grpc_code(http_status(error)), error.message) from None
+    return _message(reply.body) if reply.body or model.is_stock else None
+
+
+def _grpc_code(status: int) -> int:
+    kind = Kind.from_http(status)
+    if status in _CODES:
+        return _CODES[status]
+    return kind.grpc_code if status == kind.http or status >= 500 else _FAILED_PRECONDITION
 
 
 class _Messages:
@@ -71,9 +71,9 @@ class _Messages:
     def unsent_bytes(self) -> int:
         return self._call.unsent_bytes
 
-    def send(self, chunk: Reply) -> None:
-        self._call.send(_message(chunk))
+    def send(self, chunk: ReplyChunk) -> None:
+        self._call.send(_message(chunk.body))
 
 
-def _message(reply: Reply) -> bytes:
-    return bytes(_Response(prediction=reply.body).SerializeToString())
+def _message(body: bytes) -> bytes:
+    return bytes(_Response(prediction=body).SerializeToString())

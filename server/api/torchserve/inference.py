@@ -1,19 +1,20 @@
 """TorchServe's inference API over HTTP."""
 
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from urllib.parse import parse_qs
 
 from v2serve.envelopes.codecs.torchserve.errors import TorchServeError, as_java_writes, refuse
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import QUERY_HEADER, Head, Reply
+from v2serve.envelopes.messages import QUERY_HEADER
 from v2serve.server.api import handler_headers
 from v2serve.server.api.auth import Access
 from v2serve.server.api.routing import Route
-from v2serve.server.models.admission import admit
+from v2serve.server.api.tickets import ticket_for_upload
+from v2serve.server.ipc.messages import Done, ReplyChunk
 from v2serve.server.models.model import Model
 from v2serve.server.models.repository import Repository
-from v2serve.server.transport.http_messages import JSON_TYPE, HttpRequest, HttpResponse, error_response
+from v2serve.server.pool.relay import OutletClosed
+from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response
 
 # With a `service_envelope`, TorchServe applies it on every route.
 _ENVELOPE_CODECS = {"kservev2": "rest", "kserve": "v1", "json": "v1_b64", "body": "predictions_body"}
@@ -59,11 +60,11 @@ def health(repository: Repository) -> dict[str, str]:
     return {"status": "Healthy" if repository.is_healthy else "Unhealthy"}
 
 
-def as_response(reply: Reply) -> HttpResponse:
+def as_response(reply: Done) -> HttpResponse:
     if reply.head is None:
-        return HttpResponse(reply.status, reply.body, JSON_TYPE)
-    has_body = reply.status not in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
-    return HttpResponse(reply.status, reply.body if has_body else b"", _lines(reply.head), reply.head[0])
+        return HttpResponse(reply.status, reply.body)
+    phrase, headers = reply.head
+    return HttpResponse(reply.status, reply.body, _lines(headers), phrase)
 
 
 class TorchServeApi:
@@ -92,40 +93,42 @@ class TorchServeApi:
 
     async def _invoke(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         name = name or parse_qs(request.target.partition("?")[2]).get("model_name", [""])[0]
-        if not name and len(at_start := self._repository.names_at_start) != 1:
+        at_start = self._repository.names_at_start
+        if not name and len(at_start) != 1:
             raise TorchServeError(400, "BadRequest", "Parameter model_name is required.")
         model = find(self._repository, name or at_start[0], version)
         return await self._answer(request, model, version, {}, with_query=True)
 
     async def _answer(
-        self, request: HttpRequest, model: Model, version: str, own: dict[str, str], with_query: bool
+        self, request: HttpRequest, model: Model, version: str, added_headers: dict[str, str], with_query: bool
     ) -> HttpResponse:
         codec = _ENVELOPE_CODECS.get(self._envelope(), "predictions") if model.is_stock else "predictions"
         if codec.startswith("predictions") and model.is_stock:
-            # Its handler gets a compressed body as it came, and so must see the header that the envelope must not.
-            headers = {
-                "Content-Encoding" if k == "content-encoding" else k: v
-                for k, v in handler_headers.as_sent(request).items()
-            }
+            # A stock handler gets a compressed body as it came. The envelope would act on the header in lower case.
+            headers = handler_headers.as_sent(request)
+            if "content-encoding" in headers:
+                headers["Content-Encoding"] = headers.pop("content-encoding")
             request.headers.pop(b"content-encoding", None)
         else:
             headers = handler_headers.on_v2(model, request) | {"Content-Type": request.header(b"content-type") or ""}
-        if with_query and (query := request.target.partition("?")[2]):
+        query = request.target.partition("?")[2]
+        if with_query and query:
             headers[QUERY_HEADER] = query
+        headers |= added_headers
+        ticket = ticket_for_upload(request, self._repository.limits, codec, headers, version, _Pieces(request))
         try:
-            reply = await admit(
-                model, self._repository.limits, codec, request, headers | own, _Pieces(request), version
-            )
+            return as_response(await model.submit(ticket))
         except V2Error as error:
-            reply = refuse(error)
-            if not request.is_answering:
-                raise
-        if request.is_answering and reply.is_refusal:  # the stream has no framing, so only its breaking can tell
-            request.connection.transport.close()
-        return as_response(reply)
+            if request.is_answering:  # the stream has no framing, so only a broken connection can tell of the error
+                request.connection.transport.close()
+            if ticket.failed_in_worker and not codec.startswith("predictions"):
+                return error_response(error)  # under a service_envelope, the handler's errors have that protocol's form
+            raise
 
 
 class _Pieces:
+    """The outlet of a stream that is sent as plain bytes."""
+
     def __init__(self, request: HttpRequest) -> None:
         self._request = request
 
@@ -133,11 +136,13 @@ class _Pieces:
     def unsent_bytes(self) -> int:
         return self._request.connection.transport.get_write_buffer_size()
 
-    def send(self, chunk: Reply) -> None:
-        head = chunk.head or ("", {})
-        self._request.send(chunk.body, _lines(head) + _NO_CACHING, chunk.status, head[0])
+    def send(self, chunk: ReplyChunk) -> None:
+        phrase, headers = chunk.head or ("", {})
+        self._request.send(chunk.body, _lines(headers) + _NO_CACHING, chunk.status, phrase)
+        if self._request.method == "HEAD":  # the reply is complete with its head, and the stream may never end
+            raise OutletClosed
 
 
-def _lines(head: Head) -> bytes:
-    """The worker has checked them."""
-    return "".join(f"{name}: {value}\r\n" for name, value in head[1].items()).encode("latin-1", "replace")
+def _lines(headers: dict[str, str]) -> bytes:
+    """The worker has checked that these headers are valid."""
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode("latin-1", "replace")

@@ -1,4 +1,4 @@
-"""KServe's V1 protocol. It shares the paths of its model routes with OpenAI's, so those answer both."""
+"""KServe's V1 protocol. Its model routes have the same paths as OpenAI's, so they answer for both."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from v2serve.envelopes.errors import V2Error
 from v2serve.server.api import handler_headers
 from v2serve.server.api.openai.routes import OpenAiApi
 from v2serve.server.api.routing import Route
-from v2serve.server.models.admission import admit
+from v2serve.server.api.tickets import ticket_for_upload
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response, json_response
 
@@ -33,16 +33,16 @@ class KServeV1Api:
             return json_response({"error": f"model {name!r} gives no explanations"}, 501)
         headers = handler_headers.on_v2(model, request) | {"explain": str(action == "explain")}
         codec = "v1_b64" if self._envelope() == "json" else "v1"
-        return as_response(await admit(model, self._repository.limits, codec, request, headers))
+        return as_response(await model.submit(ticket_for_upload(request, self._repository.limits, codec, headers)))
 
     async def _models(self, request: HttpRequest) -> HttpResponse:
         listed = self._openai.listed()
-        return json_response({"models": [own["id"] for own in listed["data"]], **listed})
+        return json_response({"models": [entry["id"] for entry in listed["data"]], **listed})
 
     async def _model(self, request: HttpRequest, name: str) -> HttpResponse:
         try:
             model = self._repository.find(name)
-        except V2Error as error:  # in OpenAI's form, as KServe's client reads only the status
+        except V2Error as error:  # OpenAI's form suits both, as KServe's client reads only the status
             return error_response(error, refuse(error))
         fields = {"name": name, "ready": model.ready, **self._openai.describe(name)}
         return json_response(fields) if model.ready else json_response(fields | {"error": model.reason}, 503)

@@ -15,22 +15,22 @@ from v2serve.envelopes.errors import show
 from v2serve.server.api import handler_headers
 from v2serve.server.api.auth import Access
 from v2serve.server.api.routing import Route
-from v2serve.server.models.admission import Arrived, admit
+from v2serve.server.api.tickets import ticket_for_body
 from v2serve.server.models.choices import Registration, Scale
 from v2serve.server.models.load_config import MAX_WORKERS
 from v2serve.server.models.model import Model
-from v2serve.server.models.registry import Registry
 from v2serve.server.models.repository import Repository
 from v2serve.server.pool.backend import WorkerState
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse
 
-from .inference import as_response, find, java_response, torchserve_route
+from .inference import find, java_response, torchserve_route
+from .registry import Registry
 
 _PAGE = 100
 _SETTINGS = {"batch_size": "batchSize", "max_batch_delay": "maxBatchDelay"}
 _SETTINGS |= {"response_timeout": "responseTimeout", "startup_timeout": "startupTimeout"}
 _PROCESSING = "Processing worker updates..."
-# What a dashboard may look for, of the features that v2serve does not have.
+# A dashboard may look for these fields, which belong to features that v2serve does not have.
 _NEVER_SET = {"maxRetryTimeoutInSec": 300, "parallelType": "", "parallelLevel": 0}
 _NEVER_SET |= dict.fromkeys(("continuousBatching", "useJobTicket", "useVenv", "stateful"), False)
 _NEVER_SET |= {"sequenceMaxIdleMSec": 0, "sequenceTimeoutMSec": 0, "maxNumSequence": 0, "maxSequenceJobQueueSize": 0}
@@ -41,7 +41,7 @@ class ManagementApi:
         """`host` is the local address at which TorchServe would answer, if this port is one that it would answer on."""
         self._repository = repository
         self._registry = registry
-        self._hosts = set() if host is None else {own[4][0] for own in socket.getaddrinfo(host, None)}
+        self._hosts = set() if host is None else {address[0] for *_, address in socket.getaddrinfo(host, None)}
         self._is_elsewhere_too = is_elsewhere_too
 
     def routes(self) -> list[Route]:
@@ -57,7 +57,7 @@ class ManagementApi:
         ]
 
     def _allow(self, request: HttpRequest, changes: bool = True) -> dict[str, Any]:
-        """Returns its query."""
+        """Raises if the call is not allowed here, and otherwise returns its query."""
         local = request.connection.transport.get_extra_info("sockname")[0]
         is_at_home = bool(self._hosts & {local, "0.0.0.0", "::"})
         if not (is_at_home or self._is_elsewhere_too):
@@ -75,46 +75,45 @@ class ManagementApi:
         end = start + (limit if 0 <= limit <= _PAGE else _PAGE)
         names = sorted({model.name for model in self._repository.models})
         page = [{"modelName": name, "modelUrl": self._repository.find(name).url} for name in names[start:end]]
-        return java_response(({"nextPageToken": str(end)} if end <= len(names) else {}) | {"models": page})
+        if end <= len(names):
+            return java_response({"nextPageToken": str(end), "models": page})
+        return java_response({"models": page})
 
     async def _describe(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         query, repository = self._allow(request, changes=False), self._repository
         model = find(repository, name, "" if version == "all" else version)
-        described = [self._described(own) for own in (repository.versions(name) if version == "all" else [model])]
+        versions = repository.versions(name) if version == "all" else [model]
+        described = list(map(self._described, versions))
         if version != "all" and _flag(query, "customized", False) and model.is_stock:
             headers = handler_headers.as_sent(request) | {"describe": "True"}
-            nothing = Arrived([], request.arrived_at, request.timeout, request.connection, request.tag)
-            reply = await admit(model, repository.limits, "describe", nothing, headers)
-            if reply.is_refusal:
-                return as_response(reply)
+            reply = await model.submit(ticket_for_body(request, b"", repository.limits, "describe", headers))
             with suppress(ValueError):
-                described[0] |= {"customizedMetadata": own} if isinstance(own := json.loads(reply.body), dict) else {}
+                customized = json.loads(reply.body)
+                if isinstance(customized, dict):
+                    described[0]["customizedMetadata"] = customized
         return java_response(described)
 
     def _described(self, model: Model) -> dict[str, Any]:
-        plan, runner = model.plan, model.instance and model.instance.runner
-        fields: dict[str, Any] = {
-            "modelName": model.name,
-            "modelVersion": model.version,
-            "modelUrl": model.url,
-            "runtime": "python",
-        }
+        plan, pool = model.plan, model.instance.pool if model.instance else None
+        fields: dict[str, Any] = {"modelName": model.name, "modelVersion": model.version}
+        fields |= {"modelUrl": model.url, "runtime": "python"}
         if plan:
-            fields |= {"minWorkers": model.workers, "maxWorkers": max(model.workers, model.source.max_workers)}
+            queued = pool.queued if pool else 0
             fields |= {
-                "batchSize": plan.window,
+                "minWorkers": model.workers,
+                "maxWorkers": max(model.workers, model.source.max_workers),
+                "batchSize": plan.batch_size,
                 "maxBatchDelay": plan.delay_ms,
                 "responseTimeout": plan.response_timeout,
-            }
-            fields |= {"startupTimeout": plan.startup_timeout, "clientTimeoutInMills": int(1000 * (plan.deadline or 0))}
-            fields |= {"deviceType": "gpu" if plan.gpus else "cpu", **_NEVER_SET}
-            queued = runner.queued if runner else 0
-            fields["jobQueueStatus"] = {
-                "remainingCapacity": max(0, plan.queue_size - queued),
-                "pendingRequests": queued,
+                "startupTimeout": plan.startup_timeout,
+                "clientTimeoutInMills": int(1000 * (plan.deadline or 0)),
+                "deviceType": "gpu" if plan.gpus else "cpu",
+                **_NEVER_SET,
+                "jobQueueStatus": {"remainingCapacity": max(0, plan.queue_size - queued), "pendingRequests": queued},
             }
         fields["loadedAtStartup"] = model.name in self._repository.names_at_start
-        return fields | {"workers": list(map(_worker, runner.workers if runner else ()))}
+        fields["workers"] = list(map(_worker, pool.workers)) if pool else []
+        return fields
 
     async def _register(self, request: HttpRequest) -> HttpResponse:
         fields = self._allow(request)
@@ -126,15 +125,12 @@ class ManagementApi:
                 raise TorchServeError(400, "BadRequest", "expected the body as a JSON object") from None
         if not fields.get("url"):
             raise TorchServeError(400, "BadRequest", "Parameter url is required.")
-        if (
-            fields.get("handler")
-            or _flag(fields, "s3_sse_kms", False)
-            or str(fields.get("runtime", "python")).lower() not in ("python", "python3")
-        ):
-            raise TorchServeError(
-                400, "BadRequest", "handler, s3_sse_kms and a runtime other than python are not supported"
-            )
-        settings = {key: value for name, key in _SETTINGS.items() if (value := _number(fields, name, -1, None)) >= 0}
+        is_python = str(fields.get("runtime", "python")).lower() in ("python", "python3")
+        if fields.get("handler") or _flag(fields, "s3_sse_kms", False) or not is_python:
+            problem = "handler, s3_sse_kms and a runtime other than python are not supported"
+            raise TorchServeError(400, "BadRequest", problem)
+        given = {key: _number(fields, name, -1, None) for name, key in _SETTINGS.items()}
+        settings = {key: value for key, value in given.items() if value >= 0}
         workers = _number(fields, "initial_workers", 0, MAX_WORKERS) if "initial_workers" in fields else None
         waits = _flag(fields, "synchronous", True) or not workers
         entry = Registration(str(fields["url"]), settings, workers)
@@ -149,7 +145,8 @@ class ManagementApi:
     async def _scale(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         query = self._allow(request)
         least, version = _number(query, "min_worker", 1, MAX_WORKERS), version or query.get("model_version", "")
-        if (most := _number(query, "max_worker", least, None)) < least:
+        most = _number(query, "max_worker", least, None)
+        if most < least:
             raise TorchServeError(400, "BadRequest", "max_worker cannot be less than min_worker.")
         waits, model = _flag(query, "synchronous", False), find(self._repository, name, version)
         await self._registry.scale(model, Scale(least, most), waits)
@@ -196,6 +193,7 @@ def _number(fields: dict[str, Any], name: str, default: int, most: int | None) -
 
 
 def _flag(fields: dict[str, Any], name: str, default: bool) -> bool:
-    if (value := truth(fields.get(name, default))) is None:
+    value = truth(fields.get(name, default))
+    if value is None:
         raise TorchServeError(400, "BadRequest", f"{name}: expected true or false, got {show(fields[name])}")
     return value

@@ -19,7 +19,7 @@ def statistics_of(repository: Repository, name: str, version: str) -> dict[str, 
 
 def _of_a_model(model: Model) -> dict[str, Any]:
     metrics, totals = model.metrics, model.metrics.totals
-    workers = model.instance.runner.workers if model.instance else []
+    workers = model.instance.pool.workers if model.instance else []
     answered = metrics.outcomes[200]
     durations = {
         "success": _duration(answered, totals.success_seconds),

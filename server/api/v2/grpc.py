@@ -1,7 +1,6 @@
 """The V2 protocol over gRPC, with the standard health service."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -14,15 +13,20 @@ from v2serve.envelopes.codecs.v2.protobuf import read_parameters, read_route
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.messages import Buffer
 from v2serve.server.api import handler_headers
-from v2serve.server.models.admission import Arrived, admit
+from v2serve.server.api.tickets import ticket_for_body
+from v2serve.server.inflating import joined
+from v2serve.server.limits import SizeLimits
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.grpc_calls import Call, Method
-from v2serve.server.transport.inflating import joined
 
 from .grpc_stream import stream_infer
 
 STREAM_INFER = f"/{SERVICE_NAME}/ModelStreamInfer"
 _HEALTH_SERVICE = "grpc.health.v1.Health"
+# This message has a request's model name and version under the same field numbers, and skips all other fields.
+_Route = message_class("ModelReadyRequest")
+# protobuf copies what it skips, so a larger message is scanned in place.
+_MAX_BYTES_COPIED = 32 << 10
 _Health = health_pb2.HealthCheckResponse
 
 
@@ -51,36 +55,28 @@ class GrpcApi:
         }
 
     async def _infer(self, call: Call) -> bytes:
-        repository = self._repository
-        pieces = await call.receive_only()
-        if len(pieces) > 1:
-            pieces = [await joined(pieces)]
-        name, version = read_route(pieces, repository.limits.of_a_request)
-        model, arrived = (
-            repository.find(name, version),
-            Arrived(pieces, call.arrived_at, call.timeout, call.connection, call.tag),
-        )
-        reply = await admit(
-            model, repository.limits, "grpc", arrived, handler_headers.on_grpc(model, call), None, version
-        )
-        if reply.status != 200:
-            raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
-        return reply.body
+        pieces, limits = await call.receive_only(), self._repository.limits
+        body = pieces[0] if len(pieces) == 1 else await joined(pieces)
+        del pieces  # they would double the memory of a joined body
+        name, version = _route_of(body, limits)
+        model = self._repository.find(name, version)
+        ticket = ticket_for_body(call, body, limits, "grpc", handler_headers.on_grpc(model, call), version)
+        return (await model.submit(ticket)).body
 
     async def _check_health(self, call: Call) -> bytes:
-        status = self._health(
-            parse(health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)).service
-        )
+        status = self._health((await _receive_small(health_pb2.HealthCheckRequest, call)).service)
         if status == _Health.SERVICE_UNKNOWN:
             raise V2Error(Kind.NOT_FOUND, "no such service or model")
         return bytes(_Health(status=status).SerializeToString())
 
     async def _watch_health(self, call: Call) -> None:
-        service = parse(health_pb2.HealthCheckRequest, await call.receive_only(call.limits.small_message_bytes)).service
+        service = (await _receive_small(health_pb2.HealthCheckRequest, call)).service
         last = None
         while True:
-            if (status := self._health(service)) != last:
-                call.send(_Health(status=(last := status)).SerializeToString())
+            status = self._health(service)
+            if status != last:
+                call.send(_Health(status=status).SerializeToString())
+                last = status
             if self._repository.draining:
                 return  # an open stream would hold up the shutdown
             await asyncio.sleep(0.2)
@@ -118,12 +114,24 @@ async def _control(
 
 
 async def _answer_small(name: str, answer: Callable[[Any, Call], Any], call: Call) -> bytes:
-    fields = answer(
-        parse(message_class(f"{name}Request"), await call.receive_only(call.limits.small_message_bytes)), call
-    )
+    fields = answer(await _receive_small(message_class(f"{name}Request"), call), call)
     if isinstance(fields, Awaitable):
         fields = await fields or {}
     return bytes(message_class(f"{name}Response")(**fields).SerializeToString())
+
+
+async def _receive_small(kind: Any, call: Call) -> Any:
+    return parse(kind, await call.receive_only(call.limits.small_message_bytes))
+
+
+def _route_of(body: Buffer, limits: SizeLimits) -> tuple[str, str]:
+    if len(body) < _MAX_BYTES_COPIED:
+        try:
+            route = _Route.FromString(bytes(body))
+            return route.name, route.version
+        except (DecodeError, UnicodeDecodeError):
+            pass  # `read_route` words the error
+    return read_route([body], limits.of_a_request)
 
 
 def parse(kind: Any, pieces: list[Buffer]) -> Any:

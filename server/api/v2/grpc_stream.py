@@ -1,23 +1,24 @@
 """Triton's ModelStreamInfer: many requests on one call, each with one reply or a stream of them."""
 
 import asyncio
-import json
+import math
 import time
 from typing import Any
 
 from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.codecs.v2.protobuf import encode_stream_error, read_head
-from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import Buffer, Reply
+from v2serve.envelopes.errors import V2Error
+from v2serve.envelopes.messages import Buffer
 from v2serve.server.api import handler_headers
-from v2serve.server.models.admission import Arrived, admit
-from v2serve.server.models.relay import PAUSE_BYTES
+from v2serve.server.api.tickets import ticket_for_body
+from v2serve.server.inflating import joined
+from v2serve.server.ipc.messages import ReplyChunk
 from v2serve.server.models.repository import Repository
 from v2serve.server.pool.backend import deadline_passed
+from v2serve.server.pool.relay import PAUSE_BYTES
 from v2serve.server.transport.grpc_calls import Call
-from v2serve.server.transport.inflating import joined
 
-# Of one call. What the client sends beyond them waits, and its window closes.
+# These limits are for one call. What the client sends beyond them waits, and its flow-control window closes.
 MAX_OPEN_REQUESTS = 256
 _MAX_OPEN_BYTES = 64 << 20
 
@@ -35,19 +36,18 @@ async def stream_infer(repository: Repository, call: Call) -> None:
 async def _take_requests(repository: Repository, call: Call, tasks: asyncio.TaskGroup) -> None:
     sizes: dict[asyncio.Task[None], int] = {}
     errors_end_it = call.metadata.get("triton_grpc_error") == "true"
-    before = None
+    most_bytes, before = min(_MAX_OPEN_BYTES, call.limits.queue_bytes // 2), None
     while (pieces := await call.receive()) is not None:
         call.check()
         call.owed += 1
         request = _Request(call, before)
-        sizes[task := tasks.create_task(request.answer(repository, pieces, errors_end_it))] = sum(map(len, pieces))
+        task = tasks.create_task(request.answer(repository, pieces, errors_end_it))
+        sizes[task] = sum(map(len, pieces))
         task.add_done_callback(sizes.pop)
         before = request
         del pieces
         await asyncio.sleep(0)  # thousands may have come in one read
-        while len(sizes) >= MAX_OPEN_REQUESTS or sum(sizes.values()) > min(
-            _MAX_OPEN_BYTES, call.limits.queue_bytes // 2
-        ):
+        while len(sizes) >= MAX_OPEN_REQUESTS or sum(sizes.values()) > most_bytes:
             await asyncio.wait(list(sizes), return_when=asyncio.FIRST_COMPLETED)
         while call.unsent_bytes > PAUSE_BYTES:
             await asyncio.sleep(0.005)
@@ -68,7 +68,7 @@ class _Request:
     def unsent_bytes(self) -> int:
         return self._call.unsent_bytes
 
-    def send(self, chunk: Reply) -> None:
+    def send(self, chunk: ReplyChunk) -> None:
         self._streams = True
         self._has_begun.set()
         self._call.send(chunk.body)
@@ -77,24 +77,17 @@ class _Request:
         call, failure = self._call, None
         head: Any = None
         try:
-            pieces = [await joined(pieces)] if len(pieces) > 1 else pieces
-            head = read_head(pieces, repository.limits.of_a_request)
+            body = await joined(pieces)
+            pieces.clear()
+            head = read_head([body], repository.limits.of_a_request)
             model = repository.find(head.model_name, head.model_version)
-            tag = RequestId(call.tag.id.encode() if call.tag.is_given else None)
-            tag.trace = call.tag.trace
-            arrived = Arrived(pieces, time.monotonic(), None, call.connection, tag)
-            reply = await admit(
-                model,
-                repository.limits,
-                "grpc_stream",
-                arrived,
-                handler_headers.on_grpc(model, call),
-                self,
-                head.model_version,
-            )
-            if reply.status != 200:
-                raise V2Error(Kind.from_http(reply.status), json.loads(reply.body)["error"])
-            last = reply.body
+            headers = handler_headers.on_grpc(model, call)
+            ticket = ticket_for_body(call, body, repository.limits, "grpc_stream", headers, head.model_version, self)
+            # Each request has its time and its id. The deadline is the whole call's, and `stream_infer` keeps it.
+            ticket.arrived_at, ticket.deadline = time.monotonic(), math.inf
+            ticket.request_id = RequestId(call.tag.id.encode() if call.tag.is_given else None)
+            ticket.request_id.trace = call.tag.trace
+            last = (await model.submit(ticket)).body
         except V2Error as error:
             last, failure = encode_stream_error(head, error.message), V2Error(error.kind, error.message)
         while self._before and not self._streams:

@@ -19,7 +19,7 @@ _SERVICES = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.Ser
 
 
 def reflection_methods(paths: Iterable[str]) -> dict[str, Method]:
-    """`paths` are the other methods'."""
+    """`paths` are those of all the other methods."""
     services = frozenset({path.split("/")[1] for path in paths} | set(_SERVICES))
     return {f"/{service}/ServerReflectionInfo": partial(_reflect, services) for service in _SERVICES}
 
@@ -35,7 +35,7 @@ async def _reflect(services: frozenset[str], call: Call) -> None:
 
 
 class _Symbols:
-    """The pool, but finding a method by its name too."""
+    """Wraps the descriptor pool, so that a method is found by its name too."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(POOL, name)
@@ -60,8 +60,7 @@ def _servicer(services: frozenset[str]) -> Any:
     for field in (field for message in v1.message_type for field in message.field if field.type_name):
         field.type_name = field.type_name.replace("v1alpha", "v1")
     for method in v1.service[0].method:
-        method.input_type, method.output_type = (
-            own.replace("v1alpha", "v1") for own in (method.input_type, method.output_type)
-        )
+        method.input_type = method.input_type.replace("v1alpha", "v1")
+        method.output_type = method.output_type.replace("v1alpha", "v1")
     POOL.AddSerializedFile(v1.SerializeToString())
     return ReflectionServicer(services, _Symbols())

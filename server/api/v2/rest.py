@@ -6,15 +6,15 @@ from typing import Any
 from v2serve.envelopes.errors import InvalidRequest, V2Error, show
 from v2serve.server.api import handler_headers
 from v2serve.server.api.auth import Access, Gate
-from v2serve.server.api.events import Events, plain_response
+from v2serve.server.api.events import Events, plain_response, prefers_events
 from v2serve.server.api.routing import Route
-from v2serve.server.api.whole_bodies import read_inflated
-from v2serve.server.models.admission import admit
+from v2serve.server.api.tickets import ticket_for_upload
+from v2serve.server.api.whole_bodies import read_whole
+from v2serve.server.limits import Allowance
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.bodies import Body
 from v2serve.server.transport.deflating import ASKED_FOR, compressed
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
-from v2serve.server.transport.limits import Allowance, Claim, refuse_arrival
 
 MODEL_PATH = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 
@@ -28,7 +28,7 @@ class RestApi:
     def routes(self) -> list[Route]:
         return [
             Route("POST", f"{MODEL_PATH}/infer", self._infer),
-            Route("POST", f"{MODEL_PATH}/(generate|generate_stream)", self._generate),
+            Route("POST", f"{MODEL_PATH}/(generate|generate_stream)", self._stream),
             Route("GET", "/v2/health/live", self._live, access=Access.PROBE),
             Route("GET", "/v2/health/ready", self._ready, access=Access.PROBE),
             Route("GET", "/v2", self._server_metadata),
@@ -40,19 +40,24 @@ class RestApi:
         ]
 
     async def _infer(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        model, limits = self._repository.find(name, version), self._repository.limits
+        if b"accept" in request.headers and prefers_events(request.headers[b"accept"]):
+            return await self._stream(request, name, version, "rest_stream")
+        model = self._repository.find(name, version)
         headers = handler_headers.on_v2(model, request)
-        if request.headers.get(b"accept") != b"text/event-stream":
-            response = plain_response(await admit(model, limits, "rest", request, headers, None, version))
-            accepted = request.headers.get(b"accept-encoding")
-            return await compressed(response, accepted) if accepted in ASKED_FOR else response
-        events = Events(request)
-        return await events.respond(admit(model, limits, "rest_stream", request, headers, events, version))
+        reply = await model.submit(ticket_for_upload(request, self._repository.limits, "rest", headers, version))
+        encoding = request.headers.get(b"accept-encoding")
+        if encoding in ASKED_FOR:
+            return await compressed(plain_response(reply), encoding)
+        return plain_response(reply)
 
-    async def _generate(self, request: HttpRequest, name: str, version: str, codec: str) -> HttpResponse:
+    async def _stream(self, request: HttpRequest, name: str, version: str, codec: str) -> HttpResponse:
         model, events = self._repository.find(name, version), Events(request)
         headers = handler_headers.on_v2(model, request)
-        return await events.respond(admit(model, self._repository.limits, codec, request, headers, events, version))
+        ticket = ticket_for_upload(request, self._repository.limits, codec, headers, version, events)
+        try:
+            return events.end(await model.submit(ticket))
+        except V2Error as error:
+            return events.fail(error)
 
     async def _root(self, request: HttpRequest) -> HttpResponse:
         """KServe's V1 asks here whether the server is live."""
@@ -69,16 +74,18 @@ class RestApi:
         return json_response(self._repository.server_metadata())
 
     async def _model_ready(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        is_stranger = self._gate.is_stranger(request)  # it is not told the other models' names, or a load's error
+        # A caller with no key is not told the other models' names, or a load's error.
+        is_stranger = self._gate.is_stranger(request)
         try:
             model = self._repository.find(name, version)
         except V2Error as error:
-            raise V2Error(error.kind, "no such model is loaded") if is_stranger else error from None
+            if is_stranger:
+                raise V2Error(error.kind, "no such model is loaded") from None
+            raise
         if model.ready:
             return json_response({"name": name, "ready": True})
-        return json_response(
-            {"name": name, "ready": False, "error": "it is not ready" if is_stranger else model.reason}, 503
-        )
+        reason = "it is not ready" if is_stranger else model.reason
+        return json_response({"name": name, "ready": False, "error": reason}, 503)
 
     async def _model_metadata(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
         return json_response(self._repository.model_metadata(name, version))
@@ -95,27 +102,26 @@ class RestApi:
         repository = self._repository
         repository.allow_control(name)
         parameters = _parameters(await self._read_whole(request, repository.limits.request_bytes), repository)
-        request.body = Body()  # a load may take minutes
+        request.body = Body()  # frees the body, as a load may take minutes
         notes = await (repository.load(name, parameters) if action == "load" else repository.unload(name, parameters))
         return json_response({"name": name, action: True, **notes})
 
     async def _read_whole(self, request: HttpRequest, limit: int) -> bytes:
-        claim = Claim(self._arriving, self._repository.limits, refuse_arrival)
-        try:
-            return bytes(await read_inflated(request, limit, claim)).strip() or b"{}"
-        finally:
-            claim.release()
+        body, _ = await read_whole(request, self._repository.limits, self._arriving, bytes, limit)
+        return body.strip() or b"{}"
 
 
 def _parameters(body: bytes, repository: Repository) -> dict[str, Any]:
-    """Of a load or an unload."""
-    if len(body) > (most := repository.limits.small_message_bytes):
+    """Reads the body of a load or an unload."""
+    most = repository.limits.small_message_bytes
+    if len(body) > most:
         raise InvalidRequest(f"expected a body of at most {most} bytes: a load takes no file: parameters")
     try:
         fields = json.loads(body)
         parameters = {**(fields.pop("parameters", None) or {})}
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise InvalidRequest('expected no body, or one like {"parameters": {"config": "{...}"}}') from None
-    if misplaced := [name for name, value in fields.items() if value is not None]:
+    misplaced = [name for name, value in fields.items() if value is not None]
+    if misplaced:
         raise InvalidRequest(f'expected only "parameters" in the body, got {show(misplaced)}')
     return parameters

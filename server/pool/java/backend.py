@@ -1,4 +1,4 @@
-"""The engine that forwards to a real TorchServe. The queue and the batching are TorchServe's."""
+"""The backend that forwards to a real TorchServe. The queue and the batching are TorchServe's."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,29 @@ import itertools
 import json
 import logging
 import time
+from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
 import aiohttp
 import psutil
 
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER, ModelInfo, Reply
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Buffer, ModelInfo
 from v2serve.envelopes.torchserve import CODEC_HEADER, DESCRIBE_HEADER, ID_HEADER, STATS_HEADER
+from v2serve.server.ipc.messages import Done, Failed, Stats
 from v2serve.server.options import StartError
-from v2serve.server.pool.backend import Deployment, LoadError, Payload, Runner, WorkerState, queue_full, worker_lost
+from v2serve.server.pool.backend import Deployment, LoadError, Pool, WorkerState, queue_full, worker_lost
 from v2serve.server.pool.children import Children, back_off, describe_exit
+from v2serve.server.pool.ticket import Ticket
 
 from .process import JavaServer
 
 logger = logging.getLogger("v2serve")
 
 _POLL_SECONDS = 0.25
-# Allowed for a request to reach TorchServe's queue, and for its reply to come back.
+# The time allowed for a request to reach TorchServe's queue, and for its reply to come back.
 _TRANSIT_SECONDS = 2
 
 
@@ -38,9 +42,9 @@ class TorchServeBackend:
         await self._java.start()
         self._supervisor = asyncio.create_task(self._supervise())
 
-    async def load(self, deployment: Deployment) -> Runner:
-        # A name of its own for each load, so that a reload can start before the old workers end.
-        registered = Registered(f"{deployment.name}-{next(self._numbers)}", deployment, self._java)
+    async def load(self, deployment: Deployment) -> Pool:
+        # Each load gets a new name, so that a reload can start before the old workers end.
+        registered = JavaPool(f"{deployment.name}-{next(self._numbers)}", deployment, self._java)
         try:
             await registered.start()
         except BaseException:
@@ -65,7 +69,7 @@ class TorchServeBackend:
                 logger.error("%s", error)
 
 
-class Registered:
+class JavaPool:
     """One model inside TorchServe."""
 
     def __init__(self, name: str, deployment: Deployment, java: JavaServer) -> None:
@@ -78,8 +82,8 @@ class Registered:
         self._java = java
         self._worker_pids: dict[str, int] = {}
         self._watcher: asyncio.Task[None] | None = None
-        self._calls: set[asyncio.Task[Reply]] = set()
-        self._unqueued_since: dict[asyncio.Task[Reply], float] = {}
+        self._calls: dict[Ticket, asyncio.Task[Done | Failed]] = {}
+        self._unqueued_since: dict[Ticket, float] = {}
         self._refusal: str | None = None
 
     async def start(self) -> None:
@@ -88,7 +92,7 @@ class Registered:
         settings |= {
             "minWorkers": len(plan.gpu_ids),
             "maxWorkers": len(plan.gpu_ids),
-            "batchSize": plan.window,
+            "batchSize": plan.batch_size,
             "maxBatchDelay": plan.delay_ms or TORCHSERVE_DEFAULTS["maxBatchDelay"],
             "responseTimeout": plan.response_timeout,
             "startupTimeout": plan.startup_timeout,
@@ -104,9 +108,12 @@ class Registered:
                     await asyncio.sleep(0.1)
                     # A worker that is loading and one that has died are both UNLOADING: only its process tells.
                     died = any(pid > 0 and not psutil.pid_exists(pid) for pid in await self._poll())
-                    if not self.ready and ((reason := self._take_load_error()) or died):
+                    reason = "" if self.ready else self._take_load_error()
+                    if not self.ready and (reason or died):
                         raise LoadError(reason or "its worker died while loading")
-                description = await self._forward(Payload([], 0, "rest", {DESCRIBE_HEADER: "true"}))
+                description = await self._forward("rest", {DESCRIBE_HEADER: "true"}, [], "describe")
+                if isinstance(description, Failed):
+                    raise description.error()
         except TimeoutError:
             raise LoadError(f"it took more than its startupTimeout of {plan.startup_timeout} s to load") from None
         except (aiohttp.ClientError, V2Error) as error:
@@ -114,25 +121,25 @@ class Registered:
         self.info = ModelInfo.of(json.loads(description.body))
         self._watcher = asyncio.create_task(self._watch())
 
-    async def call(self, payload: Payload) -> Reply:
+    def submit(self, ticket: Ticket) -> None:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)
-        # A task of its own, so that a call which TorchServe would never answer can be ended.
-        task = asyncio.create_task(self._forward(payload))
-        self._calls.add(task)
-        try:
-            await asyncio.wait([task])
-        finally:
-            self._calls.discard(task)
-            task.cancel()
-        if task.cancelled():
-            raise V2Error(Kind.UNAVAILABLE, self._refusal) if self._refusal else worker_lost(self._deployment.name)
-        return task.result()
+        # Each call is a task, so that one which TorchServe would never answer can be ended.
+        call = asyncio.create_task(self._forward(ticket.codec, ticket.headers, ticket.pieces, ticket.request_id.id))
+        call.add_done_callback(partial(self._on_call_ended, ticket))
+        self._calls[ticket] = call
+
+    def cancel(self, ticket: Ticket) -> None:
+        if ticket in self._calls:
+            self._calls[ticket].cancel()
+
+    def expire(self, ticket: Ticket) -> None:
+        """Does nothing, as the queue is TorchServe's."""
 
     async def scale(self, count: int) -> None:
-        raise LoadError("only the embedded engine scales a model that is loaded")
+        raise LoadError("only --engine embedded scales a model that is loaded")
 
-    def displace(self, client: int, size: int, lacking: int) -> bool:
+    def displace(self, caller: int, size: int, lacking: int) -> bool:
         return False  # the queue is TorchServe's
 
     async def close(self) -> None:
@@ -144,33 +151,50 @@ class Registered:
             async with asyncio.timeout(2), self._java.management.delete(f"/models/{self._name}"):
                 pass
 
-    async def _forward(self, payload: Payload) -> Reply:
+    def _on_call_ended(self, ticket: Ticket, call: asyncio.Task[Done | Failed]) -> None:
+        del self._calls[ticket]
+        if call.cancelled():
+            lost = worker_lost(self._deployment.name)
+            ticket.fail(V2Error(Kind.UNAVAILABLE, self._refusal) if self._refusal else lost)
+            return
+        error = call.exception()
+        if isinstance(error, V2Error):
+            ticket.fail(error)
+        elif ticket.future.done():
+            return
+        elif error:
+            ticket.future.set_exception(error)
+        else:
+            ticket.future.set_result(call.result())
+
+    async def _forward(
+        self, codec: str, headers: dict[str, str], pieces: Sequence[Buffer], request_id: str
+    ) -> Done | Failed:
         started = time.monotonic()
-        headers = {
-            name: value
-            for name, value in payload.headers.items()
-            if name.lower() not in (CODEC_HEADER, ID_HEADER, "content-type")
-        }
-        headers |= {CODEC_HEADER: payload.codec, ID_HEADER: payload.tag.id, "Content-Type": "application/octet-stream"}
+        replaced = (CODEC_HEADER, ID_HEADER, "content-type")
+        headers = {name: value for name, value in headers.items() if name.lower() not in replaced}
+        headers |= {CODEC_HEADER: codec, ID_HEADER: request_id, "Content-Type": "application/octet-stream"}
         # TorchServe checks the first Authorization, and gives the handler the last.
         spelling = next((name for name in headers if name.lower() == "authorization"), "Authorization")
         fields = [(spelling, self._java.inference.headers["Authorization"]), *headers.items()]
         try:
             async with self._java.inference.post(
-                f"/predictions/{self._name}", data=aiohttp.BytesPayload(b"".join(payload.chunks)), headers=fields
+                f"/predictions/{self._name}", data=aiohttp.BytesPayload(b"".join(pieces)), headers=fields
             ) as response:
                 body = await response.read()
         except aiohttp.ClientError:
             raise worker_lost(self._deployment.name) from None
         if CODEC_HEADER not in response.headers:  # TorchServe answered, not our envelope
             raise queue_full(self._deployment.name) if response.status == 503 else worker_lost(self._deployment.name)
-        if payload.chunks and (report := response.headers.get(STATS_HEADER)):
-            seconds, forwards = json.loads(report)
-            self._deployment.metrics.count_window(seconds, forwards)
-            self._deployment.metrics.totals.rows += sum(forward[1] for forward in forwards)
-            self._deployment.metrics.queue_wait.observe(max(0.0, time.monotonic() - started - sum(seconds.values())))
+        if pieces and STATS_HEADER in response.headers:
+            metrics, stats = self._deployment.metrics, Stats(*json.loads(response.headers[STATS_HEADER]))
+            metrics.count_work(stats)
+            metrics.totals.rows += sum(rows for _, rows, _, _ in stats.forwards)
+            metrics.count_wait(max(0.0, time.monotonic() - started - sum(stats.seconds.values())))
+        if response.status != 200:
+            return _as_failure(response.status, body)
         json_length = response.headers.get(JSON_LENGTH_HEADER)
-        return Reply(response.status, body, int(json_length) if json_length else None)
+        return Done(0, 200, body, int(json_length) if json_length else None)
 
     async def _register(self) -> None:
         query = {"url": str(self._deployment.model.folder), "model_name": self._name, "synchronous": "false"}
@@ -192,12 +216,10 @@ class Registered:
                 self._worker_pids[worker["id"]] = worker["pid"]
         self.queued = model.get("jobQueueStatus", {}).get("pendingRequests", 0)
         self.ready = any(worker["status"] == "READY" for worker in model["workers"])
-        self.workers = [
-            WorkerState(
-                slot, datetime.fromisoformat(own["startTime"]).timestamp(), own["status"] == "READY", own["pid"], gpu
-            )
-            for slot, (own, gpu) in enumerate(zip(model["workers"], self._deployment.plan.gpu_ids, strict=False))
-        ]
+        self.workers = []
+        for slot, (worker, gpu) in enumerate(zip(model["workers"], self._deployment.plan.gpu_ids, strict=False)):
+            started_at = datetime.fromisoformat(worker["startTime"]).timestamp()
+            self.workers.append(WorkerState(slot, started_at, worker["status"] == "READY", worker["pid"], gpu))
         return [worker["pid"] for worker in model["workers"]]
 
     async def _watch(self) -> None:
@@ -220,13 +242,13 @@ class Registered:
         Such a call has been out of the queue for longer than any worker may hold one.
         """
         plan, now = self._deployment.plan, time.monotonic()
-        since = {call: self._unqueued_since.get(call, now) for call in self._calls}
+        since = {ticket: self._unqueued_since.get(ticket, now) for ticket in self._calls}
         if self.queued:  # the newer ones may be in the queue
-            since = {call: moment for call, moment in since.items() if now - moment > _TRANSIT_SECONDS}
+            since = {ticket: moment for ticket, moment in since.items() if now - moment > _TRANSIT_SECONDS}
         self._unqueued_since = since
-        for call, moment in since.items():
+        for ticket, moment in since.items():
             if now - moment > plan.delay_ms / 1000 + plan.response_timeout + 2 * _TRANSIT_SECONDS:
-                call.cancel()
+                self.cancel(ticket)
 
     def _take_load_error(self) -> str:
         try:
@@ -238,5 +260,13 @@ class Registered:
 
     def _refuse(self, reason: str) -> None:
         self._refusal = reason
-        for task in self._calls:
-            task.cancel()
+        for call in self._calls.values():
+            call.cancel()
+
+
+def _as_failure(status: int, body: bytes) -> Failed:
+    """TorchServe carries only bytes, so the envelope has worded the error already: in V2's form, or in OpenAI's."""
+    error = json.loads(body)["error"]
+    if isinstance(error, str):
+        return Failed(0, status, error)
+    return Failed(0, status, error["message"], field=error["param"])

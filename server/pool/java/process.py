@@ -18,9 +18,9 @@ _START_SECONDS = 120
 _MAX_SOCKET_PATH = 100
 _TOKEN_MINUTES = 50 * 365 * 24 * 60
 LARGEST_SIZE = (1 << 31) - 1
-# Ways out of the scratch folder, or around our envelope's limits.
+# These variables would lead out of the scratch folder, or around our envelope's limits.
 _OVERRULED = ("TS_CONFIG_FILE", "TS_MODEL_SERVER_HOME")
-# TorchServe copies a whole window into one growing buffer. Past Netty's pool of 16 MiB blocks, each growth is fresh
+# TorchServe copies a whole batch into one growing buffer. Past Netty's pool of 16 MiB blocks, each growth is fresh
 # memory, zeroed. These give one pool of 128 MiB blocks, and let Netty skip the zeroing.
 BUFFER_FLAGS = (
     *(f"-Dio.netty.allocator.{flag}" for flag in ("maxOrder=14", "numDirectArenas=1", "numHeapArenas=0")),
@@ -56,7 +56,7 @@ class JavaServer:
         self.management = self._session("ad.sock")
 
     async def start(self) -> None:
-        """Returns once it answers."""
+        """Returns once TorchServe answers."""
         key_file = self._folder / "key_file.json"
         for stale in (key_file, *self._folder.glob("*.sock*")):
             stale.unlink(missing_ok=True)
@@ -77,7 +77,8 @@ class JavaServer:
         environment = {name: value for name, value in os.environ.items() if name not in _OVERRULED}
         self._child = child = self._children.spawn(command, cwd=self._folder, env=environment, stdout=sys.stderr)
         for _ in range(_START_SECONDS * 10):
-            if (status := child.process.poll()) is not None:
+            status = child.process.poll()
+            if status is not None:
                 raise StartError(f"TorchServe {describe_exit(status)} at its start; it needs Java 17 or later")
             try:
                 tokens = json.loads(key_file.read_bytes())

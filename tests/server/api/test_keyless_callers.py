@@ -65,14 +65,14 @@ FLOODS = {
     "unknown methods": ("grpc", 20, lambda: calls("/no/Such", message(bytes(4_000_000))[:-1], 1, ends=False)),
     "unfinished header blocks": ("grpc", 600, unfinished_headers),
     "pings": ("grpc", 4, lambda: PREFACE + PingFrame(0, b"12345678").serialize() * 30_000),
-    "unfinished heads": ("http", 100, lambda: b"GET /ping HTTP/1.1\r\n" + b"ab: cd\r\n" * 7000),
+    "unfinished heads": ("http", 100, lambda: b"GET /ping HTTP/1.1\r\nHost: x\r\n" + b"ab: cd\r\n" * 7000),
     "bodies of probes": (
         "http",
         20,
-        lambda: b"POST /ping HTTP/1.1\r\nContent-Length: 8000000\r\n\r\n" + bytes(7 << 20),
+        lambda: b"POST /ping HTTP/1.1\r\nHost: x\r\nContent-Length: 8000000\r\n\r\n" + bytes(7 << 20),
     ),
-    "pipelined probes": ("http", 40, lambda: b"GET /v2/health/live HTTP/1.1\r\n\r\n" * 1000),
-    "unread metrics": ("metrics", 20, lambda: b"GET /metrics HTTP/1.1\r\n\r\n" * 100),
+    "pipelined probes": ("http", 40, lambda: b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n" * 1000),
+    "unread metrics": ("metrics", 20, lambda: b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n" * 100),
 }
 
 

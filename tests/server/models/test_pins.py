@@ -85,7 +85,7 @@ class Played:
         found = {}
         for model in self.repository.models:
             star = "*" if model is self.repository.default_of(model.name) else ""
-            found[f"{model.name} {model.version}{star}"] = (model.workers, model.plan and model.plan.window)
+            found[f"{model.name} {model.version}{star}"] = (model.workers, model.plan and model.plan.batch_size)
         return found
 
 

@@ -235,7 +235,9 @@ def test_a_connection_that_floods_the_queue_starves_no_other(server, folder):
     assert (folder / "trace").read_text().partition("gate\n")[2].split()[:4] == ["flood", "other", "other", "other"]
 
 
-@pytest.mark.parametrize("opening", [b"", b"POST /v2/models/lab/infer HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"])
+@pytest.mark.parametrize(
+    "opening", [b"", b"POST /v2/models/lab/infer HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"]
+)
 def test_idle_connections_lock_out_neither_probes_nor_a_new_worker(server, opening):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     worker = psutil.Process(send(server)["pid"].item())

@@ -142,20 +142,13 @@ def test_the_timeout_bounds_a_step_and_a_deadline_the_whole(server):
 
 
 @each_model
-def test_a_death_in_mid_stream_is_an_error_event_and_its_cause_is_soon_refused(server, model):
-    path, killer = f"/v2/models/{model}/generate_stream", {"start": 3, "count": 9, "act": "die", "at": 2, "sleep": 0.02}
+def test_a_death_in_mid_stream_is_an_error_event_and_the_next_stream_is_served(server, model):
     with closing(stream(server, model, 0, ENDLESS, sleep=0.01)) as innocent:
         next(innocent)
-        endings = [numbers(stream(server, model, 3, 9, act="die", at=2, sleep=0.02)) for _ in range(2)]
+        endings = [numbers(stream(server, model, 3, 9, act="die", at=2, sleep=0.02)) for _ in range(3)]
         assert "died or hung" in numbers(innocent)[-1]
-    with closing(stream(server, model, 1, ENDLESS, sleep=0.01)) as busy:
-        next(busy)
-        assert "only on an idle one" in server.request("POST", path, killer).error
-    wait_until(lambda: server.metric("requests_in_flight", model=model) == 0 and not time.sleep(0.2))
-    endings.append(numbers(events(server, path, killer)))
-    assert [own[0] for own in endings] == [3] * 3 and "died or hung" in endings[0][-1] and "killed" in endings[2][-1]
-    again = server.request("POST", path, killer)
-    assert "was not run" in again.error and numbers(stream(server, model, 1, 2)) == [1, 2]
+    assert all(ending[0] == 3 and "died or hung" in ending[-1] for ending in endings)
+    assert numbers(stream(server, model, 1, 2)) == [1, 2]
 
 
 def test_text_routes_serve_any_handler_of_text(server):

@@ -1,4 +1,4 @@
-"""Inflates bodies in slices, off the event loop. They take turns, and one whose caller has left stops."""
+"""Joins, scans and inflates large bodies off the event loop. They take turns, and stop if their caller leaves."""
 
 import asyncio
 import time
@@ -37,7 +37,7 @@ async def off_the_loop(work: Callable[[], Result]) -> Result:
 
 
 async def inflated_size(body: Buffer, limit: int) -> int:
-    """It keeps nothing, so that a bomb is never held."""
+    """Measures without keeping the result, so that a decompression bomb is never held."""
     return await _in_slices(inflate(body, limit), None)
 
 

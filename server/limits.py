@@ -8,7 +8,7 @@ from v2serve.envelopes.compression import too_large
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits
 
-# Bytes of each request, so that no upload shuts out health checks and small requests.
+# A request of up to this many bytes is always admitted, so that no upload shuts out probes and small requests.
 ALWAYS_ADMITTED = 16 << 10
 
 
@@ -21,7 +21,7 @@ class SizeLimits:
 
     @property
     def small_message_bytes(self) -> int:
-        """For the gRPC calls other than inference, which the front parses itself."""
+        """The limit for gRPC calls other than inference, which the front parses itself."""
         return min(self.request_bytes, max(256 << 10, self.request_bytes >> 8))
 
     @cached_property
@@ -49,7 +49,7 @@ class Claim:
         self._held = 0
 
     def hold(self, total: int) -> None:
-        """The request has grown to `total` bytes."""
+        """Counts the request as `total` bytes, or raises if there is no room."""
         if total > self._limits.request_bytes:
             raise too_large(self._limits.request_bytes)
         others = self._allowance.held - self._held

@@ -1,1 +1,0 @@
-from v2serve.server.api.torchserve.registry import Registry as Registry

@@ -1,0 +1,69 @@
+"""The front's one record of a request."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
+
+from v2serve.common.request_ids import RequestId
+from v2serve.envelopes.errors import V2Error
+from v2serve.envelopes.messages import Buffer
+from v2serve.server.ipc.messages import Digests, Done, Failed
+from v2serve.server.limits import SizeLimits
+
+from .relay import Outlet, Relay
+
+if TYPE_CHECKING:
+    from .dispatch import Consumer
+
+
+class Ticket(Struct, eq=False):
+    """A request, from the route that makes it, through `Model.submit`, to its reply. Its body is never decoded here."""
+
+    codec: str
+    """The name of the codec with which the worker reads the body."""
+    headers: dict[str, str]
+    pieces: list[Buffer]
+    size: int
+    """The body's bytes once it is inflated."""
+    limits: SizeLimits
+    request_id: RequestId
+    arrived_at: float
+    """The time on the `time.monotonic` clock, as are all times here."""
+    caller: int = 0
+    """Tickets with the same caller share one turn in the queue. A route gives each connection its number."""
+    version: str = ""
+    """The model's version, if the request names one."""
+    outlet: Outlet | None = None
+    """Where the chunks go if the reply is streamed."""
+    make_room: Callable[[int, int], None] | None = None
+    """Is called with the size of each reply or chunk, and the limit on unread bytes. It raises if there is no room."""
+    deadline: float = math.inf
+    receive: "Callable[[Ticket, Callable[[int], None]], Awaitable[None]] | None" = None
+    """Fills in a body that is still arriving. It reports the size so far to its second argument, which may refuse."""
+
+    # The model and its pool set the rest.
+    future: "asyncio.Future[Done | Failed]" = field(default_factory=asyncio.Future)
+    is_traced: bool = False
+    priority: int = 0
+    """The lowest number goes first."""
+    queue_timeout: float = 0.0
+    id: int = -1
+    """The number by which messages name the request. It grows in the order of joining the queue."""
+    queued_at: float = 0.0
+    waited: float = 0.0
+    """The seconds that it spent in the queue, once it has left."""
+    consumer: "Consumer | None" = None
+    relay: Relay | None = None
+    """Is made for the first chunk. From then on the request cannot be run again."""
+    failed_in_worker: bool = False
+    losses: int = 0
+    """How many processes were lost while they held the request."""
+    digests: Digests | None = None
+    """Is set once the request has begun to run alone."""
+
+    def fail(self, error: V2Error) -> None:
+        if not self.future.done():
+            self.future.set_result(Failed.of(self.id, error))
