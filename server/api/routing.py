@@ -59,7 +59,7 @@ class Router:
         except V2Error as error:
             response = error_response(error, route.refuse(error))
         except Exception:
-            request_id, path = request.tag, show(request.target.partition("?")[0])
+            request_id, path = request.request_id, show(request.target.partition("?")[0])
             logger.exception("request %r for %s failed in the front", request_id.id, path, extra=request_id.in_log)
             if request.is_answering:  # only a broken connection can still tell that it failed
                 request.connection.transport.abort()

@@ -30,14 +30,14 @@ def ticket_for_upload(
         body.pieces,
         body.size,
         limits,
-        request.tag,
+        request.request_id,
         request.arrived_at,
         id(connection),
         version,
         outlet,
         connection.make_room,
     )
-    if connection.port.crowd.is_over_limit:
+    if connection.port.connection_limits.is_over_limit:
         ticket.receive = _refuse_connection
     elif not request.is_plain or body.size > limits.request_bytes or TIMEOUT_KEY in request.headers:
         ticket.pieces, ticket.receive = [], partial(_receive, request)
@@ -61,7 +61,7 @@ def ticket_for_body(
         [body],
         len(body),
         limits,
-        source.tag,
+        source.request_id,
         source.arrived_at,
         id(connection),
         version,
@@ -70,7 +70,7 @@ def ticket_for_body(
     )
     if timeout is not None:
         ticket.deadline = source.arrived_at + timeout
-    if connection.port.crowd.is_over_limit:
+    if connection.port.connection_limits.is_over_limit:
         ticket.receive = _refuse_connection
     return ticket
 

@@ -11,7 +11,7 @@ from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.server.ipc.messages import CANCELLED
 from v2serve.server.logs import ACCESS_LOGGER
 from v2serve.server.transport.grpc_calls import Call, Method, grpc_code
-from v2serve.server.transport.http1 import Answer
+from v2serve.server.transport.http1 import Responder
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse
 
 if TYPE_CHECKING:
@@ -28,10 +28,10 @@ class CallLog:
         self._logs_access = logs_access
         self._tracer = tracer
 
-    def over_http(self, answer: Answer) -> Answer:
+    def over_http(self, answer: Responder) -> Responder:
         async def logged(request: HttpRequest) -> HttpResponse:
             status = CANCELLED
-            self._begin(request.tag, request.headers)
+            self._begin(request.request_id, request.headers)
             try:
                 response = await answer(request)
                 status = response.status
@@ -44,7 +44,7 @@ class CallLog:
     def over_grpc(self, path: str, method: Method) -> Method:
         async def logged(call: Call) -> bytes | None:
             code = Kind.INTERNAL.grpc_code
-            self._begin(call.tag, call.headers)
+            self._begin(call.request_id, call.headers)
             try:
                 last, code = await method(call), 0
                 return last
@@ -61,7 +61,7 @@ class CallLog:
             request_id.trace = self._tracer.prepare(headers)
 
     def _end(self, request: HttpRequest | Call, method: str, path: str, status: int) -> None:
-        request_id, path = request.tag, path[:_MAX_PATH_LENGTH]
+        request_id, path = request.request_id, path[:_MAX_PATH_LENGTH]
         if request_id.trace:
             request_id.trace.end(method, path, status, request_id.id)
         if self._logs_access:

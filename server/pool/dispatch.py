@@ -86,7 +86,7 @@ class Dispatcher:
             self._name_culprits(consumer)
 
     def submit(self, ticket: Ticket) -> None:
-        """Queues the request, or raises if it is refused."""
+        """Queues the request, or raises if it is refused. The pool calls `deliver` once a batch has gathered."""
         if self.isolation.culprits.sizes:
             self.isolation.refuse_if_culprit(ticket)
         if self.queue.count >= self._plan.queue_size:

@@ -24,7 +24,7 @@ class Peer(asyncio.Protocol):
         self._on_messages = on_messages
         self._reader = FrameReader()
         self._transport: asyncio.Transport | None = None
-        self._heard_at = 0.0
+        self._last_read_at = 0.0
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, fork: Callable[[int], Forked]) -> Forked:
@@ -63,7 +63,7 @@ class Peer(asyncio.Protocol):
             self.lost.set_result(None)
 
     def data_received(self, data: bytes) -> None:
-        self._heard_at = time.monotonic()
+        self._last_read_at = time.monotonic()
         try:
             messages = self._reader.feed(data)
         except (DecodeError, ValueError, LookupError, MemoryError):  # something else wrote to the socket
@@ -81,6 +81,6 @@ class Peer(asyncio.Protocol):
         while left > 0:
             await asyncio.sleep(left)
             since = busy_since()
-            left = limit if since is None else max(since, self._heard_at) + limit - time.monotonic()
+            left = limit if since is None else max(since, self._last_read_at) + limit - time.monotonic()
         self.hung_for = seconds
         self.connection_lost()

@@ -46,11 +46,11 @@ class Connection(asyncio.BufferedProtocol):
         self.port.connections.add(self)
         # Finds a peer that vanished during a long call.
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self.port.crowd.join(self)
+        self.port.connection_limits.join(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.port.connections.discard(self)
-        self.port.crowd.leave(self)
+        self.port.connection_limits.leave(self)
 
     @property
     def busy(self) -> bool:
@@ -89,7 +89,7 @@ class Connection(asyncio.BufferedProtocol):
             return False
         if self.is_keyless:
             self.is_keyless = False
-            self.port.crowd.keyless.count(self)
+            self.port.connection_limits.keyless.count(self)
         return True
 
     def evict_keyless(self) -> None:
@@ -105,14 +105,14 @@ class Connection(asyncio.BufferedProtocol):
         if not self.transport.is_closing():
             self.transport.writelines(pieces)
             if self.outflow.wrote(self.transport, sum(map(len, pieces))):
-                self.port.crowd.backlogged.add(self)
+                self.port.connection_limits.backlogged.add(self)
             if self.is_keyless:
-                self.port.crowd.keyless.charge(self, is_replying=True)
+                self.port.connection_limits.keyless.charge(self, is_replying=True)
 
     def make_room(self, size: int, limit: int) -> None:
         """Raises if a reply of this size cannot be written, because unread replies fill the server's limit."""
-        if self.port.crowd.backlogged:
-            self.port.crowd.make_room(self, size, limit)
+        if self.port.connection_limits.backlogged:
+            self.port.connection_limits.make_room(self, size, limit)
 
     def set_paused(self, reason: str, paused: bool) -> None:
         """The connection is read only while no reason for a pause remains."""
@@ -167,7 +167,7 @@ class Port:
     """A listening socket. One timer serves all its connections: one for each request would cost too much."""
 
     def __init__(self) -> None:
-        self.crowd = ConnectionLimits()
+        self.connection_limits = ConnectionLimits()
         """All the ports of a server share one of these."""
         self.connections: set[Connection] = set()
         self.has_key: Callable[[Mapping[bytes, bytes]], bool] | None = None
@@ -219,7 +219,7 @@ class Port:
             if connection.is_abandoned(now):
                 connection.transport.abort()
             elif connection.is_keyless:
-                self.crowd.keyless.charge(connection)
+                self.connection_limits.keyless.charge(connection)
 
 
 def header_bytes(fields: Iterable[tuple[bytes, bytes]]) -> int:

@@ -10,7 +10,7 @@ from v2serve.server.inflating import off_the_loop
 
 from .http_messages import HttpResponse
 
-ASKED_FOR = {b"gzip": 16, b"deflate": 0}
+ENCODINGS = {b"gzip": 16, b"deflate": 0}
 """What each encoding adds to zlib's window bits."""
 _MAX_BYTES_AT_ONCE = 32 << 10
 _SLICE_BYTES = 256 << 10
@@ -20,7 +20,7 @@ async def compressed(response: HttpResponse, encoding: bytes) -> HttpResponse:
     """Compresses a successful response. An error is never compressed, as tritonclient would not inflate it."""
     body = memoryview(response.body)
     bits = min(max(len(body).bit_length(), 9), 15)  # setting up a full window costs more than a small reply
-    compressor = zlib.compressobj(1, zlib.DEFLATED, bits + ASKED_FOR[encoding], bits - 7)
+    compressor = zlib.compressobj(1, zlib.DEFLATED, bits + ENCODINGS[encoding], bits - 7)
     if len(body) <= _MAX_BYTES_AT_ONCE:
         pieces = [compressor.compress(body)]
     else:

@@ -6,7 +6,7 @@ from v2serve.server.limits import SizeLimits
 
 from .connections import READ_BUFFER, Connection
 from .grpc_calls import GrpcPort, Method
-from .http1 import Answer, HttpPort
+from .http1 import HttpPort, Responder
 from .http2 import PREFACE
 
 # No HTTP/1.1 method begins with these bytes.
@@ -16,7 +16,7 @@ _HTTP2_START = PREFACE[:3]
 class DualProtocolPort(HttpPort, GrpcPort):
     def __init__(
         self,
-        answer: Answer,
+        answer: Responder,
         methods: Mapping[str, Method],
         limits: Callable[[], SizeLimits],
         two_way: Iterable[str],

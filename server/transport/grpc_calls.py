@@ -154,7 +154,7 @@ class _GrpcConnection(Http2Connection):
             if self._route is None or self._route.headers is not headers:
                 self._route = self.port.route(headers)
             return Call(self, stream_id, self._route)
-        if self.port.crowd.keyless.is_half_full and len(self.keyless_calls) >= _KEYLESS_CALLS_WHEN_SHORT:
+        if self.port.connection_limits.keyless.is_half_full and len(self.keyless_calls) >= _KEYLESS_CALLS_WHEN_SHORT:
             return None
         return _KeylessCall(self, stream_id, self.port.route(headers))
 
@@ -190,7 +190,7 @@ class Call(Stream):
         self.timeout = route.timeout
         """The caller's deadline, in seconds from the call's arrival."""
         self.arrived_at = self.last_read = connection.last_read
-        self.tag = RequestId(route.headers.get(b"x-request-id"))
+        self.request_id = RequestId(route.headers.get(b"x-request-id"))
         self._route = route
         self._port = port = connection.port
         self._is_draining = port.closing
@@ -253,7 +253,7 @@ class Call(Stream):
         headers, data = None, b""
         if not self._has_sent_headers:
             self._has_sent_headers = True
-            request_id = self.tag.id.encode()
+            request_id = self.request_id.id.encode()
             headers = _RESPONSE_HEADERS % (len(request_id), request_id)
         if message is not None:
             self.has_answered = True
@@ -401,7 +401,9 @@ class Call(Stream):
             self._fail(error)
         except Exception:
             path = self.headers[b":path"].decode()
-            logger.exception("request %r to %s failed in the front", self.tag.id, path, extra=self.tag.in_log)
+            logger.exception(
+                "request %r to %s failed in the front", self.request_id.id, path, extra=self.request_id.in_log
+            )
             self._fail(V2Error(Kind.INTERNAL, "the server failed; its log has the traceback"))
         else:
             self._task = None
@@ -415,7 +417,7 @@ class Call(Stream):
         fields = []
         if refusal.http_status != 200:
             self._has_sent_headers = True
-            fields += [(":status", str(refusal.http_status)), ("allow", "POST"), ("x-request-id", self.tag.id)]
+            fields += [(":status", str(refusal.http_status)), ("allow", "POST"), ("x-request-id", self.request_id.id)]
             fields.append(("date", http_date(int(time.time())).decode()))
         fields += [("grpc-status", str(refusal.code)), ("grpc-message", quote(refusal.problem.strip(), _UNQUOTED))]
         self.send(None, encode_headers(fields))
@@ -429,7 +431,7 @@ class _KeylessCall(Call):
         self._charged = _BYTES_FOR_EACH_CALL + header_bytes(route.headers.items())
         connection.keyless_calls.add(self)
         connection.keyless_call_bytes += self._charged
-        self._port.crowd.keyless.count(connection)
+        self._port.connection_limits.keyless.count(connection)
 
     def evict(self) -> None:
         if self._task:
@@ -443,7 +445,7 @@ class _KeylessCall(Call):
         self.connection.keyless_calls.discard(self)
         self.connection.keyless_call_bytes -= self._charged
         self._charged = 0
-        self._port.crowd.keyless.count(self.connection)
+        self._port.connection_limits.keyless.count(self.connection)
 
     def _admit(self, size: int) -> bool:
         """A method that is no probe is about to refuse the call, so its bytes are dropped."""
@@ -451,7 +453,7 @@ class _KeylessCall(Call):
             return False
         self._charged += size
         self.connection.keyless_call_bytes += size
-        self._port.crowd.keyless.charge(self.connection)
+        self._port.connection_limits.keyless.charge(self.connection)
         return self._task is not None
 
     def _add_message(self, message: _Message) -> None:

@@ -29,7 +29,7 @@ _IS_HOST = re.compile(rb"[\w.~!$&'()*+,;=%:\[\]-]*[ \t]*").fullmatch
 # These headers are lists, which a client may spread over several lines.
 _LIST_HEADERS = (b"accept", b"content-encoding", b"transfer-encoding")
 
-Answer = Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]
+Responder = Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]
 
 
 class _BadRequest(StatusError):
@@ -43,7 +43,7 @@ class _BadRequest(StatusError):
 class HttpPort(Port):
     """`answer` is cancelled if its client leaves, and raises nothing else."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Responder) -> None:
         super().__init__()
         self.answer = answer
 
@@ -119,7 +119,7 @@ class HttpConnection(Connection):
         self.advance()
         if self.is_keyless:
             self._last_read_bytes = max(nbytes, self._last_read_bytes if self._may_be_long else 0)
-            self.port.crowd.keyless.charge(self)
+            self.port.connection_limits.keyless.charge(self)
         if nbytes >= len(_FIRST_READ):  # more is waiting, such as tiny chunks
             self._spent += time.monotonic() - self.last_read
             if self._spent > SLICE_SECONDS:
@@ -267,7 +267,7 @@ class HttpConnection(Connection):
 
     async def _serve(self, request: HttpRequest) -> None:
         response = error_response(request.failure) if request.failure else await self.port.answer(request)
-        if not request.is_answering and (not request.complete or self.port.crowd.is_over_limit):
+        if not request.is_answering and (not request.complete or self.port.connection_limits.is_over_limit):
             request.keep_alive = False
         if self.port.closing:
             request.keep_alive = False

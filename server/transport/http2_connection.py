@@ -107,7 +107,7 @@ class Http2Connection(Connection):
         if session.output:
             self.flush()
         if self.is_keyless:
-            self.port.crowd.keyless.charge(self)
+            self.port.connection_limits.keyless.charge(self)
 
     def flush(self) -> None:
         """Acts on what the session has to say. Call it after each use of the session."""
@@ -233,4 +233,4 @@ class Http2Connection(Connection):
         if not (self._blocked_since or self.transport.get_write_buffer_size()):
             self.outflow.begin_backlog(self.transport)
         self._blocked_since[progress.stream_id] = time.monotonic()
-        self.port.crowd.backlogged.add(self)
+        self.port.connection_limits.backlogged.add(self)

@@ -56,7 +56,7 @@ class HttpRequest:
         self.fields = fields
         """The headers as they came. `headers` has them by their names in lower case."""
         self.headers = headers
-        self.tag = RequestId(headers.get(b"x-request-id"))
+        self.request_id = RequestId(headers.get(b"x-request-id"))
         self.arrived_at = time.monotonic()
         self.connection = connection
         # The parser has checked that it is a number, of 64 bits at most, and that the body is not chunked as well.
@@ -136,7 +136,7 @@ class HttpRequest:
             headers,
             self.more_headers,
             http_date(int(time.time())),
-            self.tag.id.encode(),
+            self.request_id.id.encode(),
             b"" if self.keep_alive else b"Connection: close\r\n",
         )
 

@@ -51,7 +51,7 @@ class Listeners:
         self._inference = [port for role, port in self._ports.items() if role != "metrics"]
         limits = ConnectionLimits(max_connections)
         for port in self._ports.values():
-            port.crowd = limits
+            port.connection_limits = limits
 
     async def start(self) -> None:
         for role, port in self._ports.items():

@@ -70,19 +70,22 @@ class WorkerLoop:
         self._outbox: list[Message] = []
         self._has_replied = False
         """Whether a request has ended since the last statistics."""
-        self._seen = 0
+        self._received_count = 0
         self._last_credit: Credit | None = None
-        self._heard_at = 0.0
+        self._last_read_at = 0.0
         self._culprits = Culprits()
         if isinstance(envelope, StockHandlerEnvelope):
             envelope.send_chunk = self._send_stock_chunk
 
     def serve(self) -> None:
-        """Runs until the front goes. Each stage is a separate call, so no view of a body outlives its request."""
+        """Runs until the front goes. Each round sends replies and asks for work, takes what has come, and steps.
+
+        Each stage is a separate call, so that no view of a body outlives its request.
+        """
         engine = self._engine
         with engine.running(self._report.stats, self._envelope.limits):
             while True:
-                self._send_news()
+                self._reply_and_ask()
                 self._handle(self._receive())
                 if self._arrived:
                     self._decode_some()
@@ -105,13 +108,13 @@ class WorkerLoop:
         return self._front.receive(wait=False)
 
     def _handle(self, messages: list[Message]) -> None:
-        self._heard_at = time.perf_counter()
+        self._last_read_at = time.perf_counter()
         arrived = self._arrived
         if not (self._engine.requests or arrived):
             self._report.restart_clock()
         for message in messages:
             if type(message) is Submit:
-                self._seen += 1
+                self._received_count += 1
                 arrived[message.id] = message
             elif type(message) is Cancel:
                 self._cancel(message.id)
@@ -162,7 +165,7 @@ class WorkerLoop:
             before, now = now, time.perf_counter()
             if submit.is_traced:
                 active.spans = [("decode", before, now)]
-            if active.result is None:
+            if active.result is None:  # else it is the error that decoding met
                 add(active)
             else:
                 self._send_replies([active])
@@ -216,7 +219,7 @@ class WorkerLoop:
 
     def _send_stock_chunk(self, active: ActiveRequest, chunk: bytes, status: int, head: Head) -> bool:
         """Sends a chunk from within a stock handler's call. Returns whether the caller is still there."""
-        if time.perf_counter() - self._heard_at > SLICE_SECONDS:
+        if time.perf_counter() - self._last_read_at > SLICE_SECONDS:
             self._handle(self._front.receive(wait=False))
             if self._report.is_due:  # without the handler's metrics, which a retry of this call would count again
                 self._front.send([self._report.take(with_metrics=False)])
@@ -247,7 +250,7 @@ class WorkerLoop:
                 outbox.clear()
         self._report.stats.add_time("encode", time.perf_counter() - started)
 
-    def _send_news(self) -> None:
+    def _reply_and_ask(self) -> None:
         """Sends the replies, the slots that are free again and any new credit.
 
         The statistics go on the beat, and with each request's end, so that its caller finds it in the metrics.
@@ -273,9 +276,9 @@ class WorkerLoop:
     def _credit(self) -> Credit:
         engine = self._engine
         if not (engine.requests or self._arrived):
-            return Credit(self._seen, engine.executor.capacity, self._max_bytes)
+            return Credit(self._received_count, engine.executor.capacity, self._max_bytes)
         sizes = [active.size for active in engine.requests.values()]
         sizes += [submit.size for submit in self._arrived.values()]
         free_places = engine.executor.capacity - len(sizes) + len(self._paused & engine.requests.keys())
         # The largest request does not count, so that small ones come in between its parts.
-        return Credit(self._seen, free_places, self._max_bytes - sum(sizes) + max(sizes))
+        return Credit(self._received_count, free_places, self._max_bytes - sum(sizes) + max(sizes))

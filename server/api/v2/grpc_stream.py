@@ -85,8 +85,8 @@ class _Request:
             ticket = ticket_for_body(call, body, repository.limits, "grpc_stream", headers, head.model_version, self)
             # Each request has its time and its id. The deadline is the whole call's, and `stream_infer` keeps it.
             ticket.arrived_at, ticket.deadline = time.monotonic(), math.inf
-            ticket.request_id = RequestId(call.tag.id.encode() if call.tag.is_given else None)
-            ticket.request_id.trace = call.tag.trace
+            ticket.request_id = RequestId(call.request_id.id.encode() if call.request_id.is_given else None)
+            ticket.request_id.trace = call.request_id.trace
             last = (await model.submit(ticket)).body
         except V2Error as error:
             last, failure = encode_stream_error(head, error.message), V2Error(error.kind, error.message)

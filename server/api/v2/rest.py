@@ -13,7 +13,7 @@ from v2serve.server.api.whole_bodies import read_whole
 from v2serve.server.limits import Allowance
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.bodies import Body
-from v2serve.server.transport.deflating import ASKED_FOR, compressed
+from v2serve.server.transport.deflating import ENCODINGS, compressed
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
 
 MODEL_PATH = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
@@ -46,7 +46,7 @@ class RestApi:
         headers = handler_headers.on_v2(model, request)
         reply = await model.submit(ticket_for_upload(request, self._repository.limits, "rest", headers, version))
         encoding = request.headers.get(b"accept-encoding")
-        if encoding in ASKED_FOR:
+        if encoding in ENCODINGS:
             return await compressed(plain_response(reply), encoding)
         return plain_response(reply)
 
