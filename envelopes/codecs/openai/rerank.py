@@ -64,14 +64,6 @@ def refuse_as_tei(error: V2Error) -> Reply:
     return Reply(status, json.dumps({"error": error.message, "error_type": kind}).encode())
 
 
-def as_tei_error(status: int, body: bytes) -> tuple[int, bytes]:
-    error = json.loads(body)["error"]
-    message = error if isinstance(error, str) else error["message"]
-    usual = _TEI_ERRORS.get(status) or (status, "validation" if status < 500 else "backend")
-    status, kind = (400, "empty") if status == 400 and message.endswith(_IS_EMPTY) else usual
-    return status, json.dumps({"error": message, "error_type": kind}).encode()
-
-
 def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, "_Ranking"]:
     fields = without_nulls(parse_fields(body, '"query" and "documents"'))
     if "model" in fields:
