@@ -12,6 +12,3 @@ def file_state(path: Path) -> FileState:
     except OSError:
         return None
     return found.st_ino, found.st_ctime_ns, found.st_size
-
-
-stamp = file_state

@@ -49,7 +49,7 @@ def plan_model(
     workers = source.workers or asked or workers or settings.min_workers or source.initial_workers
     if workers is None:
         workers = config.counts.default_workers_per_model
-    # As in TorchServe, a registered model has no workers unless something asks. Our own archives always ask.
+    # As in TorchServe, a registered model has no workers unless something asks. What `pack` wrote always gets some.
     leaves_it_to_us = "minWorkers" in model.info.filled_in and source.initial_workers is None
     if not workers and (leaves_it_to_us or not source.is_registered):
         workers = len(gpus) or _cpu_workers(model, machine)

@@ -107,7 +107,7 @@ def test_whatever_is_skipped_is_named_with_the_reason(tmp_path):
     (store / "gone").symlink_to("nowhere")
     (store / "lost+found").mkdir()
     sources = Store(store.parent).scan()
-    assert [(own.name, own.path.name) for own in sources] == [("m", "m.mar"), ("words", "words.mar")]
+    assert [(source.name, source.path.name) for source in sources] == [("m", "m.mar"), ("words", "words.mar")]
     assert Store(store.parent).skipped(sources) == [
         "top/model-store/flow.war (workflows are not served)",
         "top/model-store/gone (a link to nothing)",
@@ -137,7 +137,7 @@ def test_extra_files_in_the_archivers_spelling(tmp_path, command, given, names):
     write(
         tmp_path, dict.fromkeys(["a.json", "b.json", "sub/c.txt", "x,y.txt", "[1].txt", "1.txt"], "") | {"z.py": WORDS}
     )
-    command("m", "--handler", "z.py", *(f"--extra-files={own}" for own in given))
+    command("m", "--handler", "z.py", *(f"--extra-files={path}" for path in given))
     assert packed_files("model_store/m.mar") == [*names, "z.py"]
 
 
@@ -200,7 +200,7 @@ def test_versions_are_kept_side_by_side(tmp_path, command):
 def test_an_upload_folder_lists_each_version_and_the_newest_is_the_default(tmp_path):
     def listed(version):
         path = list_in_config(tmp_path / "up", pack(tmp_path / "up/model-store", "m", "words.py", version=version))
-        return [(own.file, own.is_default) for own in read_server_config(path).named]
+        return [(model.file, model.is_default) for model in read_server_config(path).named]
 
     assert listed("1.0") == [("m.mar", True)]
     assert listed("2.0") == listed("1.0") == [("m.mar", False), ("m-2.0.mar", True)]

@@ -98,7 +98,7 @@ def test_a_plain_folder_is_a_store_and_its_weights_are_not_copied(tmp_path, monk
     assert (model.folder / "model.safetensors").readlink() == folder / "model.safetensors"
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     monkeypatch.setenv("INFERENCE_SERVICE_NAME", "search")
-    assert [own.name for own in Store(folder).scan()] == ["search"]
+    assert [source.name for source in Store(folder).scan()] == ["search"]
 
 
 def test_beside_archives_a_plain_folder_is_loaded_only_by_name_and_takes_no_archives_name(tmp_path):
@@ -106,8 +106,8 @@ def test_beside_archives_a_plain_folder_is_loaded_only_by_name_and_takes_no_arch
         saved(tmp_path / name, "BertModel")
     archive = pack(tmp_path, "words", "words.py", version="0.1")
     store = Store(tmp_path)
-    assert [own.path for own in store.at_start()] == [archive]
-    assert [own.path for own in store.scan()] == [tmp_path / "other", archive]
+    assert [source.path for source in store.at_start()] == [archive]
+    assert [source.path for source in store.scan()] == [tmp_path / "other", archive]
     assert ["only by name" in line for line in store.skipped(store.at_start())] == [True, True]
     (named,) = store.named([NamedModel("other")])
     assert (named.name, named.open(tmp_path / "out").info.handler) == ("other", "embedding")
@@ -141,7 +141,7 @@ def test_a_part_of_a_model_is_named_with_its_cure(tmp_path):
 
 def test_pack_reads_a_models_name_as_serve_does(tmp_path, monkeypatch):
     folder, asked = saved(tmp_path / "m", "BertModel"), []
-    monkeypatch.setattr("v2serve.archives.hub._fetch", lambda _, own: asked.append(own) or (folder, ["config.json"]))
+    monkeypatch.setattr("v2serve.archives.hub._fetch", lambda _, name: asked.append(name) or (folder, ["config.json"]))
     Staging(tmp_path / "a").add_model("hf://org/model")
     assert asked == ["org/model"]
     with pytest.raises(ArchiveError, match="no such file"):

@@ -50,7 +50,7 @@ def test_every_switch_may_be_typed_alike(tmp_path, typed):
     """Each becomes a true boolean, as a handler may test it with `is`, and "false" is a true text."""
     switches = "".join(f"  {key}: {typed}\n" for key in ("retry", "interleave", "cuda_graphs"))
     read = checked(tmp_path, f"json_output: {typed}\nretry: {typed}\nbatching:\n{switches}")
-    assert {repr(own) for own in (read["json_output"], read["retry"], *read["batching"].values())} == {"False"}
+    assert {repr(flag) for flag in (read["json_output"], read["retry"], *read["batching"].values())} == {"False"}
 
 
 def test_every_word_may_be_typed_alike(tmp_path):

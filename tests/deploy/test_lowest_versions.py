@@ -17,7 +17,7 @@ from support.packing import V2SERVE, v2serve
 from support.servers import Server, wait_until
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-NEEDED = {own.name: own for own in map(Requirement, PROJECT["dependencies"])}
+NEEDED = {needed.name: needed for needed in map(Requirement, PROJECT["dependencies"])}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def lowest(tmp_path_factory):
     if sys.version_info[:2] != (3, 11):
         pytest.skip("the lowest versions have wheels for the lowest Python, 3.11")
     folder = tmp_path_factory.mktemp("lowest")
-    pins = [f"{name}=={s.version}" for name, own in NEEDED.items() for s in own.specifier if s.operator == ">="]
+    pins = [f"{name}=={s.version}" for name, needed in NEEDED.items() for s in needed.specifier if s.operator == ">="]
     assert len(pins) == len(NEEDED), "each dependency needs a lower bound"
     # TorchServe's two have one release in their ranges, which is installed already.
     pins = [pin for pin in pins if not pin.startswith("torch")]
@@ -50,7 +50,7 @@ def test_the_server_answers_on_each_transport_and_reloads(lowest, tmp_path):
     (tmp_path / "config.properties").write_text("# café\njob_queue_size = 50\n", encoding="latin-1")
     command = [V2SERVE, "serve", handler, "--reload", "--drain-delay=0", "--ts-config", tmp_path / "config.properties"]
     with Server(None, "--disable-token-auth", command=command, env=environment) as server:
-        mapped = " ".join(own.path for process in server.descendants() for own in process.memory_maps())
+        mapped = " ".join(region.path for process in server.descendants() for region in process.memory_maps())
         assert f"{folder}/numpy" in mapped and f"{folder}/orjson" in mapped
         assert server.infer("words", body(tensor("text", ["four"])))["length"].tolist() == [4]
         form = b'--b\r\nContent-Disposition: form-data; name="text"\r\n\r\nthree\r\n--b--\r\n'
@@ -58,7 +58,7 @@ def test_the_server_answers_on_each_transport_and_reloads(lowest, tmp_path):
         assert sent.json["length"] == 5
         inputs = [{"name": "text", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [b"ab"]}}]
         outputs = grpc_client.call(server, "ModelInfer", model_name="words", inputs=inputs).outputs
-        assert [list(own.contents.int64_contents) for own in outputs if own.name == "length"] == [[2]]
+        assert [list(output.contents.int64_contents) for output in outputs if output.name == "length"] == [[2]]
         with grpc.insecure_channel(f"127.0.0.1:{server.grpc}") as channel:
             status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
             assert status == health_pb2.HealthCheckResponse.SERVING
@@ -70,7 +70,7 @@ def test_the_server_answers_on_each_transport_and_reloads(lowest, tmp_path):
 
 def test_python_3_14_needs_no_pysimdjson():
     marker = NEEDED["pysimdjson"].marker
-    assert [marker.evaluate({"python_version": own}) for own in ("3.11", "3.13", "3.14")] == [True, True, False]
+    assert [marker.evaluate({"python_version": python}) for python in ("3.11", "3.13", "3.14")] == [True, True, False]
     code = (
         "import sys; sys.modules['simdjson'] = None\n"
         "import v2serve.server.app\n"

@@ -92,8 +92,8 @@ def test_what_kubernetes_or_kserve_would_refuse_is_refused(arguments, words):
 )
 def test_a_mode_has_a_name_that_the_clusters_version_knows(version, names):
     for options in (["--mode standard", "--mode knative"], ["--protocol both", "--min-replicas 0"]):
-        services = [yaml.safe_load(manifest(f"m --storage-uri s3://b {version} {own}").stdout) for own in options]
-        assert [own["metadata"]["annotations"]["serving.kserve.io/deploymentMode"] for own in services] == names
+        services = [yaml.safe_load(manifest(f"m --storage-uri s3://b {version} {flag}").stdout) for flag in options]
+        assert [service["metadata"]["annotations"]["serving.kserve.io/deploymentMode"] for service in services] == names
     assert ("--kserve-version" in manifest(f"m --storage-uri s3://b {version} --mode standard").stderr) == (not version)
 
 
@@ -115,12 +115,14 @@ def test_a_gpu_gets_the_tag_that_the_dockerfile_builds_for_cuda_and_the_driver_i
 def test_keys_come_from_a_secret_that_can_be_rotated():
     printed = manifest("m --storage-uri s3://b --api-key-secret ours --admin-key-secret theirs:ops.txt").stdout
     predictor = yaml.safe_load(printed)["spec"]["predictor"]
-    volumes, files = {own["name"]: own["secret"] for own in predictor["volumes"]}, {}
+    volumes, files = {volume["name"]: volume["secret"] for volume in predictor["volumes"]}, {}
     for mount in predictor["model"]["volumeMounts"]:
         assert "subPath" not in mount
         secret = volumes[mount["name"]]
-        files |= {f"{mount['mountPath']}/{own['path']}": (secret["secretName"], own["key"]) for own in secret["items"]}
-    assert {flag: files[file] for flag, file in (own.split("=") for own in predictor["model"]["args"])} == {
+        files |= {
+            f"{mount['mountPath']}/{item['path']}": (secret["secretName"], item["key"]) for item in secret["items"]
+        }
+    assert {flag: files[file] for flag, file in (flag.split("=") for flag in predictor["model"]["args"])} == {
         "--api-key-file": ("ours", "api-keys"),
         "--admin-key-file": ("theirs", "ops.txt"),
     }

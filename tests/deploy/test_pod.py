@@ -127,7 +127,7 @@ def test_a_plain_hugging_face_folder_is_served_under_the_services_name_with_keys
 
     set_secret("first-key-of-the-test")
     (node / "secret" / item["path"]).symlink_to(f"..data/{item['path']}")
-    flags = [own.replace(mount["mountPath"], str(node / "secret")) for own in service["model"]["args"]]
+    flags = [flag.replace(mount["mountPath"], str(node / "secret")) for flag in service["model"]["args"]]
     with start_pod(node, *flags, "--drain-delay=0", "--workers=1") as server:
         assert (probe(server, "readiness"), ask("second-key-of-the-test").status) == (200, 401)
         answer = ask("first-key-of-the-test")

@@ -109,15 +109,15 @@ def test_every_grpc_method_needs_its_key_but_the_probes(server):
     probes += ["grpc.health.v1.Health/Check", f"{TORCHSERVE_SERVICE}/Ping"]
     uses = [f"{SERVICE_NAME}/{name}" for name in ("ModelInfer", "ModelStreamInfer", "ModelConfig", "RepositoryIndex")]
     uses += [f"{TORCHSERVE_SERVICE}/Predictions", "grpc.reflection.v1.ServerReflection/ServerReflectionInfo"]
-    with channel(server) as own:
+    with channel(server) as link:
         for method in probes:
-            assert code_of(own.stream_stream(f"/{method}"), None) == "OK"
+            assert code_of(link.stream_stream(f"/{method}"), None) == "OK"
         for method in uses:
-            codes = [code_of(own.stream_stream(f"/{method}"), key) for key in (None, "wrong", KEY)]
+            codes = [code_of(link.stream_stream(f"/{method}"), key) for key in (None, "wrong", KEY)]
             assert [code == "UNAUTHENTICATED" for code in codes] == [True, True, False], method
         for action in ("Load", "Unload"):
             codes = [
-                code_of(own.stream_stream(f"/{SERVICE_NAME}/RepositoryModel{action}"), key)
+                code_of(link.stream_stream(f"/{SERVICE_NAME}/RepositoryModel{action}"), key)
                 for key in (None, KEY, ADMIN)
             ]
             assert codes == ["UNAUTHENTICATED", "PERMISSION_DENIED", "INVALID_ARGUMENT"]
@@ -147,12 +147,12 @@ def test_real_clients(server):
         f"https://127.0.0.1:{server.http}",
         [server.folder / name for name in ("server.pem", "client.pem", "client.key")],
     )
-    with openai.DefaultHttpxClient(verify=server.tls) as own:
+    with openai.DefaultHttpxClient(verify=server.tls) as client:
         assert "lab" in [
-            model.id for model in openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, http_client=own).models.list()
+            model.id for model in openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, http_client=client).models.list()
         ]
         with pytest.raises(openai.AuthenticationError, match="the key is not valid"):
-            openai.OpenAI(base_url=f"{url}/v1", api_key="wrong", http_client=own).models.list()
+            openai.OpenAI(base_url=f"{url}/v1", api_key="wrong", http_client=client).models.list()
     # It offers HTTP/2 as well.
     curl = ["curl", "-sS", "--cacert", files[0], "--cert", files[1], "--key", files[2], "--oauth2-bearer", KEY]
     printed = subprocess.check_output([*curl, "-d", json.dumps(ONE), f"{url}/v2/models/lab/infer"])
@@ -168,10 +168,10 @@ def test_large_bodies_of_concurrent_clients_stay_their_own(server):
     import gevent.ssl
 
     def context():
-        own = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        own.load_verify_locations(server.folder / "server.pem")
-        own.load_cert_chain(server.folder / "client.pem", server.folder / "client.key")
-        return own
+        context = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(server.folder / "server.pem")
+        context.load_cert_chain(server.folder / "client.pem", server.folder / "client.key")
+        return context
 
     def round_trip(n):
         values = np.arange(40_000 * n + 1) + n
@@ -180,8 +180,8 @@ def test_large_bodies_of_concurrent_clients_stay_their_own(server):
             request = message_class("ModelInferRequest")(
                 model_name="lab", inputs=[entry], raw_input_contents=[values.tobytes()]
             )
-            with channel(server) as own:
-                reply = own.unary_unary(f"/{SERVICE_NAME}/ModelInfer")(
+            with channel(server) as link:
+                reply = link.unary_unary(f"/{SERVICE_NAME}/ModelInfer")(
                     request.SerializeToString(), 60, [("authorization", f"Bearer {KEY}")]
                 )
             return (
@@ -221,16 +221,16 @@ def test_replies_that_are_not_read_count_against_the_limit(server):
 
 
 def test_a_page_may_change_models_only_if_it_is_named_or_the_servers_own(server):
-    own = f"127.0.0.1:{server.http}"
+    itself = f"127.0.0.1:{server.http}"
     for route in CHANGES:
         for origin, host, is_refused in [
             *(
-                (other, own, True)
+                (other, itself, True)
                 for other in ("https://evil.example", "null", "http://127.0.0.1:1", f"{PAGE}.evil.example")
             ),
             ("http://rebound.example:8080", "rebound.example:8080", True),
-            (f"https://{own}", own, False),
-            (PAGE, own, False),
+            (f"https://{itself}", itself, False),
+            (PAGE, itself, False),
         ]:
             answer = server.request(*route.split(), headers=bearer(ADMIN) | {"Origin": origin, "Host": host})
             assert (answer.status == 403) == is_refused, (route, origin)
@@ -260,8 +260,8 @@ def test_keys_are_read_again_and_an_open_stream_loses_its_own(server):
         wait_until(lambda: later)
         yield INFER
 
-    with channel(server) as own:
-        replies = own.stream_stream(f"/{SERVICE_NAME}/ModelStreamInfer")(
+    with channel(server) as link:
+        replies = link.stream_stream(f"/{SERVICE_NAME}/ModelStreamInfer")(
             requests(), 30, [("authorization", f"Bearer {SECOND}")]
         )
         assert message_class("ModelStreamInferResponse").FromString(next(replies)).infer_response.outputs
@@ -310,8 +310,8 @@ def test_streams_and_then_the_drain(server):
         parameters={"hold": {"string_param": str(gate)}, "blob": {"int64_param": 3_000_000}},
     )
     slow = body(tensor("x", [21]), hold=str(gate), blob=20_000_000, binary_data_output=True)
-    with channel(server) as own, ThreadPoolExecutor() as pool, closing(server.connect()) as connection:
-        call = own.stream_stream(f"/{SERVICE_NAME}/ModelStreamInfer")
+    with channel(server) as link, ThreadPoolExecutor() as pool, closing(server.connect()) as connection:
+        call = link.stream_stream(f"/{SERVICE_NAME}/ModelStreamInfer")
         streamed = pool.submit(
             list, call(iter([request.SerializeToString()]), 60, [("authorization", f"Bearer {KEY}")])
         )
@@ -339,8 +339,8 @@ def test_torchserves_properties_and_a_plain_management_address(tmp_path):
         assert (answer.json(), answer.headers["access-control-allow-origin"]) == ({"status": "Healthy"}, "*")
         with grpc.secure_channel(
             f"127.0.0.1:{server.grpc}", grpc.ssl_channel_credentials(certificate.read_bytes())
-        ) as own:
-            assert b"Healthy" in own.unary_unary(f"/{TORCHSERVE_SERVICE}/Ping")(b"", 30)
+        ) as link:
+            assert b"Healthy" in link.unary_unary(f"/{TORCHSERVE_SERVICE}/Ping")(b"", 30)
         manage = partial(server.request, port=server.management)
         assert (manage("GET", "/models").json, manage("GET", "/ping").status) == ({"models": []}, 404)
         assert manage("DELETE", "/models/absent", headers={"Origin": PAGE}).status == 403

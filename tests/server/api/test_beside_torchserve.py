@@ -77,19 +77,21 @@ def both(java, tmp_path_factory):
 
 def comparable(answer):
     uuid.UUID(answer.headers["x-request-id"])
-    headers = {name: own for name, own in answer.headers.items() if name not in ("x-request-id", "connection", "date")}
+    headers = {
+        name: value for name, value in answer.headers.items() if name not in ("x-request-id", "connection", "date")
+    }
     return answer.status, answer.body, headers
 
 
 def same(both, method, path, body=None, headers=None, manage=False):
-    real, ours = (own.request(method, path, body, headers, own.management if manage else None) for own in both)
+    real, ours = (server.request(method, path, body, headers, server.management if manage else None) for server in both)
     assert comparable(ours) == comparable(real)
     return ours
 
 
 def same_kind_of_error(both, method, path, manage=False):
     """Our messages say more."""
-    real, ours = (own.request(method, path, b"x", port=own.management if manage else None) for own in both)
+    real, ours = (server.request(method, path, b"x", port=server.management if manage else None) for server in both)
     assert (ours.status, ours.json["code"], ours.json["type"]) == (real.status, real.json["code"], real.json["type"])
 
 
@@ -149,7 +151,8 @@ def test_each_result(both, order):
 def test_a_tensor_the_phrase_and_the_requests_id(both):
     for server in both:
         tensor, made, named = (
-            server.request("POST", "/predictions/probe", b"x", {"X-Do": own}) for own in ("tensor", "headers", "id")
+            server.request("POST", "/predictions/probe", b"x", {"X-Do": action})
+            for action in ("tensor", "headers", "id")
         )
         assert torch.load(io.BytesIO(tensor.body)).tolist() == [0, 1, 2]
         assert (made.phrase, named.body.decode()) == ("Made it", named.headers["x-request-id"])
@@ -197,7 +200,7 @@ def test_streams_in_a_batch(both):
     ],
 )
 def test_grpc(both, method, fields):
-    real, ours = (call_torchserve(own, method, **fields) for own in both)
+    real, ours = (call_torchserve(server, method, **fields) for server in both)
     assert ours == real
 
 
@@ -210,7 +213,8 @@ def test_management(both):
     assert manage("PUT", "/models/probe/2.0?min_worker=1&synchronous=true").status == 200
     for path in ("/models/probe?customized=true", "/models/probe/2.0", "/models/probe/all"):
         real, ours = (
-            sorted(own.request("GET", path, port=own.management).json, key=lambda m: m["modelVersion"]) for own in both
+            sorted(server.request("GET", path, port=server.management).json, key=lambda m: m["modelVersion"])
+            for server in both
         )
         assert list(map(settled, ours)) == list(map(settled, real))
     assert same(both, "POST", "/predictions/probe", b"x").json["version"] == "1.0"
@@ -261,15 +265,15 @@ def test_metrics(both):
     def of_the_handler(server):
         return {name: value for name, value in series(server).items() if name.startswith(("Rows", "Wait"))}
 
-    wait_until(lambda: [sorted(of_the_handler(own).values()) for own in both] == [[2, 4, 7.5]] * 2, 20)
+    wait_until(lambda: [sorted(of_the_handler(server).values()) for server in both] == [[2, 4, 7.5]] * 2, 20)
     assert series(both[1]).keys() == series(both[0]).keys()
 
 
 def test_on_purpose_a_bad_request_fails_alone(both):
     for server, outcome in zip(both, ([503, 503, 503], [200, 200, 503]), strict=True):
         calls = [
-            partial(server.request, "POST", "/predictions/probe", b"x", {"X-Do": own})
-            for own in ("text", "text", "raise")
+            partial(server.request, "POST", "/predictions/probe", b"x", {"X-Do": action})
+            for action in ("text", "text", "raise")
         ]
         wait_until(lambda calls=calls, outcome=outcome: [answer.status for answer in together(calls)] == outcome, 20)
 

@@ -48,8 +48,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def client(server):
-    with triton.InferenceServerClient(f"127.0.0.1:{server.http}") as own:
-        yield own
+    with triton.InferenceServerClient(f"127.0.0.1:{server.http}") as client:
+        yield client
 
 
 def scores():
@@ -66,11 +66,11 @@ def test_statistics_count_requests_rows_and_batches_but_no_warm_up(server, clien
     (used,) = client.get_inference_statistics("scores", "1")["model_stats"]
     durations = used["inference_stats"]
     assert (used["inference_count"], used["execution_count"]) == (6, 3)
-    assert [own["count"] for own in durations.values()] == [3, 1, 3, 3, 3, 3, 0, 0]
+    assert [row["count"] for row in durations.values()] == [3, 1, 3, 3, 3, 3, 0, 0]
     assert 0 < durations["compute_infer"]["ns"] < durations["success"]["ns"]
     assert abs(used["last_inference"] / 1000 - time.time()) < 60
-    assert [(own["batch_size"], own["compute_infer"]["count"]) for own in used["batch_stats"]] == [(2, 3)]
-    every = [(own["name"], own["version"]) for own in client.get_inference_statistics()["model_stats"]]
+    assert [(row["batch_size"], row["compute_infer"]["count"]) for row in used["batch_stats"]] == [(2, 3)]
+    every = [(row["name"], row["version"]) for row in client.get_inference_statistics()["model_stats"]]
     assert every == [("lab", "1.0"), ("lab", "2.0"), ("ranked", "1.0"), ("scores", "1.0")]
 
 
@@ -89,7 +89,7 @@ def test_the_configuration(client):
 
 def test_perf_analyzer_gets_whole_versions_and_no_input_without_dims(server):
     ask = partial(server.request, "GET", headers={"User-Agent": "libcurl-agent/1.0"})
-    assert [own["version"] for own in ask("/v2/models/lab/stats").json["model_stats"]] == ["2", "1"]
+    assert [row["version"] for row in ask("/v2/models/lab/stats").json["model_stats"]] == ["2", "1"]
     config = ask("/v2/models/lab/config").json
     assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [-1])
     assert ask("/v2/models/scores/config").json == server.get("/v2/models/scores/config").json
@@ -219,7 +219,7 @@ def test_a_rollback_drops_no_request(server):
         rolled = v2serve("load", "lab", "--version", "1", "--url", f"127.0.0.1:{server.http}")
         done.set()
     assert rolled.stdout == "lab is loaded, and serves version 1.0\n", rolled.stderr
-    assert {json.dumps(own) for own in answers} == {'[200, "2.0", [20]]', '[200, "1.0", [10]]'}
+    assert {json.dumps(answer) for answer in answers} == {'[200, "2.0", [20]]', '[200, "1.0", [10]]'}
     assert server.request("POST", "/v2/models/lab/versions/2/infer", ONE).status == 404
     assert server.get("/v2/models/lab/config").json["version_policy"] == {"specific": {"versions": [1]}}
     assert "lab 2.0: unloaded" in server.log and "as a client asked, with the version_policy" in server.log
@@ -244,7 +244,7 @@ def test_a_load_sets_the_batch_size_and_the_workers(server, client):
 
     def forwards():
         (counted,) = client.get_inference_statistics("lab")["model_stats"]
-        return {own["batch_size"]: own["compute_infer"]["count"] for own in counted["batch_stats"]}
+        return {row["batch_size"]: row["compute_infer"]["count"] for row in counted["batch_stats"]}
 
     before, ask = forwards(), partial(server.infer, "lab", body(tensor("x", [1, 2, 3]), sleep=0.05))
     answers = []
@@ -260,17 +260,19 @@ def test_a_load_sets_the_batch_size_and_the_workers(server, client):
 def test_reflection_finds_a_method_by_its_name(server, version):
     service = f"grpc.reflection.{version}.ServerReflection"
     symbols = ["inference.GRPCInferenceService.ModelInfer", service, "inference.GRPCInferenceService.Absent", "x"]
-    asked = [reflection_pb2.ServerReflectionRequest(file_containing_symbol=own).SerializeToString() for own in symbols]
+    asked = [
+        reflection_pb2.ServerReflectionRequest(file_containing_symbol=symbol).SerializeToString() for symbol in symbols
+    ]
     with grpc.insecure_channel(f"127.0.0.1:{server.grpc}") as channel:
         call = channel.stream_stream(
             f"/{service}/ServerReflectionInfo", None, reflection_pb2.ServerReflectionResponse.FromString
         )
         replies = list(call(iter(asked), 30))
     found = [
-        FileDescriptorProto.FromString(own.file_descriptor_response.file_descriptor_proto[0]) for own in replies[:2]
+        FileDescriptorProto.FromString(reply.file_descriptor_response.file_descriptor_proto[0]) for reply in replies[:2]
     ]
-    assert [own.package for own in found] == ["inference", f"grpc.reflection.{version}"]
-    assert [own.error_response.error_code for own in replies[2:]] == [5, 5]
+    assert [file.package for file in found] == ["inference", f"grpc.reflection.{version}"]
+    assert [reply.error_response.error_code for reply in replies[2:]] == [5, 5]
 
 
 @pytest.mark.parametrize(
@@ -294,12 +296,12 @@ def test_a_wrong_grpc_content_type_is_a_415(server, content_type, status):
     peer.send_headers(1, [*opening.items(), ("content-type", content_type)])
     peer.send_data(1, bytes(5), end_stream=True)
     (connection := server.connect(server.grpc)).connect()
-    with connection.sock as own:
-        own.sendall(peer.data_to_send())
+    with connection.sock as sock:
+        sock.sendall(peer.data_to_send())
         heads = []
         while not heads:
             heads = [
-                event for event in peer.receive_data(own.recv(65536)) if isinstance(event, h2.events.ResponseReceived)
+                event for event in peer.receive_data(sock.recv(65536)) if isinstance(event, h2.events.ResponseReceived)
             ]
     assert dict(heads[0].headers)[b":status"] == status
 

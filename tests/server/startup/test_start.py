@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("role", ["http", "grpc", "metrics"])
 def test_a_taken_port_is_one_clear_line(store, role):
-    flags = [f"--{own}-port={port}" for own, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True)]
+    flags = [f"--{role}-port={port}" for role, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True)]
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         done = v2serve("start", "--model-store", store, *flags, f"--{role}-port={port}")
@@ -62,8 +62,10 @@ def test_what_a_handler_keeps_is_never_overwritten_and_workers_draw_their_own_ra
 
         values, kept = itertools.count(), defaultdict(list)
         wait_until(enough)
-    assert {pid: sorted(own) for pid, own in kept.items()} == {pid: sorted(own) for pid, own in sent.items()}
-    assert len({number for own in firsts.values() for number in own}) == 6
+    assert {pid: sorted(numbers) for pid, numbers in kept.items()} == {
+        pid: sorted(numbers) for pid, numbers in sent.items()
+    }
+    assert len({number for numbers in firsts.values() for number in numbers}) == 6
 
 
 def test_config_properties_chooses_the_models_and_their_settings(store, tmp_path):
