@@ -63,7 +63,7 @@ def test_the_archivers_yaml_is_read_as_tolerantly_as_packs(tmp_path):
     pack(tmp_path / "store", "ours", "words.py", settings)
     for source in Store(tmp_path / "store").scan():
         plan = plan_for(source.open(tmp_path / source.name), source, ServerConfig(), Machine(8, 1 << 36, 2), None)
-        assert (plan.window, plan.delay_ms, plan.gpu_ids) == (8, 5, [1, 1])
+        assert (plan.batch_size, plan.delay_ms, plan.gpu_ids) == (8, 5, [1, 1])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])

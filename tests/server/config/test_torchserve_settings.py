@@ -312,4 +312,4 @@ def test_a_model_that_would_answer_wrongly_is_refused(model, place, key, refused
 def test_a_cpp_model_is_refused(model):
     with pytest.raises(ArchiveError, match="runtimeType is refused"):
         planned(model, "model_snapshot", {"runtimeType": "LSP"})
-    assert planned(model, "model_snapshot", {"runtimeType": "python", "batchSize": 3}).window == 3
+    assert planned(model, "model_snapshot", {"runtimeType": "python", "batchSize": 3}).batch_size == 3

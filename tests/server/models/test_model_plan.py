@@ -63,7 +63,7 @@ def test_only_ready_made_handlers_on_a_gpu_get_feeders_unasked(
     archive = pack(tmp_path / "store", "m", handler, settings, model=str(tmp_path / "model"))
     source = Source("m", "1.0", archive)
     planned = plan_for(unpack(archive, tmp_path / "out"), source, ServerConfig(), Machine(*machine), None)
-    assert (planned.feeders, planned.window) == (feeders, batch_size)
+    assert (planned.feeders, planned.batch_size) == (feeders, batch_size)
 
 
 @pytest.mark.parametrize(
@@ -78,15 +78,15 @@ def test_pack_writes_auto_precision_for_generation(tmp_path, handler, settings, 
 
 def test_a_gpus_batch_has_room_for_many_large_requests(tmp_path):
     images_as_json = 3_100_000
-    assert plan(tmp_path).window_bytes // images_as_json == 2
-    assert plan(tmp_path, machine=(8, 64 * GB, 1)).window_bytes // images_as_json >= 32
+    assert plan(tmp_path).batch_bytes // images_as_json == 2
+    assert plan(tmp_path, machine=(8, 64 * GB, 1)).batch_bytes // images_as_json >= 32
 
 
 def test_only_a_delay_that_the_user_wrote_is_kept_and_torchserves_precedence_holds(tmp_path):
-    assert (plan(tmp_path).delay_ms, plan(tmp_path).window) == (0, 32)
+    assert (plan(tmp_path).delay_ms, plan(tmp_path).batch_size) == (0, 32)
     defaults = {"m": {"1.0": {"maxBatchDelay": 7, "batchSize": 3}}}
     planned = plan(tmp_path, {"maxBatchDelay": 50}, model_defaults=defaults)
-    assert (planned.delay_ms, planned.window) == (50, 3)
+    assert (planned.delay_ms, planned.batch_size) == (50, 3)
     assert plan(tmp_path, {"maxBatchDelay": 50}, overrides={"maxBatchDelay": 9}).delay_ms == 9
 
 
