@@ -14,6 +14,7 @@ TABLE_SIZE, ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_FRAME_
 MAX_FRAME_BYTES = 16384  # the protocol's default, which every peer takes
 MAX_WINDOW = MAX_STREAM_ID = (1 << 31) - 1
 DEFAULT_WINDOW = 65535
+_MAX_RUN_FRAMES = 64
 
 FRAME_HEAD = struct.Struct(">IBI")  # length and type, flags, stream id
 HEAD_BYTES = FRAME_HEAD.size
@@ -61,7 +62,8 @@ def unpadded(flags: int, payload: memoryview, least: int = 0) -> memoryview:
 
 def read_run(data: memoryview, frame_bytes: int) -> Run:
     """Returns a view of the payloads of the frames that begin `data` and have the same head."""
-    head, count, most = data[:HEAD_BYTES], 1, len(data) // frame_bytes
-    while count < most and data[count * frame_bytes : count * frame_bytes + HEAD_BYTES] == head:
-        count += 1
-    return np.ndarray((count, frame_bytes), np.uint8, data)[:, HEAD_BYTES:]
+    rows: Run = np.ndarray((min(len(data) // frame_bytes, _MAX_RUN_FRAMES), frame_bytes), np.uint8, data)
+    heads, count = rows[:, :HEAD_BYTES].tobytes(), len(rows)
+    while not heads.startswith(heads[:HEAD_BYTES] * count):
+        count -= 1
+    return rows[:count, HEAD_BYTES:]
