@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from operator import itemgetter
 
 import hpack
 from msgspec import Struct
@@ -57,19 +58,20 @@ class HeaderDecoder:
 
 
 def _checked(fields: list[tuple[bytes, bytes]]) -> HeaderBlock:
+    """A client that sends deadlines changes its block with every call, so this has no loop in Python."""
     headers = dict(fields)
-    names, values = [name for name, _ in fields], [value for _, value in fields]
     pseudo = headers.keys() & _PSEUDO_HEADERS
     # A pseudo-header that is unknown, repeated or late is among these names, and fails by its colon.
-    is_well_formed = all(map(_IS_NAME, names[len(pseudo) :])) and all(map(_IS_VALUE, values))
-    if not is_well_formed or not _CONNECTION_HEADERS.isdisjoint(headers):
+    names, values = map(itemgetter(0), fields[len(pseudo) :]), map(itemgetter(1), fields)
+    if not (all(map(_IS_NAME, names)) and all(map(_IS_VALUE, values)) and _CONNECTION_HEADERS.isdisjoint(headers)):
         return HeaderBlock({})
-    if any(value.lower() != b"trailers" for name, value in fields if name == b"te"):
+    replaced = dict(set(fields) - headers.items())  # the last of several values counts
+    if b"te" in replaced or headers.get(b"te", b"trailers").lower() != b"trailers":
         return HeaderBlock({})
-    lengths = {value for name, value in fields if name == b"content-length"}
-    if len(lengths) > 1 or not all(map(_IS_LENGTH, lengths)):
+    length = headers.get(b"content-length")
+    if length is not None and (b"content-length" in replaced or not _IS_LENGTH(length)):
         return HeaderBlock({})
-    return HeaderBlock(headers, _names_a_target(headers), not pseudo, int(lengths.pop()) if lengths else None)
+    return HeaderBlock(headers, _names_a_target(headers), not pseudo, int(length) if length else None)
 
 
 def _names_a_target(headers: Headers) -> bool:
