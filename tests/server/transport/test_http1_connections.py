@@ -96,7 +96,7 @@ def test_large_bodies_head_requests_and_http_1_0(echo):
         (post(b"two lengths", b"Transfer-Encoding: chunked"), 400, "not valid HTTP"),
         (CHUNKED.replace(b"5;", b"zz;"), 400, "not valid HTTP"),
         (b"CONNECT a:1 HTTP/1.1\r\nHost: a:1\r\n\r\n", 400, "no proxy"),
-        (post(b"", b"X: " + b"a" * 1_000_000), 413, "headers"),
+        (post(b"", b"X: " + b"a" * 1_000_000), 431, "headers"),
         (post(b"a" * (4 * LIMIT)), 413, "limit"),
         (CHUNKED.replace(b"2\r\nch", b"800000\r\n" + b"a" * 0x800000), 413, "limit"),
         (post(b"a" * (LIMIT + 1), b"Expect: 100-continue")[: -LIMIT - 1], 413, "limit"),
@@ -141,7 +141,7 @@ def test_a_client_that_reads_slowly_but_steadily_gets_all(echo, monkeypatch):
         sender.join()
 
 
-@pytest.mark.parametrize(("size", "status"), [(60 << 10, 200), (65 << 10, 413), (90 << 10, 413)])
+@pytest.mark.parametrize(("size", "status"), [(60 << 10, 200), (65 << 10, 431), (90 << 10, 431)])
 @pytest.mark.parametrize("count", [1, 1000])
 def test_the_limit_on_headers_holds_however_they_fall_in_the_reads(echo, size, status, count):
     with connect(echo.http) as (connection, replies):
