@@ -15,14 +15,7 @@ _FOLLOWED = {
 # The first two choose how a result is computed, and the others affect only encode_query and encode_document.
 _NO_EFFECT = {"unpad_inputs", "backend", "query_length", "document_length", "query_expansion"}
 _HUB_ARGUMENTS = {"trust_remote_code", "subfolder", "token", "cache_dir", "revision", "local_files_only"}
-_LOADING_ARGUMENTS = {
-    "dtype",
-    "torch_dtype",
-    "attn_implementation",
-    "add_pooling_layer",
-    "use_safetensors",
-    "device_map",
-}
+_LOAD_ARGUMENTS = {"dtype", "torch_dtype", "attn_implementation", "add_pooling_layer", "use_safetensors", "device_map"}
 _USUAL_PROCESSING = {"truncation": (True, "longest_first"), "padding": (True, "longest"), "return_tensors": ("pt",)}
 
 
@@ -53,7 +46,7 @@ class SavedSettings:
         stored: dict[str, Any] = next(filter(None, files), {})
         self.settings = {_OLD_NAMES.get(key, key): value for key, value in stored.items() if value is not None}
         _refuse_others(self.settings, _FOLLOWED | _NO_EFFECT, "")
-        _refuse_others(self.arguments("model_kwargs"), _LOADING_ARGUMENTS, "model_kwargs.")
+        _refuse_others(self.arguments("model_kwargs"), _LOAD_ARGUMENTS, "model_kwargs.")
         processing = self.settings.get("processing_kwargs", {})
         self.template_arguments: dict[str, Any] = dict(processing.get("chat_template") or {})
         size_keys = self.template_arguments.keys() & {*_USUAL_PROCESSING, "max_length"}

@@ -1,20 +1,14 @@
 """The `image` handler: classification of image files or tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from v2serve.envelopes.labels import name_classes
 from v2serve.handlers import Batch, InvalidRequest, Param, Request, Spec
+from v2serve.handlers.ready_made import pictures
 from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
-from v2serve.handlers.ready_made.pictures import (
-    DEFAULT_MAX_PIXELS,
-    decode_image,
-    from_pixels,
-    has_more_frames,
-    note_frames,
-)
 from v2serve.handlers.ready_made.pretrained import load_image_processor, load_model, require
 from v2serve.runtime.truncation import TRUNCATE
 
@@ -27,7 +21,7 @@ class ImageHandler(ReadyMadeHandler):
     batching = {"max_rows": 32}
 
     def load(self) -> None:
-        self.options = read_options(self.config, max_pixels=DEFAULT_MAX_PIXELS, max_images=256)
+        self.options = read_options(self.config, max_pixels=pictures.DEFAULT_MAX_PIXELS, max_images=256)
         self.model = load_model(
             "AutoModelForImageClassification", self.model_dir, "image classification", dtype=self.weights_dtype()
         ).to(self.device)
@@ -37,7 +31,7 @@ class ImageHandler(ReadyMadeHandler):
         self._pixels = Pixels(load_image_processor(self.model_dir), self.device)
         grey = np.full((1, 64, 64, 3), 128, np.uint8)
         self.example = {"pixels": grey}
-        shape = self._pixels.processed(from_pixels(grey[0], grey.size, "")).shape
+        shape = self._pixels.processed(pictures.from_pixels(grey[0], grey.size, "")).shape
         self.inputs = {
             "image": Spec("BYTES", [-1], optional=True, encoding="base64", any_name=True),
             "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True, any_name=True),
@@ -56,9 +50,13 @@ class ImageHandler(ReadyMadeHandler):
             )
         if name == "pixel_values":
             return {"pixel_values": tensor.data}
-        read = [(self._pixels.prepare(image), has_more_frames(image)) for image in self._images(name, tensor.data)]
-        note_frames(request, [has_more for _, has_more in read])
-        rows = [row for row, _ in read]
+        rows, have_more_frames = [], []
+        read = pictures.decode_image if name == "image" else pictures.from_pixels
+        for index, given in enumerate(tensor.data):  # one at a time, as an image may be far larger than its row
+            image = read(given, self.options["max_pixels"], f"input {name!r}, image {index}")
+            rows.append(self._pixels.prepare(image))
+            have_more_frames.append(pictures.has_more_frames(image))
+        pictures.note_frames(request, have_more_frames)
         return {"pixel_values": np.stack(rows) if rows else rows}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
@@ -73,9 +71,3 @@ class ImageHandler(ReadyMadeHandler):
         scores, indices = outputs["score"].topk(min(request.params["top_k"], outputs["score"].shape[1]))
         labels = self.model.config.id2label
         return {"label": [[labels[i] for i in row] for row in indices.tolist()], "score": scores}
-
-    def _images(self, name: str, rows: Any) -> Iterator[Any]:
-        """Decodes one image at a time, as each may be far larger than what the processor makes of it."""
-        read = decode_image if name == "image" else from_pixels
-        for index, row in enumerate(rows):
-            yield read(row, self.options["max_pixels"], f"input {name!r}, image {index}")
