@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: help run run-torchserve examples test quick lint install proto docs bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode gpu-check gpu-kit soak
+.PHONY: help run run-torchserve examples test quick lint install proto docs bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode bench-scoring gpu-check gpu-kit soak
 
 run: examples ## Pack the example models and serve them
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -67,7 +67,7 @@ $(VENV)/.serving: pyproject.toml setup.py constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.serving
-	$(PIP_INSTALL) --editable '.[image,speech,otel,plot,dev]'
+	$(PIP_INSTALL) --editable '.[image,speech,otel,plot,score,ray,dev]'
 	touch $@
 
 proto: install ## Compile the .proto files
@@ -106,6 +106,9 @@ bench-rerank: install ## Compare reranking with Triton
 
 bench-decode: install ## Compare JSON decoding with TorchServe's
 	$(BIN)/python -m benchmarks.decode
+
+bench-scoring: install ## Measure v2serve score
+	$(BIN)/python -m benchmarks.scoring $(ARGS)
 
 # A machine that has torch and transformers may have no network: its own Python is used, and nothing is installed.
 MACHINE_PYTHON = $(if $(wildcard $(VENV)/.developing),,$(shell $(PYTHON) -c 'import sys, importlib.util as u; \
