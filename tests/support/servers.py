@@ -87,6 +87,8 @@ class Process:
         return self
 
     def __exit__(self, *error):
+        if not self._log.exists():  # A `wait_for` that failed has stopped the server already.
+            return
         descendants = self.descendants()
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
