@@ -85,7 +85,7 @@ def cut_out_numbers(text: bytes) -> tuple[bytes, list[CutList]]:
     found = _DATA_LIST.search(text)
     if not (found and FAST):
         return text, lists
-    pieces = []
+    pieces: list[bytes] = []
     kept_from, most = 0, active_limits.get().fields
     while found:
         if not most:

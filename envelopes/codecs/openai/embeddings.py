@@ -41,7 +41,7 @@ def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Reques
     encoding = fields.get("encoding_format") or "float"
     if encoding not in ("float", "base64"):
         raise BadField("encoding_format", f'expected "encoding_format" float or base64, got {show(encoding)}')
-    options = {key: fields[key] for key in ("dimensions", "normalize", "truncate") if key in fields}
+    options: dict[str, Any] = {key: fields[key] for key in ("dimensions", "normalize", "truncate") if key in fields}
     for key, value in options.items():
         if not isinstance(value, int) or abs(value) >= 1 << 63:
             expected = "a count" if key == "dimensions" else "a boolean"
