@@ -20,7 +20,7 @@ _PLAIN_PROCESSORS = ("ConvNext", "ViT", "Bit", "DeiT", "Beit", "CLIP", "Siglip",
 class Pixels:
     """A quarter of the bytes cross to the device, and the arithmetic leaves the CPU."""
 
-    def __init__(self, processor: Any, device: torch.device, may_split: bool = True) -> None:
+    def __init__(self, processor: Any, device: torch.device) -> None:
         self._processor = processor
         ways = {"resizing in Pillow alone": self._by_pillow} if _is_plain(processor) else {}
         ways["images as uint8"] = self._by_processor

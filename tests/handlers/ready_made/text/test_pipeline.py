@@ -124,7 +124,7 @@ def test_fill_mask(tmp_path):
 
 @pytest.mark.slow
 def test_other_tasks_answer_in_json_without_a_trace_of_padding(tmp_path):
-    folder = tiny_text_model(tmp_path / "bert", "BertModel")
+    folder = tiny_bert(tmp_path / "bert", "BertModel")
     results, calls = run_counting(folder, [([text], {}) for text in TEXTS])
     assert calls == 1
     for text, outputs in zip(TEXTS, results, strict=True):
