@@ -196,7 +196,7 @@ def _answer_of(request: Request, result: object, model: Served) -> Answer:
     tensors = wanted_tensors(response, request)
     if request.outputs:
         for place, (name, parameters) in enumerate(request.outputs.items()):
-            count = class_count(name, parameters) if parameters else 0
+            count = class_count(name, parameters) if "classification" in parameters else 0
             if count:
                 info, tensor = model.info, tensors[place]
                 is_batched = info.batched if info.is_declared and not info.is_stock else tensor.data.ndim > 1

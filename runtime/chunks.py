@@ -245,7 +245,3 @@ def _blank(name: str, spec: Spec, batched: bool) -> Tensor:
         if length == -1 and (axis == 0 or not batched):
             shape[axis] = 1
     return Tensor(name, spec.datatype, np.empty(shape, DTYPES[spec.datatype]))
-
-
-class Rounded(str):
-    """Goes once generation no longer imports it."""

@@ -31,6 +31,9 @@ class Progress(NamedTuple):
 class Engine:
     """Takes each request through prepare, forward and finish. Every request that is added finishes exactly once.
 
+    The engine decides when each stage runs, and its `Executor` where. For a `Handler`, `Stages` calls `prepare` and
+    `finish`, and checks like requests once. Between them `StepLoop` gathers rows into batches, and calls `forward`.
+
     One thread at a time may use an engine, inside `running()`.
     """
 
@@ -90,15 +93,16 @@ class Engine:
         """Prepares new requests, runs at most one forward, and finishes the requests that it completed."""
         progress = Progress([], [])
         slice_end = perf_counter() + SLICE_SECONDS
-        if not self._to_finish:
+        if not self._to_finish:  # replies that are nearly ready go first
             if self._to_prepare:
                 self._prepare(slice_end)
-                # A local forward waits for all that has arrived, so that the requests share it.
+                # A local forward waits until all that has arrived is prepared, so that the requests share it,
+                # and until the driver has had the chance to cancel some.
                 if not self.executor.is_remote and (self._to_prepare or perf_counter() > slice_end):
                     self._is_forward_due = True
                     return progress
             self._forward(progress)
-            if self._forward_ended_at > slice_end:
+            if self._forward_ended_at > slice_end:  # callers may have left meanwhile, so the next step finishes
                 return progress
         if self._to_finish:
             self._finish(progress, slice_end)
@@ -114,11 +118,11 @@ class Engine:
                 self.executor.wait_for_device()
 
     def _prepare(self, slice_end: float) -> None:
-        waiting, add = self._to_prepare, self.executor.add
+        waiting, prepare = self._to_prepare, self.executor.prepare
         now = started = perf_counter()
         while waiting and now <= slice_end:
             Current.request = active = waiting.popleft()
-            add(active)
+            prepare(active)
             before, now = now, perf_counter()
             if active.spans:
                 active.spans.append(("prepare", before, now))
@@ -138,7 +142,7 @@ class Engine:
             Current.request = active = waiting.popleft()
             del self.requests[active.id]
             finished.append(active)
-            active.result = active.cancel_reason or finish(active)
+            active.result = finish(active) if active.cancel_reason is None else active.cancel_reason
             before, now = now, perf_counter()
             if active.spans:
                 began_at = active.job.began_at if active.job and active.job.began_at else active.spans[-1][2]

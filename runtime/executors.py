@@ -40,7 +40,7 @@ class Executor(ABC):
         return False
 
     @abstractmethod
-    def add(self, active: ActiveRequest) -> None:
+    def prepare(self, active: ActiveRequest) -> None:
         """Prepares the request, and queues it for a forward."""
 
     @abstractmethod
@@ -60,7 +60,7 @@ class Executor(ABC):
 
     def wait_for_device(self) -> None:
         if self.is_on_device:
-            let_the_device_work()
+            sleep_for_device()
 
 
 class LocalExecutor(Executor):
@@ -68,35 +68,37 @@ class LocalExecutor(Executor):
 
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
-        self._steps = stages.steps
+        self._step_loop = stages.steps
         self._owners: dict[Job, ActiveRequest] = {}
 
     @property
     def capacity(self) -> int:
-        steps = self._steps
+        loop = self._step_loop
+        one_batch_for_each_launch = loop.ready.max_requests * loop.depth
         # Requests that must let others pass take no place: a large one between its parts, and those set aside.
-        return steps.ready.max_requests * steps.depth + steps.ready.in_parts + min(steps.open.set_aside, _MAX_SET_ASIDE)
+        passed_by = int(loop.ready.in_parts) + min(loop.open.set_aside, _MAX_SET_ASIDE)
+        return one_batch_for_each_launch + passed_by
 
     @property
     def has_work(self) -> bool:
-        return self._steps.has_work
+        return self._step_loop.has_work
 
     @property
     def is_on_device(self) -> bool:
-        return bool(self._steps.launched)
+        return bool(self._step_loop.launched)
 
-    def add(self, active: ActiveRequest) -> None:
+    def prepare(self, active: ActiveRequest) -> None:
         active.job = job = self._stages.prepare(active.request)
         self._owners[job] = active
-        self._steps.add(job)
+        self._step_loop.add(job)
 
     def cancel(self, active: ActiveRequest) -> bool:
         del self._owners[active.job]
-        self._steps.drop(active.job)
+        self._step_loop.drop(active.job)
         return True
 
     def step(self, chunks: Chunks) -> list[ActiveRequest]:
-        steps = self._steps
+        steps = self._step_loop
         ended = steps.turn()
         if steps.chunks:
             new_chunks, steps.chunks = steps.chunks, []
@@ -130,7 +132,7 @@ class StockExecutor(Executor):
     def has_work(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, active: ActiveRequest) -> None:
+    def prepare(self, active: ActiveRequest) -> None:
         self._waiting.append(active)
 
     def cancel(self, active: ActiveRequest) -> bool:
@@ -164,7 +166,7 @@ class StockExecutor(Executor):
             active.index, active.headers = index, in_lower_case(active.headers)
 
 
-def let_the_device_work() -> None:
+def sleep_for_device() -> None:
     started = time.perf_counter()
     time.sleep(_POLL_SECONDS)
     current_stats().add_time("forward", time.perf_counter() - started)
