@@ -2,6 +2,8 @@
 
 import sys
 from dataclasses import replace
+from itertools import starmap
+from operator import attrgetter, countOf
 
 from v2serve.common.settings import BatchLimits
 
@@ -10,6 +12,7 @@ from .plan import bucket_for, round_width, row_limit, take_packed, take_padded
 
 # Planning looks this many full forwards ahead, so that its cost does not grow with what waits.
 _FORWARDS_AHEAD = 4
+_KEY = attrgetter("key")
 
 
 class ReadyRows:
@@ -51,6 +54,11 @@ class ReadyRows:
     def _take_even(self, first: Job, limit: int) -> list[Piece]:
         """Takes rows of one shape. Only a job that is over the limit by itself is run in parts."""
         waiting, key, room, places = self.waiting, first.key, limit, self.max_requests
+        all_fit = len(waiting) <= places and sum(map(len, waiting.values())) <= limit
+        if all_fit and countOf(map(_KEY, waiting), key) == len(waiting):
+            pieces = list(starmap(Piece, waiting.items()))
+            waiting.clear()
+            return pieces
         pieces = []
         for job, rows in list(waiting.items()):
             if job.key != key:

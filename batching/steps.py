@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from v2serve.common.settings import BatchLimits
@@ -27,6 +28,7 @@ from .transfer import Transfer
 
 # A stream is silent while it is run again, so one that has run for longer than this is not.
 MAX_REPLAY_SECONDS = 300
+_JOB, _ROWS = attrgetter("job"), attrgetter("rows")
 
 
 class StepLoop:
@@ -125,11 +127,9 @@ class StepLoop:
     def _start(self, launch: Launch) -> None:
         pieces, signature, stats = launch.pieces, self._signature, current_stats()
         started = time.perf_counter()
-        rows = 0
-        for piece in pieces:
-            rows += len(piece.rows)
-            if not piece.job.began_at:
-                piece.job.began_at = started
+        rows = sum(map(len, map(_ROWS, pieces)))
+        for job in map(_JOB, pieces):
+            job.began_at = job.began_at or started
         size = bucket_for(rows, self._row_buckets) if self._row_buckets else rows
         batch = Batch(pieces, rows, size, signature, self._transfer, self._length_buckets, launch.graphed)
         filled = time.perf_counter()

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from v2serve.common.logs import keep_lines_honest
@@ -17,7 +18,19 @@ from .errors import Kind, V2Error, for_the_client
 from .extensions import take_extensions
 from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
 from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
-from .messages import STREAM_END, ActiveRequest, Answer, Buffer, ModelInfo, Reply, Request, StreamEncoder
+from .messages import (
+    STREAM_END,
+    ActiveRequest,
+    Answer,
+    Buffer,
+    CheckedResponse,
+    ModelInfo,
+    Reply,
+    ReplyTemplate,
+    Request,
+    Response,
+    StreamEncoder,
+)
 from .outputs import as_response, reply_parameters, wanted_tensors
 from .stats import BatchStats, active_stats
 
@@ -25,6 +38,8 @@ logger = logging.getLogger("v2serve")
 logger.addFilter(keep_lines_honest)  # here, as under TorchServe the log's handlers are not ours
 
 TORCHSERVE_MAX_RESPONSE_BYTES = 6_553_500
+_MAX_TEMPLATES = 256
+_FORM = attrgetter("dtype", "shape")
 
 
 class KServeV2Envelope:
@@ -54,6 +69,7 @@ class KServeV2Envelope:
         """False calls `handle_fn` with one request at a time."""
         self._handle_fn = handle_fn
         self._retry = retry
+        self._templates: dict[Hashable, ReplyTemplate | None] = {}
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
         if data is None:  # TorchServe's call at load
@@ -117,7 +133,9 @@ class KServeV2Envelope:
         result = active.result
         if not isinstance(result, BaseException):
             try:
-                if type(result) is Reply:
+                if type(result) is CheckedResponse and not (result.parameters or active.streams):
+                    reply = self._encode_checked(active, result, model)
+                elif type(result) is Reply:
                     reply = result
                 elif result is STREAM_END and isinstance(active.encode, StreamEncoder):
                     return Reply(200, active.encode.end())
@@ -142,6 +160,22 @@ class KServeV2Envelope:
         if len(body) > self.limits.reply_bytes:
             raise self._too_large(len(body))
         return body
+
+    def _encode_checked(self, active: ActiveRequest, response: Response, model: Served) -> Reply:
+        """Like requests have like replies, so the first becomes the template of the rest."""
+        request, arrays = active.request, response.outputs
+        key = (request.layout, active.encode, model.name, *arrays, *map(_FORM, arrays.values()))
+        template = self._templates.get(key)
+        if template:
+            return template(request.id, arrays)
+        answer = _answer_of(request, response, model)
+        is_converted = any(tensor.data is not arrays[tensor.name] for tensor in answer.outputs)  # as classes are
+        make_template = codec_named(active.codec).make_template
+        if make_template and request.layout is not None and not is_converted:
+            if len(self._templates) == _MAX_TEMPLATES:
+                self._templates.clear()
+            self._templates[key] = make_template(answer, active.encode)
+        return active.encode(answer)
 
     def _groups(self, batch: list[ActiveRequest], context: Any) -> list[list[ActiveRequest]]:
         """The requests that may share a call."""

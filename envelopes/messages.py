@@ -80,6 +80,12 @@ class Response:
     parameters: Mapping[str, Any] | None = None
 
 
+class CheckedResponse(Response):
+    """Its outputs are plain numeric arrays, and just those that the request asked for, in its order."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True)
 class Answer:
     """All that a codec writes."""
@@ -115,6 +121,10 @@ class Reply:
     @property
     def content_type(self) -> str:
         return "application/json" if self.json_length is None else "application/octet-stream"
+
+
+ReplyTemplate = Callable[[str | None, Mapping[str, Array]], Reply]
+"""Writes the reply to a request like an earlier one, from only its id and its outputs."""
 
 
 class StreamEncoder:

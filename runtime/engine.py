@@ -118,7 +118,7 @@ class Engine:
                 self.executor.wait_for_device()
 
     def _prepare(self, slice_end: float) -> None:
-        waiting, prepare = self._to_prepare, self.executor.prepare
+        waiting, prepare = self._to_prepare, self.executor.add
         now = started = perf_counter()
         while waiting and now <= slice_end:
             Current.request = active = waiting.popleft()

@@ -40,8 +40,8 @@ class Executor(ABC):
         return False
 
     @abstractmethod
-    def prepare(self, active: ActiveRequest) -> None:
-        """Prepares the request, and queues it for a forward."""
+    def add(self, active: ActiveRequest) -> None:
+        """Runs the handler's `prepare`, if it has one, and queues the request for a forward."""
 
     @abstractmethod
     def cancel(self, active: ActiveRequest) -> bool:
@@ -60,7 +60,7 @@ class Executor(ABC):
 
     def wait_for_device(self) -> None:
         if self.is_on_device:
-            sleep_for_device()
+            let_the_device_work()
 
 
 class LocalExecutor(Executor):
@@ -87,7 +87,7 @@ class LocalExecutor(Executor):
     def is_on_device(self) -> bool:
         return bool(self._step_loop.launched)
 
-    def prepare(self, active: ActiveRequest) -> None:
+    def add(self, active: ActiveRequest) -> None:
         active.job = job = self._stages.prepare(active.request)
         self._owners[job] = active
         self._step_loop.add(job)
@@ -132,7 +132,7 @@ class StockExecutor(Executor):
     def has_work(self) -> bool:
         return bool(self._waiting)
 
-    def prepare(self, active: ActiveRequest) -> None:
+    def add(self, active: ActiveRequest) -> None:
         self._waiting.append(active)
 
     def cancel(self, active: ActiveRequest) -> bool:
@@ -166,7 +166,7 @@ class StockExecutor(Executor):
             active.index, active.headers = index, in_lower_case(active.headers)
 
 
-def sleep_for_device() -> None:
+def let_the_device_work() -> None:
     started = time.perf_counter()
     time.sleep(_POLL_SECONDS)
     current_stats().add_time("forward", time.perf_counter() - started)

@@ -13,7 +13,7 @@ from v2serve.batching.steps import StepLoop
 from v2serve.common.settings import BatchLimits
 from v2serve.envelopes.errors import BadOutput, InvalidRequest, Kind, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS, in_this_process
-from v2serve.envelopes.messages import ActiveRequest, Parameters, Request, Response
+from v2serve.envelopes.messages import ActiveRequest, CheckedResponse, Parameters, Request, Response
 from v2serve.envelopes.outputs import DEFAULT_OUTPUT, as_response
 from v2serve.envelopes.signature import Signature, empty_output
 
@@ -126,7 +126,7 @@ class Stages:
         if job.error is None:
             try:
                 if job.checked_outputs is not None:
-                    return Response(
+                    return CheckedResponse(
                         job.checked_outputs, _all_notes(job, job.request) if self._reports_ignored else None
                     )
                 if job.parts:

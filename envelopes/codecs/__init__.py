@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from v2serve.envelopes.errors import V2Error
-from v2serve.envelopes.messages import Answer, ModelInfo, Reply, Request, TensorMetadata
+from v2serve.envelopes.messages import Answer, ModelInfo, Reply, ReplyTemplate, Request, TensorMetadata
 
 Encoder = Callable[[Answer], Reply]
 
@@ -50,6 +50,8 @@ class Codec:
     decode: Callable[[Any, dict[str, str], Served], tuple[Request, Encoder]]
     """Turns a body and its headers into a request, and the encoder of its reply."""
     refuse: Callable[[V2Error], Reply] = Reply.of_error
+    make_template: Callable[[Answer, Encoder], ReplyTemplate | None] | None = None
+    """Makes a quicker way to write replies like this one, whose outputs are all numeric."""
 
 
 def needed_inputs(info: ModelInfo) -> list[TensorMetadata]:

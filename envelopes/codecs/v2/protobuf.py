@@ -1,7 +1,7 @@
 """The gRPC codec: serialized ModelInferRequest in, serialized ModelInferResponse out."""
 
 import json
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from v2serve.envelopes.datatypes import Array, cast, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
 from v2serve.envelopes.extensions import refuse_shared_memory
 from v2serve.envelopes.limits import RequestLimits, active_limits
-from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, Request, StreamEncoder, Tensor
+from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, ReplyTemplate, Request, StreamEncoder, Tensor
 from v2serve.envelopes.shapes import parse_shape, resolve_shape
 
 from . import layouts
@@ -169,6 +169,23 @@ def _reply_pieces(answer: Answer, parameters: Parameters, is_raw: bool) -> list[
     return pieces + contents
 
 
+def _make_template(answer: Answer, encode: Encoder) -> ReplyTemplate | None:
+    """Covers raw replies. They hold the model's fields, the id, each output's description, and then the contents."""
+    if encode is not _encode_raw_reply:
+        return None
+    model = _model_fields(answer.model_name, answer.model_version)
+    described = b"".join(_raw_output(tensor.name, tensor.datatype, tensor.shape) for tensor in answer.outputs)
+    prefixes = [(tensor.name, field_prefix(_RAW_OUTPUT_CONTENTS, tensor.data.nbytes)) for tensor in answer.outputs]
+
+    def write(request_id: str | None, arrays: Mapping[str, Array]) -> Reply:
+        pieces = [model, _InferResponse(id=request_id).SerializeToString() if request_id else b"", described]
+        for name, prefix in prefixes:
+            pieces += prefix, arrays[name].tobytes()
+        return Reply(200, b"".join(pieces))
+
+    return write
+
+
 @lru_cache(64)
 def _model_fields(name: str, version: str | None) -> bytes:
     return bytes(_InferResponse(model_name=name, model_version=version).SerializeToString())
@@ -264,5 +281,5 @@ def _parse(body: Buffer, limits: RequestLimits, only: Set[int] = frozenset()) ->
         raise InvalidRequest(_NOT_A_REQUEST) from None
 
 
-CODEC = Codec(lambda body, headers, model: decode_request(body))
+CODEC = Codec(lambda body, headers, model: decode_request(body), make_template=_make_template)
 STREAM_CODEC = Codec(_decode_streamed)

@@ -1,11 +1,13 @@
 """The REST codec: JSON, with or without the binary tensor extension."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 from typing import Any
+
+import numpy as np
 
 from v2serve.envelopes.codecs import Codec, Encoder, Served
 from v2serve.envelopes.codecs.json_reader import (
@@ -27,6 +29,7 @@ from v2serve.envelopes.messages import (
     Buffer,
     Parameters,
     Reply,
+    ReplyTemplate,
     Request,
     StreamEncoder,
     Tensor,
@@ -166,6 +169,33 @@ def encode_reply(answer: Answer) -> Reply:
     if tail:
         return Reply(200, b"".join([header, *tail]), len(header))
     return Reply(200, header)
+
+
+def _make_template(answer: Answer, encode: Encoder) -> ReplyTemplate | None:
+    """Covers replies whose outputs are all binary, or all JSON."""
+    flags = {_wants_binary(answer.request, tensor.name) for tensor in answer.outputs}
+    if len(flags) != 1:
+        return None
+    is_binary = flags.pop()
+    entries = [encode_tensor(tensor, [] if is_binary else None) for tensor in answer.outputs]
+    for entry in entries:
+        entry.pop("data", None)
+    model = {"model_name": answer.model_name}
+    if answer.model_version is not None:
+        model["model_version"] = answer.model_version
+
+    def write(request_id: str | None, arrays: Mapping[str, Array]) -> Reply:
+        outputs = entries
+        if not is_binary:
+            outputs = [{**entry, "data": encode_data(arrays[entry["name"]])} for entry in entries]
+        header = dumps(
+            {**model, "outputs": outputs} if request_id is None else {**model, "id": request_id, "outputs": outputs}
+        )
+        if is_binary:
+            return Reply(200, b"".join([header, *map(np.ndarray.tobytes, arrays.values())]), len(header))
+        return Reply(200, header)
+
+    return write
 
 
 class _Events(StreamEncoder):
@@ -328,4 +358,5 @@ def _decode_streamed(body: Any, headers: dict[str, str], model: Served) -> tuple
     return request, _Events()
 
 
-CODEC, STREAM_CODEC = Codec(_decode), Codec(_decode_streamed)
+CODEC = Codec(_decode, make_template=_make_template)
+STREAM_CODEC = Codec(_decode_streamed)
