@@ -13,6 +13,7 @@ from v2serve.server.options import StartError
 from .bench.command import bench
 from .infer import infer
 from .manifest import manifest
+from .option_groups import Command
 from .pack import pack
 from .score import score
 from .serve import serve
@@ -20,7 +21,7 @@ from .start import start
 from .status import load, release, status, unload
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for summary, command in {
+_COMMANDS: dict[str, Command] = {
     "Serve one model, with nothing packed.": serve,
     "Write a model archive.": pack,
     "Serve a store of models.": start,
@@ -32,7 +33,8 @@ for summary, command in {
     "Undo a rollback and other saved changes.": release,
     "Find what limits a model's throughput.": bench,
     "Print a KServe InferenceService.": manifest,
-}.items():
+}
+for summary, command in _COMMANDS.items():
     app.command(short_help=summary)(command)
 
 

@@ -8,7 +8,7 @@ import os
 import signal
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
@@ -115,7 +115,8 @@ class _Server:
         opening = asyncio.create_task(self._open(backend, ports, listeners.addresses))
         delay = 0.0
         try:
-            await asyncio.wait([opening, signalled], return_when=asyncio.FIRST_COMPLETED)
+            awaited: list[asyncio.Future[Any]] = [opening, signalled]
+            await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
             if opening.done():
                 opening.result()
             if await signalled == signal.SIGTERM:

@@ -73,9 +73,9 @@ def test_an_unclear_yaml_is_refused(files, recipe):
 def test_serve_applies_and_watches_the_yaml_beside_the_handler(tmp_path):
     bench = DevStore("m", tmp_path / "code/h.py", writer.Recipe(name="m", handler="code/h.py"), True, False)
     assert "handler" not in bench.scan()[0].open(tmp_path / "first").settings
-    before = bench._look()
+    before = bench._snapshot()
     write({"code/model-config.yaml": TEN})
-    assert bench._look().keys() - before.keys() == {tmp_path / "code/model-config.yaml"}
+    assert bench._snapshot().keys() - before.keys() == {tmp_path / "code/model-config.yaml"}
     assert bench.scan()[0].open(tmp_path / "second").settings["handler"] == {"scale": 10}
 
 
