@@ -250,7 +250,7 @@ class Call(Stream):
         return pieces
 
     def send(self, message: bytes | None, trailers: bytes | None = None) -> None:
-        headers, data = None, b""
+        headers = data = b""
         if not self._has_sent_headers:
             self._has_sent_headers = True
             request_id = self.request_id.id.encode()
@@ -259,7 +259,7 @@ class Call(Stream):
             self.has_answered = True
             data = _PREFIX.pack(0, len(message)) + message
         elif headers and trailers:  # gRPC's form for a status alone
-            headers, trailers = None, headers + trailers
+            headers, trailers = b"", headers + trailers
         self.connection.session.send(self.id, headers, data, trailers)
         self.connection.flush()
 

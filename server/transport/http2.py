@@ -159,11 +159,11 @@ class Session:
                 self._check_order(kind, flags, stream_id)
             if size > MAX_FRAME_BYTES:
                 raise Violation(f"a frame is over {MAX_FRAME_BYTES} bytes", ErrorCode.FRAME_SIZE_ERROR)
-            end = HEAD_BYTES + size
+            end: int = HEAD_BYTES + size
             if end > len(data):
                 return 0
             if kind == frames.HEADERS:
-                if flags == frames.END_HEADERS and data[HEAD_BYTES:end] == self.decoder.cached_bytes:
+                if flags == frames.END_HEADERS and bytes(data[HEAD_BYTES:end]) == self.decoder.cached_bytes:
                     used = self._on_whole_request(stream_id, data, end)
                     if used:
                         return used
@@ -273,7 +273,7 @@ class Session:
         if stream_id != self._last_id + 2 or start > len(data) or not block.is_request:
             return 0
         word, flags, data_id = FRAME_HEAD.unpack_from(data, end)
-        size = word >> 8
+        size: int = word >> 8
         body = data[start : start + size]
         if word & 255 != frames.DATA or flags != frames.END_STREAM or data_id != stream_id or len(body) != size:
             return 0

@@ -33,8 +33,7 @@ def read_reply(replies, with_body=True):
 
 
 CHUNKED = (
-    b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
-    b"2\r\nch\r\n5;x=y\r\nunked\r\n0\r\nA: b\r\n\r\n"
+    b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nch\r\n5;x=y\r\nunked\r\n0\r\nA: b\r\n\r\n"
 )
 UPGRADE = (b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: AAMAAABk")
 
