@@ -82,9 +82,7 @@ class Bench:
                     print(measurement, flush=True)
                     return measurement
             # Triton can crash when a load generator hangs up on it.
-            print(
-                f"{candidate.name} ({candidate.settings}) lost a process: restarting it for this run", flush=True
-            )
+            print(f"{candidate.name} ({candidate.settings}) lost a process: restarting it for this run", flush=True)
             tree.stop()
             self.start(candidate)
             self.wait_for(candidate)
