@@ -5,7 +5,7 @@ from v2serve.server.models.model import Model
 from v2serve.server.transport.grpc_calls import Call
 from v2serve.server.transport.http_messages import HttpRequest
 
-_FOR_THE_ENVELOPE = frozenset({JSON_LENGTH_HEADER.encode(), b"content-encoding"})
+_JSON_LENGTH_KEY = JSON_LENGTH_HEADER.encode()
 _NOT_ON_V2 = frozenset(
     {"host", "connection", "keep-alive", "expect", "upgrade", "te", "trailer", "transfer-encoding", "http2-settings"}
     | {"content-length", "content-encoding", JSON_LENGTH_HEADER}
@@ -14,9 +14,10 @@ _NOT_ON_V2 = frozenset(
 
 def on_v2(model: Model, request: HttpRequest) -> dict[str, str]:
     headers = _passed_on(as_sent(request)) if model.is_stock else {}
-    for key in request.headers.keys() & _FOR_THE_ENVELOPE:
-        text = request.headers[key].decode("latin-1").strip()
-        headers[key.decode()] = text if _is_plain(text) else ascii(text)
+    if _JSON_LENGTH_KEY in request.headers:
+        headers[JSON_LENGTH_HEADER] = _escaped(request.headers[_JSON_LENGTH_KEY])
+    if b"content-encoding" in request.headers:
+        headers["content-encoding"] = _escaped(request.headers[b"content-encoding"])
     return headers
 
 
@@ -34,6 +35,11 @@ def _passed_on(headers: dict[str, str]) -> dict[str, str]:
     """Keeps the headers that can cross TorchServe as headers again."""
     kept = {name: value for name, value in headers.items() if name.lower() not in _NOT_ON_V2 and _is_plain(value)}
     return kept if any(name.lower() == "explain" for name in kept) else kept | {"explain": "False"}
+
+
+def _escaped(value: bytes) -> str:
+    """Returns a header's value in printable ASCII, so that it can cross TorchServe as a header again."""
+    return repr(value.strip())[2:-1]
 
 
 def _is_plain(text: str) -> bool:

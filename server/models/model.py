@@ -60,11 +60,13 @@ class Model:
 
         A stream's chunks go to the ticket's outlet, and the reply is what follows them. Cancel it if the caller leaves.
         """
-        metrics, request_id = self._metrics, ticket.request_id
+        metrics = self._metrics
+        request_id = ticket.request_id
         request_id.model = self.name
         if request_id.trace:
             ticket.is_traced = request_id.trace.begin(self.name, self.version, ticket.arrived_at)
-        status, rows, claim, reply = 500, 0, None, None
+        status, rows = 500, 0
+        claim = reply = None
         metrics.in_flight += 1
         try:
             if ticket.receive or ticket.size > ALWAYS_ADMITTED:

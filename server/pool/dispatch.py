@@ -128,7 +128,6 @@ class Dispatcher:
             if ticket is None:
                 return
             ticket.consumer = None
-            ticket.failed_in_worker = type(message) is Failed
             if not consumer.held:
                 self._last_run_seconds = time.monotonic() - consumer.busy_since
             if ticket.losses:
@@ -284,8 +283,9 @@ class Dispatcher:
                 ticket.request_id.is_given,
                 ticket.is_traced,
                 NO_BODY,
-                on_trial=ticket.losses > 0,
             )
+            if ticket.losses:
+                submit.on_trial = True
             messages.append(submit)
             if ticket.size < shared_memory.MIN_BYTES:
                 submit.body = memoryview(b"".join(ticket.pieces))

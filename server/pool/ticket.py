@@ -58,12 +58,19 @@ class Ticket(Struct, eq=False):
     consumer: "Consumer | None" = None
     relay: Relay | None = None
     """Is made for the first chunk. From then on the request cannot be run again."""
-    failed_in_worker: bool = False
     losses: int = 0
     """How many processes were lost while they held the request."""
     digests: Digests | None = None
     """Is set once the request has begun to run alone."""
+    failed_in_front: bool = False
 
     def fail(self, error: V2Error) -> None:
         if not self.future.done():
+            self.failed_in_front = True
             self.future.set_result(Failed.of(self.id, error))
+
+    @property
+    def failed_in_worker(self) -> bool:
+        if self.failed_in_front or not self.future.done() or self.future.cancelled():
+            return False
+        return isinstance(self.future.result(), Failed)

@@ -16,14 +16,14 @@ class Body:
         self.size = 0
 
     def add(self, piece: Buffer) -> None:
-        start, pieces = self.size, self.pieces
-        self.size += len(piece)
         if self._shared is not None:
-            self._shared[start : self.size] = piece
-        elif pieces and len(piece) + len(pieces[-1]) <= 1024:
-            pieces[-1] = b"".join((pieces[-1], piece))  # tiny pieces would take many times what they are counted for
+            self._shared[self.size : self.size + len(piece)] = piece
+        elif self.pieces and len(piece) + len(self.pieces[-1]) <= 1024:
+            # Tiny pieces would take many times the memory that they are counted for.
+            self.pieces[-1] = b"".join((self.pieces[-1], piece))
         else:
-            pieces.append(bytes(piece))
+            self.pieces.append(bytes(piece))
+        self.size += len(piece)
 
     def room(self) -> memoryview | None:
         """Returns where the rest can be written in place, if anywhere. The writer adds to `size`."""

@@ -24,16 +24,16 @@ class ConnectionLimits:
         self.keyless = KeylessAllowance()
         self._max_connections = max_connections
         self._connections: set[Connection] = set()
-
-    @property
-    def is_over_limit(self) -> bool:
-        return len(self._connections) > self._max_connections
+        self.is_over_limit = False
 
     def join(self, newcomer: "Connection") -> None:
-        """Past the limit, other connections are closed. Several go at once, so that the search is seldom made."""
         self._connections.add(newcomer)
-        if not self.is_over_limit:
-            return
+        if len(self._connections) > self._max_connections:
+            self._close_some(newcomer)
+        self.is_over_limit = len(self._connections) > self._max_connections
+
+    def _close_some(self, newcomer: "Connection") -> None:
+        """Several connections go at once, so that the search is seldom made."""
         for connection in self._closable(newcomer)[: 1 + self._max_connections // 32]:
             self._connections.discard(connection)
             if connection.unsent:
@@ -57,6 +57,7 @@ class ConnectionLimits:
 
     def leave(self, connection: "Connection") -> None:
         self._connections.discard(connection)
+        self.is_over_limit = len(self._connections) > self._max_connections
         self.backlogged.discard(connection)
         self.keyless.release(connection)
 

@@ -5,6 +5,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
+from operator import itemgetter
 from typing import Any
 
 import httptools
@@ -25,6 +26,7 @@ _FIRST_READ = READ_BUFFER[: 32 << 10]
 _LATER_READ = READ_BUFFER[: 128 << 10]
 # What Python's objects for a request take, beside its head.
 _REQUEST_BYTES = 1 << 10
+_NAME, _VALUE = itemgetter(0), itemgetter(1)
 _IS_HOST = re.compile(rb"[\w.~!$&'()*+,;=%:\[\]-]*[ \t]*").fullmatch
 # These headers are lists, which a client may spread over several lines.
 _LIST_HEADERS = (b"accept", b"content-encoding", b"transfer-encoding")
@@ -65,6 +67,8 @@ class HttpConnection(Connection):
         self._head_bytes = 0
         self._last_read_bytes = self._largest_keyless_request = 0
         self._may_be_long = False
+        self._refusal: V2Error | None = None
+        """Why a callback stopped the parser, which reports only that one did."""
         self._spent = 0.0
         self._arriving: HttpRequest | None = None
         self._room: memoryview | None = None
@@ -111,7 +115,9 @@ class HttpConnection(Connection):
         self._head_bytes += nbytes
         self._may_be_long = bool(self._target) or nbytes > MAX_HEAD_BYTES
         try:
-            self._feed(READ_BUFFER[:nbytes])
+            self._parser.feed_data(READ_BUFFER[:nbytes])
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrades(READ_BUFFER[upgrade.args[0] : nbytes])
         except httptools.HttpParserError as error:
             self._break_off(self._refusal_for(error))
         if self._head_bytes > MAX_HEAD_BYTES:
@@ -136,12 +142,21 @@ class HttpConnection(Connection):
         parser, fields = self._parser, self._fields
         if self._may_be_long and self._is_head_too_long():
             raise self._head_too_long()
-        if parser.should_upgrade():  # `_feed` parses the head again, without the offer
+        if parser.should_upgrade():  # `_decline_upgrades` parses the head again, without the offer
             return
-        headers, version = {name.lower(): value for name, value in fields}, parser.get_http_version()
-        is_usual = version == "1.1" and len(headers) == len(fields) and b"transfer-encoding" not in headers
-        if not (is_usual and _IS_HOST(headers.get(b"host", b"/"))):
-            _check_head(version, fields, headers)
+        headers = dict(zip(map(bytes.lower, map(_NAME, fields)), map(_VALUE, fields), strict=True))
+        version = parser.get_http_version()
+        if (
+            version != "1.1"
+            or len(headers) != len(fields)
+            or b"transfer-encoding" in headers
+            or not _IS_HOST(headers.get(b"host", b"/"))
+        ):
+            try:
+                _check_head(version, fields, headers)
+            except _BadRequest as error:
+                self._refusal = _BadRequest(error.status, error.message)
+                raise
         kind = self._kind_of_request(headers) if self.is_keyless else HttpRequest
         self._arriving = request = kind(parser.get_method(), self._target, fields, headers, self)
         if version == "1.0":
@@ -203,9 +218,7 @@ class HttpConnection(Connection):
     def _refusal_for(self, error: Exception) -> V2Error:
         if self._is_head_too_long():
             return self._head_too_long()
-        if isinstance(error.__context__, _BadRequest):  # a callback raised it
-            return _BadRequest(error.__context__.status, error.__context__.message)
-        return _BadRequest(400, f"the request is not valid HTTP/1.1: {error}")
+        return self._refusal or _BadRequest(400, f"the request is not valid HTTP/1.1: {error}")
 
     def _on_read_in_place(self, request: HttpRequest, size: int, whole: bool) -> None:
         """A large body goes straight to shared memory. The parser has not seen it, so a new one takes over after it."""
@@ -219,20 +232,25 @@ class HttpConnection(Connection):
             self.on_message_complete()
         self.advance()
 
-    def _feed(self, data: bytes | memoryview) -> None:
-        while True:
+    def _decline_upgrades(self, rest: bytes | memoryview) -> None:
+        """Java's client and `curl --http2` offer an upgrade, and the parser would skip the body.
+
+        So the head is parsed again without the offer, followed by the `rest` of the read.
+        """
+        while self._parser.get_method() != b"CONNECT":
+            method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+            lines = [b"%s: %s\r\n" % (name, value) for name, value in self._fields if name.lower() != b"upgrade"]
+            data = b"".join([b"%s %s HTTP/%s\r\n" % (method, self._target, version), *lines, b"\r\n", rest])
+            self._parser, self._target, self._fields = httptools.HttpRequestParser(self), b"", []
             try:
                 self._parser.feed_data(data)
                 return
-            except httptools.HttpParserUpgrade as upgrade:
-                # Java's client and `curl --http2` offer an upgrade, and the parser would skip the body. Decline it.
-                method = self._parser.get_method()
-                if method == b"CONNECT":
-                    raise httptools.HttpParserError("this is no proxy") from None
-                fields = [b"%s: %s\r\n" % field for field in self._fields if field[0].lower() != b"upgrade"]
-                opening = b"%s %s HTTP/%s\r\n" % (method, self._target, self._parser.get_http_version().encode())
-                data = b"".join([opening, *fields, b"\r\n", data[upgrade.args[0] :]])
-                self._parser, self._target, self._fields = httptools.HttpRequestParser(self), b"", []
+            except httptools.HttpParserUpgrade as upgrade:  # the next request makes the offer too
+                rest = data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                self._break_off(self._refusal_for(error))
+                return
+        self._break_off(_BadRequest(400, "expected no CONNECT, as this is no proxy"))
 
     def _break_off(self, error: V2Error) -> None:
         """Stops reading, and fails the current request. The requests before this one still get their answers."""
@@ -250,8 +268,7 @@ class HttpConnection(Connection):
         if self._turn and self._open and self._writable:
             self._turn.set_result(None)
             self._turn = None
-        arriving = self._arriving
-        paused = len(self._open) > 1 or (arriving is not None and arriving.unread > _MAX_UNREAD_BYTES)
+        paused = len(self._open) > 1 or (self._arriving is not None and self._arriving.unread > _MAX_UNREAD_BYTES)
         if paused != self._paused:
             self._paused = paused
             self.set_paused("requests", paused)
@@ -259,17 +276,17 @@ class HttpConnection(Connection):
     async def _serve_all(self) -> None:
         """One task serves the whole connection, as making one for each request costs as much as parsing it."""
         while not self._ending and not self.transport.is_closing():
-            if self._open and self._writable:
-                await self._serve(self._open[0])
-            else:
+            if not (self._open and self._writable):
                 self._turn = self._loop.create_future()
                 await self._turn
+                if self.transport.is_closing():
+                    return
+            await self._serve(self._open[0])
 
     async def _serve(self, request: HttpRequest) -> None:
         response = error_response(request.failure) if request.failure else await self.port.answer(request)
-        if not request.is_answering and (not request.complete or self.port.connection_limits.is_over_limit):
-            request.keep_alive = False
-        if self.port.closing:
+        port = self.port
+        if port.closing or not request.complete or (port.connection_limits.is_over_limit and not request.is_answering):
             request.keep_alive = False
         self._open.popleft()
         if self.transport.is_closing():

@@ -116,15 +116,15 @@ class HttpRequest:
 
     def finish(self, response: "HttpResponse") -> None:
         """Sends the whole response, or the last part of a streamed one."""
-        status, body, write = response.status, response.body, self.connection.write
+        status, body = response.status, response.body
         if self.is_answering:
             if self._streams_body:
-                write((body if self.is_http_10 else _as_chunk(body) + b"0\r\n\r\n",))
+                self.connection.write((body if self.is_http_10 else _as_chunk(body) + b"0\r\n\r\n",))
         elif status in _STATUSES_WITH_NO_BODY:
-            write((self._head(status, response.phrase, response.headers),))
+            self.connection.write((self._head(status, response.phrase, response.headers),))
         else:
             head = self._head(status, response.phrase, b"Content-Length: %d\r\n%s" % (len(body), response.headers))
-            write((head,) if self.method == "HEAD" else (head, body))
+            self.connection.write((head,) if self.method == "HEAD" else (head, body))
 
     def _head(self, status: int, phrase: str, headers: bytes) -> bytes:
         if phrase or status not in _STATUS_LINES:

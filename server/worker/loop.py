@@ -152,24 +152,27 @@ class WorkerLoop:
         arrived, decode, model, add = self._arrived, self._envelope.decode, self._model, self._engine.add
         has_culprits = bool(self._culprits.sizes)
         now = started = time.perf_counter()
+        slice_end = started + SLICE_SECONDS
         for submit in list(arrived.values()):
             del arrived[submit.id]
             active = ActiveRequest(submit.id, submit.headers, submit.codec)
-            active.size, active.arrived_at, active.request_id = submit.size, submit.arrived_at, submit.request_id
+            active.size = submit.size
+            active.arrived_at = submit.arrived_at
+            active.request_id = submit.request_id
             active.is_id_given = submit.is_id_given
             body = submit.body if submit.slot is None else self._body_of(submit)
             if has_culprits or submit.on_trial:
                 self._decode_suspect(active, body, submit.on_trial)
             else:
                 decode(active, body, model)
-            before, now = now, time.perf_counter()
             if submit.is_traced:
-                active.spans = [("decode", before, now)]
-            if active.result is None:  # else it is the error that decoding met
+                active.spans = [("decode", now, time.perf_counter())]
+            if active.result is None:
                 add(active)
-            else:
+            else:  # decoding failed, and the result is its error
                 self._send_replies([active])
-            if now - started > SLICE_SECONDS:
+            now = time.perf_counter()
+            if now > slice_end:
                 break
         self._report.stats.add_time("decode", now - started)
 

@@ -129,6 +129,14 @@ def test_a_stock_handler_sees_the_content_type_explain_and_grpc_metadata(server)
     assert json.loads(reply)["x-tenant"] == "t"
 
 
+def test_head_on_a_stream_gets_no_body_and_its_connection_serves_on(server):
+    with closing(server.connect()) as connection:
+        for method, expected in [("HEAD", b""), ("POST", b"t0 t1 t2 end")]:
+            connection.request(method, "/predictions/probe", b"x", {"X-Do": "stream", "X-Tenant": "t"})
+            with connection.getresponse() as reply:
+                assert (reply.status, reply.read(), reply.will_close) == (200, expected, False)
+
+
 def test_a_stream_that_fails_is_broken_off_and_its_neighbour_gets_each_chunk_once(server):
     def stream(order):
         with closing(http.client.HTTPConnection("127.0.0.1", server.http, timeout=60)) as connection:

@@ -61,8 +61,8 @@ def unread(server, model, start, count, version="1.1", **parameters):
         socket.create_connection(("127.0.0.1", server.http), 30),
         json.dumps({"start": start, "count": count, **parameters}),
     )
-    head = f"POST /v2/models/{model}/generate_stream HTTP/{version}\r\nConnection: close\r\nContent-Length: {len(text)}"
-    connection.sendall(f"{head}\r\n\r\n{text}".encode())
+    head = f"POST /v2/models/{model}/generate_stream HTTP/{version}\r\nHost: x\r\nConnection: close"
+    connection.sendall(f"{head}\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
     return connection
 
 
@@ -162,6 +162,13 @@ def test_text_routes_serve_any_handler_of_text(server):
     assert end == "data: [DONE]"
     chat = {"model": "speller", "messages": [{"role": "user", "content": "hi"}]}
     assert "no chat template" in server.request("POST", "/v1/chat/completions", chat).error["message"]
+
+
+def test_infer_streams_when_the_accept_header_prefers_events(server):
+    sent = body(tensor("start", [5]), tensor("count", [3]))
+    accept = {"Accept": "text/event-stream; charset=utf-8, application/json;q=0.5"}
+    chunks = events(server, "/v2/models/yielding/infer", sent, accept)
+    assert [chunk["outputs"][0]["data"] for chunk in chunks] == [[5], [6], [7]]
 
 
 def test_http_1_0_gets_events_that_end_with_the_connection(server):
