@@ -28,7 +28,9 @@ FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("apis")
     store, waits = folder / "store", {"maxBatchDelay": 30, "minWorkers": 1}
-    archive_for_torchserve(store, "probe", "probe_handler.py", {"batchSize": 8, "json_output": "yes", **waits})
+    archive_for_torchserve(
+        store, "probe", "probe_handler.py", {"batchSize": 8, "json_output": "yes", "retry": True, **waits}
+    )
     pack(store, "adder", "adder.py", waits)
     pack(store, "words", "words.py", {"minWorkers": 1})
     (config := folder / "config.properties").write_text(

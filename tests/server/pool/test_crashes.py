@@ -39,7 +39,7 @@ def server(folder):
     pack(store, "alone", "lab.py", common)
     pack(store, "fed", "lab.py", {**common, "feeders": 2})
     pack(store, "gathering", "lab.py", {**common, "batchSize": 2, "maxBatchDelay": 20_000})
-    pack(store, "stock", "stock/fragile_handler.py")
+    pack(store, "stock", "stock/fragile_handler.py", {"retry": True})
     with Server(store) as running:
         yield running
 
