@@ -239,7 +239,7 @@ class PlainTorchServe(Process):
 
 
 def write_torchserve_config(path, secured=(), **properties):
-    """Writes the top-level config.properties with free ports. Returns those for inference, management, metrics and gRPC."""
+    """Writes config.properties with free ports. Returns those for inference, management, metrics and gRPC."""
     ports = free_ports(5)
     places = {}
     for api, port in zip(("inference", "management", "metrics"), ports, strict=False):
