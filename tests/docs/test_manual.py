@@ -174,7 +174,7 @@ def test_the_request_to_a_hub_model(kind, hub_models, tmp_path):
     if kind == "speech" and not shutil.which("espeak-ng"):
         pytest.skip("needs espeak-ng")
     if kind == "image":
-        shutil.copy(files("sklearn") / "datasets/images/flower.jpg", tmp_path)
+        shutil.copy(files("matplotlib") / "mpl-data/sample_data/grace_hopper.jpg", tmp_path)
     start, curl = blocks("docs/ready-made.md", "sh", kind)
     shell("\n".join(start.splitlines()[:-1]), tmp_path)
     reply, shown = ask(hub_models, curl, tmp_path), json.loads(blocks("docs/ready-made.md", "json", kind)[0])
