@@ -152,7 +152,7 @@ def test_the_tutorial(tmp_path):
     shell(pack, tmp_path)
     with serving(start, tmp_path) as server:
         answer, status = (shell(f"{call} --url 127.0.0.1:{server.http}") for call in calls.splitlines())
-        assert re.search(r"y +FP32 \[1\]\s+\[(6\.|5\.99)", answer) and "line" in status
+        assert re.search(r"y +FP32 \[1\]\s+\[(6\b|5\.99)", answer) and "line" in status
         assert server.get("/v2/models/line/config").json["max_batch_size"] == 64
 
     shell(deploy, tmp_path)
