@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 from support import stand_in as played
-from support.affine import Affine, check, window
+from support.affine import Affine, batch_of, check
 from support.bodies import body, tensor
-from support.window import Loaded
+from support.torchserve_worker import Loaded
 from v2serve.batching.cuda import CudaTransfer, DeviceBroken
 from v2serve.batching.transfer import Transfer
 from v2serve.envelopes import V2Error
@@ -24,30 +24,30 @@ IN_FOURS = {"batching": {"max_rows": 4}}
 
 def test_one_transfer_for_each_tensor_each_way_and_both_sets_of_buffers_are_reused(stand_in):
     harness = Harness(Affine, settings={"handler": {"ragged": True}}, gpu_id=0)
-    first = harness.infer_batch(window(16))
+    first = harness.infer_batch(batch_of(16))
     assert (stand_in.counts["sent"], stand_in.counts["fetched"]) == (3, 3)
-    harness.infer_batch(window(16))
+    harness.infer_batch(batch_of(16))
     stand_in.counts.clear()
-    later = harness.infer_batch(window(9, start=50, outputs=["y"]))
+    later = harness.infer_batch(batch_of(9, start=50, outputs=["y"]))
     assert (stand_in.counts["sent"], stand_in.counts["fetched"], stand_in.counts["pinned"]) == (3, 1, 0)
     check(first)
     check(later, start=50)
 
 
 def test_the_next_forward_is_launched_before_the_last_is_collected(stand_in):
-    check(Harness(Affine, settings=IN_FOURS, gpu_id=0).infer_batch(window(16)))
+    check(Harness(Affine, settings=IN_FOURS, gpu_id=0).infer_batch(batch_of(16)))
     assert stand_in.log == ["launch", *["launch", "collect"] * 3, "collect"]
 
 
 def test_the_stand_in_shows_a_buffer_that_is_reused_too_early(stand_in, monkeypatch):
     monkeypatch.setattr(CudaTransfer, "depth", 3)
     with pytest.raises(AssertionError):
-        check(Harness(Affine, settings=IN_FOURS, gpu_id=0).infer_batch(window(16)))
+        check(Harness(Affine, settings=IN_FOURS, gpu_id=0).infer_batch(batch_of(16)))
 
 
 def test_the_stand_in_shows_a_forward_that_does_not_wait_for_its_inputs(stand_in, monkeypatch):
     monkeypatch.setattr(played.Stream, "wait_stream", lambda self, other: None)
-    assert np.isnan(Harness(Affine, gpu_id=0).infer_batch(window(2))[1].outputs["y"]).all()
+    assert np.isnan(Harness(Affine, gpu_id=0).infer_batch(batch_of(2))[1].outputs["y"]).all()
 
 
 def test_a_model_may_write_each_result_over_the_last(gpu):
@@ -57,7 +57,7 @@ def test_a_model_may_write_each_result_over_the_last(gpu):
             self.kept = getattr(self, "kept", outputs["y"])
             return {**outputs, "y": self.kept.copy_(outputs["y"])}
 
-    check(Harness(Reusing, settings=IN_FOURS, gpu_id=gpu).infer_batch(window(32)))
+    check(Harness(Reusing, settings=IN_FOURS, gpu_id=gpu).infer_batch(batch_of(32)))
 
 
 def test_a_launch_that_fails_spoils_neither_the_one_in_flight_nor_the_next(gpu):
@@ -67,7 +67,7 @@ def test_a_launch_that_fails_spoils_neither_the_one_in_flight_nor_the_next(gpu):
             assert 6 not in [request.params["shift"] for request in batch.requests]
             return outputs
 
-    results = Harness(Picky, settings=IN_FOURS, gpu_id=gpu).infer_batch(window(20))
+    results = Harness(Picky, settings=IN_FOURS, gpu_id=gpu).infer_batch(batch_of(20))
     check(results[:6])
     check(results[7:], start=7)
     assert isinstance(results[6], V2Error)
@@ -87,7 +87,7 @@ def test_a_broken_context_ends_the_worker_rather_than_failing_every_later_reques
     harness = Harness(Affine, gpu_id=0)
     stand_in.broken = True
     with pytest.raises(DeviceBroken):
-        harness.infer_batch(window(2))
+        harness.infer_batch(batch_of(2))
 
 
 def test_everything_that_forward_sees_is_on_the_assigned_device(monkeypatch):
@@ -121,7 +121,7 @@ def test_an_assigned_gpu_that_cannot_be_used_is_loud_and_with_devicetype_gpu_an_
     monkeypatch.setattr(torch.cuda, "init", old_driver)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with caplog.at_level(logging.WARNING):
-        check(Harness(Affine, gpu_id=0).infer_batch(window(2)))
+        check(Harness(Affine, gpu_id=0).infer_batch(batch_of(2)))
     assert "RUNNING ON THE CPU" in caplog.text and "too old (found version 11040)" in caplog.text
     with pytest.raises(RuntimeError, match=r"deviceType: gpu, but .* too old"):
         Harness(Affine, settings={"deviceType": "gpu"}, gpu_id=0)
@@ -130,7 +130,7 @@ def test_an_assigned_gpu_that_cannot_be_used_is_loud_and_with_devicetype_gpu_an_
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_a_users_handler_runs_under_autocast(gpu, precision, dtype):
     harness = Harness(Affine, settings={"precision": precision}, gpu_id=gpu)
-    results = harness.infer_batch(window(8))
+    results = harness.infer_batch(batch_of(8))
     check(results)
     assert (harness.handler.dtypes, results[0].outputs["y"].dtype) == ([dtype], np.float32)
 
@@ -169,5 +169,5 @@ def test_gpu_out_of_memory_halves():
             torch.empty(torch.cuda.mem_get_info()[1] // 5 * batch.rows, dtype=torch.uint8, device=self.device)
             return super().forward(batch)
 
-    check(Harness(Hungry, gpu_id=0).infer_batch(window(16)))
+    check(Harness(Hungry, gpu_id=0).infer_batch(batch_of(16)))
     torch.cuda.empty_cache()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.affine import Affine, check, window
+from support.affine import Affine, batch_of, check
 from v2serve.batching import cuda as transfers
 from v2serve.handlers import Handler, Ragged
 from v2serve.handlers.testing import Harness
@@ -19,7 +19,7 @@ def warnings_of(caplog):
 def test_each_bucket_and_parameter_is_recorded_proven_and_then_only_replayed(gpu, caplog):
     harness = Harness(Affine, settings={"batching": GRAPHED}, gpu_id=gpu)
     for start, count in enumerate([5, 7, 2, 1, 8, 2, 24, 1]):
-        check(harness.infer_batch(window(count, 3 * start)), 3 * start)
+        check(harness.infer_batch(batch_of(count, 3 * start)), 3 * start)
     assert len(harness.handler.dtypes) == 2 * 3  # for each graph: eager, recorded, and eager on other rows
     assert harness.infer({"x": [[1] * 4], "w": [1]}, {"scale": 5})["y"].tolist() == [[10] * 4]
     assert (len(harness.handler.dtypes), warnings_of(caplog)) == (8, [])
@@ -111,7 +111,7 @@ def test_a_capture_that_fails_or_differs_leaves_a_working_eager_model_and_one_li
 
     harness = Harness(Awkward, settings={"batching": GRAPHED}, gpu_id=gpu)
     for start in (0, 10, 20, 30):
-        check(harness.infer_batch(window(5, start)), start)
+        check(harness.infer_batch(batch_of(5, start)), start)
     (line,) = warnings_of(caplog)
     assert line.startswith("running without CUDA graphs: ") and "\n" not in line
 
@@ -132,5 +132,5 @@ def test_a_value_that_prepare_left_on_the_host_is_not_frozen_into_a_graph(gpu, c
 
 def test_a_handler_with_side_effects_is_never_recorded(gpu):
     harness = Harness(Affine, settings={"batching": {**GRAPHED, "retry": False}}, gpu_id=gpu)
-    check(harness.infer_batch(window(2)))
+    check(harness.infer_batch(batch_of(2)))
     assert len(harness.handler.dtypes) == 1

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.bodies import body, tensor
-from support.window import Loaded
+from support.torchserve_worker import Loaded
 from v2serve.handlers import Handler, InvalidRequest, Param, Ragged, Response, Spec
 
 FAULTS = ["", "", "", "", "prepare", "forward", "refuse", "rows", "memory", "finish", "exit"]

@@ -199,7 +199,7 @@ def test_make_run(store):
 def test_make_run_torchserve(java, store, tmp_path):
     http, *_ = write_torchserve_config(tmp_path / "config.properties")
     with make("make run-torchserve", STORE=store, TS_CONFIG=tmp_path / "config.properties") as server:
-        server.http, server.patience = http, 0
+        server.http, server.stop_timeout = http, 0
         request = body(tensor("text", ["A fine film.", "Dull."]))
         server.wait_for(lambda: server.infer("sentiment", request).status == 200, 500)
         assert server.infer("sentiment", request)["label"].tolist() == ["POSITIVE", "NEGATIVE"]

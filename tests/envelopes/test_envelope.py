@@ -10,7 +10,7 @@ import torch
 from ts.context import RequestProcessor
 
 from support.bodies import body, tensor
-from support.window import make_context, run_window
+from support.torchserve_worker import make_context, run_batch
 from v2serve.envelopes import InvalidRequest, KServeV2Envelope, Response
 from v2serve.envelopes.codecs.v2 import rest
 
@@ -24,7 +24,7 @@ def doubling(requests, context):
 def answer_with(result, request=ONE, **options):
     """The answer to a request whose result is `result`, checked not to have touched its neighbour's."""
     envelope = KServeV2Envelope(lambda requests, _: [result if r.id != "other" else 7 for r in requests], **options)
-    answer, other = run_window(envelope.handle, [request, body(tensor("x", [1.0]), id="other")])
+    answer, other = run_batch(envelope.handle, [request, body(tensor("x", [1.0]), id="other")])
     assert other["predictions"] == 7
     return answer
 
@@ -41,7 +41,7 @@ def test_each_request_keeps_its_id_inputs_and_parameters_at_every_level():
         }
         for n in (1, 2, 3)
     ]
-    for n, answer in enumerate(run_window(envelope.handle, bodies), 1):
+    for n, answer in enumerate(run_batch(envelope.handle, bodies), 1):
         request = seen[n - 1]
         assert request.parameters == {"n": n, "nested": {"list": [n]}}
         assert request.inputs["x"].parameters == {"of_x": n}
@@ -54,8 +54,8 @@ def test_each_request_keeps_its_id_inputs_and_parameters_at_every_level():
 def test_no_state_is_kept_between_calls():
     envelope, context = KServeV2Envelope(doubling), make_context()
     before = copy.copy(vars(envelope)), set(vars(context))
-    failed = run_window(envelope.handle, [body(tensor("wrong", [1]), id="first")], context=context)[0]
-    after = run_window(envelope.handle, [ONE], context=context)[0]
+    failed = run_batch(envelope.handle, [body(tensor("wrong", [1]), id="first")], context=context)[0]
+    after = run_batch(envelope.handle, [ONE], context=context)[0]
     assert (failed.status, after.status) == (500, 200)
     assert "id" not in after.json
     assert (vars(envelope), set(vars(context))) == before
@@ -160,7 +160,7 @@ def test_a_function_that_raises_fails_only_the_cause(caplog):
         return doubling(requests, context)
 
     bodies = [body(tensor("x", [n]), id=f"id\n{n}") for n in range(7)]
-    answers = run_window(KServeV2Envelope(picky).handle, bodies)
+    answers = run_batch(KServeV2Envelope(picky).handle, bodies)
     assert [answer.status for answer in answers] == [200, 200, 400, 200, 200, 500, 200]
     assert answers[2].error == "no twos"
     assert "secret" not in answers[5].error
@@ -173,7 +173,7 @@ def test_the_context_lines_up_with_the_requests_that_the_handler_sees():
         context.set_response_status(422, "née\nbad", 1)
         return [context.get_request_header(i, "Who") + context.get_request_id(i) for i in range(len(requests))]
 
-    answers = run_window(KServeV2Envelope(reading).handle, [b"{", ONE, ONE], [{"Who": who} for who in "abc"])
+    answers = run_batch(KServeV2Envelope(reading).handle, [b"{", ONE, ONE], [{"Who": who} for who in "abc"])
     assert answers[1]["predictions"] == "bts-1"
     assert (answers[2].status, answers[2].error) == (400, "née\nbad")
 
@@ -196,13 +196,13 @@ def raw_deflate(data):
 def test_compressed_bodies(coding, compress):
     values = np.random.default_rng(0).integers(9, size=300_000)
     packed = compress(json.dumps(body(tensor("x", values))).encode())
-    (answer,) = run_window(KServeV2Envelope(doubling).handle, [packed], [{"CONTENT-encoding": coding}])
+    (answer,) = run_batch(KServeV2Envelope(doubling).handle, [packed], [{"CONTENT-encoding": coding}])
     np.testing.assert_array_equal(answer["y"], values * 2)
 
 
 def test_bad_compression_is_refused_by_cause():
     packed = gzip.compress(b" " * 2000)
-    answers = run_window(
+    answers = run_batch(
         KServeV2Envelope(doubling, max_request_bytes=1000).handle,
         [packed, gzip.compress(b"{}")[:-4], b"\x1f\x8bnonsense", b"{}"],
         [{"Content-Encoding": coding} for coding in ("gzip", "gzip", "gzip", "br")],

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.window import Loaded
+from support.torchserve_worker import Loaded
 from v2serve.envelopes.codecs.descriptors import message_class
 from v2serve.handlers import Handler, Spec
 

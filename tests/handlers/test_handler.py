@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.bodies import body, tensor
-from support.window import Loaded, make_context, run_window
+from support.torchserve_worker import Loaded, make_context, run_batch
 from v2serve.envelopes import V2Error
 from v2serve.envelopes.isolation import MAX_BISECTIONS
 from v2serve.handlers import Handler, InvalidRequest, Param, Ragged, Spec
@@ -60,7 +60,7 @@ def test_the_very_first_window_is_one_forward_even_with_a_signature_set_in_load(
 def test_a_handler_applies_the_envelope_itself_to_torchserves_rows():
     handler, context = Double(), make_context()
     handler.initialize(context)
-    assert [a["y"][0, 0] for a in run_window(handler.handle, [rows(1), rows(2)], context=context)] == [2, 4]
+    assert [a["y"][0, 0] for a in run_batch(handler.handle, [rows(1), rows(2)], context=context)] == [2, 4]
 
 
 def test_only_declared_splitting_parameters_split():

@@ -12,7 +12,7 @@ pytestmark = [
 ]
 
 # With 32 clients, each request with an id and values of its own: the most for the front, and for the worker.
-BUDGETS = {"binary": (2500, 2000), "json": (2500, 2200), "grpc": (3400, 2400)}
+BUDGETS = {"binary": (1550, 1200), "json": (1550, 1500), "grpc": (1850, 1200)}
 
 
 @pytest.fixture(scope="module")

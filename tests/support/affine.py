@@ -22,7 +22,7 @@ class Affine(Handler):
         return outputs | ({"r": Ragged(list(batch["x"]))} if self.config.get("ragged") else {})
 
 
-def window(count, start=0, **more):
+def batch_of(count, start=0, **more):
     inputs = [{"x": np.full((1, 4), n, np.float32), "w": [1.0]} for n in range(start, start + count)]
     return [{"inputs": row, "parameters": {"shift": n + start}, **more} for n, row in enumerate(inputs)]
 

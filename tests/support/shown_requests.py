@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from support.window import run_window
+from support.torchserve_worker import run_batch
 from v2serve.archives.context import make_context
 from v2serve.archives.in_place import open_in_place
 from v2serve.archives.sources import Staging
@@ -22,7 +22,7 @@ def try_out(path, scratch):
     entry, context = Entry(), make_context(scratch)
     entry(None, context)
     shown = entry.model.info.example
-    (answer,) = run_window(entry, [Path(shown[1:]).read_bytes() if shown[0] == "@" else shown.encode()], None, context)
+    (answer,) = run_batch(entry, [Path(shown[1:]).read_bytes() if shown[0] == "@" else shown.encode()], None, context)
     return model.info.handler, next(iter(answer.outputs))
 
 

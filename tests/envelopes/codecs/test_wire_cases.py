@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from support import MODELS
-from support.window import Loaded, run_window
+from support.torchserve_worker import Loaded, run_batch
 from support.wire import CASES, check_case, encode_case
 from v2serve.envelopes import KServeV2Envelope
 from v2serve.envelopes.codecs import json_reader, json_writer
@@ -43,7 +43,7 @@ def test_our_copy_has_every_shared_case(shared):
 def decode(path):
     seen = []
     envelope = KServeV2Envelope(lambda requests, _: [seen.append(request) or 0 for request in requests])
-    assert run_window(envelope.handle, [path.read_bytes()])[0].status == 200
+    assert run_batch(envelope.handle, [path.read_bytes()])[0].status == 200
     return seen[0]
 
 

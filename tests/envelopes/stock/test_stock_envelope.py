@@ -5,7 +5,7 @@ import pytest
 from ts.utils.util import PredictionException
 
 from support.bodies import body, tensor
-from support.window import make_context, run_window
+from support.torchserve_worker import make_context, run_batch
 from v2serve.envelopes import StockHandlerEnvelope
 
 
@@ -17,7 +17,7 @@ def run(handle_fn, bodies, headers=None, **options):
         return handle_fn(data)
 
     context = make_context()
-    answers = run_window(StockHandlerEnvelope(recording, **options).handle, bodies, headers, context)
+    answers = run_batch(StockHandlerEnvelope(recording, **options).handle, bodies, headers, context)
     assert not hasattr(context, "request_parameters")
     return answers, calls
 
@@ -71,8 +71,8 @@ def test_a_handler_that_reads_only_the_first_item_still_answers_everyone_rightly
 def test_without_retries_such_a_handler_fails_one_batch_and_then_gets_one_request_at_a_time():
     envelope = StockHandlerEnvelope(lambda data, context: [data[0]["data"]])
     bodies = [body(tensor("a", [n])) for n in range(3)]
-    assert [answer.status for answer in run_window(envelope.handle, bodies)] == [500] * 3
-    assert [answer["a"].tolist() for answer in run_window(envelope.handle, bodies)] == [[0], [1], [2]]
+    assert [answer.status for answer in run_batch(envelope.handle, bodies)] == [500] * 3
+    assert [answer["a"].tolist() for answer in run_batch(envelope.handle, bodies)] == [[0], [1], [2]]
 
 
 def test_a_prediction_exception_reaches_only_its_cause():

@@ -11,7 +11,7 @@ import torch
 
 from support.bodies import body, tensor
 from support.packing import v2serve
-from support.window import Loaded
+from support.torchserve_worker import Loaded
 from v2serve.envelopes import Tensor, V2Error
 from v2serve.envelopes.client import encode_request
 from v2serve.handlers import Handler, Param, Ragged, Spec

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from support.crowds import alone_and_together, refusal
+from support.batch_checks import alone_and_together, refusal
 from support.tiny_models import sentencepiece_tokenizer, tiny_decoder
 from v2serve.handlers.ready_made.generation.handler import GenerationHandler
 from v2serve.handlers.ready_made.text.pipeline import PipelineHandler

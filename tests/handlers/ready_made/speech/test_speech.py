@@ -8,7 +8,7 @@ import soundfile
 import torch
 import transformers
 
-from support.crowds import alone_and_together, cut_rows, refusal
+from support.batch_checks import alone_and_together, cut_rows, refusal
 from support.sounds import RATE, WHISPER, as_file, tone
 from support.tiny_models import from_the_hub, tiny_text_model
 from v2serve.envelopes import InvalidRequest

@@ -9,8 +9,8 @@ import transformers
 from PIL import Image
 from transformers.pipelines.document_question_answering import select_starts_ends
 
+from support.batch_checks import alone_and_together, cut_rows, refusal
 from support.bodies import body, tensor
-from support.crowds import alone_and_together, cut_rows, refusal
 from support.packing import pack
 from support.servers import Server
 from support.tiny_models import from_the_hub, labels, letter_tokenizer, tiny_bert, tiny_causal, tiny_text_model

@@ -12,7 +12,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from support.crowds import alone_and_together, cut_rows, refusal
+from support.batch_checks import alone_and_together, cut_rows, refusal
 from support.tiny_models import letter_tokenizer, tiny_text_model
 from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
 from v2serve.handlers.ready_made.text.rerank import RerankHandler

@@ -10,8 +10,8 @@ import transformers
 import tritonclient.http as triton
 from PIL import Image
 
+from support.batch_checks import alone_and_together, cut_rows, refusal
 from support.bodies import body, tensor
-from support.crowds import alone_and_together, cut_rows, refusal
 from support.packing import pack_by_command
 from support.servers import Server
 from support.tiny_models import RESNET, encode, picture, tiny_resnet

@@ -14,7 +14,7 @@ def make_context(settings=None, model_dir="."):
     return Context("model", str(model_dir), manifest, 32, None, "0.12.0", model_yaml_config=settings or {})
 
 
-def run_window(handle, bodies, headers=None, context=None):
+def run_batch(handle, bodies, headers=None, context=None):
     context = context or make_context()
     headers = headers or [{}] * len(bodies)
     context.request_processor = [RequestProcessor({**fields, "body": {"content-type": ""}}) for fields in headers]
@@ -41,4 +41,4 @@ class Loaded:
         self.envelope = KServeV2Envelope(self.handler.handle)
 
     def __call__(self, *bodies, headers=None):
-        return run_window(self.envelope.handle, bodies, headers, self.context)
+        return run_batch(self.envelope.handle, bodies, headers, self.context)

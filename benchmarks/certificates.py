@@ -1,1 +1,0 @@
-from devtools.certificates import certify  # noqa: F401

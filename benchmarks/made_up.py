@@ -1,1 +1,0 @@
-from devtools.made_up import *  # noqa: F403

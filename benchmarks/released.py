@@ -1,1 +1,0 @@
-from devtools.released import *  # noqa: F403
