@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .errors import ArchiveError
 from .model_yaml import CONFIG_FILE
+from .paths import real_path
 
 _SPELLINGS = re.compile(r"model[-_. ]?config\.ya?ml(\.txt|\.ya?ml)?", re.IGNORECASE)
 
@@ -27,7 +28,7 @@ def choose_yaml(given: Path | None, found: Sequence[Path], say: Callable[[str], 
     """`given` is `--config`. Copies with the same bytes count as one file."""
     if given:
         for path in dict.fromkeys(found):
-            if path.resolve() != given.resolve():
+            if real_path(path) != real_path(given):
                 say(f"not using {path}, as --config outranks it")
         return given
     by_contents: dict[bytes, Path] = {}

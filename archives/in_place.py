@@ -12,6 +12,7 @@ from v2serve.common.worker_config import WorkerConfig
 
 from .errors import ArchiveError
 from .model_yaml import CONFIG_FILE, DEFAULT_BATCH_SIZE, read_checked_yaml
+from .paths import real_path
 from .reader import MANIFEST, UnpackedModel, open_folder
 from .sources import TOKENS_FILE, Staging
 from .writer import Recipe, stage
@@ -57,7 +58,7 @@ def open_class(handler: type, recipe: Recipe, staging: Staging) -> UnpackedModel
     settings = read_checked_yaml(recipe.config) if recipe.config else {}
     staging.folder.mkdir()
     for path in recipe.extra_files:
-        staging.add(path, path.resolve().name)
+        staging.add(path, real_path(path).name)
     model = {"modelName": recipe.name, "modelVersion": recipe.version}
     if not recipe.model:
         file = getattr(inspect.getmodule(handler), "__file__", None)

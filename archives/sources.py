@@ -15,6 +15,7 @@ from v2serve.common.archive_info import BATCH_CHECK_FILE
 from .errors import ArchiveError
 from .hub import download, is_hub_id
 from .kinds import WEIGHTS
+from .paths import real_path
 
 _BUNDLED = ("common", "envelopes", "batching", "runtime", "handlers")
 _WORKER_MODULES = {*sys.stdlib_module_names, "torch", "numpy", "ts", "yaml", "v2serve", "transformers"}
@@ -64,7 +65,7 @@ class Staging:
 
     def add_imports_of(self, code: Path) -> None:
         """Adds what a file or a folder imports from beside it, from beside its package, or from the working folder."""
-        home = code.resolve().parent
+        home = real_path(code).parent
         packages = takewhile(lambda folder: (folder / "__init__.py").is_file(), [home, *home.parents])
         others = [*(package.parent for package in packages), Path.cwd()]
         pending, seen = [code], set(sys.stdlib_module_names) | {"v2serve"}
@@ -116,7 +117,7 @@ def link_or_copy(source: Path, target: Path) -> None:
     is_ours = target.parent.name == "MAR-INF" or target.name.startswith("v2serve")
     may_change = is_ours or target.name.endswith((".yaml", ".yml", *all_suffixes()))
     if not may_change and (target.suffix in WEIGHTS or source.stat().st_size > _MOST_BYTES_TO_COPY):
-        target.symlink_to(source.resolve())
+        target.symlink_to(real_path(source))
     else:
         shutil.copyfile(source, target)
 
@@ -124,8 +125,8 @@ def link_or_copy(source: Path, target: Path) -> None:
 def walk_files(folder: Path, hidden: bool = False, on_skip: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
     """Yields every file, following symlinks but not loops. Dotfiles, archives and tokens need `hidden`."""
 
-    def visit(current: Path, above: frozenset[Path]) -> Iterator[Path]:
-        if current.resolve() in above:
+    def visit(current: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        if any(map(current.samefile, above)):
             return
         for entry in sorted(current.iterdir()):
             if entry.name == "__pycache__" or entry.name.startswith(".."):  # Kubernetes keeps copies in ..data.
@@ -134,11 +135,11 @@ def walk_files(folder: Path, hidden: bool = False, on_skip: Callable[[Path], Non
             if not hidden and (entry.name.startswith(".") or entry.name == TOKENS_FILE or is_archive):
                 on_skip(entry)
             elif entry.is_dir():
-                yield from visit(entry, above | {current.resolve()})
+                yield from visit(entry, (*above, current))
             else:
                 yield entry
 
-    return visit(folder, frozenset())
+    return visit(folder, ())
 
 
 def _find_local(name: str, home: Path, others: list[Path]) -> Path | None:
@@ -156,7 +157,8 @@ def _find_local(name: str, home: Path, others: list[Path]) -> Path | None:
 
 
 def _is_installed(name: str, root: Path) -> bool:
-    return PathFinder.find_spec(name, [path for path in sys.path if Path(path).resolve() != root.resolve()]) is not None
+    elsewhere = [path for path in sys.path if real_path(Path(path)) != real_path(root)]
+    return PathFinder.find_spec(name, elsewhere) is not None
 
 
 def _imports(file: Path, must_parse: bool) -> set[str]:

@@ -22,6 +22,7 @@ from .errors import ArchiveError
 from .finding_yaml import choose_yaml, is_yaml_name, yaml_beside
 from .kinds import guess_kind, is_pretrained, refuse_pointers
 from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
+from .paths import real_path
 from .reader import MANIFEST, check_name, peek, version_order
 from .sources import Staging
 
@@ -144,7 +145,7 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
     if recipe.model_file:
         staging.add_code(recipe.model_file)
     for path in recipe.extra_files:
-        staging.add(path, path.resolve().name if path.name in ("", "..") else path.name)
+        staging.add(path, real_path(path).name if path.name in ("", "..") else path.name)
         if path.suffix == ".py" or (path / "__init__.py").is_file():
             staging.add_imports_of(path)
     if recipe.requirements:

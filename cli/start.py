@@ -51,6 +51,9 @@ def server_options(
     workers: Annotated[
         int | None, Option(min=1, help="How many worker processes each model gets, whatever its YAML says.")
     ] = None,
+    require_gpus: Annotated[
+        int | None, Option(min=0, help="Refuse to start, and say why, unless this many GPUs can be used.")
+    ] = None,
     model_control: Annotated[
         bool, Option("--model-control", help="Let clients load and unload the store's models.")
     ] = False,
@@ -125,6 +128,7 @@ def server_options(
         management_port=management_port,
         model_control=model_control,
         workers=workers,
+        required_gpus=require_gpus,
         max_request_bytes=max_request_bytes,
         max_queue_bytes=max_queue_bytes,
         max_request_strings=max_request_strings,
@@ -168,4 +172,15 @@ def start(
         raise BadParameter(f"unexpected argument {more_models[0]!r}")
     listed = ",".join([*models, *(more_models or ())]) if models else None
     wait_for_store = os.environ.get("MODEL_INIT_MODE") == "async"
-    serve(replace(options, model_store=model_store, models=listed, state_dir=state_dir, wait_for_store=wait_for_store))
+    options = replace(
+        options, model_store=model_store, models=listed, state_dir=state_dir, wait_for_store=wait_for_store
+    )
+    try:
+        serve(options)
+    except PermissionError as error:
+        if not wait_for_store:
+            raise
+        raise StartError(
+            f"cannot read {error.filename}: {error.strerror}. With oci://, the server must run as the same user as "
+            "the model's sidecar: set uidModelcar in KServe's storageInitializer settings"
+        ) from None

@@ -24,6 +24,7 @@ class Options:
     metrics_port: int | None = None
     model_control: bool = False
     workers: int | None = None
+    required_gpus: int | None = None
     max_request_bytes: int | None = None
     max_queue_bytes: int | None = None
     max_request_strings: int | None = None

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from v2serve.archives.errors import ArchiveError
+from v2serve.archives.paths import real_path
 from v2serve.server.options import Options, StartError
 
 from .server_config import ServerConfig, read_server_config
@@ -19,7 +20,7 @@ def read_named_config(options: Options) -> ServerConfig:
     path = options.ts_config
     variable = os.environ.get("TS_CONFIG_FILE")
     if variable:
-        if path and path.resolve() != Path(variable).resolve():
+        if path and real_path(path) != real_path(Path(variable)):
             logger.warning("reading %s and not %s: as in TorchServe, TS_CONFIG_FILE outranks the flag", variable, path)
         path = Path(variable)
     return read_server_config(path, flags=_flags(options))
