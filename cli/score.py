@@ -46,6 +46,7 @@ def score(
     first_rows: Annotated[int, Option(min=1, help="Stop if this many rows at the start all fail.")] = 100,
     delimiter: Annotated[str | None, Option(help="A CSV's separator.  [default: the one in its header]")] = None,
     skip_rows: Annotated[int, Option(min=0, help="How many lines stand above a CSV's header.")] = 0,
+    decimal_comma: Annotated[bool, Option("--decimal-comma", help="Read 1,5 as one and a half.")] = False,
     no_quotes: Annotated[bool, Option("--no-quotes", help="Read the quotes in a CSV as plain text.")] = False,
     encoding: Annotated[
         str | None, Option(help="A text file's encoding.  [default: UTF-8, or what its byte-order mark says]")
@@ -79,7 +80,7 @@ def score(
         text_options=formats.Format(
             _checked_encoding(encoding), _checked_delimiter(delimiter), skip_rows, not no_quotes
         ),
-        task=columns.Task(_chosen_columns(column or []), typed_parameters(param or []), prefix),
+        task=columns.Task(_chosen_columns(column or []), typed_parameters(param or []), prefix, decimal_comma),
         out=out.expanduser(),
         format=format.value,
         first_rows=first_rows,

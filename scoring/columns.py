@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,7 @@ class Task:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = ""
     """This goes before the name of each column that is added."""
+    decimal_comma: bool = False
     hint: str = ""
     """This is added to the message about a missing column."""
 
@@ -98,7 +100,7 @@ def _file_feeds(inputs: Mapping[str, Spec], chosen: Feeds) -> Feeds:
     return {takers[0] if inputs else "data": [CONTENT]}
 
 
-def to_tensor(name: str, table: pa.Table, spec: Spec | None) -> Tensor | None:
+def to_tensor(name: str, table: pa.Table, spec: Spec | None, decimal_comma: bool = False) -> Tensor | None:
     """Makes one input of the table's rows. Returns None if it is optional and they leave it empty.
 
     Raises Mismatch if a row is bad, or if the rows differ in shape.
@@ -110,7 +112,7 @@ def to_tensor(name: str, table: pa.Table, spec: Spec | None) -> Tensor | None:
             column = column.dictionary_decode()
         try:
             if spec and spec.datatype != "BYTES" and _is_text(column.type):
-                column = _parse_numbers(column, spec.datatype)
+                column = _parse_numbers(column, spec.datatype, decimal_comma)
             if spec and spec.optional and table.num_columns == 1 and column.null_count == len(column):
                 return None
             array, is_text = _to_numpy(column)
@@ -135,19 +137,27 @@ def _is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def _parse_numbers(column: pa.Array, datatype: str) -> pa.Array:
+def _parse_numbers(column: pa.Array, datatype: str, decimal_comma: bool) -> pa.Array:
     """A cell of text holds a number, or a list of them as JSON."""
     texts = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
     texts = pc.if_else(pc.equal(texts, ""), None, texts)
     try:
         if pc.any(pc.starts_with(texts, "[")).as_py():
             return pa.array([text and json.loads(text) for text in texts.to_pylist()])
+        if decimal_comma:
+            if pc.any(pc.match_substring(texts, ".")).as_py():
+                raise Mismatch(f"with --decimal-comma, the point in {show(column[0].as_py())} has no clear meaning")
+            texts = pc.replace_substring(texts, ",", ".")
         if datatype in FLOATS:
             return texts.cast(pa.float64())
         whole = pc.replace_substring_regex(texts, r"\.0*$", "")
         return whole.cast({"BOOL": pa.bool_(), "UINT64": pa.uint64()}.get(datatype, pa.int64()))
     except (ValueError, OverflowError, RecursionError, pa.ArrowException):
-        raise Mismatch(f"expected {datatype} values, like 1.5 or [1, 2], got {show(column[0].as_py())}") from None
+        cell = column[0].as_py() or ""
+        cure = (
+            ". If that comma is a decimal one, give --decimal-comma" if re.fullmatch(r"\s*-?\d+,\d+\s*", cell) else ""
+        )
+        raise Mismatch(f"expected {datatype} values, as a number or a JSON list, got {show(cell)}{cure}") from None
 
 
 def _to_numpy(column: pa.Array) -> tuple[Array, bool]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,6 +34,9 @@ class Format:
     delimiter: str | None = None
     skip_rows: int = 0
     has_quotes: bool = True
+
+    hint: ClassVar[str] = ""
+    """What may have gone wrong, if a column is missing."""
 
     def survey(self, file: Path) -> tuple[pa.Schema, int]:
         """Returns the file's columns and its count of rows."""
@@ -85,6 +88,8 @@ def _partition(file: Path, stored: pa.Schema) -> dict[str, str]:
 
 class Csv(Format):
     """Every cell stays text, so 007 is not turned into 7. The model's signature says which are numbers."""
+
+    hint = "If a title stands above the header, give --skip-rows 1. --delimiter names the separator."
 
     def survey(self, file: Path) -> tuple[pa.Schema, int]:
         header, delimiter, above = self._header(file)
@@ -195,6 +200,8 @@ def check_unique(names: list[str]) -> None:
 class JsonLines(Format):
     """Each line is parsed alone. Arrow's reader gives up on the file at one bad line, and turns text into dates."""
 
+    hint = "Each line of the file must be one JSON object."
+
     def survey(self, file: Path) -> tuple[pa.Schema, int]:
         schema, count = pa.schema({PROBLEM: pa.string()}), 0
         for rows in self._blocks(file):
@@ -277,7 +284,7 @@ _MEDIA = "jpg jpeg jfif png webp gif bmp tif tiff avif heic ppm pgm wav flac mp3
 _BY_SUFFIX: dict[str, type[Format]] = {
     **dict.fromkeys(["parquet", "pq"], Parquet),
     **dict.fromkeys(["csv", "tsv"], Csv),
-    **dict.fromkeys(["jsonl", "ndjson"], JsonLines),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], JsonLines),
     **dict.fromkeys(_MEDIA.split(), Media),
 }
 

@@ -78,7 +78,13 @@ def run(job: Job) -> Summary:
         model = open_model(job.target, job.recipe, scratch / "model", [job.out, Path(job.input)])
         parameters = json.dumps(task.parameters, sort_keys=True)
         identity = Identity(
-            source.fingerprint(), fingerprint(model), parameters, dict(task.columns), task.prefix, job.format
+            source.fingerprint(),
+            fingerprint(model),
+            parameters,
+            dict(task.columns),
+            task.prefix,
+            job.format,
+            task.decimal_comma,
         )
         out = resources.enter_context(closing(OutputFolder(job.out, identity)))
         kept_rows = out.rows

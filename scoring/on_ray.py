@@ -6,6 +6,7 @@ import pickle
 import socket
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,6 @@ from typing import Any
 import pyarrow as pa
 import ray
 import ray.data
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from v2serve.archives.reader import UnpackedModel
 from v2serve.common.settings import word
@@ -99,13 +99,12 @@ class RayBackend:
         context.execution_options.preserve_order = True
         context.target_max_block_size = 1  # a chunk is one of Ray's rows, and must not wait for others to fill a block
         context.enable_progress_bars = context.print_on_execution_start = False
-        context.actor_task_retry_on_errors = False
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         placement = Placement(0 if self.on_gpu else None, max(1, self._cores))
         order = Load(self._model, self._task, self._source.schema.names, placement)
         chunk_count = -(-(span.stop - span.start) // span.size.rows)
         chunks = ray.data.from_items([0]).map_batches(
-            _read_chunks, fn_args=(self._source, span), batch_size=None, num_cpus=0, scheduling_strategy=here
+            _read_chunks, fn_args=(self._source, span), batch_size=None, num_cpus=0, label_selector=here
         )
         results = chunks.map_batches(
             _Actor,
@@ -116,7 +115,6 @@ class RayBackend:
             num_cpus=self._cores,
             num_gpus=int(self.on_gpu),
             max_restarts=0,
-            max_task_retries=0,
         )
         start = span.start
         for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -200,4 +198,6 @@ def _connect(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, OverflowError, RuntimeError, ValueError) as error:
         raise ScoreError(f"--ray {address}: no Ray cluster can be joined there, and none is started: {error}") from None
+    # `max_restarts` has no named parameter yet, which is why the extra stops below Ray 2.64.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)

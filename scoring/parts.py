@@ -31,6 +31,7 @@ class Identity(msgspec.Struct):
     columns: dict[str, str]
     prefix: str
     format: str
+    decimal_comma: bool = False
 
 
 class Part(msgspec.Struct):
@@ -132,7 +133,7 @@ class OutputFolder:
 def _changes(before: Identity, now: Identity) -> list[str]:
     files = sorted({name for name, _ in before.model.items() ^ now.model.items()})
     words = {"input": "the input", "model": f"the model ({', '.join(files[:3])})", "parameters": "the parameters"}
-    words |= {"columns": "--column", "prefix": "--prefix", "format": "--format"}
+    words |= {"columns": "--column", "prefix": "--prefix", "format": "--format", "decimal_comma": "--decimal-comma"}
     return [word for field, word in words.items() if getattr(before, field) != getattr(now, field)]
 
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import pyarrow as pa
 import torch
@@ -18,7 +20,6 @@ import torch
 from v2serve.archives.context import new_context
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.common.worker_config import DEFAULT_MAX_RESPONSE_BYTES
-from v2serve.envelopes.errors import Mismatch
 from v2serve.handlers.loading.check_record import check_in_one_worker
 from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
@@ -35,26 +36,30 @@ _STARTUP_TIMEOUT, _RESPONSE_TIMEOUT = 600, 120
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    order: Load = connection.recv()
+    threading.Thread(target=_watch_parent, args=(int(sys.argv[2]), order.model.folder), daemon=True).start()
     logging.basicConfig(format="%(message)s")
     keep_freed_memory()
     pa.set_cpu_count(1)
     pa.array([0])  # the first call imports pandas, which would count as the time of the first rows
     try:
-        runner = _load(connection.recv(), connection.send)
+        runner = _load(order, connection.send)
         while runner:
             signal.alarm(0)
-            request: Score = connection.recv()
-            started = time.perf_counter()
-            try:
-                table, truncated = runner.score(deserialize(request.table), request.schema)
-            except Mismatch as error:
-                connection.send(Refused(str(error)))
-            else:
-                signal.alarm(0)
-                connection.send(Answered(serialize(table), truncated, time.perf_counter() - started))
+            reply = _answer(connection.recv(), runner)
+            signal.alarm(0)
+            connection.send(reply)
     except (EOFError, ConnectionError):
-        pass
+        _end_as_orphan(order.model.folder)
+
+
+def _answer(request: Score, runner: RowRunner) -> Answered | Refused:
+    started = time.perf_counter()
+    try:
+        table, truncated = runner.score(deserialize(request.table), request.schema)
+    except ScoreError as error:
+        return Refused(str(error))
+    return Answered(serialize(table), truncated, time.perf_counter() - started)
 
 
 def _load(order: Load, reply: Callable[[Loaded | Refused], None]) -> RowRunner | None:
@@ -94,9 +99,15 @@ def _load(order: Load, reply: Callable[[Loaded | Refused], None]) -> RowRunner |
     return RowRunner(loaded, task, feeds, size, on_step=partial(signal.alarm, timeout))
 
 
-def _end_with_parent(parent: int) -> None:
+def _watch_parent(parent: int, folder: Path) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
+    _end_as_orphan(folder)
+
+
+def _end_as_orphan(folder: Path) -> None:
+    """A parent that was killed, as Ray kills its actors, has left its private copy of the model behind."""
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # this process leads a group of its own, which holds what the handler started
 
 

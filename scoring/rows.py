@@ -18,6 +18,7 @@ from v2serve.handlers.loading.model import LoadedModel
 from v2serve.runtime.calls import Call
 
 from .columns import ERROR, Feeds, Task, fit_output, output_type, to_tensor
+from .errors import ScoreError
 from .formats import PROBLEM
 
 _GROUP_ROWS = 2048
@@ -124,7 +125,10 @@ class RowRunner:
     def _tensors(self, table: pa.Table) -> list[Tensor]:
         if PROBLEM in table.column_names and table[PROBLEM].null_count < len(table):
             raise Mismatch(table[PROBLEM][0].as_py())
-        made = [to_tensor(name, table.select(columns), self._inputs.get(name)) for name, columns in self._feeds.items()]
+        made = [
+            to_tensor(name, table.select(columns), self._inputs.get(name), self._task.decimal_comma)
+            for name, columns in self._feeds.items()
+        ]
         return [tensor for tensor in made if tensor]
 
     def _request(self, tensors: list[Tensor], rows: slice) -> Request:
@@ -148,7 +152,7 @@ class RowRunner:
             has_rows = self._info.batched and all(array.shape[:1] == (count,) for count, array in seen)
             types[self._task.prefix + name] = output_type(spec, [array for _, array in seen], has_rows)
         if self._task.prefix + ERROR in types:
-            raise Mismatch(f"the model has an output named {ERROR!r}, which is the column for failures: rename it")
+            raise ScoreError(f"the model has an output named {ERROR!r}, which is the column for failures: rename it")
         return pa.schema({**types, self._task.prefix + ERROR: pa.string()})
 
     def _as_columns(self, result: Result, schema: pa.Schema) -> Iterator[list[pa.Array]]:

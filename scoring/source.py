@@ -14,7 +14,7 @@ import pyarrow as pa
 from v2serve.archives.sources import walk_files
 
 from .errors import ScoreError
-from .formats import CONTENT, PROBLEM, Csv, Format, Media, check_unique, format_of
+from .formats import CONTENT, PROBLEM, Format, JsonLines, Media, check_unique, format_of
 
 _KINDS = ".parquet, .jsonl, .csv, .tsv, an image or a sound"
 
@@ -27,6 +27,7 @@ class Source:
         assert kind is not None
         self.files = files
         self._format = kind(**asdict(options))
+        self.hint = kind.hint
         self._home = Path.cwd()
         self._states = [_state(file) for file in files]
         self._counts = []
@@ -46,13 +47,6 @@ class Source:
     @property
     def columns(self) -> list[str]:
         return [name for name in self.schema.names if name not in (PROBLEM, CONTENT)]
-
-    @property
-    def hint(self) -> str:
-        """What may have gone wrong, if a column is missing."""
-        if isinstance(self._format, Csv):
-            return "If a title stands above the header, give --skip-rows 1. --delimiter names the separator."
-        return ""
 
     def fingerprint(self) -> str:
         """Tables count by their bytes. Images and sounds count by path, size and time, so they are read only once."""
@@ -109,6 +103,8 @@ def find_files(pattern: str, out: Path, say: Callable[[str], None]) -> list[Path
         if not os.path.abspath(file).startswith(inside_out):
             by_format.setdefault(format_of(file), []).append(file)
     others = by_format.pop(None, [])
+    if len(by_format) > 1 and all(file.suffix == ".json" for file in by_format.get(JsonLines, [])):
+        others += by_format.pop(JsonLines, [])  # beside other data, these describe it
     if not by_format:
         raise ScoreError(f"{pattern} has no file to score, outside the output folder: expected {_KINDS}")
     first, *rest = by_format.values()

@@ -108,7 +108,7 @@ class Worker:
             environment["TOKENIZERS_PARALLELISM"] = "false"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "v2serve.scoring.process", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "v2serve.scoring.process", str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,

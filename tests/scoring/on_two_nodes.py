@@ -7,7 +7,7 @@ from pathlib import Path
 import ray
 from models.moody import CRASHES, RAISES
 
-from benchmarks.ray_cluster import two_nodes
+from devtools.ray_cluster import two_nodes
 from support.scoring import MOODY, assert_doubled, command, parts, results, score, write_numbers
 from support.servers import wait_until
 from v2serve.scoring import Scorer
@@ -45,7 +45,6 @@ def a_node_dies_and_a_later_run_goes_on(cluster, node, folder):
     done = score(*arguments)
     assert done.returncode == 3 and "1,998 scored, 2 failed" in done.stdout and "earlier run" in done.stdout, done
     assert_doubled(results(out), numbers, [10, 1999])
-    print(log, done.stderr, done.stdout)
 
 
 if __name__ == "__main__":

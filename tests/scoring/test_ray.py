@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.ray_cluster import run_without_network
+from devtools.ray_cluster import run_without_network
 from support import ROOT
 from support.scoring import MOODY, command, write_numbers
 

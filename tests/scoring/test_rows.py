@@ -63,7 +63,12 @@ def test_bad_rows_cost_no_other_and_the_rest_share_forwards(run):
 def test_text_cells_become_numbers_and_an_optional_input_may_be_empty(run):
     scored = run(Sum, {"X": ["[1, 2]", " [3,4] ", "5,1", "", "[1, 1]"], "bias": ["10", "", "1", "1", "2.0"]})
     assert scored["sum"].to_pylist() == [13, 7, None, None, 4]
-    assert "got '5,1'" in scored["error"][2].as_py()
+    assert "got '5,1'. If that comma is a decimal one" in scored["error"][2].as_py()
+
+
+def test_with_decimal_commas_a_point_is_not_guessed_at(run):
+    scored = run(Sum, {"a": ["1,5", "1.000"], "b": ["2", "2"]}, columns={"x": "a,b"}, decimal_comma=True)
+    assert scored["sum"].to_pylist() == [3.5, None] and "'1.000' has no clear meaning" in scored["error"][1].as_py()
 
 
 def test_several_columns_make_one_input(run):

@@ -40,7 +40,9 @@ def two_nodes(cores_each: int) -> Iterator[tuple[Any, Any]]:
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": cores_each, "num_gpus": 0, "object_store_memory": 300_000_000}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    # By default Ray takes a quarter of a minute to notice that a node has died.
+    head = {"include_dashboard": False, "_system_config": {"health_check_period_ms": 400}}
+    cluster = Cluster(initialize_head=True, head_node_args=node | head)
     try:
         second = cluster.add_node(**node)
         yield cluster, second
