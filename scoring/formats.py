@@ -136,6 +136,7 @@ class Csv(Format):
         names = _named(header)
         check_unique(names)
         misshapen: deque[Any] = deque()
+        number = above + 2  # of the next row, as Arrow counts them
 
         def set_aside(row: Any) -> str:
             misshapen.append(row)
@@ -162,7 +163,6 @@ class Csv(Format):
             newlines_in_values=True,
             invalid_row_handler=set_aside,
         )
-        number = above + 2
         with pyarrow.csv.open_csv(file, reading, parsing, pyarrow.csv.ConvertOptions(column_types=schema)) as batches:
             for batch in batches:
                 table = pa.table(batch).append_column(PROBLEM, pa.nulls(len(batch), pa.string()))

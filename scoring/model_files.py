@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from v2serve.archives.in_place import open_in_place
-from v2serve.archives.kinds import is_pretrained
+from v2serve.archives.kinds import WEIGHTS, is_pretrained
 from v2serve.archives.model_yaml import check_servable
 from v2serve.archives.reader import MANIFEST, UnpackedModel, unpack
-from v2serve.archives.sources import WEIGHTS, Staging, walk_files
+from v2serve.archives.sources import Staging, walk_files
 from v2serve.archives.targets import resolve_target
 from v2serve.archives.writer import Recipe
 from v2serve.common.settings import whole_number
