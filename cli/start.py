@@ -69,6 +69,9 @@ def server_options(
     drain_delay: Annotated[
         float, Option(min=0, max=20, help="How many seconds to go on accepting requests after SIGTERM.")
     ] = 1.0,
+    stream_grace: Annotated[
+        float, Option(min=0, help="How many seconds open streams may go on after a reload, an unload or scaling down.")
+    ] = 60.0,
     api_key_file: Annotated[
         Path | None,
         Option(help="A file of API keys, one on each line. All calls but probes then need Authorization: Bearer KEY."),
@@ -135,6 +138,7 @@ def server_options(
         max_request_tensors=max_request_tensors,
         max_connections=max_connections,
         drain_delay=drain_delay,
+        stream_grace=stream_grace,
         enable_model_api=enable_model_api,
         disable_token_auth=disable_token_auth,
         no_config_snapshots=no_config_snapshots,

@@ -31,6 +31,7 @@ class Options:
     max_request_tensors: int | None = None
     max_connections: int | None = None
     drain_delay: float = 1.0
+    stream_grace: float = 60.0
     wait_for_store: bool = False
     management_port: int | None = None
     models: str | None = None
