@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -26,6 +27,25 @@ class DeviceBroken(BaseException):
     """Every later CUDA call would fail too. Not an Exception, so that it ends the worker, which is then restarted."""
 
 
+def has_context() -> bool:
+    return bool(cuda.is_initialized())
+
+
+def check_context(gpu_id: int | None) -> None:
+    """Raises DeviceBroken after a sticky error, such as a device-side assert. It never creates a context."""
+    if has_context():
+        with _as_broken_device():
+            cuda.current_stream(gpu_id).synchronize()
+
+
+@contextmanager
+def _as_broken_device() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DeviceBroken(f"the CUDA context is broken: {error}") from error
+
+
 class CudaTransfer(Transfer):
     """While the device computes from one set of buffers, the other is filled and sent."""
 
@@ -41,6 +61,7 @@ class CudaTransfer(Transfer):
         self._recording = cuda.Stream(device)
         # One pool serves all graphs, as each replay's outputs are copied out before the next begins.
         self._pool = cuda.graph_pool_handle()
+        self._graphs: WeakSet[Any] = WeakSet()
         self._fillers = ThreadPoolExecutor(_FILL_THREADS)
 
     def buffer(self, slot: Hashable, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -81,6 +102,9 @@ class CudaTransfer(Transfer):
     def record(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         """This avoids `torch.cuda.graph`, which after a failure leaves its own stream as the current one."""
         cuda.synchronize(self.device)
+        cuda.empty_cache()  # a graph cannot use the cached memory, and the allocator cannot free it while recording
+        if not self._graphs:  # torch refuses to use a pool again once its last graph is gone
+            self._pool = cuda.graph_pool_handle()
         graph = cuda.CUDAGraph()
         with cuda.stream(self._recording):
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
@@ -89,13 +113,12 @@ class CudaTransfer(Transfer):
                     result = run()
             finally:
                 self._end_capture(graph)
+        self._graphs.add(graph)
         return graph.replay, result
 
     def recover(self, out_of_memory: bool) -> None:
-        try:
+        with _as_broken_device():
             cuda.synchronize(self.device)  # also so that nothing still reads the buffers that are filled next
-        except RuntimeError as error:
-            raise DeviceBroken(f"the CUDA context is broken: {error}") from error
         if out_of_memory:
             cuda.empty_cache()
 

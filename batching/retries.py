@@ -1,5 +1,6 @@
 """Runs the rows of a failed forward again in smaller groups, so that only the request that caused it fails."""
 
+import re
 from collections import deque
 from dataclasses import dataclass
 
@@ -8,6 +9,12 @@ import torch
 from v2serve.envelopes.isolation import Search, shared_fault
 
 from .job import Job, Piece
+
+# Only torch's caching allocator raises OutOfMemoryError. The driver, cuBLAS, cuDNN, cuFFT, Triton, TorchScript and the
+# CPU's allocator raise a RuntimeError.
+_NO_MEMORY = re.compile(
+    r"\b(CUDA|HIP)\b.{0,20}out of memory|_ERROR_OUT_OF_MEMORY|_ALLOC(ATION)?_FAILED|can't allocate memory|bad_alloc"
+)
 
 
 @dataclass(slots=True)
@@ -55,9 +62,17 @@ class Retries:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    """Also looks at the errors that led to this one, as a library or a failed clean-up may have wrapped it."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        if isinstance(link, MemoryError | torch.OutOfMemoryError):
+            return True
+        if isinstance(link, RuntimeError) and _NO_MEMORY.search(str(link)):
+            return True
+        seen.add(id(link))
+        link = link.__cause__ or link.__context__
+    return False
 
 
 def _halves(pieces: list[Piece], first_rows: int) -> list[list[Piece]]:

@@ -6,6 +6,7 @@ Stored archives import `Entry` from here, so its name and arguments are part of 
 import importlib
 import logging
 import os
+import shutil
 import sys
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,8 @@ from v2serve.common.archive_info import READY_MADE, ArchiveInfo
 from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes.isolation import in_this_process
 from v2serve.envelopes.stock import server as stock_server
+from v2serve.runtime.placement import why_no_gpu
+from v2serve.runtime.torch_settings import enable_native_jit
 
 from .loading import developing
 from .loading.check_record import check_in_one_worker
@@ -44,10 +47,8 @@ class Entry:
         """Imports what workers will need, before they are forked. Never the user's code, which may start threads."""
         os.register_at_fork(after_in_child=_reseed)
         archive = ArchiveInfo.read(model_dir)
-        if (
-            archive.serving and not archive.serving.on_cpu
-        ):  # these imports may ask for CUDA, which would not survive the fork
-            return
+        if archive.serving and not archive.serving.on_cpu:
+            return  # these imports may ask for CUDA, which would not survive the fork
         if any(model_dir.glob("*.pt2")):
             for module in ("torch._dynamo", "torch.export.pt2_archive._package"):
                 importlib.import_module(module)
@@ -91,6 +92,9 @@ def _load(archive: ArchiveInfo, model_dir: Path, context: Any) -> LoadedModel:
     found = find_handler(archive.handler, model_dir)
     if is_native(found):
         root.setLevel(level)
+    gpu_id = context.system_properties.get("gpu_id")
+    if gpu_id is not None:
+        _set_up_gpu(gpu_id, is_required=archive.serving is not None, is_stock=not is_native(found))
     return load_model(found, archive, config, context, partial(check_in_one_worker, model_dir), strict=config.is_edit)
 
 
@@ -100,6 +104,16 @@ def _set_up_process(config: WorkerConfig, model_dir: Path) -> None:
         sys.path.insert(1, config.packages)
     if config.threads:
         torch.set_num_threads(config.threads)
+
+
+def _set_up_gpu(gpu_id: int, is_required: bool, is_stock: bool) -> None:
+    """Our server assigns only a GPU that it has seen work. Plain TorchServe assigns any that the machine lists."""
+    if is_required and not torch.cuda.is_available():
+        raise RuntimeError(f"the worker was given GPU {gpu_id}, but cannot use it: {why_no_gpu()}")
+    # A request would wait while Triton builds a kernel. A stock handler keeps them, unless they cannot be built.
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang")))
+    if not (is_stock and has_compiler):
+        enable_native_jit(False)
 
 
 def _report(error: BaseException, file: Path) -> str:

@@ -2,12 +2,14 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from v2serve.common.settings import PRECISIONS, word
+
+from .torch_settings import TorchSettings
 
 _HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _AS_SAVED = {"float16": "fp16", "bfloat16": "bf16", "F16": "fp16", "BF16": "bf16"}
@@ -20,6 +22,8 @@ class Precision:
     follows_checkpoint: bool = False
     converted: bool = False
     """Whether the whole model is in this precision, so that `forward` needs no autocast."""
+    torch_settings: TorchSettings = field(default_factory=TorchSettings)
+    """They apply only on a GPU."""
 
     @classmethod
     def choose(cls, setting: object, on_gpu: bool, model_dir: Path) -> "Precision":
@@ -30,11 +34,16 @@ class Precision:
             return cls("fp32")
         if name == "auto":
             return cls(saved_precision(_saved_dtype(model_dir)), on_gpu=True, follows_checkpoint=True)
-        return cls(name, on_gpu=True)
+        return cls(name, on_gpu=True, torch_settings=TorchSettings(tf32=name == "tf32"))
 
     @property
     def half(self) -> torch.dtype | None:
         return _HALF_DTYPES.get(self.name)
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether it rounds more coarsely than FP32."""
+        return self.name != "fp32"
 
 
 def saved_precision(dtype: object) -> str:

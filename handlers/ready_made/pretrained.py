@@ -3,10 +3,12 @@
 import importlib
 import json
 import pickle
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -18,6 +20,8 @@ _NO_LIMIT = 1_000_000
 # Without this argument, transformers asks on standard input.
 _NO_CODE = {"trust_remote_code": False}
 _MAY_NAME_CODE = ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_")
+_CPU = torch.device("cpu")
+_patching = threading.Lock()
 
 
 def require(module: str, extra: str) -> Any:
@@ -40,6 +44,20 @@ def _no_progress_bars() -> Iterator[None]:
     finally:
         if were_enabled:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def _straight_onto(device: torch.device) -> Iterator[dict[str, Any]]:
+    """Yields the arguments with which `from_pretrained` sends each weight from its file to the device.
+
+    transformers demands accelerate for any `device_map`, but uses it only to spread a model over several devices.
+    """
+    if device.type == "cpu":
+        yield {}
+        return
+    checks = require("transformers.integrations.accelerate", "transformers")
+    with _patching, patch.object(checks, "is_accelerate_available", lambda: True, create=True):
+        yield {"device_map": {"": device}}
 
 
 def read_json(path: Path) -> Any:
@@ -98,20 +116,22 @@ def load_model(
     unused: tuple[str, ...] = (),
     dtype: torch.dtype = torch.float32,
     config: Any = None,
+    device: torch.device = _CPU,
 ) -> Any:
     """Refuses a model that lacks weights for the purpose, where transformers would make up random ones."""
     config = config or read_config(folder)
     kind = (config.architectures or [config.model_type])[0]
     try:
         auto = getattr(require("transformers", "transformers"), auto_class)
-        model, report = auto.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            output_loading_info=True,
-            weights_only=not is_trusted(folder),
-            **_NO_CODE,
-        )
+        with _straight_onto(device) as placement:
+            model, report = auto.from_pretrained(
+                folder,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                weights_only=not is_trusted(folder),
+                **_NO_CODE | placement,
+            )
     except pickle.UnpicklingError:
         raise refusal(folder / "pytorch_model.bin", "it holds a pickle of more than tensors") from None
     except ValueError as error:
@@ -125,7 +145,7 @@ def load_model(
     # transformers passes over a file that it cannot read, such as one with a byte order mark.
     if model.can_generate() and (saved := read_json(folder / "generation_config.json")):
         model.generation_config = type(model.generation_config).from_dict(saved)
-    return model.eval()
+    return model.to(device).eval()
 
 
 def load_tokenizer(folder: Path, **changes: Any) -> Any:

@@ -63,12 +63,13 @@ def refusal(file: Path, reason: object) -> ValueError:
     )
 
 
-def load_checkpoint(file: Path, trusted: bool) -> Any:
-    """Loads what `torch.save` wrote."""
+def load_checkpoint(file: Path, trusted: bool, mmap: bool = False) -> Any:
+    """Loads what `torch.save` wrote. With `mmap` the tensors stay in the file, if its format allows that."""
+    mmap = mmap and zipfile.is_zipfile(file)
     if trusted:
-        return torch.load(file, map_location="cpu", weights_only=False)
+        return torch.load(file, map_location="cpu", weights_only=False, mmap=mmap)
     try:
-        return _unpickle("it", file)
+        return _unpickle("it", file, mmap)
     except _NeedsTrust as reason:
         raise refusal(file, f"{reason} (torch.save(model.state_dict(), ...) writes a file that can)") from None
 
@@ -136,11 +137,11 @@ def _check_old_layout(file: Path) -> None:
                 _unpickle(name, archive.read(name))
 
 
-def _unpickle(what: str, saved: bytes | Path) -> Any:
+def _unpickle(what: str, saved: bytes | Path, mmap: bool = False) -> Any:
     if saved == b"":
         return None
     try:
-        return torch.load(io.BytesIO(saved) if isinstance(saved, bytes) else saved, "cpu", weights_only=True)
+        return torch.load(io.BytesIO(saved) if isinstance(saved, bytes) else saved, "cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # the unpickler raises many kinds
         if needed := re.search(r"GLOBAL (\S+)", str(error)):
             raise _NeedsTrust(f"{what} holds a pickle that calls {needed[1]}") from None

@@ -27,8 +27,12 @@ def tensors_in(values):
 
 
 class Stream:
-    def __init__(self, device=None):
-        self.queue, self.added = deque(), 0
+    def __init__(self, cuda, device=None):
+        self.cuda, self.queue, self.added = cuda, deque(), 0
+
+    def synchronize(self):
+        self.cuda.check()
+        self.run_until(self.added)
 
     def add(self, work):
         self.queue.append(work)
@@ -69,7 +73,11 @@ class Graph:
     def __init__(self, cuda):
         self.cuda, self.operations, self.spoilt = cuda, [], False
 
-    def capture_begin(self, **options):
+    def capture_begin(self, pool=None, **options):
+        if pool is not None:
+            assert self.cuda.is_cache_empty, "the allocator cannot free its cache while a graph is recorded"
+            assert self.cuda.pools.get(pool, True), "use_count > 0: the pool's last graph is gone"
+            self.cuda.pools.setdefault(pool, WeakSet()).add(self)
         assert self.cuda.current is not self.cuda.default, "CUDA cannot record on the default stream"
         self.cuda.recording = self
 
@@ -88,16 +96,16 @@ class Graph:
 class StandIn:
     """Replaces `torch.cuda` for `CudaTransfer`."""
 
-    Stream = Stream
-
     def __init__(self):
-        self.current = self.default = Stream()
+        self.current = self.default = Stream(self)
         self.streams = {self.default}
         self.on_device, self.pinned = WeakSet(), WeakSet()
         self.recording, self.generator_stuck, self.broken, self.debug_mode = None, False, False, 0
         self.counts, self.log = Counter(), []
-        self.Event, self.CUDAGraph = partial(Event, self), partial(Graph, self)
-        self.graph_pool_handle = self.empty_cache = lambda: None
+        self.Stream, self.Event, self.CUDAGraph = partial(Stream, self), partial(Event, self), partial(Graph, self)
+        self.graph_pool_handle, self.is_initialized = object, lambda: True
+        self.pools = {}
+        self.is_cache_empty = False
 
     def __enter__(self):
         self._stack = stack = ExitStack()
@@ -126,6 +134,9 @@ class StandIn:
 
     def current_stream(self, device):
         return self.current
+
+    def empty_cache(self):
+        self.is_cache_empty = True
 
     def get_sync_debug_mode(self):
         return self.debug_mode
@@ -165,6 +176,7 @@ class StandIn:
             self.current.add(work)
 
     def adopt(self, tensors, with_junk):
+        self.is_cache_empty = False
         for tensor in tensors:
             self.on_device.add(tensor.untyped_storage())
             if with_junk:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from v2serve.batching.fast_paths import passes_check, require_same
-from v2serve.batching.graphs import MAX_GRAPHS
+from v2serve.batching.fast_paths import require_same
+from v2serve.batching.graphs import Recorder
 from v2serve.batching.transfer import Event, Transfer
 from v2serve.envelopes.datatypes import Array
 
@@ -74,8 +74,8 @@ class Decoder:
         self._rows: dict[int, _Row] = {}
         self._newest = torch.zeros(1, dtype=torch.int64, device=transfer.device)
         self._launched: tuple[list[Generation], list[Array], Event | None] | None = None
-        self._graphs: dict[tuple[int, int], tuple[torch.Tensor, Callable[[], None], torch.Tensor]] | None
-        self._graphs = {} if with_graphs and transfer.is_gpu else None
+        self._graphs: dict[tuple[int, int], tuple[torch.Tensor, Callable[[], None], torch.Tensor]] = {}
+        self._recorder = Recorder(self._transfer, with_graphs and transfer.is_gpu)
 
     def add(self, generation: Generation) -> None:
         self._waiting[generation.id] = generation
@@ -167,13 +167,13 @@ class Decoder:
             return self._pool.forward(tokens, positions, starts, all_at_once(positions, starts, width), 0)
 
         graphs = self._graphs
-        if graphs and (rows, width) in graphs:
+        if self._recorder.usable and (rows, width) in graphs:
             static, replay, logits = graphs[rows, width]
             static.copy_(inputs)
             replay()
             return logits[: len(going)]
         eager = run(inputs)[: len(going)]
-        if graphs is not None and len(graphs) < MAX_GRAPHS:
+        if self._recorder.is_due((rows, width)):
 
             def record() -> None:
                 """Records on filler, so that a value read on the host while recording shows as a difference."""
@@ -181,7 +181,10 @@ class Decoder:
                 graphs[rows, width] = (static, *self._transfer.record(lambda: run(static)))
                 require_same(self._decode(going), eager, max(2e-3, 4 * torch.finfo(eager.dtype).eps))
 
-            self._graphs = graphs if passes_check("CUDA graphs", record) else None
+            if not self._recorder.passes((rows, width), record):
+                graphs.pop((rows, width), None)
+            if not self._recorder.usable:
+                graphs.clear()
         return eager
 
     def _send(self, slot: str, values: Array) -> torch.Tensor:

@@ -41,7 +41,9 @@ class LanguageModel:
         if self.is_causal and (config.architectures or [""])[0].endswith("MaskedLM"):
             raise ValueError(f"a {config.architectures[0]} cannot generate text: try the pipeline handler")
         auto_class = "AutoModelForCausalLM" if self.is_causal else "AutoModelForSeq2SeqLM"
-        self.model = load_model(auto_class, folder, "text generation", dtype=handler.weights_dtype()).to(handler.device)
+        self.model = load_model(
+            auto_class, folder, "text generation", dtype=handler.weights_dtype(), device=handler.device
+        )
         if options["prepack"]:
             keep_few_kernels()
             prepack(self.model)

@@ -34,12 +34,14 @@ def name_outputs(result: Any, names: list[str] | None = None) -> dict[str, Any]:
 
 
 class Exported:
-    def __init__(self, path: Path, device: torch.device, trusted: bool) -> None:
+    def __init__(self, path: Path, device: torch.device, trusted: bool, autocasts: bool = False) -> None:
         if not trusted:
             check_program(path)
         program = torch.export.load(path)
         if device.type != "cpu":
             program = move_to_device_pass(program, device)
+        if autocasts:
+            _allow_autocast(program.graph_module, device)
         self.module = program.module()
         self._out_layout = program.call_spec.out_spec
         self._ranges = program.range_constraints
@@ -136,6 +138,23 @@ class Exported:
         if known is None:
             return 0, None
         return int(known.lower), int(known.upper) if known.upper < 1 << 62 else None
+
+
+def _allow_autocast(program: torch.fx.GraphModule, device: torch.device) -> None:
+    """Undoes what an export fixes about precision.
+
+    It asserts each tensor's dtype before a cast. And a part that turns autocast off, as rotary embeddings do, names
+    the device that it was exported on, so autocast would stay on for any other.
+    """
+    for part in program.modules():
+        if not isinstance(part, torch.fx.GraphModule):
+            continue
+        for node in list(part.graph.nodes):
+            if node.target is torch.ops.aten._assert_tensor_metadata.default:
+                part.graph.erase_node(node)
+            elif node.target is torch.ops.higher_order.wrap_with_autocast and not node.args[2]:
+                node.update_arg(0, device.type)
+        part.recompile()
 
 
 def _is_training(node: Any, signature: Any) -> bool:

@@ -6,13 +6,15 @@ import json
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from v2serve.batching.fast_paths import give_up, passes_check, require_same
 from v2serve.batching.transfer import to_torch
 from v2serve.common.settings import truth
 from v2serve.handlers import Batch, Request, Spec
@@ -26,6 +28,7 @@ from .row_counts import accepted_rows
 
 _WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
 _MAX_ROWS = 1 << 16
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _HOW_TO_DECLARE = "give --config a YAML like  handler: {inputs: {x: {datatype: FP32, shape: [-1, 4]}}}"
 
 
@@ -37,31 +40,23 @@ class ModuleHandler(ReadyMadeHandler):
         weights, model_file = _find_files(self.model_dir)
         declared, outputs = _specs("inputs", options["inputs"]), options["outputs"] or {}
         self._output_names = list(outputs)
-        precision, trusted = self.runtime_settings.precision, is_trusted(self.model_dir)
-        self._exported = Exported(weights, self.device, trusted) if weights.suffix == ".pt2" else None
+        precision = self.runtime_settings.precision
+        load_model = partial(self._load_model, weights, model_file, options)
+        load_model()
         if self._exported:
-            self.model: Any = self._exported.module
             self._adopt_signature(self._exported, declared, options["batched"])
         else:
-            if model_file:
-                module = _load_eager(model_file, weights, options, precision, trusted)
-            else:
-                module = _load_whole(weights, self.device, trusted)
-            self.model = module.to(self.device).eval()
             if not declared:
                 raise ValueError(f"only a .pt2 file carries its signature: {_HOW_TO_DECLARE}")
             self.inputs, self.batched = declared, options["batched"]
             self._by_keyword = _takes_by_keyword(self.model, list(declared))
         if isinstance(outputs, Mapping) and outputs:
             self.outputs = _specs("outputs", outputs)
-        self._run = self._bind()
         self._rows = self._accepted_rows() if self.batched else range(1, 4)
-        if precision.follows_checkpoint and (self._exported or not model_file):
-            precision.name = "fp32"  # a program runs in the dtypes that it was saved with
         if precision.half:
             # The outputs are probed first, so that clients get the datatypes that the model was made with.
             self.outputs = self.outputs or self._probe_outputs()
-            self.convert_weights(self.model, lambda: self._run(self._trial(self._rows[:2][-1])))
+            self._prove_precision(precision.half, load_model)
         if options["compile"] and truth(options["compile"]) is not False:
             arguments = options["compile"] if isinstance(options["compile"], dict) else {}
             self.model = torch.compile(self.model, **arguments)
@@ -72,6 +67,48 @@ class ModuleHandler(ReadyMadeHandler):
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         return self._run(batch)
+
+    def _load_model(self, weights: Path, model_file: Path | None, options: Mapping[str, Any]) -> None:
+        precision, trusted = self.runtime_settings.precision, is_trusted(self.model_dir)
+        is_program = weights.suffix == ".pt2"
+        if precision.follows_checkpoint and (is_program or not model_file):
+            precision.name = "fp32"  # a program runs in the dtypes that it was saved with
+        self.model: Any = None
+        self._exported = Exported(weights, self.device, trusted, bool(precision.half)) if is_program else None
+        if self._exported:
+            self.model = self._exported.module
+        elif model_file:
+            self.model = _load_eager(model_file, weights, options, precision, trusted, self.device).eval()
+        else:
+            self.model = _load_whole(weights, self.device, trusted).to(self.device).eval()
+        self._run = self._bind()
+
+    def _prove_precision(self, half: torch.dtype, load_again: Callable[[], None]) -> None:
+        """Uses the first that gives FP32's results: half weights, the saved weights under autocast, or FP32.
+
+        Autocast is on with half weights too, as the model may do FP32 arithmetic on inputs that no half float holds.
+        """
+        precision, rows = self.runtime_settings.precision, self._rows[:2][-1]
+        expected: dict[str, Any] = {}
+
+        def run_as_saved() -> None:
+            expected.update(tree_map_only(torch.Tensor, torch.clone, self._run(self._trial(rows))))
+
+        def check() -> None:
+            with torch.autocast(self.device.type, half, cache_enabled=False):
+                require_same(self._run(self._trial(rows)), expected, _TOLERANCES[half])
+
+        if passes_check(precision.name, run_as_saved):
+            _halve_weights(self.model, half)
+            if passes_check(f"weights in {precision.name}", check):
+                return
+            del self._run  # it holds the half weights
+            load_again()  # a copy kept for this case would fill the host's memory
+            if passes_check(precision.name, check):
+                return
+        elif any(weight.dtype == half for weight in self.model.parameters()):
+            return  # it was saved in this precision, and takes FP32 inputs only under autocast
+        precision.name = "fp32"
 
     def _bind(self) -> Run:
         return self._exported.bind(self.model, self._output_names) if self._exported else self._run_module
@@ -144,6 +181,16 @@ class ModuleHandler(ReadyMadeHandler):
         return inputs
 
 
+def _halve_weights(model: torch.nn.Module, half: torch.dtype) -> None:
+    """Buffers such as rotary frequencies keep their precision, unless they stand beside weights, as in a batch norm."""
+    for part in model.modules():
+        weights = list(part.parameters(recurse=False))
+        if weights:
+            for tensor in (*weights, *part.buffers(recurse=False)):
+                if tensor.dtype == torch.float32:
+                    tensor.data = tensor.data.to(half)
+
+
 def _takes_by_keyword(model: Any, inputs: list[str]) -> bool:
     """Whether the model's forward knows the inputs by name. A sole input may have any name, and goes by position."""
     if isinstance(model, torch.jit.ScriptModule):
@@ -195,7 +242,7 @@ def _load_whole(weights: Path, device: torch.device, trusted: bool) -> Any:
                     check_script(weights)
                 with warnings.catch_warnings(action="ignore"):  # deprecated, but it is what the user has
                     return torch.jit.load(weights, map_location=device)
-    saved = None if weights.suffix == ".safetensors" else load_checkpoint(weights, trusted)
+    saved = None if weights.suffix == ".safetensors" else load_checkpoint(weights, trusted, mmap=device.type != "cpu")
     if isinstance(saved, torch.nn.Module):
         return saved
     raise ValueError(
@@ -204,8 +251,25 @@ def _load_whole(weights: Path, device: torch.device, trusted: bool) -> Any:
     )
 
 
+def _build(make: Callable[[], torch.nn.Module], folder: Path, device: torch.device) -> torch.nn.Module:
+    """Builds the model on the device, so that its weights never fill the host's memory."""
+    # Code that sets a seed may count on the numbers that follow, and a GPU draws other ones.
+    if device.type != "cpu" and not any(b"seed" in file.read_bytes() for file in folder.glob("*.py")):
+        try:
+            with device:
+                return make().to(device)
+        except Exception as error:  # as when a constructor hands a tensor to numpy
+            give_up("building the model on the GPU", error)
+    return make().to(device)
+
+
 def _load_eager(
-    model_file: Path, weights: Path, options: Mapping[str, Any], precision: Precision, trusted: bool
+    model_file: Path,
+    weights: Path,
+    options: Mapping[str, Any],
+    precision: Precision,
+    trusted: bool,
+    device: torch.device,
 ) -> torch.nn.Module:
     if str(model_file.parent) not in sys.path:  # only a Harness has not put the folder there already
         sys.path.insert(0, str(model_file.parent))
@@ -218,11 +282,11 @@ def _load_eager(
     chosen = options["model_class"] or (next(iter(classes)) if len(classes) == 1 else "")
     if not callable(getattr(code, chosen, None)):
         raise ValueError(f"{model_file.name} defines the modules {list(classes)}: name one as handler.model_class")
-    model: torch.nn.Module = getattr(code, chosen)(**options["init"])
+    model = _build(partial(getattr(code, chosen), **options["init"]), model_file.parent, device)
     if weights.suffix == ".safetensors":
         importlib.import_module("safetensors.torch").load_model(model, weights)
         return model
-    state = load_checkpoint(weights, trusted)
+    state = load_checkpoint(weights, trusted, mmap=device.type != "cpu")
     if isinstance(state, torch.nn.Module):
         state = state.state_dict()
     state = state.get("state_dict", state.get("model_state_dict", state))

@@ -40,7 +40,13 @@ class SpeechHandler(ReadyMadeHandler):
         config = read_config(self.model_dir)
         if config.model_type != "whisper":
             raise ValueError(f"the model is a {config.model_type}: this handler follows only Whisper's way of decoding")
-        model = load_model("AutoModelForSpeechSeq2Seq", self.model_dir, "speech to text", dtype=self.weights_dtype())
+        model = load_model(
+            "AutoModelForSpeechSeq2Seq",
+            self.model_dir,
+            "speech to text",
+            dtype=self.weights_dtype(),
+            device=self.device,
+        )
         self.options = read_options(
             self.config, max_seconds=900, max_files=64, num_beams=_DEFAULT_BEAMS, generation_config={}
         )
@@ -51,7 +57,7 @@ class SpeechHandler(ReadyMadeHandler):
         saved.num_beams, self._saved = self.options["num_beams"], saved
         self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.model_dir)
         self.tokenizer = load_tokenizer(self.model_dir)
-        self.whisper = Whisper(model.to(self.device), self.extractor, self.options["num_beams"])
+        self.whisper = Whisper(model, self.extractor, self.options["num_beams"])
         self._max_prompt = config.max_target_positions // 2 - 1
         self._recordings: dict[int, Recording] = {}
         self.batching = {"max_rows": 32 if self.runtime_settings.precision.on_gpu else 4}

@@ -52,8 +52,13 @@ class PipelineHandler(ReadyMadeHandler):
             raise pretrained.custom_code_error(f"{self.name}, in the custom_pipelines of config.json")
         self.task = task = TASKS[self.name]
         self.model = pretrained.load_model(
-            task.auto_class, self.model_dir, self.name, unused=("pooler.",), dtype=self.weights_dtype()
-        ).to(self.device)
+            task.auto_class,
+            self.model_dir,
+            self.name,
+            unused=("pooler.",),
+            dtype=self.weights_dtype(),
+            device=self.device,
+        )
         if self.name in _WITH_CLASSES:
             self.model.config.id2label = name_classes(self.model.config.id2label, self.model_dir)
         if self.name == "text-generation":

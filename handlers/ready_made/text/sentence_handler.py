@@ -25,7 +25,8 @@ class SentenceHandler(ReadyMadeHandler):
         """Returns the width of a row's result."""
         options = read_options(self.config, prepack=True, unpad=True)
         keep_few_kernels()
-        self.model = model = SentenceModel(self.model_dir, self.weights_dtype(), is_cross).to(self.device).eval()
+        self.model = model = SentenceModel(self.model_dir, self.weights_dtype(), self.device, is_cross)
+        model.to(self.device).eval()
         if options["prepack"]:
             prepack(model)
         on_gpu, longest, transformer = self.runtime_settings.precision.on_gpu, model.texts.max_length, model.transformer

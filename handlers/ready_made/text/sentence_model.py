@@ -25,12 +25,12 @@ _ENCODER_ALONE = ("t5", "mt5", "umt5", "t5gemma")
 class SentenceModel(torch.nn.Module):
     """An embedding model, or with `is_cross` a cross-encoder. A last normalisation is left to the caller."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, is_cross: bool) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, is_cross: bool) -> None:
         super().__init__()
         self.saved = saved = SavedSettings(folder, "CrossEncoder" if is_cross else "SentenceTransformer")
         layers = load_layers(saved.modules)
         self._result = SCORES if is_cross else SENTENCE
-        self._load_transformer(saved, dtype, is_cross)
+        self._load_transformer(saved, dtype, device, is_cross)
         self.texts = SentenceTexts(saved, self.transformer, is_cross)
         self.tokenizer = self.texts.tokenizer
 
@@ -49,7 +49,7 @@ class SentenceModel(torch.nn.Module):
         self.layers = torch.nn.ModuleList(layers[:-1] if self.normalizes else layers)
         self.skips_prompt = any(isinstance(layer, Pooling) and not layer.includes_prompt for layer in layers)
 
-    def _load_transformer(self, saved: SavedSettings, dtype: torch.dtype, is_cross: bool) -> None:
+    def _load_transformer(self, saved: SavedSettings, dtype: torch.dtype, device: torch.device, is_cross: bool) -> None:
         config = read_config(saved.root, **saved.arguments("config_kwargs"))
         kind = (config.architectures or [""])[0]
         task = saved.settings.get("transformer_task", "feature-extraction")
@@ -80,7 +80,7 @@ class SentenceModel(torch.nn.Module):
             config.pad_token_id = -1  # with no pad token, a decoder refuses two rows
         unused = ("pooler.",) if self._output == "last_hidden_state" else ()
         purpose = "reranking" if is_cross else "embedding"
-        self.transformer = load_model(auto_class, saved.root, purpose, unused, dtype, config)
+        self.transformer = load_model(auto_class, saved.root, purpose, unused, dtype, config, device)
         if unused and "add_pooling_layer" in inspect.signature(type(self.transformer)).parameters:
             self.transformer.pooler = None  # its result is never read
         if hasattr(self.transformer, "get_text_features"):

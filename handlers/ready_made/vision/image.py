@@ -23,8 +23,12 @@ class ImageHandler(ReadyMadeHandler):
     def load(self) -> None:
         self.options = read_options(self.config, max_pixels=pictures.DEFAULT_MAX_PIXELS, max_images=256)
         self.model = load_model(
-            "AutoModelForImageClassification", self.model_dir, "image classification", dtype=self.weights_dtype()
-        ).to(self.device)
+            "AutoModelForImageClassification",
+            self.model_dir,
+            "image classification",
+            dtype=self.weights_dtype(),
+            device=self.device,
+        )
         self.model.config.id2label = name_classes(self.model.config.id2label, self.model_dir)
         if self.runtime_settings.precision.on_gpu:
             self.batching = {"max_rows": 256}
