@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from v2serve.archives.errors import ArchiveError
+from v2serve.archives.hub import download_into
 from v2serve.envelopes import V2Error
 from v2serve.server.options import StartError
 
 from .bench.command import bench
 from .infer import infer
-from .manifest import manifest
+from .manifest.command import manifest
 from .option_groups import Command
 from .pack import pack
 from .score import score
@@ -32,10 +33,11 @@ _COMMANDS: dict[str, Command] = {
     "Unload a model.": unload,
     "Undo a rollback and other saved changes.": release,
     "Find what limits a model's throughput.": bench,
-    "Print a KServe InferenceService.": manifest,
+    "Print Kubernetes manifests, with or without KServe.": manifest,
 }
 for summary, command in _COMMANDS.items():
     app.command(short_help=summary)(command)
+app.command("download", hidden=True)(download_into)
 
 
 def _print_version(wanted: bool) -> None:

@@ -91,6 +91,10 @@ def server_options(
     cors_origin: Annotated[
         list[str] | None, Option(help="Let web pages of this origin call the server. * allows any. May be repeated.")
     ] = None,
+    refuse_web_pages: Annotated[
+        bool,
+        Option("--refuse-web-pages", help="Refuse keyless calls from web pages on any address, as on loopback."),
+    ] = False,
     log_level: Annotated[LogLevel, Option(case_sensitive=False, help="The lowest level to log.")] = LogLevel.info,
     log_format: Annotated[
         LogFormat, Option(case_sensitive=False, help="Log plain lines, or one JSON object on each line.")
@@ -148,6 +152,7 @@ def server_options(
         tls_key_file=tls_key_file,
         tls_client_ca_file=tls_client_ca_file,
         cors_origins=tuple(cors_origin or ()),
+        refuses_web_pages=refuse_web_pages,
         log_level=log_level.value,
         log_format=log_format.value,
         access_log=access_log,

@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t v2serve:0.2.0 .
 #   docker build -f deploy/Dockerfile -t v2serve:0.2.0-cuda --build-arg VARIANT=cuda .
+# For models that use torch.compile, add --build-arg COMPILER=g++.
 ARG VARIANT=cpu
 
 FROM python:3.11.13-slim-bookworm AS base
@@ -9,9 +10,11 @@ FROM python:3.11.13-slim-bookworm AS base
 FROM base AS cpu
 ENV TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 
-# PyPI's torch 2.13 has CUDA 13.0, which needs driver 580 or later. cli/inference_service.py says so too.
+# PyPI's torch 2.13 has CUDA 13.0, which needs driver 580 or later. cli/manifest/pod.py says so too.
 FROM base AS cuda
 ENV TORCH_SOURCE="" NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
 
 FROM ${VARIANT} AS build
 COPY constraints.txt /src/
@@ -19,10 +22,14 @@ RUN python -m venv /opt/venv
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps --constraint /src/constraints.txt $TORCH_SOURCE torch
 COPY . /src
 RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[image,speech,otel]'
-# TorchServe's Java half, and what only building against torch needs.
-RUN cd /opt/venv/lib/python3.*/site-packages && rm -rf ts/frontend torch/include torch/test
+# These are TorchServe's Java half and torch's tests. torch/include stays, as torch.compile needs it.
+RUN cd /opt/venv/lib/python3.*/site-packages && rm -rf ts/frontend torch/test
 
 FROM ${VARIANT}
+ARG COMPILER=""
+RUN if [ -n "$COMPILER" ]; then \
+      apt-get update && apt-get install -y --no-install-recommends $COMPILER && rm -rf /var/lib/apt/lists/*; \
+    fi
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp
 USER 10001:10001

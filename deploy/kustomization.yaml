@@ -1,4 +1,4 @@
-# The runtimes and every example service. Put your own storage URIs in the services first.
+# The runtime and every example of an InferenceService. Put your own storage URIs in the services first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

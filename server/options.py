@@ -47,6 +47,7 @@ class Options:
     tls_key_file: Path | None = None
     tls_client_ca_file: Path | None = None
     cors_origins: tuple[str, ...] = ()
+    refuses_web_pages: bool = False
     log_level: str = "info"
     log_format: str = "text"
     access_log: bool = False

@@ -1,9 +1,8 @@
-# The runtimes alone: applying this moves no service.
+# The runtime alone: applying this moves no service.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - v2serve.yaml
-  - v2serve-knative-grpc.yaml
 images:
   # Set newName to where you pushed the image.
   - name: v2serve

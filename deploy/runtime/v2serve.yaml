@@ -39,6 +39,7 @@ spec:
         httpGet: {path: /v2/health/live, port: 8080}
         periodSeconds: 2
         failureThreshold: 60
+      # Knative points this probe at the service's one port. The gRPC port answers it too.
       livenessProbe:
         httpGet: {path: /v2/health/live, port: 8080}
         periodSeconds: 10
@@ -49,6 +50,8 @@ spec:
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: 2
+      # `kubectl describe pod` then shows why the server would not start.
+      terminationMessagePolicy: FallbackToLogsOnError
       securityContext:
         runAsNonRoot: true
         allowPrivilegeEscalation: false

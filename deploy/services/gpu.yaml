@@ -1,5 +1,5 @@
 # A GPU for each replica, with REST and gRPC together.
-# v2serve manifest embed --storage-uri s3://my-bucket/embed --gpus 1 --cpu 4 --memory 8Gi --protocol both
+# v2serve manifest embed --storage-uri s3://my-bucket/embed --gpus 1 --protocol both
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:
@@ -16,6 +16,8 @@ spec:
       protocolVersion: v2
       storageUri: s3://my-bucket/embed
       runtimeVersion: 0.2.0-cuda
+      args:
+      - --require-gpus=1
       ports:
       - name: http1
         containerPort: 8080
@@ -25,10 +27,10 @@ spec:
         protocol: TCP
       resources:
         requests:
-          cpu: '4'
-          memory: 8Gi
+          cpu: '6'
+          memory: 14Gi
           nvidia.com/gpu: '1'
         limits:
-          cpu: '4'
-          memory: 8Gi
+          cpu: '6'
+          memory: 14Gi
           nvidia.com/gpu: '1'

@@ -12,7 +12,7 @@ spec:
     model:
       modelFormat:
         name: v2serve
-      runtime: v2serve-knative-grpc
+      runtime: v2serve
       protocolVersion: grpc-v2
       storageUri: s3://my-bucket/iris
       ports:

@@ -1,4 +1,4 @@
-# KEDA adds replicas while more than 16 requests wait for each.
+# KEDA adds replicas while more than 32 requests are unanswered in each.
 # v2serve manifest sentiment --storage-uri s3://my-bucket/sentiment --namespace default --scale-on queue --max-replicas 8 --prometheus-url http://prometheus.monitoring:9090
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
@@ -19,10 +19,10 @@ spec:
           metric:
             backend: prometheus
             serverAddress: http://prometheus.monitoring:9090
-            query: sum(v2serve_queue_depth{pod=~"sentiment-predictor-.*",namespace="default"})
+            query: sum(v2serve_requests_in_flight{pod=~"sentiment-predictor-[a-z0-9]+-[a-z0-9]{5}",namespace="default"})
           target:
             type: Value
-            value: '16'
+            value: '32'
     model:
       modelFormat:
         name: v2serve

@@ -1,21 +1,28 @@
 """The Dockerfile's install steps, in a fresh virtual environment, and the other ways to install."""
 
+import ast
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
+import transformers
 
 from support import MODELS, ROOT
 from support.bodies import body, tensor
 from support.servers import Server
+from support.tiny_models import tiny_bert
 
 pytestmark = pytest.mark.slow
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
-FOLDERS = ["archives", "batching", "cli", "common", "envelopes", "handlers", "runtime", "scoring", "server"]
+FOLDERS = sorted(ast.literal_eval(re.search(r"^FOLDERS = (\[.*?\])", (ROOT / "setup.py").read_text(), re.M | re.S)[1]))
+COPIED = re.findall(r"^!(.*)", (ROOT / "deploy/Dockerfile.dockerignore").read_text(), re.MULTILINE)
 
 
 def run(*command, **options):
@@ -29,14 +36,47 @@ def image(tmp_path_factory):
     """The build stage's RUN lines as they are, but for two paths, and with torch from wherever pip finds it here."""
     folder = tmp_path_factory.mktemp("image")
     (folder / "src").mkdir()
-    for name in re.findall(r"^!(.*)", (ROOT / "deploy/Dockerfile.dockerignore").read_text(), re.MULTILINE):
+    for name in COPIED:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / "src" / name)
     environment = {**os.environ, "TORCH_SOURCE": "", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     environment["PIP_COMPILE"] = "false"  # most of the install's time, for modules that are never imported
-    for step in re.findall(r"^RUN (.*)", DOCKERFILE, re.MULTILINE):
+    build_stage = DOCKERFILE.partition(" AS build\n")[2].partition("\nFROM ")[0]
+    for step in re.findall(r"^RUN (.*)", build_stage, re.MULTILINE):
         run("sh", "-c", re.sub(r"/opt(/venv)|(/src)", rf"{folder}\1\2", step), env=environment)
     yield folder
     shutil.rmtree(folder)
+
+
+def test_the_image_is_given_every_folder():
+    assert {*FOLDERS, "python_api"} <= set(COPIED)
+
+
+def test_the_image_serves_as_its_user_from_a_read_only_store_with_no_home(image):
+    if os.geteuid():
+        pytest.skip("only root can become the image's user")
+    user, group = re.search(r"^USER (\d+):(\d+)", DOCKERFILE, re.MULTILINE).groups()
+    entry_point, arguments = map(json.loads, re.findall(r"^(?:ENTRYPOINT|CMD) (.*)", DOCKERFILE, re.MULTILINE))
+    # It may read everything, as pytest's folders are root's alone, but it may write only to its /tmp.
+    capability = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    become = [shutil.which("setpriv"), f"--reuid={user}", f"--regid={group}", "--clear-groups", *capability]
+    store = tiny_bert(image / "models/films", "BertForSequenceClassification").parent
+    (expected,) = transformers.pipeline("text-classification", store / "films")("A fine film.")
+    command = [*become, *entry_point, *(argument.replace("/mnt/models", str(store)) for argument in arguments)]
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chmod(scratch, 0o1777)
+        environment = {"PATH": str(image / "venv/bin"), "HOME": "/nonexistent", "TMPDIR": scratch}
+        with Server(None, "--drain-delay=0", command=command, env=environment, cwd="/") as server:
+            assert {process.uids().real for process in server.descendants()} == {int(user)}
+            answer = server.infer("films", body(tensor("text", ["A fine film."])))
+    assert (answer["label"].item(), answer["score"].item()) == (expected["label"], pytest.approx(expected["score"]))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_the_image_keeps_every_header_that_torch_compile_includes(image):
+    (headers,) = image.glob("venv/lib/*/site-packages/torch/include")
+    prefix = headers / "torch/csrc/inductor/cpp_prefix.h"
+    included = run("g++", "-std=c++20", "-fopenmp", "-M", f"-I{headers}", f"-I{sysconfig.get_path('include')}", prefix)
+    assert f"{headers}/ATen/" in included
 
 
 def test_the_image_packs_and_serves_with_no_java_outside_the_checkout(image, tmp_path):

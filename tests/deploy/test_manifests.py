@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from support import ROOT
 from v2serve.cli.main import app
 
-RUNTIMES = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / "deploy/runtime").glob("v2serve*.yaml")}
+RUNTIME = yaml.safe_load((ROOT / "deploy/runtime/v2serve.yaml").read_text())
 EXAMPLES = sorted((ROOT / "deploy/services").glob("*.yaml"))
 SCALINGS = [
     "",
@@ -64,6 +64,7 @@ def services():
         ("m --protocol both --mode knative", "Standard"),
         ("m --min-replicas 3 --max-replicas 2", "--min-replicas"),
         ("m --scale-on queue --max-replicas 2", "--prometheus-url"),
+        ("m --storage-secret token", "--service-account"),
         ("m --memory 8GB", "quantity"),
         ("m --memory 8", "unit"),
         ("m --kserve-version latest", "like 0.16"),
@@ -105,6 +106,8 @@ def test_a_gpu_gets_the_tag_that_the_dockerfile_builds_for_cuda_and_the_driver_i
     model, note = model_and_note("--gpus 1")
     assert f"-t v2serve:{model['runtimeVersion']} --build-arg VARIANT=cuda" in (ROOT / "deploy/Dockerfile").read_text()
     assert "image" not in model and "driver 580" in note
+    assert model["args"] == ["--require-gpus=1"]
+    assert model["resources"]["limits"] == {"cpu": "6", "memory": "14Gi", "nvidia.com/gpu": "1"}
     assert "\ntorch==2.13." in (ROOT / "constraints.txt").read_text(), "another torch may need another driver"
     model, note = model_and_note("--gpus 1 --image r.example/mine:7")  # a runtimeVersion would replace its tag
     assert "runtimeVersion" not in model and "VARIANT=cuda" in note
@@ -144,36 +147,31 @@ def test_an_example_is_what_its_command_prints(path):
 
 
 def test_the_mistakes_that_the_crds_let_through_in_a_runtime():
-    auto_selected = []
-    for runtime in RUNTIMES.values():
-        spec = runtime["spec"]
-        (container,) = spec["containers"]
-        assert (container["name"], spec["protocolVersions"]) == ("kserve-container", ["v2", "grpc-v2"])
-        assert "ports" not in container
-        assert "PYTHONPATH" not in [variable["name"] for variable in container["env"]]
-        assert "server-type" not in yaml.safe_dump(runtime)
-        assert f"--metrics-port={spec['annotations']['prometheus.kserve.io/port']}" in container["args"]
-        assert container["securityContext"]["readOnlyRootFilesystem"]
-        assert "pytorch" in [entry["name"] for entry in spec["supportedModelFormats"]]
-        auto_selected += [entry["name"] for entry in spec["supportedModelFormats"] if entry["autoSelect"]]
-    assert auto_selected == ["v2serve"]  # so no priority can clash, and no existing service moves
-    first, second = (runtime["spec"]["containers"][0] | {"livenessProbe": None} for runtime in RUNTIMES.values())
-    assert first == second
+    spec = RUNTIME["spec"]
+    (container,) = spec["containers"]
+    assert (container["name"], spec["protocolVersions"]) == ("kserve-container", ["v2", "grpc-v2"])
+    assert "ports" not in container
+    assert "PYTHONPATH" not in [variable["name"] for variable in container["env"]]
+    assert "server-type" not in yaml.safe_dump(RUNTIME)
+    assert f"--metrics-port={spec['annotations']['prometheus.kserve.io/port']}" in container["args"]
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    # So no priority can clash, and no existing service moves.
+    formats = {entry["name"]: entry["autoSelect"] for entry in spec["supportedModelFormats"]}
+    assert formats == {"v2serve": True, "pytorch": False}
 
 
 def test_the_mistakes_that_the_crds_let_through_in_a_service(services):
     for service in services:
         predictor = service["spec"]["predictor"]
         model, annotations = predictor["model"], service["metadata"].get("annotations", {})
-        runtime = RUNTIMES[model["runtime"]]["spec"]
+        runtime = RUNTIME["spec"]
+        assert model["runtime"] == RUNTIME["metadata"]["name"]
         assert model["protocolVersion"] in runtime["protocolVersions"]
         assert model["modelFormat"]["name"] in [entry["name"] for entry in runtime["supportedModelFormats"]]
         mode, ports = annotations.get("serving.kserve.io/deploymentMode"), model.get("ports", [])
         if mode not in ("Standard", "RawDeployment"):
             assert len(ports) <= 1 and "autoScaling" not in predictor
-            assert not ports or (
-                ports[0]["name"] == "h2c" and "httpGet" not in runtime["containers"][0]["livenessProbe"]
-            )
+            assert not ports or ports[0]["name"] == "h2c"
         if mode not in ("Knative", "Serverless"):
             assert "canaryTrafficPercent" not in predictor and predictor.get("minReplicas") != 0
         assert ("autoScaling" in predictor) == (annotations.get("serving.kserve.io/autoscalerClass") == "keda")
@@ -207,10 +205,10 @@ def cluster(shared):
 @pytest.mark.slow
 def test_every_manifest_is_accepted_and_a_misspelt_field_is_not(cluster, services):
     built = list(yaml.safe_load_all(cluster.kubectl("kustomize", ROOT / "deploy").stdout))
-    assert len(built) == len(RUNTIMES) + len(EXAMPLES)
+    assert len(built) == 1 + len(EXAMPLES)
     done = cluster.validate(*built, *services)
     assert done.returncode == 0, done.stderr
-    for document, word in ((services[0], "storageUri"), (RUNTIMES["v2serve"], "readinessProbe")):
+    for document, word in ((services[0], "storageUri"), (RUNTIME, "readinessProbe")):
         done = cluster.validate(yaml.safe_load(yaml.safe_dump(document).replace(word, word.lower())))
         assert done.returncode == 1 and word.lower() in done.stderr
 
@@ -231,7 +229,7 @@ def test_the_runtimes_pod_passes_pod_security_restricted(cluster):
             "spec": {"containers": containers, "volumes": volumes},
         }
 
-    done = cluster.validate(*(pod(**runtime["spec"]) for runtime in RUNTIMES.values()))
+    done = cluster.validate(pod(**RUNTIME["spec"]))
     assert done.returncode == 0, done.stderr
     assert "violates PodSecurity" in cluster.validate(pod([{"name": "c", "image": "i"}], [])).stderr
 
@@ -247,3 +245,27 @@ def test_a_service_is_created_and_read_back_through_kserves_sdk(cluster):
         )
     )
     assert client.get("by-sdk", namespace="default")["spec"] == service["spec"]
+
+
+@pytest.mark.slow
+def test_plain_deployments_are_accepted_and_their_pods_are_restricted(cluster):
+    namespace = {"name": "plain", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    created = cluster.kubectl(
+        "create", "-f", "-", documents=[{"apiVersion": "v1", "kind": "Namespace", "metadata": namespace}]
+    )
+    assert created.returncode == 0, created.stderr
+    uris = ["'s3://b/a path: #1'", "https://h.example/m.mar", "pvc://claim", "pvc://claim/a/b", "oci://r.example/m:1"]
+    options = [
+        "",
+        "--protocol grpc --scale-on cpu --scale-target 50 --min-replicas 2 --max-replicas 3 --cpu 500m --memory 8Gi",
+        "--protocol both --gpus 2 --service-account reader --api-key-secret keys --admin-key-secret keys:ops.txt",
+    ]
+    documents = []
+    for number, (uri, flags) in enumerate(itertools.product([*uris, "hf://org/m:rev --storage-secret token"], options)):
+        printed = manifest(f"d{number} --kind deployment --namespace plain --storage-uri {uri} {flags}").stdout
+        deployment, service, autoscaler = yaml.safe_load_all(printed)
+        spec = deployment["spec"]["template"]["spec"]
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": deployment["metadata"], "spec": spec}
+        documents += [deployment, service, autoscaler, pod]
+    done = cluster.validate(*documents)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,0 +1,1 @@
+"""`v2serve manifest`: its options, and the documents that it prints."""
