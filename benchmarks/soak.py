@@ -20,6 +20,7 @@ from devtools.ports import free_ports
 from .processes import ProcessTree
 from .servers import pack, start_v2serve
 from .soak_clients import Clients
+from .soak_streams import EndlessStreams
 
 KILL_EVERY_SECONDS = 6
 HANG_SECONDS = 2

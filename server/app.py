@@ -47,6 +47,8 @@ DEFAULT_STORE = Path("model_store")
 MAX_DEFAULT_QUEUE_BYTES = 1 << 30
 # Kubernetes kills a pod 30 s after SIGTERM. This leaves time to answer the stragglers and to end the workers.
 SHUTDOWN_SECONDS = 24
+# Streams end sooner, so that the requests which waited behind them can still be answered.
+_SHUTDOWN_STREAM_SECONDS = 20
 _ASKING_FOR_TRACES = ("OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
@@ -124,7 +126,10 @@ class _Server:
         finally:
             self._repository.draining = True
             debugs = self._dev_store and self._dev_store.debugs  # A request may be stopped at a breakpoint.
+            grace = min(delay + self._options.stream_grace, _SHUTDOWN_STREAM_SECONDS)
+            ending_streams = asyncio.create_task(self._repository.loading.end_lasting_work_after(grace))
             await listeners.drain(delay, delay + 1 if debugs else SHUTDOWN_SECONDS)
+            ending_streams.cancel()
             opening.cancel()
             await asyncio.gather(opening, self._repository.close(), return_exceptions=True)
             await asyncio.gather(listeners.close(), backend.stop())

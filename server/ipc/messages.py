@@ -5,6 +5,7 @@ A message about a request names it by an id that is never used again. A message 
 
 from msgspec import Struct
 
+from v2serve.common.settings import BatchLimits
 from v2serve.envelopes.codecs.json_fields import BadField
 from v2serve.envelopes.codecs.torchserve.errors import TorchServeError
 from v2serve.envelopes.errors import Kind, StatusError, V2Error, http_status
@@ -69,6 +70,7 @@ class Ready(_Message):
 
     info_json: str
     """The model's `ModelInfo`."""
+    max_wait: int = BatchLimits.max_wait
 
 
 class NotLoaded(_Message):
@@ -81,10 +83,18 @@ class Credit(_Message):
     seen: int
     requests: int
     size: int
+    set_aside: int = 0
+    """How many of the sender's requests wait for streams to end. No other request should wait for these."""
+
+
+class SetAside(_Message):
+    """How many of a feeder's requests cannot run beside the runner's open streams. They take none of its places."""
+
+    count: int
 
 
 class ReplyChunk(_Message):
-    """The next part of a streamed reply. An empty one only says that a request on trial has got this far."""
+    """The next part of a streamed reply. An empty one only says that the request is a stream."""
 
     id: int
     body: bytes = b""
@@ -193,5 +203,5 @@ class RowsMessage(_Message):
 
 _FromFront = Submit | Cancel | Pause | Refuse | Threads
 _ToFront = Ready | NotLoaded | Credit | ReplyChunk | Done | Failed | Digests | Released | Stats
-Message = _FromFront | _ToFront | RowsMessage
+Message = _FromFront | _ToFront | RowsMessage | SetAside
 NO_BODY = memoryview(b"")

@@ -45,6 +45,7 @@ class Loader:
         self._backend = backend
         self._children = children
         self._workers = options.workers
+        self._stream_grace = options.stream_grace
         self._is_embedded = options.engine == "embedded"
         self._config = config
         self._machine = machine
@@ -79,6 +80,7 @@ class Loader:
             model = await asyncio.to_thread(source.open, scratch / "model")
             settings = self._settings(model, source)
             plan = plan_model(model, source, settings, self._config, self._machine, self._workers, number)
+            plan = replace(plan, stream_grace=self._stream_grace)
             if settings.device_type == "gpu" and not plan.gpus:
                 logger.warning("model %s has deviceType: gpu, but there is none: it runs on the CPU", source.name)
             if not plan.gpu_ids:

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from v2serve.envelopes.errors import show
 from v2serve.server.observe.metrics import Metrics
-from v2serve.server.pool.backend import LoadError, ModelPlan
+from v2serve.server.pool.backend import SERVER_STOPPING, LoadError, ModelPlan
 
 from .catalogue import Catalogue
 from .loader import Loader
@@ -21,10 +22,12 @@ logger = logging.getLogger("v2serve")
 Result = TypeVar("Result")
 
 NO_WORKERS = "it was scaled to no workers"
+_REPLACED = "it was replaced by a later load"
+_POLL_SECONDS = 0.02
 
 
 class Loading:
-    """A caller holds `lock(name)` for each change to that name's versions."""
+    """A caller makes each change to a name's versions inside `changing(name)`."""
 
     def __init__(self, catalogue: Catalogue, metrics: Metrics) -> None:
         self.loader: Loader | None = None
@@ -34,10 +37,34 @@ class Loading:
         self._metrics = metrics
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._instances: set[Instance] = set()
+        self._retired: defaultdict[str, set[Instance]] = defaultdict(set)
+        """What the change that holds each name's lock has retired so far."""
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def lock(self, name: str) -> asyncio.Lock:
         return self._locks[name]
+
+    @asynccontextmanager
+    async def changing(self, name: str) -> AsyncIterator[None]:
+        """Holds the name's lock. Then it waits for the old workers to end, unless they have work that may never end.
+
+        That wait is outside the lock, so that the next change takes effect at once.
+        """
+        async with self.lock(name):
+            try:
+                yield
+            finally:
+                retired = self._retired.pop(name, set())
+        while any(not instance.pool.has_lasting_work for instance in retired & self._instances):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def end_lasting_work_after(self, seconds: float) -> None:
+        """Runs during a shutdown, until it is cancelled. A request that waited behind streams may become one itself."""
+        await asyncio.sleep(seconds)
+        while True:
+            for instance in self._instances:
+                instance.pool.end_lasting_work(SERVER_STOPPING)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def detached(self, work: Coroutine[Any, Any, Result]) -> Awaitable[Result]:
         """The work goes on to its end if the caller leaves or never waits, so that no model is left half loaded."""
@@ -59,12 +86,12 @@ class Loading:
     ) -> list[str]:
         """Makes these the name's versions, and returns the failures. If it was serving, a failure changes nothing.
 
-        `on_switch` runs once requests go to the new versions, and before the wait for the old ones' last requests.
+        `on_switch` runs once requests go to the new versions.
         """
         catalogue = self._catalogue
         sources = list({source.version: source for source in sources}.values())
         before = catalogue.versions(name)
-        old = [model.instance for model in before if model.instance]
+        old = {model.instance: model.source for model in before if model.instance}
         if not old:
             catalogue.set_versions(name, sources)
             for model in catalogue.versions(name):
@@ -72,7 +99,9 @@ class Loading:
         results = await asyncio.gather(*(self._start(source, cause) for source in sources))
         failures = [result for result in results if isinstance(result, str)]
         if failures and old:
-            await self._retire([result for result in results if isinstance(result, Instance)])
+            for source, result in zip(sources, results, strict=True):
+                if isinstance(result, Instance):
+                    self._retire(result, source, _REPLACED)
             return failures
         catalogue.set_versions(name, sources)
         for source, result in zip(sources, results, strict=True):
@@ -81,9 +110,10 @@ class Loading:
             if model not in catalogue.versions(name):  # A request that is still arriving goes to the new default.
                 model.instance, model.successor = None, catalogue.find(name)
                 _log(model.source, "unloaded, as the load left it out")
+        for instance, source in old.items():
+            self._retire(instance, source, _REPLACED)
         if on_switch and len(failures) < len(sources):
             await on_switch()
-        await self._retire(old)
         return failures
 
     async def start(self, model: Model, source: Source, cause: str) -> None:
@@ -95,15 +125,13 @@ class Loading:
         if isinstance(result, str):
             raise LoadError(result)
 
-    async def stop(self, model: Model, reason: str) -> None:
-        """Returns once the model's requests are answered, and its workers have ended."""
+    def stop(self, model: Model, reason: str) -> None:
+        """The model takes no more requests. Its workers end once they have answered those that are open."""
         if model.instance:
             self.last_configs[model.name] = config_of(model)
         instance, model.instance, model.failure = model.instance, None, reason
         if instance:
-            started = time.monotonic()
-            await self._retire([instance])
-            _log(model.source, f"unloaded in {time.monotonic() - started:.1f} s, as a client asked")
+            self._retire(instance, model.source, reason, is_unload=True)
 
     async def _start(self, source: Source, cause: str) -> Instance | ModelPlan | str:
         assert self.loader is not None
@@ -123,9 +151,18 @@ class Loading:
             _log(source, f"loaded in {time.monotonic() - started:.1f} s, {cause}")
         return result
 
-    async def _retire(self, instances: list[Instance]) -> None:
-        await asyncio.gather(*(instance.retire() for instance in instances))
-        self._instances -= set(instances)
+    def _retire(self, instance: Instance, source: Source, cause: str, is_unload: bool = False) -> None:
+        async def retire() -> None:
+            started = time.monotonic()
+            try:
+                await instance.retire(cause)
+            finally:
+                self._instances.discard(instance)
+            if is_unload:
+                _log(source, f"unloaded in {time.monotonic() - started:.1f} s, as a client asked")
+
+        self._retired[source.name].add(instance)
+        self.detached(retire())
 
 
 def _about(source: Source) -> dict[str, str]:

@@ -28,9 +28,13 @@ class Instance:
     scratch: Path
     open_requests: int = 0
 
-    async def retire(self) -> None:
+    async def retire(self, cause: str) -> None:
+        """Ends the workers once they have answered their requests. Streams that outlast the grace are told `cause`."""
+        grace_ends_at = time.monotonic() + self.plan.stream_grace
         try:
-            while self.open_requests:
+            while self.open_requests or (self.pool.has_lasting_work and time.monotonic() < grace_ends_at):
+                if time.monotonic() >= grace_ends_at:
+                    self.pool.end_lasting_work(cause)
                 await asyncio.sleep(0.02)
         finally:
             await self.pool.close()

@@ -163,12 +163,12 @@ class Repository(Catalogue):
             return []
 
     async def _replace(self, name: str, sources: list[Source], cause: str) -> list[str]:
-        async with self.loading.lock(name):
+        async with self.loading.changing(name):
             return await self.loading.replace(name, sources, cause)
 
     async def _load(self, name: str, parameters: Mapping[str, Any]) -> dict[str, str]:
         assert self.loading.loader is not None
-        async with self.loading.lock(name):
+        async with self.loading.changing(name):
             default = self.default_of(name)
             running = sorted((m for m in self.versions(name) if m.instance), key=lambda model: model is not default)
             known = config_of(running[0]) if running else self.loading.last_configs.get(name)
@@ -205,11 +205,11 @@ class Repository(Catalogue):
         return self.pins.notes(name)
 
     async def _unload(self, name: str) -> dict[str, str]:
-        async with self.loading.lock(name):
+        async with self.loading.changing(name):
             return await self.unload_all(name, "it was unloaded")
 
     async def unload_all(self, name: str, reason: str) -> dict[str, str]:
-        """The caller holds the name's lock."""
+        """The caller is inside `loading.changing(name)`."""
         try:
             # KServe's agent deletes a model before it unloads it. That leaves nothing to keep out, and so no pin.
             would_return = bool((await self.stored(name)).at_start)
@@ -218,14 +218,14 @@ class Repository(Catalogue):
         return await self._remove_all(name, reason, Choice(is_unloaded=would_return))
 
     async def _remove_all(self, name: str, reason: str, choice: Choice) -> dict[str, str]:
-        models = self.versions(name)
-        for model in models:
+        for model in list(self.versions(name)):
             self.remove(model)
-        await asyncio.gather(self.pins.keep(name, lambda _: choice), *(self.loading.stop(m, reason) for m in models))
+            self.loading.stop(model, reason)
+        await self.pins.keep(name, lambda _: choice)
         return self.pins.notes(name)
 
     async def _release(self, name: str) -> dict[str, str]:
-        async with self.loading.lock(name):
+        async with self.loading.changing(name):
             before, sources = self.pins.of(name), (await self.stored(name)).at_start
             if sources:
                 notes = await self._switch(name, sources, "as a client released it", lambda _: NOTHING_CHOSEN)

@@ -13,6 +13,8 @@ from v2serve.server.observe.meters import ModelMetrics
 
 from .ticket import Ticket
 
+SERVER_STOPPING = "the server is stopping"
+
 
 class LoadError(Exception):
     """A model did not load. The message is its real error."""
@@ -40,6 +42,8 @@ class ModelPlan:
     priority_levels: int = 0
     default_priority: int = 0
     takes_timeout: bool = False
+    stream_grace: float = 0.0
+    """Seconds for which streams may go on, once their workers take no new requests."""
 
     @property
     def scheduling(self) -> list[str]:
@@ -103,8 +107,15 @@ class Pool(Protocol):
     @property
     def workers(self) -> Sequence[WorkerState]: ...
 
+    @property
+    def has_lasting_work(self) -> bool:
+        """Whether the workers have work that may never end, such as a stream. No call waits for such work."""
+
+    def end_lasting_work(self, cause: str) -> None:
+        """Ends that work with an error that gives the cause. Other requests go on."""
+
     async def scale(self, count: int) -> None:
-        """Drops no request. Raises LoadError, and changes nothing, if a new worker does not load."""
+        """Raises LoadError, and changes nothing, if a new worker does not load. Spare workers end in the background."""
 
     def submit(self, ticket: Ticket) -> None:
         """Raises V2Error if the request is refused. Otherwise the ticket's future gets the reply."""
@@ -137,6 +148,10 @@ def queue_full(name: str) -> V2Error:
 
 def worker_lost(name: str) -> V2Error:
     return V2Error(Kind.UNAVAILABLE, f"the worker of model {name!r} died or hung while it held this request: try again")
+
+
+def server_stopping(name: str) -> V2Error:
+    return V2Error(Kind.UNAVAILABLE, f"model {name!r} did not finish this request, as {SERVER_STOPPING}")
 
 
 def deadline_passed() -> V2Error:

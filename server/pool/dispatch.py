@@ -1,12 +1,14 @@
 """One model's queue, the credit of its workers, and the delivery of requests to them. No I/O."""
 
 import itertools
+import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from v2serve.common import shared_memory
+from v2serve.common.settings import BatchLimits
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import Buffer
 from v2serve.server.ipc.messages import (
@@ -29,6 +31,8 @@ from .crash_isolation import CrashIsolation
 from .fair_queue import FairQueue, PriorityQueue
 from .relay import OutletClosed, Relay
 from .ticket import Ticket
+
+logger = logging.getLogger("v2serve")
 
 # A delivery looks this far past a request that does not fit for one that does.
 _MAX_PASSED = 64
@@ -53,6 +57,10 @@ class Consumer:
         self.sent = 0
         self.busy_since = 0.0
 
+    @property
+    def streams(self) -> list[Ticket]:
+        return [ticket for ticket in self.held.values() if ticket.is_stream]
+
 
 class Dispatcher:
     def __init__(self, name: str, plan: ModelPlan, observe_wait: Callable[[float], None]) -> None:
@@ -64,6 +72,9 @@ class Dispatcher:
         """The workers that are given nothing more."""
         self.last_delivery = 0
         """How many requests the last delivery had."""
+        self.max_wait = BatchLimits.max_wait
+        self._moved_at, self._sent_by_then = 0.0, 0
+        """When the queue was last seen to move, or to be able to."""
         self._last_run_seconds = 0.0
         self._name = name
         self._plan = plan
@@ -113,7 +124,7 @@ class Dispatcher:
         """A suspect still gets its trial, as a request that hangs a worker often outlasts its caller."""
         if ticket.consumer is None:
             self.queue.remove(ticket)
-        elif not ticket.losses:
+        elif not ticket.is_suspect:
             ticket.consumer.send([Cancel(ticket.id)])
 
     def expire(self, ticket: Ticket) -> None:
@@ -130,9 +141,9 @@ class Dispatcher:
             ticket.consumer = None
             if not consumer.held:
                 self._last_run_seconds = time.monotonic() - consumer.busy_since
-            if ticket.losses:
-                self.isolation.end_trial(consumer.worker, ticket)
-            if not ticket.future.done():
+            if ticket.is_suspect:
+                self._end_trial(consumer, ticket, message)
+            elif not ticket.future.done():
                 ticket.future.set_result(message)
         elif type(message) is ReplyChunk:
             if message.id in consumer.held:
@@ -148,26 +159,66 @@ class Dispatcher:
                 consumer.lent.pop(slot, None)
         elif type(message) is Digests:
             ticket = consumer.held.get(message.id)
-            if ticket and ticket.losses:
+            if ticket and ticket.is_suspect:
                 ticket.digests = message
                 ticket.request_id.id = message.request_id or ticket.request_id.id
 
     def lose(self, consumer: Consumer, hung: bool = False) -> None:
         """Takes back what a process held, as it is ending."""
-        self.consumers.discard(consumer)
-        self.credits.pop(consumer, None)
-        held, consumer.held = consumer.held, {}
-        for ticket in held.values():
-            ticket.consumer = None
-            if self.isolation.recover(ticket, consumer.worker, hung):
-                for other in self.consumers:
-                    self._name_culprits(other)
+        self._take_back([consumer], hung)
+
+    def lose_worker(self, worker: int, hung: bool = False) -> None:
+        """Takes back all that a worker and its feeders held, as one loss: any of it may have ended the runner."""
+        self._take_back(self._consumers_of([worker]), hung)
+        self.isolation.reserve(worker)
 
     def reassign_suspects(self, worker: int) -> None:
         """Gives another worker the suspects of one that is leaving, or whose replacement does not load."""
         others = {consumer.worker for consumer in self.consumers} - self.leaving - {worker}
         if others or worker in self.leaving:
-            self.isolation.move_suspects(worker, min(others, default=0))
+            chosen = min(others, key=lambda other: (self.has_lasting_work([other]), other), default=0)
+            self.isolation.move_suspects(worker, chosen)
+
+    def has_lasting_work(self, workers: Collection[int] | None = None) -> bool:
+        """Whether these workers, or any, have work that may never end. Old workers stay for it, until their grace ends.
+
+        This and `end_lasting_work` are all that a reload, an unload, scaling and shutdown know of such work.
+        """
+        return any(consumer.streams for consumer in self._consumers_of(workers))
+
+    def end_lasting_work(self, cause: str, workers: Collection[int] | None = None) -> None:
+        for consumer in self._consumers_of(workers):
+            for ticket in consumer.streams:
+                if not ticket.future.done():
+                    logger.warning("model %s: ended a stream, as %s", self._name, cause, extra=ticket.request_id.in_log)
+                    ticket.fail(V2Error(Kind.UNAVAILABLE, f"model {self._name!r} ended this stream, as {cause}"))
+                    self.cancel(ticket)
+
+    def has_callers(self, workers: Collection[int] | None = None) -> bool:
+        """Whether someone waits for what these workers, or any, hold."""
+        held = itertools.chain(*(consumer.held.values() for consumer in self._consumers_of(workers)))
+        return not all(ticket.future.done() for ticket in held)
+
+    def refuse_overdue(self, now: float) -> bool:
+        """Refuses what has waited too long while streams held every place. Returns whether they hold up a request.
+
+        The pool calls this a few times a second, so that requests need no timers.
+        """
+        serving = [consumer for consumer in self.consumers if consumer.worker not in self.leaving]
+        sent = sum(consumer.sent for consumer in serving)
+        if sent != self._sent_by_then or not (self.queue.count and serving and all(map(self._is_full, serving))):
+            self._moved_at, self._sent_by_then = now, sent
+            return False
+        for ticket in list(self.queue):
+            if now - max(ticket.queued_at, self._moved_at) >= self.max_wait:
+                self.queue.remove(ticket)
+                ticket.fail(_no_place(self._name, self.max_wait))
+        return True
+
+    def resume_streams(self) -> None:
+        for consumer in self.consumers:
+            if consumer.worker not in self.leaving:
+                consumer.send([Pause(ticket.id, False) for ticket in consumer.streams])
 
     def dismiss(self, workers: set[int]) -> None:
         self.leaving |= workers
@@ -179,13 +230,22 @@ class Dispatcher:
             ticket.fail(error)
         self.isolation.suspects.clear()
 
+    def refuse_held(self, error: V2Error) -> None:
+        for consumer in self.consumers:
+            for ticket in consumer.held.values():
+                ticket.fail(error)
+
     def deliver(self, may_go_on: Callable[[], bool] = lambda: True) -> None:
         """Serves the consumers that have credit: the least busy first, then the last to ask, whose caches are warm."""
         asking, isolation, queue = list(reversed(self.credits)), self.isolation, self.queue
         if isolation.suspects or isolation.trials:
+            for worker in isolation.reserved:
+                if self.has_lasting_work([worker]):  # another worker's suspects must not end the streams of this one
+                    isolation.fail_suspects(worker)
             for consumer in asking:
                 self._try_next_suspect(consumer)
-            asking = [consumer for consumer in asking if not isolation.is_isolating(consumer.worker)]
+            isolation.release_finished()
+            asking = [consumer for consumer in asking if not self._is_kept_for_trials(consumer)]
         if len(asking) > 1:
             asking.sort(key=lambda consumer: len(consumer.held))
         for consumer in asking:
@@ -198,13 +258,37 @@ class Dispatcher:
                 if tickets:
                     self._send(consumer, tickets)
 
+    def _consumers_of(self, workers: Collection[int] | None) -> list[Consumer]:
+        return [consumer for consumer in self.consumers if workers is None or consumer.worker in workers]
+
+    def _is_full(self, consumer: Consumer) -> bool:
+        """Whether streams hold all of its places."""
+        return consumer not in self.credits and 0 < len(consumer.streams) == len(consumer.held)
+
+    def _take_back(self, consumers: list[Consumer], hung: bool) -> None:
+        lost: list[tuple[Ticket, int]] = []
+        for consumer in consumers:
+            self.consumers.discard(consumer)
+            self.credits.pop(consumer, None)
+            lost += [(ticket, consumer.worker) for ticket in consumer.held.values()]
+            consumer.held = {}
+        self.isolation.release_finished()
+        for ticket, worker in lost:
+            ticket.consumer = None
+            if self.isolation.recover(ticket, worker, hung, was_alone=len(lost) == 1):
+                for other in self.consumers:
+                    self._name_culprits(other)
+
     def _pass_on(self, consumer: Consumer, ticket: Ticket, chunk: ReplyChunk) -> None:
         is_wanted = not ticket.future.done()
-        # A stream may never end, so its trial ends with its first chunk, or once its caller has left.
-        if ticket.losses and (chunk.body or not is_wanted):
-            self.isolation.end_trial(consumer.worker, ticket)
-            if not is_wanted:
-                self.cancel(ticket)
+        if ticket.is_suspect:
+            # Its chunks are dropped. If it stayed, the next suspect would not be alone, and might end it.
+            is_over = chunk.body or not is_wanted or self.isolation.has_run_long_enough(consumer.worker)
+            if is_over and not ticket.runs_again:
+                ticket.runs_again = True
+                consumer.send([Cancel(ticket.id)])
+            return
+        ticket.is_stream = True
         if not (chunk.body and ticket.outlet and is_wanted):
             return
         if ticket.relay is None:
@@ -222,10 +306,27 @@ class Dispatcher:
             self.cancel(ticket)
 
     def _try_next_suspect(self, consumer: Consumer) -> None:
-        worker = consumer.worker
-        is_empty = not any(other.held for other in self.consumers if other.worker == worker)
-        if is_empty and worker in self.isolation.suspects:
-            self._send(consumer, [self.isolation.begin_trial(worker)])
+        """A replacement starts empty and is given no other work, so a trial waits for no stream."""
+        isolation, worker = self.isolation, consumer.worker
+        if worker not in isolation.suspects or worker in isolation.trials:
+            return
+        must_be_empty = self._consumers_of([worker]) if worker in isolation.reserved else [consumer]
+        if not any(other.held for other in must_be_empty):
+            self._send(consumer, [isolation.begin_trial(worker)])
+
+    def _is_kept_for_trials(self, consumer: Consumer) -> bool:
+        trial = self.isolation.trials.get(consumer.worker)
+        return consumer.worker in self.isolation.reserved or (trial is not None and trial.consumer is consumer)
+
+    def _end_trial(self, consumer: Consumer, ticket: Ticket, reply: Done | Failed) -> None:
+        self.isolation.end_trial(consumer.worker)
+        if ticket.future.done():
+            return
+        if ticket.runs_again:
+            ticket.id, ticket.runs_again = next(self._ids), False
+            self.queue.add(ticket)
+        else:
+            ticket.future.set_result(reply)
 
     def _name_culprits(self, consumer: Consumer) -> None:
         culprits = self.isolation.culprits
@@ -245,11 +346,14 @@ class Dispatcher:
         taken: list[Ticket] = []
         dropped: list[Ticket] = []
         for ticket in self.queue.next_in_turn(most + _MAX_PASSED if consumer.held else most):
-            if ticket.size > room and (taken or consumer.held):
-                # Smaller requests may pass while the consumer is busy with an older one. After that it must make room.
-                if consumer.held and min(consumer.held) < ticket.id:
-                    continue
-                break
+            if ticket.size > room:
+                # Bytes that streams hold may never be free, so a large request waits only for those that will end.
+                ending = [number for number, held in consumer.held.items() if not held.is_stream]
+                if taken or len(ending) > credit.set_aside:
+                    # Smaller requests may pass while the consumer is busy with an older one. Then it must make room.
+                    if ending and min(ending) < ticket.id:
+                        continue
+                    break
             if ticket.deadline <= now or ticket.future.done():
                 ticket.fail(deadline_passed())
                 dropped.append(ticket)
@@ -284,7 +388,7 @@ class Dispatcher:
                 ticket.is_traced,
                 NO_BODY,
             )
-            if ticket.losses:
+            if ticket.is_suspect:
                 submit.on_trial = True
             messages.append(submit)
             if ticket.size < shared_memory.MIN_BYTES:
@@ -298,6 +402,11 @@ class Dispatcher:
                 consumer.lent[submit.slot] = ticket.pieces[0]
         if messages:
             consumer.send(messages)
+
+
+def _no_place(name: str, seconds: int) -> V2Error:
+    cause = f"open streams hold every place of model {name!r}: try again later, or raise its batchSize or workers"
+    return V2Error(Kind.UNAVAILABLE, f"the request could not run for {seconds} s (batching.max_wait), as {cause}")
 
 
 def _pauser(consumer: Consumer, number: int) -> Callable[[bool], None]:

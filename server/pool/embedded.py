@@ -1,6 +1,7 @@
 """The backend that needs no Java: worker processes that ask for requests from one queue for each model."""
 
 import asyncio
+import itertools
 import logging
 import time
 
@@ -8,7 +9,7 @@ from v2serve.common.check_marker import died_in_check
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ModelInfo
 
-from .backend import Deployment, LoadError, Pool, WorkerState
+from .backend import Deployment, LoadError, Pool, WorkerState, server_stopping
 from .children import Children, back_off
 from .dispatch import Dispatcher
 from .forker_handle import Forker
@@ -26,6 +27,7 @@ _STABLE_SECONDS = 10
 # A request that kills the last worker does not make the model unready, if a new one loads within this time.
 _EXCUSED_SECONDS = 10
 _POLL_SECONDS = 0.02
+_QUEUE_CHECK_SECONDS = 0.25
 
 
 class EmbeddedBackend:
@@ -67,11 +69,24 @@ class EmbeddedPool:
         self._failed_slots: dict[int, str] = {}
         self._workers: dict[int, WorkerHandle] = {}
         self._refusal: str | None = None
-        self._supervisors = [self._loop.create_task(self._supervise(slot)) for slot in range(len(self._plan.gpu_ids))]
+        self._numbers = itertools.count()
+        self._supervisors: dict[int, asyncio.Task[None]] = {}
+        """The task that keeps each worker running, by the worker's number, in the order of their slots."""
+        self._background = {self._loop.create_task(self._watch_queue())}
+        self._add_workers(range(len(self._plan.gpu_ids)))
 
     @property
     def ready(self) -> bool:
-        return bool(self._loaded) or (time.monotonic() < self._excused_until and not self._refusal)
+        if any(worker in self._loaded and worker.can_serve for worker in self._workers.values()):
+            return True
+        return time.monotonic() < self._excused_until and not self._refusal
+
+    @property
+    def has_lasting_work(self) -> bool:
+        return self._dispatcher.has_lasting_work()
+
+    def end_lasting_work(self, cause: str) -> None:
+        self._dispatcher.end_lasting_work(cause)
 
     @property
     def queued(self) -> int:
@@ -97,7 +112,7 @@ class EmbeddedPool:
     async def scale(self, count: int) -> None:
         before, self._plan = len(self._supervisors), self._plan.with_workers(count)
         added = range(before, count)
-        self._supervisors += [self._loop.create_task(self._supervise(slot)) for slot in added]
+        self._add_workers(added)
         while not all(self._workers.get(slot) in self._loaded for slot in added):
             failures = [self._failed_slots[slot] for slot in added if slot in self._failed_slots]
             if failures:
@@ -109,33 +124,68 @@ class EmbeddedPool:
             for worker in self._loaded:
                 worker.use_threads(self._plan.threads)
 
-    async def _dismiss_from(self, first: int) -> None:
-        """Ends the workers from this number on, once they have answered what they hold."""
-        dispatcher, slots = self._dispatcher, set(range(first, len(self._supervisors)))
-        dispatcher.dismiss(slots)
-        while any(consumer.held for consumer in dispatcher.consumers if consumer.worker in slots):
-            await asyncio.sleep(_POLL_SECONDS)
-        for supervisor in self._supervisors[first:]:
-            supervisor.cancel()
-        await asyncio.gather(*self._supervisors[first:], return_exceptions=True)
-        del self._supervisors[first:]
+    def _add_workers(self, slots: range) -> None:
         for slot in slots:
-            dispatcher.reassign_suspects(slot)
+            number = next(self._numbers)
+            self._supervisors[number] = self._loop.create_task(self._supervise(slot, number))
+
+    async def _dismiss_from(self, first: int) -> None:
+        """Gives the workers from this slot on nothing more. It waits for their end only if they are idle."""
+        idle = []
+        for slot, number in list(enumerate(self._supervisors))[first:]:
+            self._dispatcher.dismiss({number})
             self._workers.pop(slot, None)
             self._failed_slots.pop(slot, None)
-        dispatcher.leaving.clear()
+            supervisor = self._supervisors.pop(number)
+            ending = self._loop.create_task(self._wind_down(number, supervisor))
+            for task in (supervisor, ending):
+                self._background.add(task)
+                task.add_done_callback(self._background.discard)
+            if not self._is_needed(number):
+                supervisor.cancel()
+                idle.append(ending)
+        await asyncio.gather(*idle)
+
+    def _is_needed(self, number: int) -> bool:
+        return self._dispatcher.has_callers([number]) or self._dispatcher.has_lasting_work([number])
+
+    async def _wind_down(self, number: int, supervisor: asyncio.Task[None]) -> None:
+        """Ends a dismissed worker once it has answered what it holds, and its streams have had their grace."""
+        dispatcher, grace_ends_at = self._dispatcher, time.monotonic() + self._plan.stream_grace
+        while self._is_needed(number):
+            dispatcher.reassign_suspects(number)
+            self._take_more()
+            if time.monotonic() >= grace_ends_at:
+                dispatcher.end_lasting_work("it was scaled down", [number])
+                if not dispatcher.has_callers([number]):
+                    break
+            await asyncio.sleep(_POLL_SECONDS)
+        if not supervisor.cancelling():
+            supervisor.cancel()
+        await asyncio.wait([supervisor])
+        dispatcher.reassign_suspects(number)
+        dispatcher.leaving.discard(number)
         self._take_more()
+
+    async def _watch_queue(self) -> None:
+        while True:
+            await asyncio.sleep(_QUEUE_CHECK_SECONDS)
+            if self._dispatcher.refuse_overdue(time.monotonic()) and self.info.is_stock:
+                self._dispatcher.resume_streams()  # a stock handler's call keeps its worker while it is paused
 
     def displace(self, caller: int, size: int, lacking: int) -> bool:
         return self._dispatcher.displace(caller, size, lacking)
 
     async def close(self) -> None:
         self._dispatcher.isolation.retries = False
-        self._refuse(f"model {self._deployment.name!r} is being stopped")
-        for supervisor in self._supervisors:
-            supervisor.cancel()
+        stopping = server_stopping(self._deployment.name)  # only a shutdown closes a pool that has open requests
+        self._refuse(stopping.message)
+        self._dispatcher.refuse_held(stopping)
+        tasks = [*self._supervisors.values(), *self._background]
+        for task in tasks:
+            task.cancel()
         try:
-            await asyncio.gather(*self._supervisors, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
         finally:
             self._forker.close()
 
@@ -182,13 +232,13 @@ class EmbeddedPool:
         self._refusal = reason
         self._dispatcher.refuse_waiting(V2Error(Kind.UNAVAILABLE, reason))
 
-    async def _supervise(self, slot: int) -> None:
-        """Keeps one worker running: starts it, and replaces it whenever it is lost."""
+    async def _supervise(self, slot: int, number: int) -> None:
+        """Keeps one worker running: starts it, and replaces it whenever it is lost, until it is dismissed."""
         name, gpu_id = self._deployment.name, self._plan.gpu_ids[slot]
         failures, lost_at = 0, 0.0
-        while True:
+        while number in self._supervisors:
             self._workers[slot] = worker = WorkerHandle(
-                self._deployment, slot, gpu_id, self._dispatcher, self._take_more
+                self._deployment, slot, number, gpu_id, self._dispatcher, self._take_more
             )
             try:
                 self.info = await worker.start(self._forker)
@@ -218,7 +268,7 @@ class EmbeddedPool:
                 failures += 1
                 problem = f"did not load: {error}"
                 self._failed_slots[slot] = str(error)
-                self._dispatcher.reassign_suspects(slot)
+                self._dispatcher.reassign_suspects(number)
                 self._take_more()
                 if len(self._failed_slots) == len(self._supervisors):
                     self._refuse(f"model {name!r} has no worker, as the last one {problem}")

@@ -58,6 +58,12 @@ class Ticket(Struct, eq=False):
     consumer: "Consumer | None" = None
     relay: Relay | None = None
     """Is made for the first chunk. From then on the request cannot be run again."""
+    is_stream: bool = False
+    """Whether it has made a chunk, which was sent or is to be joined. It may then never end."""
+    is_suspect: bool = False
+    """Whether it waits for its trial, or is in it."""
+    runs_again: bool = False
+    """Whether its trial was cut short, so that it goes back to the queue."""
     losses: int = 0
     """How many processes were lost while they held the request."""
     digests: Digests | None = None

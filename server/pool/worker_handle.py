@@ -27,14 +27,20 @@ class WorkerHandle:
         self,
         deployment: Deployment,
         index: int,
+        number: int,
         gpu_id: int | None,
         dispatcher: Dispatcher,
         deliver: Callable[[], None],
     ) -> None:
-        """`deliver` is called whenever the worker may have room for more requests."""
+        """`index` is what users see, and is used again after scaling. The dispatcher's `number` is not.
+
+        `deliver` is called whenever the worker may have room for more requests.
+        """
         self.has_served = self.was_busy = False
         """Both are known once the worker is lost."""
         self._index, self._gpu_id, self._started_at = index, gpu_id, time.time()
+        self._number = number
+        self._failing_feeders = 0
         self._deployment = deployment
         self._dispatcher = dispatcher
         self._deliver = deliver
@@ -76,6 +82,11 @@ class WorkerHandle:
         pid = self._peer.process.pid if self._peer.process else -1
         return WorkerState(self._index, self._started_at, is_ready, pid, self._gpu_id)
 
+    @property
+    def can_serve(self) -> bool:
+        """False while every one of its feeders dies as it starts."""
+        return not self._feeders or self._failing_feeders < len(self._feeders)
+
     def use_threads(self, count: int) -> None:
         self._peer.send([Threads(count)])
 
@@ -84,6 +95,7 @@ class WorkerHandle:
 
     async def end(self) -> str:
         """Returns what became of the worker, for the log."""
+        self._lose_all()
         for feeder in self._feeders:
             feeder.cancel()
         try:
@@ -115,11 +127,14 @@ class WorkerHandle:
                 "model %s: a feeder %s; replacing it", self._deployment.name, ending, extra=self._deployment.in_log
             )
             self._deployment.metrics.feeder_restarts += 1
-            await asyncio.sleep(back_off(failures) if failures else 0)
+            if failures:
+                self._failing_feeders += 1
+                await asyncio.sleep(back_off(failures))
+                self._failing_feeders -= 1
 
     def _connect(self) -> tuple[Peer, Consumer]:
         peer = Peer(lambda messages: self._handle(consumer, messages))
-        consumer: Consumer = Consumer(peer.send, self._index)
+        consumer: Consumer = Consumer(peer.send, self._number)
         self._consumers[consumer] = peer
         return peer, consumer
 
@@ -128,18 +143,17 @@ class WorkerHandle:
             self._deployment.plan.response_timeout, lambda: consumer.busy_since if consumer.held else None
         )
 
-    def _lose(self, peer: Peer, consumer: Consumer) -> None:
-        self.has_served |= consumer.sent > 0
-        self.was_busy |= bool(consumer.held)
-        self._dispatcher.lose(consumer, hung=bool(peer.hung_for or self._peer.hung_for))
-
-    def _lose_all(self, _: object) -> None:
+    def _lose_all(self, _: object = None) -> None:
         """Drops the feeders at once: one that outlives its runner for a moment must not be given a suspect."""
-        for consumer, peer in self._consumers.items():
-            self._lose(peer, consumer)
+        self.has_served |= any(consumer.sent for consumer in self._consumers)
+        self.was_busy |= any(consumer.held for consumer in self._consumers)
+        self._dispatcher.lose_worker(self._number, hung=bool(self._peer.hung_for))
 
     async def _retire(self, peer: Peer, consumer: Consumer, grace: float) -> str:
-        self._lose(peer, consumer)
+        if self._peer.lost.done():
+            self._lose_all()
+        self.has_served |= consumer.sent > 0
+        self._dispatcher.lose(consumer, hung=bool(peer.hung_for))
         self._consumers.pop(consumer, None)
         ending = await peer.end(grace)
         consumer.lent.clear()  # until the process has ended, it may read them
@@ -171,6 +185,7 @@ class WorkerHandle:
         self._loaded.set_result(message)
         if isinstance(message, Ready):
             self._dispatcher.isolation.retries = _info_of(message).retry
+            self._dispatcher.max_wait = message.max_wait
             if not self._deployment.plan.feeders:
                 self._dispatcher.add_consumer(self._consumer)
 

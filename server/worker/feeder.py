@@ -8,7 +8,7 @@ from v2serve.envelopes.messages import ActiveRequest, Response
 from v2serve.runtime.executors import Chunks, Executor
 from v2serve.runtime.stages import Stages
 from v2serve.server.ipc.channel import Channel, readable
-from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage
+from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage, SetAside
 
 from .link import Link
 
@@ -18,6 +18,7 @@ class RemoteExecutor(Executor):
 
     def __init__(self, stages: Stages, runner: Link, capacity: int) -> None:
         self._capacity = capacity
+        self._set_aside = 0
         self._stages = stages
         self._runner = runner
         self._at_runner: dict[int, ActiveRequest] = {}
@@ -27,7 +28,7 @@ class RemoteExecutor(Executor):
 
     @property
     def capacity(self) -> int:
-        return self._capacity
+        return self._capacity + self._set_aside
 
     @property
     def has_work(self) -> bool:
@@ -67,6 +68,8 @@ class RemoteExecutor(Executor):
                 self._take_chunk(self._at_runner[message.id], message, chunks)
             elif type(message) is RowsMessage:
                 self._take_outputs(self._at_runner[message.id].job, message)
+            elif type(message) is SetAside:
+                self._set_aside = message.count
             if type(message) is Cancel or (type(message) is RowsMessage and not message.is_chunk):
                 self._dropping.discard(message.id)
                 self._ended.append(self._at_runner.pop(message.id))

@@ -67,6 +67,9 @@ class WorkerLoop:
         self._arrived: dict[int, Submit] = {}
         """Requests that are not decoded yet."""
         self._paused: set[int] = set()
+        self._streams: set[int] = set()
+        """The requests that the front knows to be streams. Some may have ended."""
+        self._usual_capacity = engine.executor.capacity
         self._outbox: list[Message] = []
         self._has_replied = False
         """Whether a request has ended since the last statistics."""
@@ -206,30 +209,41 @@ class WorkerLoop:
         for active, chunk in chunks:
             if active.cancel_reason is not None:
                 continue
-            if chunk is None:
-                if active.on_trial:
-                    self._outbox.append(ReplyChunk(active.id))
-                continue
+            body = b""
             try:
-                body = self._envelope.encode_chunk(active, chunk, self._model)
+                if chunk is not None:
+                    body = self._envelope.encode_chunk(active, chunk, self._model)
             except HANDLER_FAULTS as error:
                 self._engine.cancel(active.id, error)
                 active.cancel_reason = active.result = error  # this step may have finished it already
                 continue
-            if body:
+            if body or active.on_trial or active.id not in self._streams:
+                self._streams.add(active.id)
                 self._outbox.append(ReplyChunk(active.id, body, active.body_id))
         self._report.stats.add_time("encode", time.perf_counter() - started)
 
     def _send_stock_chunk(self, active: ActiveRequest, chunk: bytes, status: int, head: Head) -> bool:
         """Sends a chunk from within a stock handler's call. Returns whether the caller is still there."""
+        requests = self._engine.requests
+        if active.id not in self._streams:  # no request of the call can end before the call does
+            self._streams = set(requests)
+            self._front.send([ReplyChunk(number) for number in requests])
         if time.perf_counter() - self._last_read_at > SLICE_SECONDS:
-            self._handle(self._front.receive(wait=False))
-            if self._report.is_due:  # without the handler's metrics, which a retry of this call would count again
-                self._front.send([self._report.take(with_metrics=False)])
+            self._listen_in_call()
+        while active.cancel_reason is None and all(
+            number in self._paused or other.cancel_reason is not None for number, other in requests.items()
+        ):
+            readable([self._front], BEAT_SECONDS)
+            self._listen_in_call()
         is_wanted = active.cancel_reason is None
         if is_wanted and (chunk or active.on_trial):
             self._front.send([ReplyChunk(active.id, chunk, status=status, head=head)])
         return is_wanted
+
+    def _listen_in_call(self) -> None:
+        self._handle(self._front.receive(wait=False))
+        if self._report.is_due:  # without the handler's metrics, which a retry of this call would count again
+            self._front.send([self._report.take(with_metrics=False)])
 
     def _send_replies(self, finished: list[ActiveRequest]) -> None:
         encode, model, outbox = self._envelope.encode_result, self._model, self._outbox
@@ -280,8 +294,17 @@ class WorkerLoop:
         engine = self._engine
         if not (engine.requests or self._arrived):
             return Credit(self._received_count, engine.executor.capacity, self._max_bytes)
+        capacity, set_aside = engine.executor.capacity, 0
         sizes = [active.size for active in engine.requests.values()]
-        sizes += [submit.size for submit in self._arrived.values()]
-        free_places = engine.executor.capacity - len(sizes) + len(self._paused & engine.requests.keys())
+        free_places = capacity - len(sizes) - len(self._arrived)
+        if self._streams:
+            self._streams &= engine.requests.keys()
+            # A stream's bytes may never be free, so they do not count.
+            sizes = [0 if number in self._streams else active.size for number, active in engine.requests.items()]
+            free_places += len(self._paused & self._streams)
+        if self._streams or engine.executor.is_remote:
+            set_aside = capacity - self._usual_capacity
+        if self._arrived:
+            sizes += [submit.size for submit in self._arrived.values()]
         # The largest request does not count, so that small ones come in between its parts.
-        return Credit(self._received_count, free_places, self._max_bytes - sum(sizes) + max(sizes))
+        return Credit(self._received_count, free_places, self._max_bytes - sum(sizes) + max(sizes), set_aside)

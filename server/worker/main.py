@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from v2serve.archives.context import make_context
 from v2serve.archives.entry_module import ENTRY_MODULE
 from v2serve.common.archive_info import READY_MADE, ArchiveInfo
+from v2serve.common.settings import BatchLimits, whole_number
 from v2serve.common.shared_memory import Reader
 from v2serve.handlers.loading.model import LoadedModel
 from v2serve.runtime import Engine
@@ -36,6 +37,13 @@ from .runner import Runner
 logger = logging.getLogger("v2serve")
 
 
+def _max_wait_in(context: Any) -> int:
+    """A stock handler's YAML may use the key `batching` for something else."""
+    section = context.model_yaml_config.get("batching")
+    given = whole_number(section.get("max_wait")) if isinstance(section, dict) else None
+    return given or BatchLimits.max_wait
+
+
 class Worker:
     def __init__(self, folder: Path, gpu_id: int | None) -> None:
         archive = ArchiveInfo.read(folder)
@@ -50,6 +58,7 @@ class Worker:
         entry(None, context)
         self._model: LoadedModel = entry.model
         self._served = self._model.envelope.served(context)
+        self._max_wait = self._model.stages.limits.max_wait if self._model.stages else _max_wait_in(context)
         self._slots: Reader | None = None
         # Only a user's Handler is given the arrays themselves, and might write to them.
         self._may_write = self._model.handler is not None and archive.handler not in READY_MADE
@@ -70,7 +79,7 @@ class Worker:
             link_inbox = self._fork_feeders_parent(control, stages) if stages and config.feeders else None
         on_gpu = self._gpu_id is not None and torch.cuda.is_available()
         report = Report(partial(gpu_bytes, self._gpu_id or 0) if on_gpu else None)
-        front.send([Ready(json.dumps(asdict(model.info))), report.take(with_metrics=False)])
+        front.send([Ready(json.dumps(asdict(model.info)), self._max_wait), report.take(with_metrics=False)])
         if stages and link_inbox:
             with model.engine.running(report.stats, model.envelope.limits):
                 Runner(front, link_inbox, stages.steps, config.delay_ms / 1000, report).serve()
@@ -99,7 +108,12 @@ class Worker:
             forked = fork_on_demand(control)
             if forked:
                 _, (front, *_) = forked
-                self._be_feeder(Channel(socket.socket(fileno=front)), link_outbox, stages)
+                channel = Channel(socket.socket(fileno=front))
+                with suppress(EOFError, ConnectionError):
+                    self._be_feeder(channel, link_outbox, stages)
+                # If the runner has died, the front must learn that first, or it would blame this feeder's requests.
+                while True:
+                    channel.receive(wait=True)
         except (EOFError, ConnectionError):
             pass
         except BaseException:

@@ -16,13 +16,14 @@ from v2serve.envelopes.isolation import HANDLER_FAULTS, drop_tracebacks
 from v2serve.envelopes.messages import Request
 from v2serve.runtime.executors import let_the_device_work
 from v2serve.server.ipc.channel import Channel, readable
-from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage, Threads
+from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage, SetAside, Threads
 
 from .feeder import cannot_cross
 from .link import Link
 from .report import Report
 
 _MAX_STEPS_AHEAD = 1
+_MAX_SET_ASIDE = 1024
 
 
 class _Origin(NamedTuple):
@@ -44,6 +45,8 @@ class Runner:
         self._links: dict[Link, dict[int, Job]] = {}
         self._origins: dict[Job, _Origin] = {}
         """Where each job came from, oldest first."""
+        self._set_aside: dict[Link, int] = {}
+        """The last count that each feeder was sent, unless it was 0."""
 
     def serve(self) -> None:
         """Runs until the front goes."""
@@ -120,9 +123,20 @@ class Runner:
             self._front.send([self._report.take()])
         while ended:
             self._send_back(ended.pop())
+        if self._steps.open.set_aside or self._set_aside:
+            self._report_set_aside()
         for link in self._links:
             with suppress(ConnectionError):  # the next read finds that the feeder has gone
                 link.flush()
+
+    def _report_set_aside(self) -> None:
+        """Requests that cannot share the open streams' step must not keep a feeder from taking those that can."""
+        waiting, most = self._steps.ready.waiting, min(self._steps.open.set_aside, _MAX_SET_ASIDE)
+        counts = {link: min(most, sum(job in waiting for job in jobs.values())) for link, jobs in self._links.items()}
+        for link, count in counts.items():
+            if count != self._set_aside.get(link, 0):
+                link.put(SetAside(count))
+        self._set_aside = {link: count for link, count in counts.items() if count}
 
     def _send_chunks(self, ended: list[Job]) -> None:
         chunks, self._steps.chunks = self._steps.chunks, []

@@ -120,7 +120,7 @@ class Registry:
             if not waits:
                 await self._pins.keep(model.name, edit)
                 accepted.set()
-            async with self._loading.lock(model.name):
+            async with self._loading.changing(model.name):
                 try:
                     await work()
                 except (LoadError, TorchServeError):
@@ -142,7 +142,7 @@ class Registry:
         source = dataclasses.replace(model.source, workers=count, max_workers=scale.max_workers)
         if not count:
             model.is_parked = True
-            await self._loading.stop(model, NO_WORKERS)
+            self._loading.stop(model, NO_WORKERS)
         elif model.instance:
             await model.instance.pool.scale(count)
             logger.info("model %s %s: scaled to %d workers, as a client asked", model.name, model.version, count)
@@ -152,7 +152,7 @@ class Registry:
 
     async def _unregister(self, model: Model) -> None:
         repository, name, version = self._repository, model.name, model.version
-        async with self._loading.lock(name):
+        async with self._loading.changing(name):
             if repository.versions(name) == [model]:
                 await repository.unload_all(name, "it was unregistered")
                 return
@@ -170,7 +170,8 @@ class Registry:
                 )
 
             repository.remove(model)
-            await asyncio.gather(self._pins.keep(name, edit), self._loading.stop(model, "it was unregistered"))
+            self._loading.stop(model, "it was unregistered")
+            await self._pins.keep(name, edit)
 
     def _require_listed(self, model: Model) -> None:
         if model not in self._repository.versions(model.name):

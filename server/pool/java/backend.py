@@ -76,6 +76,7 @@ class JavaPool:
         self.info = ModelInfo()
         self.ready = False
         self.queued = 0
+        self.has_lasting_work = False
         self.workers: list[WorkerState] = []
         self._name = name
         self._deployment = deployment
@@ -135,6 +136,9 @@ class JavaPool:
 
     def expire(self, ticket: Ticket) -> None:
         """Does nothing, as the queue is TorchServe's."""
+
+    def end_lasting_work(self, cause: str) -> None:
+        """Does nothing, as this backend has no streams."""
 
     async def scale(self, count: int) -> None:
         raise LoadError("only --engine embedded scales a model that is loaded")

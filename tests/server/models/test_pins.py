@@ -27,7 +27,7 @@ from v2serve.server.pool.backend import LoadError, ModelPlan, WorkerState
 
 
 class PlayedRunner:
-    info, ready = ModelInfo(batched=True), True
+    info, ready, has_lasting_work = ModelInfo(batched=True), True, False
 
     def __init__(self, running, count):
         self.running, self.workers = running, [WorkerState(0, 0, True, 0, None)] * count
