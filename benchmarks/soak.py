@@ -62,6 +62,9 @@ async def run(tree: ProcessTree, http_port: int, grpc_port: int, options: argpar
         soak = Clients(session, channel, http_port, options)
         started = last_kill = time.monotonic()
         clients = asyncio.gather(*(soak.client() for _ in range(options.clients)))
+        streams = EndlessStreams(session, soak.wrong)
+        stream_count = options.streams if soak.is_embedded else 0
+        readers = [asyncio.create_task(streams.keep_one_open()) for _ in range(stream_count)]
         kills, slowest, memory = 0, 0.0, {}
         while not clients.done():
             await asyncio.wait([clients], timeout=0.05)
@@ -76,9 +79,15 @@ async def run(tree: ProcessTree, http_port: int, grpc_port: int, options: argpar
                         alive[0].kill()
                         kills, last_kill = kills + 1, time.monotonic()
         await clients
+        for reader in readers:
+            reader.cancel()
+        await asyncio.gather(*readers, return_exceptions=True)
+        if readers and not streams.chunks:
+            soak.wrong.append("no endless stream sent a chunk")
     seconds = time.monotonic() - started
     print(f"{options.engine}, seed {options.seed}: {soak.statuses.total()} requests in {seconds:.0f} s")
     print(f"sent: {dict(soak.sent.most_common())}; workers killed from outside: {kills}")
+    print(f"endless streams opened: {streams.opened}; their chunks: {streams.chunks}")
     print(f"statuses: {dict(sorted(soak.statuses.items()))}; wrong or unanswered: {len(soak.wrong)}")
     print(*soak.wrong[:10], f"slowest liveness probe: {slowest * 1000:.0f} ms", sep="\n")
     print(f"front when idle: {idle / 1e6:.0f} MB")
@@ -93,6 +102,7 @@ def main() -> None:
     parser.add_argument("--engine", default="embedded")
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--streams", type=int, default=4, help="how many endless streams stay open throughout")
     parser.add_argument("--feeders", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -101,7 +111,7 @@ def main() -> None:
         settings = {"batching": {"max_rows": 32768}, "feeders": options.feeders}
         if options.engine == "embedded":
             settings["responseTimeout"] = HANG_SECONDS
-        store = pack(folder, settings, handler=str(ROOT / "tests/models/lab.py"))
+        store = pack(folder, settings, handler=str(ROOT / "tests/models/streaming_lab.py:StreamingLab"))
         flags = [f"--engine={options.engine}", "--workers=2", "--metrics-port=0"]
         tree = start_v2serve(store, ports, folder, more=flags)
         try:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import pytest
 
 from v2serve.common.request_ids import RequestId
-from v2serve.envelopes import Kind, V2Error
+from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.server.ipc.culprits import exact_digest
 from v2serve.server.ipc.messages import CANCELLED, Cancel, Credit, Digests, Done, Failed, ReplyChunk, Submit
 from v2serve.server.limits import SizeLimits
