@@ -53,6 +53,9 @@ class StepLoop:
         """Whoever turns the loop takes these, before the jobs that the turn returned."""
         self.shares_forwards = True
         """False gives each request forwards of its own."""
+        self.begun_count: list[int] | memoryview = [0]
+        """Holds how many jobs have begun and not ended. A worker puts memory here that the front can read."""
+        self._begun: set[Job] = set()
         self._signature = signature
         self._length_buckets = limits.length_buckets
         self._row_buckets = limits.buckets if signature.batched and not stepper else ()
@@ -87,6 +90,7 @@ class StepLoop:
         """No further forward takes the job's rows, and no turn returns it."""
         job.closed = True
         self.ready.waiting.pop(job, None)
+        self._begun.discard(job)
         if job in self._ended:
             self._ended.remove(job)
         self.open.release()
@@ -94,6 +98,7 @@ class StepLoop:
     def turn(self) -> list[Job]:
         """Returns the jobs that now have all their parts, or an error."""
         launched, open_rows = self.launched, self.open
+        self.begun_count[0] = len(self._begun)
         if not (launched and launched[0][1].has_arrived()):
             while launch := open_rows.next_launch(self.ready):
                 self._launch(launch)
@@ -105,6 +110,7 @@ class StepLoop:
         elif launched and (len(launched) == self.depth or launched[0][1].has_arrived()):
             self._collect(*launched.popleft())
         ended, self._ended = self._ended, []
+        self._begun.difference_update(ended)
         return ended
 
     def _group_of(self, job: Job) -> object:
@@ -130,6 +136,8 @@ class StepLoop:
         rows = sum(map(len, map(_ROWS, pieces)))
         for job in map(_JOB, pieces):
             job.began_at = job.began_at or started
+        self._begun.update(map(_JOB, pieces))
+        self.begun_count[0] = len(self._begun)
         size = bucket_for(rows, self._row_buckets) if self._row_buckets else rows
         batch = Batch(pieces, rows, size, signature, self._transfer, self._length_buckets, launch.graphed)
         filled = time.perf_counter()
