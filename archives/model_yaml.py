@@ -28,7 +28,8 @@ DEFAULT_BATCH_SIZE = 32
 TORCHSERVE_DEFAULTS = {"batchSize": DEFAULT_BATCH_SIZE, "maxBatchDelay": 1, "minWorkers": 1}
 
 _COUNTS = counts(Place.MODEL) | {"feeders": 0, "priorityLevels": 0, "defaultPriorityLevel": 1}
-_SWITCHES = ("json_output", "allowTimeoutOverride", "retry")
+_CALLING_MODES = ("sequenceBatching", "continuousBatching")
+_SWITCHES = ("json_output", "allowTimeoutOverride", "retry", *_CALLING_MODES)
 _KNOWN = list(dict.fromkeys((*_COUNTS, *_SWITCHES, "batching", "precision", *SETTINGS[Place.MODEL])))
 
 
@@ -102,6 +103,8 @@ def check_servable(settings: dict[str, Any]) -> None:
     """Raises ValueError for a key of TorchServe's that v2serve cannot honour, even if it is misspelt."""
     for key, value in settings.items():
         meant = closest(str(key), _KNOWN, 0.9) or key
+        if meant != key and meant in _CALLING_MODES and truth(value):
+            raise ValueError(f"{key} is refused: the handler may rely on {meant}, so spell it that way")
         try:
             check_refused({meant: value}, Place.MODEL)
         except ValueError as error:

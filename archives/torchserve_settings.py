@@ -79,7 +79,6 @@ def _starts_one_process(section: Any) -> bool:
 
 _PLUGINS = "Java plugins cannot run here, and one may decide who can call. Remove it, and use --api-key-file for keys"
 _ONE_PROCESS = "a model runs in one process here. Remove it if the model fits one device, or keep it on TorchServe"
-_NO_SEQUENCES = "it matters only with sequenceBatching, which is refused"
 _LOGS = "the log goes to standard error, as --log-level and --log-format say"
 _NO_WORKFLOWS = "workflows are not served, and a call to one gets a 404"
 _PARALLEL_LEVEL = _refused("parallelLevel", _ONE_PROCESS, unless=_is_one_process)
@@ -114,6 +113,10 @@ TABLE: dict[Place, list[Setting]] = {
         _switch("enable_envvars_config", "lets TS_* variables outrank the file"),
         _followed("service_envelope", "kservev2, kserve, json or body, on /predictions. Any other is refused"),
         _switch("decode_input_request", "if false, a handler gets every body as bytes"),
+        _followed(
+            "ts_header_key_sequence_id ts_header_key_sequence_start ts_header_key_sequence_end",
+            "the headers that name a session, and mark its start and its end",
+        ),
         _switch("install_py_dep_per_model", "installs an archive's requirements, outside the store"),
         _count("max_request_size max_response_size", "the largest request and reply, in bytes", least=1),
         _count("job_queue_size", "how many requests may wait for a model", least=1),
@@ -157,7 +160,6 @@ TABLE: dict[Place, list[Setting]] = {
             "a connection is not closed for its age, and a token is checked at each call",
         ),
         _ignored("ts_open_inference_protocol", "V2 is always served, to the callers that may infer"),
-        _ignored("ts_header_key_sequence_id ts_header_key_sequence_start ts_header_key_sequence_end", _NO_SEQUENCES),
         _ignored("metrics_mode metrics_format", "metrics are never logged: they are served at the metrics address"),
         _ignored("metric_time_interval system_metrics_cmd", "the host's gauges are read at each scrape"),
         _ignored("unregister_model_timeout", "a model that is unregistered first answers the requests that it has"),
@@ -179,18 +181,11 @@ TABLE: dict[Place, list[Setting]] = {
         _count("jobQueueSize", "how many requests may wait", least=1),
         _followed("deviceType deviceIds", "the CPU, or which GPUs. With no GPU the model runs on the CPU"),
         _followed("handler pt2 micro_batching dali deepspeed pippy", "given to the handler, like any other section"),
-        _refused(
-            "sequenceBatching",
-            "sequences are not kept apart here, so callers would share their state. Remove it if the handler keeps "
-            "none, or keep the model on TorchServe",
-            unless=_is_off,
-        ),
-        _refused(
-            "continuousBatching",
-            "the handler would be called once, and answer with only its first piece. Write a Handler that yields, "
-            "or keep the model on TorchServe",
-            unless=_is_off,
-        ),
+        _switch("sequenceBatching", "a session's requests go to one worker, in order"),
+        _switch("continuousBatching", "the handler is called for each step, until its stopping_criteria end a request"),
+        _count("maxNumSequence", "how many sessions may be open"),
+        _count("sequenceMaxIdleMSec sequenceTimeoutMSec", "how many ms a session may be idle, and open"),
+        _count("maxSequenceJobQueueSize", "how many requests of one session may wait"),
         _refused(
             "asyncCommunication",
             "a handler's coroutines are not awaited here. Make the handler synchronous and remove it, or keep the "
@@ -200,7 +195,6 @@ TABLE: dict[Place, list[Setting]] = {
         _refused("parallelType", _ONE_PROCESS, unless=lambda value: word(value) in ("", "none")),
         _PARALLEL_LEVEL,
         _refused("torchrun", _ONE_PROCESS, unless=_starts_one_process),
-        _ignored("sequenceMaxIdleMSec sequenceTimeoutMSec maxSequenceJobQueueSize maxNumSequence", _NO_SEQUENCES),
         _ignored("useJobTicket", "a request waits for a busy worker, and gets the same answer. See jobQueueSize"),
         _ignored("useVenv", "each model's requirements are installed apart from the others' anyway"),
         _ignored("maxRetryTimeoutInSec", "a worker that fails to load is tried again for as long as the server runs"),
@@ -208,6 +202,9 @@ TABLE: dict[Place, list[Setting]] = {
     Place.ENTRY: [
         _followed("marName defaultVersion", "in a snapshot, the archive, and whether its version is the default"),
         _count("minWorkers maxWorkers batchSize maxBatchDelay responseTimeout startupTimeout", "as in the YAML"),
+        _refused(
+            "sequenceBatching continuousBatching", "it counts only in the model's YAML. Move it there", unless=_is_off
+        ),
         _PARALLEL_LEVEL,
         _refused(
             "runtimeType",
@@ -232,7 +229,10 @@ TABLE: dict[Place, list[Setting]] = {
         _followed("CUDA_VISIBLE_DEVICES", "which GPUs there are"),
         _followed("PYTHONPATH PATH LD_LIBRARY_PATH ENABLE_TORCH_PROFILER", "given to handlers, like any variable"),
         _followed("JAVA_HOME", "where the torchserve engine finds Java"),
-        _ignored("TS_REQUEST_SEQUENCE_ID TS_REQUEST_SEQUENCE_START TS_REQUEST_SEQUENCE_END", _NO_SEQUENCES),
+        _ignored(
+            "TS_REQUEST_SEQUENCE_ID TS_REQUEST_SEQUENCE_START TS_REQUEST_SEQUENCE_END",
+            "a handler's context gets these headers' names from ts_header_key_sequence_id and the like",
+        ),
         _ignored("LOG_LOCATION METRICS_LOCATION SM_TELEMETRY_LOG TS_BENCHMARK", _LOGS),
         _ignored("TEMP", "models are unpacked under TMPDIR, and under TEMP only if that is not set"),
         _ignored("AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_DEFAULT_REGION", "no archive is fetched from S3"),

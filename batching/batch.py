@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -140,6 +141,14 @@ class Batch(Mapping[str, Any]):
         """The request that each row came from."""
         requests = [request for request, piece in zip(self.requests, self._pieces, strict=True) for _ in piece.rows]
         return requests + requests[self._filler : self._filler + 1] * (self.rows - len(requests))
+
+    @cached_property
+    def states(self) -> list[dict[str, Any]]:
+        """With `sessions = True`, the state of each row's session. A filler row gets an empty dict, which is dropped."""
+        states = [piece.job.state for piece in self._pieces if piece.rows]
+        if None in states:
+            raise AttributeError("batch.states needs `sessions = True` in the handler's class")
+        return cast(list[dict[str, Any]], states + [{} for _ in range(self.rows - len(states))])
 
     def column(self, name: str) -> Any:
         """A parameter's value for each row: a tensor, or an object array for strings, lists and a default of None."""

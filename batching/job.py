@@ -41,6 +41,9 @@ class Job:
     """Whether it has all its parts, has failed, or was dropped."""
     paused = False
     """Whether its caller is behind with reading its chunks."""
+    session = 0
+    state: dict[str, Any] | None = None
+    """The number of its session, and that session's state."""
     load_request: Callable[[], Request] | None = None
     """Set while `request` holds only its params and outputs. Few forwards read more, so a runner leaves it packed."""
 

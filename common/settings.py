@@ -1,6 +1,7 @@
 """Reads the values and the batching section of a model's YAML, which both `pack` and the worker check."""
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -87,6 +88,46 @@ class BatchLimits:
             usable = sorted({next((size for size in usable if size >= least), usable[-1]) for least in self.buckets})
         takes_any = not self.buckets and len(usable) == usable[-1]
         return replace(self, max_rows=usable[-1], buckets=() if takes_any else tuple(usable))
+
+
+@dataclass(frozen=True)
+class SessionLimits:
+    most: int = 4096
+    idle_seconds: float = 60
+    life_seconds: float = math.inf
+    most_waiting: int = 0
+    """How many requests of one session may wait for their turn. With 0, only the model's queue limits them."""
+    keeps_idle: bool = False
+    """Whether an idle session expires only once its place is needed, as the handler holds on to its state anyway."""
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "SessionLimits":
+        """Reads TorchServe's four keys, where 0 leaves the default."""
+
+        def count(key: str) -> int:
+            number = whole_number(settings.get(key) or 0)
+            if number is None or number < 0:
+                raise ValueError(f"{key}: expected a whole number, got {settings[key]!r}")
+            return number
+
+        return cls(
+            most=count("maxNumSequence") or cls.most,
+            idle_seconds=count("sequenceMaxIdleMSec") / 1000 or cls.idle_seconds,
+            life_seconds=count("sequenceTimeoutMSec") / 1000 or cls.life_seconds,
+            most_waiting=count("maxSequenceJobQueueSize"),
+        )
+
+    def for_stock_handler(self, places: int) -> "SessionLimits":
+        """As in TorchServe, there are at least as many sessions as `places` in the workers' batches."""
+        return replace(self, most=max(self.most, places), keeps_idle=True)
+
+
+def switch(settings: Mapping[str, Any], key: str) -> bool:
+    value = settings.get(key)
+    flag = False if value is None else truth(value)
+    if flag is None:
+        raise ValueError(f"{key}: expected true or false, got {value!r}")
+    return flag
 
 
 def retry_setting(settings: Mapping[str, Any]) -> bool | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 DEFAULT_MAX_RESPONSE_BYTES = 256 << 20
+SEQUENCE_HEADERS = ("ts_request_sequence_id", "ts_request_sequence_start", "ts_request_sequence_end")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,10 @@ class WorkerConfig:
     """A load's `max_batch_size`, which outranks the YAML."""
     scheduling: list[str] = field(default_factory=list)
     """The request parameters that the queue acts on."""
+    keeps_sessions: bool = False
+    """Whether the driver brings each session's requests to one worker, in order. If not, such a model is refused."""
+    sequence_headers: list[str] = field(default_factory=lambda: list(SEQUENCE_HEADERS))
+    """The headers in which a stock handler looks for a session's id, start and end."""
 
     decodes_bodies: bool = True
     json_output: bool | None = None

@@ -5,9 +5,9 @@ from collections.abc import Container
 from .classification import class_count
 from .errors import InvalidRequest, show
 from .messages import ModelInfo, Request
+from .sessions import NO_ID
 
 SCHEDULED_CODECS = ("rest", "rest_stream", "generate", "generate_stream", "grpc", "grpc_stream")
-_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
 
 def refuse_shared_memory(role: str, name: str, parameters: Container[str]) -> None:
@@ -27,12 +27,17 @@ def take_extensions(request: Request, codec: str, info: ModelInfo) -> None:
     if not info.is_declared:  # a bare envelope's function reads what it likes
         return
     declared = info.parameters
-    if request.parameters.get("sequence_id") not in (None, 0, "", "0") and "sequence_id" not in declared:
+    if not info.sessions and request.parameters.get("sequence_id") not in NO_ID and "sequence_id" not in declared:
+        cure = "sequenceBatching: true in its YAML" if info.is_stock else "`sessions = True` in its handler"
         raise InvalidRequest(
-            f"{', '.join(_SEQUENCE)}: Triton's sequence extension is not supported, and no request is kept with "
-            "another; a handler that reads sequence_id itself declares it in its params"
+            f"sequence_id: this model keeps no sessions. To keep state between requests it needs {cure}"
         )
     if codec in SCHEDULED_CODECS:
         for name in info.scheduling:
             if name not in declared:
                 request.parameters.pop(name, None)  # the queue has acted on it
+
+
+def hides_session_id(info: ModelInfo) -> bool:
+    """Whether a codec may leave the id out of a request's layout, so that all sessions' requests share one."""
+    return not info.is_stock and "sequence_id" not in info.parameters

@@ -173,6 +173,13 @@ class ActiveRequest:
     on_trial = False
     """Whether it runs alone, as a worker was lost while it held this request."""
 
+    session: int = 0
+    """The number of its session's state, if the model keeps sessions."""
+    was_called = False
+    """Whether a stock handler has been given it."""
+    kept: bytearray | None = None
+    """Is set after its first step of `continuousBatching`. It holds the chunks that are to be joined."""
+
     job: Any = None
     """For a `Handler`, its prepared rows."""
     chunks: Any = None
@@ -188,6 +195,11 @@ class ActiveRequest:
     @property
     def log_id(self) -> str:
         return self.body_id or self.request_id
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a forward has held it, and so may have changed its session's state."""
+        return self.was_called or bool(self.job and self.job.began_at)
 
 
 class TensorMetadata(TypedDict):
@@ -226,6 +238,9 @@ class ModelInfo:
     """Why each request gets a forward to itself, if the check of batching failed."""
     scheduling: list[str] = field(default_factory=list)
     """The request parameters that the queue acts on."""
+    sessions: bool = False
+    is_continuous: bool = False
+    """Whether a stock handler has `continuousBatching`."""
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "ModelInfo":

@@ -12,6 +12,7 @@ from v2serve.batching.batch import Batch
 from v2serve.batching.continuous import Stepper
 from v2serve.common.settings import BatchLimits, retry_setting
 from v2serve.envelopes import KServeV2Envelope, Param, Request, Spec
+from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ActiveRequest, ModelInfo
 from v2serve.envelopes.signature import Signature
 from v2serve.runtime import Engine, placement
@@ -20,6 +21,7 @@ from v2serve.runtime.precision import Precision
 from v2serve.runtime.settings import RuntimeSettings
 from v2serve.runtime.stages import Stages
 
+NO_SESSIONS_HERE = "which only v2serve's embedded engine and v2serve.load can honour: serve it with `v2serve start`"
 _CONTINUOUS_HOOKS = ("join", "step", "leave")
 
 
@@ -36,6 +38,8 @@ class Handler:
     """False if inputs and outputs have no axis of rows: each request then has a forward to itself."""
     retry = True
     """False if `forward` has side effects: it never runs twice on a row, and its failure fails all in that forward."""
+    sessions = False
+    """True gives `forward` a state for each row's session, in `batch.states`. No request is ever run twice."""
     batching: Mapping[str, Any] = {}
     """Defaults for the YAML's `batching:` section."""
     example: Mapping[str, Any] | None = None
@@ -92,11 +96,12 @@ class Handler:
         self.runtime_stages = Stages(
             self,
             Signature(self.inputs, self.outputs, self.params, self.batched),
-            replace(limits, retry=self.retry),
+            replace(limits, retry=self.retry and not self.sessions),
             settings,
             has_prepare=overrides(self, "prepare"),
             has_finish=overrides(self, "finish"),
             reports_ignored=self.reports_ignored_parameters,
+            has_sessions=self.sessions,
         )
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
@@ -104,7 +109,8 @@ class Handler:
         if data is None:
             return self.initialize(context)
         if data and not isinstance(data[0], Request):
-            return KServeV2Envelope(self.handle, info=describe(self)).handle(data, context)
+            handle = _refuse_sessions if self.sessions else self.handle
+            return KServeV2Envelope(handle, info=describe(self)).handle(data, context)
         batch = [ActiveRequest(number, {}, "") for number in range(len(data))]
         for active, request in zip(batch, data, strict=True):
             # A subclass's own `handle` may have changed the request, which then no longer has its layout.
@@ -125,9 +131,14 @@ def describe(handler: Handler) -> ModelInfo:
         stages.signature.describe(),
         device=str(handler.device),
         precision=stages.precision.name,
-        retry=handler.retry,
+        retry=stages.limits.retry,
+        sessions=bool(handler.sessions),
         max_rows=stages.limits.max_rows,
     )
+
+
+def _refuse_sessions(requests: Sequence[Request], context: Any) -> list[V2Error]:
+    return [V2Error(Kind.INTERNAL, f"the handler has `sessions = True`, {NO_SESSIONS_HERE}") for _ in requests]
 
 
 def _stepper_of(handler: Handler) -> Stepper | None:

@@ -151,6 +151,7 @@ def _open(
         name=name,
         batch_size=whole_number(model.settings.get("batchSize")) or 1,
         delay_ms=(whole_number(model.settings.get("maxBatchDelay")) or 0) if is_delay_set else 0,
+        keeps_sessions=True,
         max_response_bytes=DEFAULT_MAX_RESPONSE_BYTES,
     )
     model.tell_worker(config)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from v2serve.envelopes.client import readable
@@ -15,9 +16,11 @@ from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.messages import STREAM_END, ActiveRequest, ModelInfo, Request, Response
 from v2serve.envelopes.outputs import as_response, reply_parameters, to_input, to_plain, wanted_tensors
+from v2serve.envelopes.sessions import read_mark
 from v2serve.envelopes.stats import BatchStats
 
 from .engine import Engine
+from .sessions import LocalSessions
 
 Outputs = dict[str, Array]
 
@@ -45,7 +48,9 @@ class Call(ActiveRequest):
 class SharedEngine:
     """Any thread may submit and cancel calls. One thread at a time calls `turn`."""
 
-    def __init__(self, engine: Engine, info: ModelInfo, limits: RequestLimits) -> None:
+    def __init__(
+        self, engine: Engine, info: ModelInfo, limits: RequestLimits, sessions: LocalSessions | None = None
+    ) -> None:
         self.stats = BatchStats()
         self.changed = threading.Condition()
         """Notified when a caller has given `turn` something to do."""
@@ -54,6 +59,7 @@ class SharedEngine:
         self._engine = engine
         self._info = info
         self._limits = limits
+        self._sessions = sessions
         self._ids = itertools.count()
         self._cancelled: deque[Call] = deque()
         self._paused: set[Call] = set()
@@ -64,7 +70,16 @@ class SharedEngine:
         """Raises InvalidRequest for what no client could send."""
         request = _make_request(inputs, parameters, outputs)
         take_extensions(request, "", self._info)
+        if self._sessions:
+            read_mark(request.parameters)
         return Call(next(self._ids), request, streams)
+
+    @contextmanager
+    def scratch_sessions(self) -> Iterator[None]:
+        """The calls inside see none of the open sessions, meet none of their limits, and leave none behind."""
+        assert self._sessions is not None
+        with self._sessions.scratch():
+            yield
 
     def submit(self, calls: Sequence[Call]) -> None:
         with self.changed:
@@ -98,7 +113,7 @@ class SharedEngine:
     def has_work(self) -> bool:
         engine = self._engine
         can_resume = any(not call.unread for call in self._paused)
-        can_add = bool(self.waiting) and self._has_room()
+        can_add = self._has_room() and self._next_call() is not None
         return can_add or can_resume or bool(self._cancelled) or engine.has_work or engine.executor.is_on_device
 
     def turn(self) -> None:
@@ -138,11 +153,21 @@ class SharedEngine:
     def _has_room(self) -> bool:
         return len(self._engine.requests) - len(self._paused) < self._engine.executor.capacity
 
+    def _next_call(self) -> Call | None:
+        """The oldest call that does not wait for an earlier one of its session."""
+        return next(filter(self._sessions and self._sessions.is_free, self.waiting), None)
+
     def _take_in(self) -> None:
         self._drop_cancelled()
         with self.changed:
-            while self.waiting and self._has_room():
-                self._engine.add(self.waiting.popleft())
+            while self._has_room() and (call := self._next_call()):
+                self.waiting.remove(call)
+                try:
+                    if self._sessions:
+                        self._sessions.enter(call)
+                    self._engine.add(call)
+                except V2Error as error:
+                    self._end(call, error)
         for call in [call for call in self._paused if not call.unread]:
             self._set_paused(call, False)
 
@@ -177,6 +202,8 @@ class SharedEngine:
 
     def _end(self, call: Call, outcome: Response | V2Error) -> None:
         self._paused.discard(call)
+        if self._sessions:
+            outcome = self._sessions.leave(call, outcome)
         if call.outcome is None:
             call.outcome = outcome
         call.notify()

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from v2serve.batching.job import Job
+from v2serve.batching.sessions import SessionLoop
 from v2serve.envelopes.envelope import KServeV2Envelope
 from v2serve.envelopes.messages import ActiveRequest, Response, in_lower_case
 from v2serve.envelopes.stats import current_stats
+from v2serve.envelopes.stock.continuous import ContinuousEnvelope
 
 from .stages import Stages
 
@@ -58,6 +60,9 @@ class Executor(ABC):
     def finish(self, active: ActiveRequest) -> Any:
         """Returns the request's result."""
 
+    def forget(self, sessions: list[int]) -> None:  # noqa: B027
+        """Frees the states of sessions that have closed. A stock handler keeps its own."""
+
     def wait_for_device(self) -> None:
         if self.is_on_device:
             let_the_device_work()
@@ -89,6 +94,8 @@ class LocalExecutor(Executor):
 
     def add(self, active: ActiveRequest) -> None:
         active.job = job = self._stages.prepare(active.request)
+        if active.session:
+            job.session = active.session
         self._owners[job] = active
         self._step_loop.add(job)
 
@@ -111,6 +118,10 @@ class LocalExecutor(Executor):
 
     def finish(self, active: ActiveRequest) -> Response | BaseException:
         return self._stages.finish(active)
+
+    def forget(self, sessions: list[int]) -> None:
+        if isinstance(self._step_loop, SessionLoop):
+            self._step_loop.forget(sessions)
 
 
 class StockExecutor(Executor):
@@ -155,15 +166,68 @@ class StockExecutor(Executor):
         """Gives the context the batch's headers and ids, as TorchServe does."""
         from ts.context import RequestProcessor  # a `Handler` must work where TorchServe is not installed
 
-        context = self._context
-        context.request_processor = [RequestProcessor(active.headers) for active in batch]
-        # A handler may keep state by these ids, so they are never of a client's choosing.
-        ids = [
-            str(uuid.uuid4()) if active.is_id_given or not active.request_id else active.request_id for active in batch
-        ]
-        context.request_ids = context.metrics.request_ids = dict(enumerate(ids))
+        context, known = self._context, list(map(self._introduce, batch))
+        context.request_processor = [RequestProcessor(headers) for _, headers in known]
+        context.request_ids = context.metrics.request_ids = dict(enumerate(request_id for request_id, _ in known))
         for index, active in enumerate(batch):
-            active.index, active.headers = index, in_lower_case(active.headers)
+            active.index = index
+
+    def _introduce(self, active: ActiveRequest) -> tuple[str, dict[str, str]]:
+        """The id and the headers by which the handler knows the request."""
+        headers, active.headers, active.was_called = active.headers, in_lower_case(active.headers), True
+        # A handler may keep state by these ids, so they are never of a client's choosing.
+        return str(uuid.uuid4()) if active.is_id_given or not active.request_id else active.request_id, headers
+
+
+class ContinuousExecutor(StockExecutor):
+    """Calls a stock handler that has `continuousBatching` once for each step, until each request has its result."""
+
+    def __init__(self, envelope: ContinuousEnvelope, context: Any, batch_size: int) -> None:
+        super().__init__(envelope, context, batch_size)
+        self._open: dict[ActiveRequest, tuple[str, dict[str, str]]] = {}
+        self._paused: set[ActiveRequest] = set()
+        self._is_calling = False
+
+    @property
+    def has_work(self) -> bool:
+        """The requests share each call, so a stream can pause only while all do."""
+        can_join = bool(self._waiting) and len(self._open) < self._batch_size
+        return can_join or not self._paused.issuperset(self._open)
+
+    def cancel(self, active: ActiveRequest) -> bool:
+        if active not in self._open or self._is_calling:
+            return super().cancel(active)
+        self._close(active)
+        return True
+
+    def pause(self, active: ActiveRequest, paused: bool) -> None:
+        if paused:
+            self._paused.add(active)
+        else:
+            self._paused.discard(active)
+
+    def step(self, chunks: Chunks) -> list[ActiveRequest]:
+        if not self.has_work:
+            return []
+        room = self._batch_size - len(self._open)
+        batch, self._waiting = [*self._open, *self._waiting[:room]], self._waiting[room:]
+        self._fill_context(batch)
+        self._is_calling = True
+        self._envelope.run(batch, self._context)
+        self._is_calling = False
+        ended = [active for active in batch if active.result is not None or active.cancel_reason is not None]
+        for active in ended:
+            self._close(active)
+        return ended
+
+    def _introduce(self, active: ActiveRequest) -> tuple[str, dict[str, str]]:
+        if active not in self._open:
+            self._open[active] = super()._introduce(active)
+        return self._open[active]
+
+    def _close(self, active: ActiveRequest) -> None:
+        del self._open[active]
+        self._paused.discard(active)
 
 
 def let_the_device_work() -> None:

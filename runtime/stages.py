@@ -9,6 +9,7 @@ from typing import Any
 from v2serve.batching.job import Job, make_job
 from v2serve.batching.open_rows import Chunk
 from v2serve.batching.scatter import assemble, pad_ragged
+from v2serve.batching.sessions import SessionLoop
 from v2serve.batching.steps import StepLoop
 from v2serve.common.settings import BatchLimits
 from v2serve.envelopes.errors import BadOutput, InvalidRequest, Kind, V2Error
@@ -53,6 +54,7 @@ class Stages:
         has_prepare: bool,
         has_finish: bool,
         reports_ignored: bool,
+        has_sessions: bool = False,
     ) -> None:
         self.signature = signature
         self.limits = limits
@@ -60,7 +62,8 @@ class Stages:
         self._sole_output = next(iter(signature.outputs)) if len(signature.outputs) == 1 else DEFAULT_OUTPUT
         hooks = DeviceHooks(handler, settings, self._sole_output)
         stepper = hooks if settings.stepper else None
-        self.steps = StepLoop(hooks.forward, stepper, signature, limits, settings.transfer, has_finish)
+        loop = SessionLoop if has_sessions else StepLoop
+        self.steps: StepLoop = loop(hooks.forward, stepper, signature, limits, settings.transfer, has_finish)
         self._handler = handler
         self._has_prepare = has_prepare
         self._reports_ignored = reports_ignored

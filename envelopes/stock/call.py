@@ -38,7 +38,8 @@ class StockCall:
             if item_id in self._places:
                 item_id = f"{item_id}-{place}-{uuid.uuid4()}"
             self._places[item_id] = place
-        self._kept: dict[int, bytearray] = {}
+        self.kept: dict[int, bytearray] = {}
+        """Each item's chunks so far, on a route that does not stream."""
         self._gone: set[ActiveRequest] = set()
         self._lock = threading.Lock()
         self._is_over = False
@@ -68,9 +69,9 @@ class StockCall:
 
     def with_chunks(self, place: int, result: Any) -> Any:
         """On a route that does not stream, an item's chunks and its result are joined."""
-        if place not in self._kept:
+        if place not in self.kept:
             return result
-        joined = bytes(self._kept[place] + as_sent(result))
+        joined = bytes(self.kept[place] + as_sent(result))
         try:
             return joined.decode()
         except UnicodeDecodeError:
@@ -101,11 +102,11 @@ class StockCall:
         with self._lock:  # a handler may send from a thread of its own
             if not self._is_over:
                 for item_id, chunk in chunks:
-                    self._take_chunk(self._places[item_id], chunk, status, message)
+                    self.take_chunk(self._places[item_id], chunk, status, message)
             if self._is_over or len(self._gone) == self._request_count:
                 raise BrokenPipeError("nobody waits for these chunks any more")
 
-    def _take_chunk(self, place: int, chunk: bytes, status: int, message: str) -> None:
+    def take_chunk(self, place: int, chunk: bytes, status: int = 200, message: str = "") -> None:
         active = self._owners[place]
         try:
             if status != 200:
@@ -121,7 +122,7 @@ class StockCall:
         if self._send and type(active.request) is RowsRequest and active.request.streams:
             active.chunks = active.chunks or SentChunks()
             return self._send(active, chunk if active.chunks.is_new(chunk) else b"", *head_of(self.processors[place]))
-        kept, limit = self._kept.setdefault(place, bytearray()), active_limits.get().reply_bytes
+        kept, limit = self.kept.setdefault(place, bytearray()), active_limits.get().reply_bytes
         kept += chunk
         if len(kept) > limit:
             raise V2Error(Kind.TOO_LARGE, f"joining the chunks takes over {limit} bytes (max_response_size)")

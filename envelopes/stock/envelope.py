@@ -88,7 +88,7 @@ class StockHandlerEnvelope(KServeV2Envelope):
             if len(batch) > 1 and is_sequence(results) and len(results) == 1 and not self._retry:
                 logger.warning("the handler answers only the first request of a batch, so it now gets one at a time")
                 self.shares_calls = False
-            _check_results(results, None if has_any_count else len(owners), type(first) is RowsRequest)
+            check_results(results, None if has_any_count else len(owners), type(first) is RowsRequest)
         except HANDLER_FAULTS:
             if may_retry:  # the retry records the handler's metrics again
                 del recorded[recorded_before:]
@@ -160,7 +160,7 @@ def _copied(row: Any) -> Any:
     return marshal.loads(marshal.dumps(row, 2)) if type(row) is list else copy.copy(row)
 
 
-def _check_results(results: Any, count: int | None, needs_list: bool) -> None:
+def check_results(results: Any, count: int | None, needs_list: bool) -> None:
     is_list = isinstance(results, list) if needs_list else is_sequence(results)
     if not is_list or count not in (None, len(results)):
         got = f"{len(results)} results" if is_list else type(results).__name__

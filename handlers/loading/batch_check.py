@@ -12,6 +12,7 @@ import numpy as np
 
 from v2serve.envelopes import Response, V2Error
 from v2serve.envelopes.datatypes import Array, objects, widen
+from v2serve.envelopes.stats import BatchStats
 from v2serve.handlers.handler import Handler
 from v2serve.runtime.drivers import CallersDriver, Sample
 
@@ -60,7 +61,7 @@ def check_batching(
         return []
 
     def run(batch: Sequence[Sample]) -> tuple[list[Result], bool]:
-        results, stats = driver.run_together(batch)
+        results, stats = _run_as_sessions(driver, batch) if handler.sessions else driver.run_together(batch)
         return results, any(real < cells for _, _, real, cells in stats.forwards)
 
     groups: list[Sequence[Sample]] = [[request] for request in requests or ()]
@@ -75,6 +76,18 @@ def check_batching(
             return _compare(run, groups, _HALF_MODEL_TOLERANCE if stages.precision.half else _TOLERANCE, seconds)
     finally:
         ready.forward_cost = forward_cost
+
+
+def _run_as_sessions(driver: CallersDriver, batch: Sequence[Sample]) -> tuple[list[Result], BatchStats]:
+    """Each request is sent twice in a session of its own. The second answer shows whether states were mixed up."""
+    with driver.shared.scratch_sessions():
+        for mark in ("sequence_start", "sequence_end"):
+            marked = []
+            for number, sample in enumerate(batch, 1):
+                marks = {"sequence_id": number, "sequence_start": False, "sequence_end": False, mark: True}
+                marked.append({**sample, "parameters": {**(sample.get("parameters") or {}), **marks}})
+            results, stats = driver.run_together(marked)
+    return results, stats
 
 
 def _compare(run: Run, groups: Sequence[Sequence[Sample]], tolerance: float, seconds: float) -> list[Finding]:

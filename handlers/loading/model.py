@@ -1,23 +1,25 @@
 """Takes a handler from its class to an engine: loaded, warmed up and checked. It changes nothing in the process."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from v2serve.common.archive_info import READY_MADE, ArchiveInfo
-from v2serve.common.settings import retry_setting, truth, whole_numbers
+from v2serve.common.settings import SessionLimits, retry_setting, switch, truth, whole_numbers
 from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes import KServeV2Envelope, StockHandlerEnvelope
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.messages import ModelInfo
-from v2serve.handlers.handler import Handler, describe, overrides
+from v2serve.envelopes.stock.continuous import ContinuousEnvelope
+from v2serve.handlers.handler import NO_SESSIONS_HERE, Handler, describe, overrides
 from v2serve.runtime import Engine
 from v2serve.runtime.calls import SharedEngine
 from v2serve.runtime.drivers import CallersDriver
-from v2serve.runtime.executors import LocalExecutor, StockExecutor
+from v2serve.runtime.executors import ContinuousExecutor, LocalExecutor, StockExecutor
+from v2serve.runtime.sessions import LocalSessions
 from v2serve.runtime.stages import Stages
 
 from .batch_check import check_batching
@@ -39,6 +41,8 @@ class LoadedModel:
     handler: Handler | None = None
     stages: Stages | None = None
     """None where the handler takes a whole batch in one call: it was made for TorchServe, or has its own `handle`."""
+    session_limits: SessionLimits = field(default_factory=SessionLimits)
+    sequence_headers: Sequence[str] = ()
 
     @property
     def info(self) -> ModelInfo:
@@ -46,7 +50,10 @@ class LoadedModel:
 
     def share(self) -> SharedEngine:
         """The engine, for callers in this process."""
-        return SharedEngine(self.engine, self.info, self.envelope.limits)
+        sessions = None
+        if self.info.sessions:
+            sessions = LocalSessions(self.session_limits, self.engine.executor.forget, self.sequence_headers)
+        return SharedEngine(self.engine, self.info, self.envelope.limits, sessions)
 
 
 def load_model(
@@ -66,6 +73,8 @@ def load_model(
 
     handler = found()
     handler.initialize(context)
+    if handler.sessions and not config.keeps_sessions:
+        raise ValueError(f"the handler has `sessions = True`, {NO_SESSIONS_HERE}")
     model = wrap_handler(handler, context, config)
     example = warm_up(handler, context, strict, config.was_warmed_up)
     shown = shown_request(example, handler.inputs, config.example_file) if example else None
@@ -85,9 +94,19 @@ def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> Loaded
     """Puts an engine and an envelope around a handler that has loaded."""
     info = replace(describe(handler), scheduling=config.scheduling)
     envelope = KServeV2Envelope(handler.handle, info=info, retry=handler.retry, **_request_limits(config))
+    yaml = context.model_yaml_config or {}
+    if switch(yaml, "sequenceBatching") and not handler.sessions:
+        raise ValueError("sequenceBatching is for handlers written for TorchServe: a Handler sets `sessions = True`")
+    if switch(yaml, "continuousBatching"):
+        raise ValueError(
+            "continuousBatching is for handlers written for TorchServe: a Handler has join, step and leave"
+        )
     if overrides(handler, "handle"):
+        if handler.sessions:
+            raise ValueError("a handler with `sessions = True` cannot have a `handle` of its own: write `forward`")
         return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope, handler)
-    return LoadedModel(Engine(LocalExecutor(handler.runtime_stages)), envelope, handler, handler.runtime_stages)
+    stages = handler.runtime_stages
+    return LoadedModel(Engine(LocalExecutor(stages)), envelope, handler, stages, SessionLimits.parse(yaml))
 
 
 def check_here(check: Check) -> str:
@@ -104,6 +123,15 @@ def _load_stock(found: Any, archive: ArchiveInfo, config: WorkerConfig, context:
     retry = retry_setting(yaml)
     if retry is None:  # only TorchServe's own handlers are known to have no side effects
         retry = built_in_module(archive.handler, Path(context.system_properties["model_dir"])) is not None
+    has_sessions, is_continuous = switch(yaml, "sequenceBatching"), switch(yaml, "continuousBatching")
+    if has_sessions or is_continuous:
+        if not config.keeps_sessions:
+            key = "sequenceBatching" if has_sessions else "continuousBatching"
+            raise ValueError(f"the model's YAML has {key}, {NO_SESSIONS_HERE}")
+        retry = False
+        context.header_key_sequence_id, context.header_key_sequence_start, context.header_key_sequence_end = (
+            config.sequence_headers
+        )
     if isinstance(found, type):
         instance = found()
         instance.initialize(context)
@@ -117,8 +145,10 @@ def _load_stock(found: Any, archive: ArchiveInfo, config: WorkerConfig, context:
         retry=retry,
         decodes_bodies=config.decodes_bodies,
         scheduling=config.scheduling,
+        sessions=has_sessions,
+        is_continuous=is_continuous,
     )
-    envelope = StockHandlerEnvelope(
+    envelope = (ContinuousEnvelope if is_continuous else StockHandlerEnvelope)(
         handle,
         batch_multi_input=archive.batch_multi_input,
         json_output=bool(truth(yaml.get("json_output")) if config.json_output is None else config.json_output),
@@ -126,7 +156,12 @@ def _load_stock(found: Any, archive: ArchiveInfo, config: WorkerConfig, context:
         retry=retry,
         **_request_limits(config),
     )
-    return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope)
+    executor = StockExecutor(envelope, context, config.batch_size)
+    if isinstance(envelope, ContinuousEnvelope):
+        # As in TorchServe, each session has a second place, for a request that steers its stream.
+        executor = ContinuousExecutor(envelope, context, config.batch_size * (2 if has_sessions else 1))
+    limits = SessionLimits.parse(yaml).for_stock_handler(config.batch_size)
+    return LoadedModel(Engine(executor), envelope, session_limits=limits, sequence_headers=config.sequence_headers)
 
 
 def _request_limits(config: WorkerConfig) -> dict[str, Any]:

@@ -12,9 +12,19 @@ from v2serve.envelopes.codecs import Codec, Encoder, Served
 from v2serve.envelopes.codecs.descriptors import message_class
 from v2serve.envelopes.datatypes import Array, cast, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
-from v2serve.envelopes.extensions import refuse_shared_memory
+from v2serve.envelopes.extensions import hides_session_id, refuse_shared_memory
 from v2serve.envelopes.limits import RequestLimits, active_limits
-from v2serve.envelopes.messages import Answer, Buffer, Parameters, Reply, ReplyTemplate, Request, StreamEncoder, Tensor
+from v2serve.envelopes.messages import (
+    Answer,
+    Buffer,
+    ModelInfo,
+    Parameters,
+    Reply,
+    ReplyTemplate,
+    Request,
+    StreamEncoder,
+    Tensor,
+)
 from v2serve.envelopes.shapes import parse_shape, resolve_shape
 
 from . import layouts
@@ -56,7 +66,7 @@ def read_head(pieces: list[Buffer], limits: RequestLimits, numbers: Set[int] = _
     return _parse(pieces[0] if len(pieces) == 1 else b"".join(pieces), limits, numbers)[0]
 
 
-def decode_request(body: Any) -> tuple[Request, Encoder]:
+def decode_request(body: Any, info: ModelInfo | None = None) -> tuple[Request, Encoder]:
     """Returns the request, and an encoder that answers with raw contents if the request had them."""
     if not isinstance(body, Buffer):
         raise InvalidRequest(_NOT_A_REQUEST)
@@ -66,6 +76,7 @@ def decode_request(body: Any) -> tuple[Request, Encoder]:
     request_id = message.id or None
     message.ClearField("id")
     message.ClearField("raw_input_contents")
+    session_id = _take_session_id(message) if info and info.sessions and hides_session_id(info) else None
 
     rest = message.SerializeToString()
     key = ("grpc", rest, len(raw))
@@ -76,7 +87,17 @@ def decode_request(body: Any) -> tuple[Request, Encoder]:
         if len(rest) <= layouts.MAX_KEY_BYTES:
             readers = [raw_reader(tensor.datatype) if raw else _decode_typed for tensor in request.inputs.values()]
             layouts.remember([key], request, readers, range(len(values)))
+    if session_id:
+        request.parameters["sequence_id"] = session_id
     return request, _encode_raw_reply if raw else _encode_reply
+
+
+def _take_session_id(message: Any) -> Any:
+    """Removes it from the message, so that the requests of all sessions have one layout."""
+    parameters = message.parameters
+    filled = parameters["sequence_id"].ListFields()
+    del parameters["sequence_id"]
+    return filled[0][1] if filled else None
 
 
 def _take_typed_contents(message: Any, limits: RequestLimits) -> list[Any]:
@@ -228,7 +249,7 @@ class _StreamedReplies(StreamEncoder):
 
 
 def _decode_streamed(body: Any, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
-    request, encode = decode_request(body)
+    request, encode = decode_request(body, model.info)
     return request, _StreamedReplies(request, model, encode is _encode_raw_reply)
 
 
@@ -281,5 +302,5 @@ def _parse(body: Buffer, limits: RequestLimits, only: Set[int] = frozenset()) ->
         raise InvalidRequest(_NOT_A_REQUEST) from None
 
 
-CODEC = Codec(lambda body, headers, model: decode_request(body), make_template=_make_template)
+CODEC = Codec(lambda body, headers, model: decode_request(body, model.info), make_template=_make_template)
 STREAM_CODEC = Codec(_decode_streamed)

@@ -21,7 +21,7 @@ from v2serve.envelopes.codecs.json_reader import (
 from v2serve.envelopes.codecs.json_writer import as_event, dumps, encode_data
 from v2serve.envelopes.datatypes import Array, parse_datatype
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
-from v2serve.envelopes.extensions import refuse_shared_memory
+from v2serve.envelopes.extensions import hides_session_id, refuse_shared_memory
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import (
     JSON_LENGTH_HEADER,
@@ -44,6 +44,7 @@ from .raw_request import decode_bare
 _NOTHING = memoryview(b"")
 # Printable ASCII with no quote or backslash reads as it is written, so any such id can take another's place.
 _PLAIN_ID = re.compile(rb'"id": ?"([ !#-\[\]-~]*)"')
+_PLAIN_SESSION_ID = re.compile(rb'"sequence_id": ?(?:([1-9]\d{0,19})(?=[,}])|"([ !#-\[\]-~]+)")')
 
 
 class _Tail:
@@ -67,7 +68,23 @@ def decode_request(body: Any, json_length: str | None = None) -> Request:
         if not isinstance(body, str):
             return _decode_document(body, _Tail(_NOTHING))
         body = body.encode("utf-8", "surrogatepass")
+    return _decode_split(*_split(body, json_length))
+
+
+def _decode_in_session(body: Buffer, json_length: str | None) -> Request:
+    """Decodes the request with a fixed id in the place of its session's, which it then puts back."""
     text, tail = _split(body, json_length)
+    pieces = _PLAIN_SESSION_ID.split(text)
+    if len(pieces) == 4:
+        before, number, name, after = pieces
+        request = _decode_split(b'%s"sequence_id":-1%s' % (before, after), tail)
+        if request.parameters.get("sequence_id") == -1:  # else the match was not among the request's own parameters
+            request.parameters["sequence_id"] = int(number) if number else name.decode()
+            return request
+    return _decode_split(text, tail)
+
+
+def _decode_split(text: bytes, tail: memoryview) -> Request:
     outline, lists = (text, []) if tail else cut_out_numbers(text)
 
     # Most requests have the very same outline as an earlier one, but for a plain id.
@@ -350,6 +367,8 @@ def _decode(body: Any, headers: dict[str, str], model: Served) -> tuple[Request,
     json_length = headers.get(JSON_LENGTH_HEADER)
     if json_length == "0" and isinstance(body, Buffer):
         return decode_bare(body, model.info), encode_reply
+    if model.info.sessions and hides_session_id(model.info):
+        return _decode_in_session(body, json_length), encode_reply
     return decode_request(body, json_length), encode_reply
 
 
