@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-PRECISIONS = ("fp32", "fp16", "bf16", "auto")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "auto")
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _BUCKETS = {"buckets": "row counts, like [1, 8, 32]", "length_buckets": "lengths, like [32, 128, 512]"}
 

@@ -73,7 +73,7 @@ def check_batching(
     forward_cost, ready.forward_cost = ready.forward_cost, 1 << 40  # so that rows of all lengths meet
     try:
         with stages.cutting_streams_short():
-            return _compare(run, groups, _HALF_MODEL_TOLERANCE if stages.precision.half else _TOLERANCE, seconds)
+            return _compare(run, groups, _HALF_MODEL_TOLERANCE if stages.precision.is_reduced else _TOLERANCE, seconds)
     finally:
         ready.forward_cost = forward_cost
 

@@ -19,6 +19,7 @@ from v2serve.runtime import Engine
 from v2serve.runtime.calls import SharedEngine
 from v2serve.runtime.drivers import CallersDriver
 from v2serve.runtime.executors import ContinuousExecutor, LocalExecutor, StockExecutor
+from v2serve.runtime.hooks import guarded
 from v2serve.runtime.sessions import LocalSessions
 from v2serve.runtime.stages import Stages
 
@@ -93,7 +94,8 @@ def load_model(
 def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> LoadedModel:
     """Puts an engine and an envelope around a handler that has loaded."""
     info = replace(describe(handler), scheduling=config.scheduling)
-    envelope = KServeV2Envelope(handler.handle, info=info, retry=handler.retry, **_request_limits(config))
+    handle = guarded(handler.handle, context, handler.runtime_settings)
+    envelope = KServeV2Envelope(handle, info=info, retry=handler.retry, **_request_limits(config))
     yaml = context.model_yaml_config or {}
     if switch(yaml, "sequenceBatching") and not handler.sessions:
         raise ValueError("sequenceBatching is for handlers written for TorchServe: a Handler sets `sessions = True`")
@@ -149,7 +151,7 @@ def _load_stock(found: Any, archive: ArchiveInfo, config: WorkerConfig, context:
         is_continuous=is_continuous,
     )
     envelope = (ContinuousEnvelope if is_continuous else StockHandlerEnvelope)(
-        handle,
+        guarded(handle, context),
         batch_multi_input=archive.batch_multi_input,
         json_output=bool(truth(yaml.get("json_output")) if config.json_output is None else config.json_output),
         info=info,

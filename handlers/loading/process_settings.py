@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from v2serve.runtime.torch_settings import enable_native_jit, native_jit_enabled
+
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 """Its getter and its setter."""
 
@@ -23,6 +25,7 @@ _SETTINGS: list[Setting] = [
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     (torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),
+    (native_jit_enabled, enable_native_jit),
     *(_attribute(torch.backends.cudnn, name) for name in ("allow_tf32", "benchmark", "deterministic")),
     _attribute(torch.backends.mkldnn, "enabled"),
     (lambda: _root.level, _root.setLevel),
