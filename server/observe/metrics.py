@@ -40,7 +40,7 @@ class Metrics(Collector):
             yield counter("requests", "Inference requests, by outcome.", _outcomes, "outcome")
             yield histogram("request_seconds", "From a request's arrival to its answer.", lambda m: m.request_seconds)
             yield gauge("requests_in_flight", "Requests being read, queued or computed.", lambda m: m.in_flight)
-            yield gauge("queue_depth", "Requests whose first forward has not begun.", lambda m: m.queued())
+            yield gauge("queue_depth", "Requests that wait, in the queue or in a worker.", lambda m: m.queued())
             yield histogram("queue_wait_seconds", "Time that a request waited for a worker.", lambda m: m.queue_wait)
             yield histogram("stage_seconds", "A batch's time in each stage.", lambda m: m.stage_seconds, "stage")
             yield histogram(
