@@ -63,7 +63,7 @@ def main(folder: str, depth: str, report: str) -> None:
             is_loading = True
             context = make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None)
             model_fingerprint = fingerprint(model_dir, context.model_yaml_config)
-            config = WorkerConfig(batch_size=sys.maxsize)
+            config = WorkerConfig(batch_size=sys.maxsize, keeps_sessions=True)
             handler = in_this_process(load_model, found, archive, config, context, check_later, True).handler
             if handler and (archive.handler == "module" or archive.handler not in READY_MADE):
                 check_labels(model_dir, handler.outputs, handler.batched)

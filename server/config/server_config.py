@@ -16,6 +16,7 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.properties import read_properties
 from v2serve.archives.torchserve_settings import SETTINGS, VARIABLES, Place, Verdict, check_refused, counts
 from v2serve.common.settings import closest, whole_number, word
+from v2serve.common.worker_config import SEQUENCE_HEADERS
 
 from .metrics_config import MetricsConfig, choose_metrics
 
@@ -79,6 +80,8 @@ class ServerConfig:
     cors_origin: str = ""
     cors_methods: str = ""
     cors_headers: str = ""
+    sequence_headers: tuple[str, ...] = SEQUENCE_HEADERS
+    """The headers of a session's id, start and end."""
     envelope: str = ""
     decodes_bodies: bool = True
     model_api: bool = False
@@ -153,6 +156,9 @@ def _read(path: Path | None, in_store: bool, flags: Mapping[str, str]) -> Server
         cors_origin=values.get("cors_allowed_origin", ""),
         cors_methods=_header_words(values, "cors_allowed_methods"),
         cors_headers=_header_words(values, "cors_allowed_headers"),
+        sequence_headers=tuple(
+            values.get(name.replace("ts_request", "ts_header_key"), name) for name in SEQUENCE_HEADERS
+        ),
         envelope=_envelope(values.get("service_envelope", "")),
         decodes_bodies=switches.get("decode_input_request", True),
         model_api=switches.get("enable_model_api", False),

@@ -33,7 +33,7 @@ enable_metrics_api=false
 def server(tmp_path_factory, engine):
     folder = tmp_path_factory.mktemp("configured")
     (handler := folder / "tells.py").write_text(TELLS_WHAT_IT_SEES)
-    for name, settings in (("tells", None), ("unlisted", None), ("stateful", {"sequenceBatching": True})):
+    for name, settings in (("tells", None), ("unlisted", None), ("stateful", {"asyncCommunication": True})):
         archive_for_torchserve(folder / "store", name, handler, settings)
     (folder / "c.properties").write_text(CONFIG)
     variables = dict.fromkeys(("CASE_SECRET_KEY", "CASE_OTHER", "CASE_OTHERS"), "x")
@@ -51,7 +51,7 @@ def test_a_handler_gets_its_callers_header_and_no_blacklisted_variable(server):
 def test_only_listed_models_that_can_be_honoured_are_served(server):
     index = server.index()
     assert [index[name]["state"] for name in ("tells", "unlisted", "stateful")] == ["READY", *["UNAVAILABLE"] * 2]
-    assert "sequenceBatching is refused" in index["stateful"]["reason"]
+    assert "asyncCommunication is refused" in index["stateful"]["reason"]
 
 
 def test_metrics_can_be_switched_off(server):

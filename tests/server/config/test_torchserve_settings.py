@@ -294,8 +294,6 @@ def planned(model, place, settings):
 @pytest.mark.parametrize(
     ("key", "refused", "harmless"),
     [
-        ("sequenceBatching", True, False),
-        ("continuousBatching", "true", "no"),
         ("asyncCommunication", True, None),
         ("parallelType", "tp", ""),
         ("parallelLevel", 2, 1),
