@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,14 +22,11 @@ from devtools.ports import free_ports
 
 from . import generation, promises
 from .cases import Case, bare_rate, decoding_rate, make_cases
+from .kit import ROOT
 from .load import Load, drive
 
 CLIENTS = 256
 MOST_SECONDS = 8 * 60
-_TESTS = (
-    *(f"tests/batching/test_{name}.py" for name in ("device", "graphs", "streaming")),
-    "tests/handlers/ready_made/test_on_a_gpu.py",
-)
 _CORES = len(os.sched_getaffinity(0))
 
 Figures = tuple[Load, Load]
@@ -151,6 +149,13 @@ def report(check: Check, ceilings: dict, ours: dict[str, Figures], peers: dict[s
     return table([*header, "One client, p50 ms", "Load generator busy"], rows)
 
 
+def run_gpu_tests() -> int:
+    """Only the files that have a GPU test are collected, as the others import what this machine may lack."""
+    files = [file for file in ROOT.glob("tests/**/test_*.py") if re.search(rb"mark\.gpu|\(gpu\b", file.read_bytes())]
+    options = ["-q", "-rf", "-m", "gpu", "--continue-on-collection-errors"]
+    return subprocess.run([sys.executable, "-m", "pytest", *options, *sorted(files)]).returncode
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny models on the CPU: it shows that the script works")
@@ -160,13 +165,13 @@ def main() -> None:
         sys.exit("there is no usable CUDA device: make gpu-check ARGS=--small runs on a CPU")
     hardware = "CPU, with tiny models" if options.small else torch.cuda.get_device_name()
     print(f"{hardware}, {_CORES} cores, torch {torch.__version__}")
-    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-rf", "-m", "gpu", *_TESTS]).returncode
+    failed = run_gpu_tests()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         check = Check(Path(scratch), options.small, started)
         ceilings = {case.name: check.ceiling(case) for case in check.cases}
         torch.cuda.empty_cache()
         ours = check.on_v2serve()
-        check.notes.append(generation.measure(Path(scratch), options.small))
+        check.notes += generation.measure(Path(scratch), options.small)
         torch.cuda.empty_cache()
         peers = check.on_triton(options.triton) if options.triton else {}
     notes = check.notes

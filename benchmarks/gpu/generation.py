@@ -1,8 +1,11 @@
 """A Llama of a billion random weights, served to many clients, beside its bare decoding step under a CUDA graph."""
 
 import json
+import random
 import time
+from itertools import cycle, islice
 from pathlib import Path
+from urllib.request import urlopen
 
 import torch
 import transformers
@@ -19,13 +22,14 @@ from .load import drive, whole_request
 
 CLIENTS = 64
 _PROMPT_TOKENS = 16
+_SAMPLINGS = ({}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": 1.0, "top_k": 50, "repetition_penalty": 1.1})
 # These are the sizes of Llama 3.2.
 _BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 _BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 
 
-def measure(folder: Path, small: bool) -> str:
-    tokens, seconds = (16, 1.0) if small else (240, 5.0)
+def measure(folder: Path, small: bool) -> list[str]:
+    longest_prompt, tokens, seconds = (96, 16, 1.0) if small else (1024, 240, 5.0)
     transfer = placement.transfer_for(None if small else 0, None)
     sizes = {**made_up.TINY_BERT, "vocab_size": 512} if small else _BILLION
     config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, eos_token_id=None)
@@ -41,19 +45,51 @@ def measure(folder: Path, small: bool) -> str:
     tree = start_v2serve(store, ports, place)
     try:
         tree.wait_for_banner()
-        prompts = [" ".join((WORDS * _PROMPT_TOKENS)[start : start + _PROMPT_TOKENS]) for start in range(8)]
-        bodies = [json.dumps({"text_input": prompt, "max_tokens": tokens}).encode() for prompt in prompts]
-        requests = [whole_request("/v2/models/model/generate_stream", {}, body) for body in bodies]
-        load = drive(ports[0], requests, CLIENTS, 1 if small else 2, seconds, seconds, folder)
+        alike = [{"text_input": _prompt(start, _PROMPT_TOKENS), "max_tokens": tokens} for start in range(8)]
+        loads = [
+            drive(ports[0], list(map(_streamed, bodies)), CLIENTS, 1 if small else 2, seconds, seconds, folder)
+            for bodies in (alike, _mixed(longest_prompt, tokens))
+        ]
+        assert not any(load.errors for load in loads), tree.log_tail()
+        _check_seeds(ports[0])
         log = tree.log.read_text()
     finally:
         tree.stop()
-    assert not load.errors, log[-3000:]
-    notes = "".join(f". {line}" for line in log.splitlines() if "running without" in line)
-    return (
-        f"Llama 1B, {CLIENTS} streams: {load.rate * tokens:.0f} tokens a second, {load.rate * tokens / bare:.0%} of "
-        f"its bare step's {bare:.0f} (target 90%), with the load generator {load.generator_busy:.0%} busy{notes}"
-    )
+    alike_rate, mixed_rate = (load.rate * tokens for load in loads)
+    return [
+        f"Llama 1B, {CLIENTS} greedy streams: {alike_rate:.0f} tokens a second, {alike_rate / bare:.0%} of its bare "
+        f"step's {bare:.0f} (target 90%), with the load generator {loads[0].generator_busy:.0%} busy",
+        f"With prompts of 1 to {longest_prompt} tokens, and two streams in three sampling: {mixed_rate:.0f} tokens a "
+        f"second, and a median of {loads[1].p50_ms:.0f} ms for an answer (it was {loads[0].p50_ms:.0f})",
+        *(line for line in log.splitlines() if "running without" in line),
+    ]
+
+
+def _prompt(start: int, length: int) -> str:
+    return " ".join(islice(cycle(WORDS), start, start + length))
+
+
+def _mixed(longest_prompt: int, tokens: int) -> list[dict[str, object]]:
+    """Most prompts are short and a few long, so that attention keeps meeting new shapes."""
+    pick = random.Random(0)
+    return [
+        {"text_input": _prompt(start, round(longest_prompt ** pick.random())), "max_tokens": tokens, **sampling}
+        for start, sampling in enumerate(islice(cycle(_SAMPLINGS), 600))
+    ]
+
+
+def _streamed(body: dict[str, object]) -> bytes:
+    return whole_request("/v2/models/model/generate_stream", {}, json.dumps(body).encode())
+
+
+def _check_seeds(port: int) -> None:
+    def sample(seed: int) -> str:
+        body = {"text_input": _prompt(0, 5), "max_tokens": 16, "temperature": 5.0, "seed": seed}
+        with urlopen(f"http://127.0.0.1:{port}/v2/models/model/generate", json.dumps(body).encode(), 120) as reply:
+            return json.load(reply)["text_output"]
+
+    first, other, again = map(sample, (1, 2, 1))
+    assert first == again != other, f"the seeds 1, 2 and 1 gave {first!r}, {other!r} and {again!r}"
 
 
 @torch.inference_mode()

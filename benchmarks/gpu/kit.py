@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 KIT = ROOT / "build" / "gpu-kit.tar.xz"
 _FOLDERS = ("common", "envelopes", "batching", "runtime", "handlers", "archives", "scoring", "server", "cli")
-_FOR_THE_CHECK = ("Pillow", "pytest", "pytest-timeout", "hypothesis")
+_FOR_THE_CHECK = ("Pillow", "soundfile", "soxr", "pytest", "pytest-timeout", "hypothesis")
 _PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 36)]
 
 

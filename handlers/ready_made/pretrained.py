@@ -51,13 +51,14 @@ def _straight_onto(device: torch.device) -> Iterator[dict[str, Any]]:
     """Yields the arguments with which `from_pretrained` sends each weight from its file to the device.
 
     transformers demands accelerate for any `device_map`, but uses it only to spread a model over several devices.
+    For a model on a GPU it would also download kernels from the Hub and run them, unless told not to.
     """
     if device.type == "cpu":
         yield {}
         return
     checks = require("transformers.integrations.accelerate", "transformers")
     with _patching, patch.object(checks, "is_accelerate_available", lambda: True, create=True):
-        yield {"device_map": {"": device}}
+        yield {"device_map": {"": device}, "use_kernels": False}
 
 
 def read_json(path: Path) -> Any:
