@@ -10,7 +10,7 @@ import transformers
 
 from support.batch_checks import alone_and_together, cut_rows, refusal
 from support.sounds import RATE, WHISPER, as_file, tone
-from support.tiny_models import from_the_hub, tiny_text_model
+from support.tiny_models import from_the_hub, tiny_text_model, tiny_whisper
 from v2serve.envelopes import InvalidRequest
 from v2serve.handlers.ready_made.speech.handler import SpeechHandler
 from v2serve.handlers.ready_made.speech.sounds import SoundDecoder
@@ -69,9 +69,10 @@ def test_recordings_long_and_short_equal_the_pipeline(folder, harness):
 
 
 @pytest.mark.slow
-def test_on_a_gpu(gpu, folder, harness):
-    on_gpu = Harness(SpeechHandler, folder, {"precision": "fp32"}, gpu)
-    assert on_gpu.infer(GOOD)["text"] == harness.infer(GOOD)["text"]
+def test_on_a_gpu(gpu, tmp_path):
+    folder = tiny_whisper(tmp_path)  # `make gpu-check` has no network
+    plain, on_gpu = (Harness(SpeechHandler, folder, {"precision": "fp32"}, gpu_id) for gpu_id in (None, gpu))
+    assert on_gpu.infer(GOOD)["text"] == plain.infer(GOOD)["text"]
 
 
 @pytest.mark.slow
