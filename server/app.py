@@ -35,6 +35,7 @@ from .pool.children import Children
 from .pool.embedded import EmbeddedBackend
 from .startup.addresses import choose_addresses, withheld_apis
 from .startup.banner import print_banner
+from .startup.gpus import require_gpus
 from .startup.process import allow_connections, hide_variables, stop_signal, suit_any_user
 from .transport.listeners import Address, Listeners
 
@@ -84,6 +85,7 @@ class _Server:
         self._options = options
         self._children = children
         self._machine = Machine.detect()
+        require_gpus(self._machine, options.required_gpus)
         if self._machine.gpu_problem:
             logger.warning("THIS MACHINE'S GPU CANNOT BE USED, so models run on the CPU: %s", self._machine.gpu_problem)
         self._config = read_named_config(options)

@@ -92,7 +92,10 @@ class Gate:
         """Called again if the store, with its config.properties, appears after the start."""
         try:
             self.origins = Origins(
-                options.cors_origins or [config.cors_origin], config.cors_methods, config.cors_headers
+                options.cors_origins or [config.cors_origin],
+                config.cors_methods,
+                config.cors_headers,
+                everywhere=options.refuses_web_pages,
             )
         except ValueError as error:
             setting = "--cors-origin" if options.cors_origins else "config.properties: cors_allowed_origin"

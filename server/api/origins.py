@@ -14,13 +14,15 @@ _EXPOSED = b"Access-Control-Expose-Headers: x-request-id, Inference-Header-Conte
 
 
 class Origins:
-    def __init__(self, allowed: Iterable[str], methods: str = "", headers: str = "") -> None:
+    def __init__(self, allowed: Iterable[str], methods: str = "", headers: str = "", everywhere: bool = False) -> None:
         """With "*", any page may infer. Only one that is named may change models.
 
         A preflight is told `methods` and `headers`. By default that is every method, and the headers that it asks for.
+        With `everywhere`, each address counts as loopback, as in a container whose ports are published there.
         """
         self._methods = methods.encode() or b"GET, POST, PUT, DELETE"
         self._headers = headers.encode()
+        self._everywhere = everywhere
         self._allowed = set()
         for given in filter(None, (item.strip() for listed in allowed for item in listed.split(","))):
             origin = _DEFAULT_PORT.sub(r"\1\2", given.lower().rstrip("/"))  # A browser sends it in this form.
@@ -37,7 +39,8 @@ class Origins:
 
     def check_keyless(self, headers: Mapping[bytes, bytes], local_host: str) -> None:
         """Checks a call with an Origin and no key. Loopback keeps other machines out, but not a browser on this one."""
-        if ipaddress.ip_address(local_host).is_loopback and not ("*" in self._allowed or self._is_trusted(headers)):
+        is_local = self._everywhere or ipaddress.ip_address(local_host).is_loopback
+        if is_local and not ("*" in self._allowed or self._is_trusted(headers)):
             raise _refusal(headers, "call this server")
 
     def _is_trusted(self, headers: Mapping[bytes, bytes]) -> bool:

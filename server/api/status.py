@@ -67,7 +67,7 @@ def _described(model: Model, is_default: bool) -> dict[str, Any]:
         "batch_size": plan.batch_size,
         "unbatched_reason": info.unbatched_reason,
         "delay_ms": plan.delay_ms,
-        "queued": model.instance.pool.queued,
+        "queued": model.instance.pool.waiting,
         "inputs": info.inputs,
         "optional": info.optional,
         "example": info.example,

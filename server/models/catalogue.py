@@ -90,7 +90,7 @@ class Catalogue:
     def _new(self, source: Source) -> Model:
         model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source)
         model.metrics.queued = lambda: (
-            model.instance.pool.queued if model.instance and model in self.versions(model.name) else 0
+            model.instance.pool.waiting if model.instance and model in self.versions(model.name) else 0
         )
         model.metrics.processes = lambda: model.processes
         return model

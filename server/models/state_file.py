@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
+from v2serve.archives.paths import real_path
 from v2serve.archives.upload import MODELS_FOLDER
 from v2serve.server.options import Options, StartError
 
@@ -48,7 +49,7 @@ class StateFile:
     """Servers on one store share it. Each reads it at its start, and then writes only its own changes."""
 
     def __init__(self, folder: Path, store: Path) -> None:
-        store = store.resolve()
+        store = real_path(store)
         top = store.parent if store.name == MODELS_FOLDER else store  # Either path names the same store.
         self.path = folder.absolute() / f"store-{hashlib.sha256(bytes(top)).hexdigest()[:16]}.json"
         self._store = bytes(store).decode(errors="replace")
@@ -129,7 +130,7 @@ class Pins:
         folder = given or _USERS_FOLDER
         if self._options.no_config_snapshots or folder is None or not (given or folder.is_absolute()):
             return
-        if given and given.resolve().is_relative_to(store.resolve()):
+        if given and real_path(given).is_relative_to(real_path(store)):
             raise StartError(f"--state-dir {given} is inside the model store, which is only read: name another folder")
         self.file = StateFile(folder, store)
         if not given and not os.path.lexists(self.file.path):  # HOME may be another user's, and unreadable.

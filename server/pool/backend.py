@@ -105,6 +105,10 @@ class Pool(Protocol):
     def queued(self) -> int: ...
 
     @property
+    def waiting(self) -> int:
+        """The requests in the queue, and those that workers and feeders hold and have not begun."""
+
+    @property
     def workers(self) -> Sequence[WorkerState]: ...
 
     @property

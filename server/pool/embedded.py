@@ -92,6 +92,11 @@ class EmbeddedPool:
     def queued(self) -> int:
         return self._queue.count
 
+    @property
+    def waiting(self) -> int:
+        suspects = sum(map(len, self._dispatcher.isolation.suspects.values()))
+        return self.queued + suspects + sum(worker.waiting for worker in self._workers.values())
+
     def submit(self, ticket: Ticket) -> None:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)

@@ -10,6 +10,7 @@ from typing import Any
 
 from v2serve.common import shared_memory
 from v2serve.envelopes.messages import ModelInfo
+from v2serve.server.ipc.begun import BegunCount
 from v2serve.server.ipc.forking import request_fork
 from v2serve.server.ipc.messages import Message, NotLoaded, Ready, Stats, Threads
 
@@ -49,6 +50,7 @@ class WorkerHandle:
         self._consumers: dict[Consumer, Peer] = {}
         self._peer, self._consumer = self._connect()
         self._peer.lost.add_done_callback(self._lose_all)
+        self._begun = BegunCount()
         self._fork_requests: socket.socket | None = None
         self._feeders: list[asyncio.Task[None]] = []
 
@@ -56,7 +58,7 @@ class WorkerHandle:
         plan, peer, shared = self._deployment.plan, self._peer, shared_memory.slots()
         self._fork_requests, theirs = socket.socketpair()
         with theirs:
-            others = [theirs.fileno(), *([shared.descriptor] if shared else [])]
+            others = [theirs.fileno(), self._begun.file.fileno(), *([shared.descriptor] if shared else [])]
             process = await peer.start(lambda front: forker.fork(self._gpu_id, [front, *others]))
         outcomes: list[asyncio.Future[Any]] = [self._loaded, peer.lost]
         await asyncio.wait(outcomes, timeout=plan.startup_timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -87,6 +89,12 @@ class WorkerHandle:
         """False while every one of its feeders dies as it starts."""
         return not self._feeders or self._failing_feeders < len(self._feeders)
 
+    @property
+    def waiting(self) -> int:
+        """How many requests the worker and its feeders hold, and have not begun."""
+        held = sum(len(consumer.held) for consumer in self._consumers)
+        return max(0, held - self._begun.read()) if held and not self._begun.file.closed else 0
+
     def use_threads(self, count: int) -> None:
         self._peer.send([Threads(count)])
 
@@ -101,6 +109,7 @@ class WorkerHandle:
         try:
             await asyncio.gather(*self._feeders, return_exceptions=True)
         finally:
+            self._begun.file.close()
             if self._fork_requests:
                 self._fork_requests.close()
             ending = await self._retire(self._peer, self._consumer, grace=1 if self._loaded.done() else 0)

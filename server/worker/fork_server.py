@@ -11,7 +11,7 @@ from v2serve.server.ipc.forking import REQUEST_BYTES
 
 from . import descendants
 
-_MAX_DESCRIPTORS = 4
+_MAX_DESCRIPTORS = 5
 
 
 def fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | None:

@@ -23,6 +23,7 @@ from v2serve.handlers.loading.model import LoadedModel
 from v2serve.runtime import Engine
 from v2serve.runtime.placement import gpu_bytes
 from v2serve.runtime.stages import Stages
+from v2serve.server.ipc.begun import ALL, open_count
 from v2serve.server.ipc.channel import Channel
 from v2serve.server.ipc.messages import Ready
 
@@ -70,9 +71,14 @@ class Worker:
         gc.collect()
         gc.freeze()  # else each full collection walks all of the model's objects, in the middle of some request
 
-    def serve(self, front: Channel, fork_requests: int, shared: int | None = None) -> None:
+    def serve(self, front: Channel, fork_requests: int, begun: int, shared: int | None = None) -> None:
         """The front asks for feeders on the socket `fork_requests`. `shared` is its memory for large bodies."""
         config, model, stages = self._config, self._model, self._model.stages
+        begun_count = open_count(begun)
+        if stages:
+            stages.steps.begun_count = begun_count
+        else:
+            begun_count[0] = ALL
         if shared is not None:
             self._slots = Reader(shared, private=self._may_write)
         with socket.socket(fileno=fork_requests) as control:

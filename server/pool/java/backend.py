@@ -122,6 +122,10 @@ class JavaPool:
         self.info = ModelInfo.of(json.loads(description.body))
         self._watcher = asyncio.create_task(self._watch())
 
+    @property
+    def waiting(self) -> int:
+        return self.queued
+
     def submit(self, ticket: Ticket) -> None:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)

@@ -1,6 +1,7 @@
 """Loads, unloads, scaling, crashes and shutdown on a real server, while endless streams are open."""
 
 import http.client
+import json
 import signal
 from contextlib import ExitStack, closing
 
@@ -28,6 +29,7 @@ def handle(data, context):
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("changes")
     pack(folder / "store", "m", "counting.py:Stepping", {"batchSize": 2, "batching": {"max_wait": 1}})
+    pack(folder / "store", "fed", "moody.py:Moody", {"batchSize": 2, "feeders": 1})
     (folder / "stock.py").write_text(STOCK)
     archive_for_torchserve(folder / "store", "stock", folder / "stock.py", {"responseTimeout": 1})
     with Server(folder / "store", "--model-control", "--stream-grace", 2) as running:
@@ -58,6 +60,17 @@ def test_a_request_that_streams_keep_out_is_told_so(server):
     with closing(endless(server)), closing(endless(server)):
         refused = finite(server)
     assert refused.status == 503 and "open streams hold every place" in refused.error
+
+
+def test_requests_that_a_feeders_runner_has_set_aside_hold_up_no_other(server):
+    path, asked = "/v2/models/fed/generate_stream", {"start": 0, "count": 1 << 60, "sleep": 0.002}
+    with ExitStack() as stack:
+        next(stack.enter_context(closing(events(server, path, asked))))
+        for _ in range(12):  # twice the feeder's places
+            stack.enter_context(closing(server.connect())).request("POST", path, json.dumps(asked | {"mood": "other"}))
+        wait_until(lambda: server.metric("requests_in_flight", model="fed") == 13)
+        assert server.infer("fed", body(tensor("start", [5]), tensor("count", [2])))["n"].tolist() == [[5, 6]]
+        assert server.metric("requests_in_flight", model="fed") == 13
 
 
 def test_a_change_applies_at_once_and_old_streams_end_with_its_cause(server):
