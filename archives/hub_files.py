@@ -6,6 +6,7 @@ A file is left out only if its name shows that it is spare. Weights with other n
 import posixpath
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatch
 from typing import Any
 
@@ -35,7 +36,10 @@ _SUFFIX = r"[._-]((fp|bf|int|float|bfloat)\d+|(non_)?ema|\d+-of-\d+)|\.(\d+|safe
 def needed_files(listed: list[str], read_json: ReadJson) -> list[str]:
     """`read_json` is asked only for config.json and for indexes of shards. A shard is returned even if not listed."""
     names = [name for name in listed if not any(fnmatch(name, pattern) for pattern in _OTHER_FRAMEWORKS)]
-    config = read_json("config.json") if "config.json" in names else {}
+    config: dict[str, Any] = {}
+    if "config.json" in names:
+        with suppress(ValueError, TypeError):  # Outside transformers, this file may hold anything.
+            config = {**read_json("config.json")}
     # Outside transformers, a model.pt may be the program that is to be served, and not a copy of the weights.
     formats = "safetensors|bin|pth?|ckpt" if "model_type" in config else "safetensors|bin"
     needed = _with_shards(config["transformers_weights"], read_json) if config.get("transformers_weights") else set()

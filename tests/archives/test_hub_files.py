@@ -45,6 +45,7 @@ def index_of(*shards):
         ),
         pytest.param("pytorch_model.bin adapter_model.safetensors", "adapter_model.bin", {}, id="an adapter"),
         pytest.param("pytorch_model.bin", "model.fp16.safetensors", {}, id="safetensors only as a variant"),
+        pytest.param("model.safetensors", "pytorch_model.bin", {"config.json": [1]}, id="an unusual config"),
         pytest.param("consolidated.safetensors", "", {}, id="only consolidated"),
         pytest.param("original/model.safetensors", "", {}, id="only original"),
         pytest.param("model.fp16.safetensors", "", {}, id="only a variant"),

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,9 @@ from support.packing import pack, v2serve
 from support.servers import PlainTorchServe, Server, wait_until
 from support.tiny_models import tiny_bert
 from v2serve.archives.properties import read_properties
+from v2serve.envelopes import V2Error
+from v2serve.server.api.origins import Origins
+from v2serve.server.models.state_file import StateFile
 
 pytestmark = pytest.mark.slow
 (CONTAINER,) = yaml.safe_load((ROOT / "deploy/runtime/v2serve.yaml").read_text())["spec"]["containers"]
@@ -80,6 +85,8 @@ def test_a_torchserve_users_storage_under_the_runtime(node, shared):
     with start_pod(node) as server:
         assert server.descendants()[-1].uids().real != 0
         assert [probe(server, kind) for kind in ("startup", "liveness", "readiness")] == [200] * 3
+        # Knative points the liveness probe at the service's one port, even if that is gRPC's.
+        assert server.request("GET", CONTAINER["livenessProbe"]["httpGet"]["path"], port=server.grpc).status == 200
         assert "ignoring inference_address" in server.log
         assert double(server, "mnist", 4) == 8
         inputs = [{"name": "x", "datatype": "INT64", "shape": [1], "contents": {"int64_contents": [5]}}]
@@ -179,6 +186,70 @@ def test_a_store_that_appears_late_as_a_symlink(node):
         (node / "models").symlink_to(pack(node / "image", "lab", "lab.py").parent)
         server.wait_for(lambda: probe(server, "readiness") == 200)
         assert double(server, "lab", 4) == 8
+
+
+@contextmanager
+def modelcar(node, contents):
+    """As KServe does for oci://, links the store to files that exist only in another process's mount namespace."""
+    mount = node / "only-in-the-sidecar"
+    mount.mkdir(exist_ok=True)
+    script = 'mount -t tmpfs tmpfs "$1" && cp -R "$2/." "$1" && ln -sfn "/proc/$$/root$1" "$3" && echo linked && cat'
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    command = [*unshare, "sh", "-c", script, "sh", mount, contents, node / "models"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as sidecar:
+        if not sidecar.stdout.readline():
+            pytest.skip("needs a mount namespace")
+        assert not list((node / "models").resolve().iterdir())
+        yield
+
+
+def test_a_store_inside_a_sidecar_is_served_and_outlives_the_sidecars_restart(node):
+    folder = tiny_bert(node / "image", "BertForSequenceClassification")
+    (expected,) = transformers.pipeline("text-classification", folder)("A fine film.")
+    environment = {**os.environ, "MODEL_INIT_MODE": "async", "INFERENCE_SERVICE_NAME": "films"}
+
+    def score():
+        return server.infer("films", body(tensor("text", ["A fine film."])))["score"].item()
+
+    with Server(node / "models", "--enable-model-api", "--model-control", env=environment, wait=False) as server:
+        with modelcar(node, folder):
+            server.wait_for(server.has_loaded)
+            assert score() == pytest.approx(expected["score"])
+        with modelcar(node, folder):  # A new worker reads the weights through the link as it is now.
+            scaled = server.request("PUT", "/models/films?min_worker=2&synchronous=true", port=server.grpc)
+            assert scaled.status == 200, scaled.body
+            assert score() == pytest.approx(expected["score"])
+
+
+def test_a_sidecars_store_keeps_its_state_file_and_another_user_is_told_the_cure(node):
+    store = pack(node / "image", "lab", "lab.py").parent
+    before = StateFile(node / "state", node / "models").path
+    with modelcar(node, store):
+        assert StateFile(node / "state", node / "models").path == before
+        if os.geteuid() == 0:
+            with pytest.raises(AssertionError, match="set uidModelcar"):
+                start_pod(node, env={"MODEL_INIT_MODE": "async"})
+
+
+def test_a_deployments_init_container_fills_the_store_from_hugging_face(node):
+    uri = "hf://sentence-transformers/all-MiniLM-L6-v2:main"
+    printed = v2serve("manifest", "search", "--kind", "deployment", "--storage-uri", uri).stdout
+    (download,) = next(yaml.safe_load_all(printed))["spec"]["template"]["spec"]["initContainers"]
+    for _ in range(2):  # Kubernetes may run it again.
+        done = v2serve(*(word.replace("/mnt", str(node)) for word in download["command"][1:]))
+        assert done.returncode == 0, done.stderr
+    weights = sorted(path.name for path in (node / "models").iterdir() if path.suffix in (".safetensors", ".bin"))
+    assert weights == ["model.safetensors"]
+    with start_pod(node, "--drain-delay=0", "--workers=1") as server:
+        assert server.infer("other", body(tensor("text", ["A fine film."])))["embedding"].shape == (1, 384)
+
+
+def test_a_port_that_docker_publishes_on_loopback_refuses_web_pages():
+    """In a container the server's own address is not loopback. No socket is opened here."""
+    page = {b"origin": b"https://page.example", b"host": b"localhost:8080"}
+    Origins([]).check_keyless(page, "172.18.0.2")
+    with pytest.raises(V2Error, match="--cors-origin"):
+        Origins([], everywhere=True).check_keyless(page, "172.18.0.2")
 
 
 def test_an_upload_folder_serves_under_both_runtimes(java, node):
