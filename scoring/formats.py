@@ -5,7 +5,7 @@ import io
 import json
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,7 +23,7 @@ from .errors import ScoreError
 PROBLEM, CONTENT = "v2serve:problem", "v2serve:content"
 PATH = "path"
 _BLOCK_BYTES = 1 << 20
-_LONGEST_CSV_ROW = 8 << 20
+_MAX_CELL_LENGTH = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Format:
 class Parquet(Format):
     def survey(self, file: Path) -> tuple[pa.Schema, int]:
         with pq.ParquetFile(file) as parquet:
-            fields = [field.with_nullable(True) for field in parquet.schema_arrow]
+            fields = [column.with_nullable(True) for column in parquet.schema_arrow]
             fields += [pa.field(name, pa.string()) for name in _partition(file, parquet.schema_arrow)]
             return pa.schema(fields), parquet.metadata.num_rows
 
@@ -86,15 +86,17 @@ def _partition(file: Path, stored: pa.Schema) -> dict[str, str]:
     return {name: value for name, equals, value in pairs if equals and name not in stored.names}
 
 
+@dataclass(frozen=True)
 class Csv(Format):
     """Every cell stays text, so 007 is not turned into 7. The model's signature says which are numbers."""
 
     hint = "If a title stands above the header, give --skip-rows 1. --delimiter names the separator."
+    _block_bytes: dict[Path, int] = field(default_factory=dict, repr=False)
+    """A row must fit in one block, but Arrow reads 32 blocks ahead, so they are no larger than they need to be."""
 
     def survey(self, file: Path) -> tuple[pa.Schema, int]:
         header, delimiter, above = self._header(file)
-        if self.has_quotes:
-            self._check_quotes(file, delimiter, above)
+        self._block_bytes[file] = max(_BLOCK_BYTES, self._longest_row(file, delimiter, above))
         unnamed = {name for name, written in zip(_named(header), header, strict=True) if not written}
         rows = 0
         for table in self._tables(file):
@@ -117,19 +119,21 @@ class Csv(Format):
                 return [name.strip() for name in next(csv.reader([line], delimiter=delimiter))], delimiter, above
         raise ScoreError("it has no header")
 
-    def _check_quotes(self, file: Path, delimiter: str, above: int) -> None:
-        """After a stray quote, Arrow would take the next rows as one cell without a word."""
-        csv.field_size_limit(_LONGEST_CSV_ROW)
-        reader = csv.reader(islice(self._lines(file), above, None), delimiter=delimiter, strict=True)
-        line = 0
+    def _longest_row(self, file: Path, delimiter: str, above: int) -> int:
+        """Returns a bound on a row's bytes. Refuses a stray quote, after which Arrow would read many rows as a cell."""
+        csv.field_size_limit(_MAX_CELL_LENGTH)
+        lines = islice(self._lines(file), above, None)
+        reader = csv.reader(lines, delimiter=delimiter, quotechar='"' if self.has_quotes else None, strict=True)
+        line = longest = 0
         try:
-            for _ in reader:
-                line = reader.line_num
+            for row in reader:
+                line, longest = reader.line_num, max(longest, len(delimiter.join(row)))
         except csv.Error as error:
             raise ScoreError(
-                f"line {above + line + 1} has a quote that does not end with its cell, or a cell of over 8 MB "
-                f"({error}): correct it, or give --no-quotes if quotes in this file are plain text"
+                f"line {above + line + 1} has a quote that does not end with its cell ({error}): "
+                "correct it, or give --no-quotes if quotes in this file are plain text"
             ) from None
+        return 4 * (longest + 1)
 
     def _tables(self, file: Path) -> Iterator[pa.Table]:
         header, delimiter, above = self._header(file)
@@ -155,7 +159,11 @@ class Csv(Format):
         schema = pa.schema(dict.fromkeys([*names, PROBLEM], pa.string()))
         encoding = self._encoding_of(file).replace("utf-8-sig", "utf-8")  # Arrow itself drops UTF-8's mark
         reading = pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=_LONGEST_CSV_ROW, skip_rows=above + 1, column_names=names, encoding=encoding
+            use_threads=False,
+            block_size=self._block_bytes[file],
+            skip_rows=above + 1,
+            column_names=names,
+            encoding=encoding,
         )
         parsing = pyarrow.csv.ParseOptions(
             delimiter=delimiter,
@@ -212,17 +220,17 @@ class JsonLines(Format):
 
     def read(self, file: Path, schema: pa.Schema) -> Iterator[pa.Table]:
         for rows in self._blocks(file):
-            yield pa.table([_column([row.get(field.name) for row in rows], field.type) for field in schema], schema)
+            yield pa.table([_column([row.get(each.name) for row in rows], each.type) for each in schema], schema)
 
     def unify(self, one: pa.Schema, other: pa.Schema) -> pa.Schema:
         """A column whose values have no common type holds them as JSON text."""
-        types = {field.name: field.type for field in one}
-        for field in other:
-            both = [pa.schema([field]), pa.schema({field.name: types.get(field.name, field.type)})]
+        types = {column.name: column.type for column in one}
+        for column in other:
+            both = [pa.schema([column]), pa.schema({column.name: types.get(column.name, column.type)})]
             try:
-                types[field.name] = pa.unify_schemas(both[::-1], promote_options="permissive")[0].type
+                types[column.name] = pa.unify_schemas(both[::-1], promote_options="permissive")[0].type
             except pa.ArrowException:
-                types[field.name] = pa.string()
+                types[column.name] = pa.string()
         return pa.schema(types)
 
     def _blocks(self, file: Path) -> Iterator[list[dict[str, Any]]]:

@@ -142,6 +142,4 @@ def _reading(file: Path) -> Iterator[None]:
         problem = str(error)
         if isinstance(error, UnicodeError) or "invalid UTF8" in problem:
             problem = f"it is not UTF-8 ({error}): save it as UTF-8, or name its encoding, as in --encoding cp1252"
-        elif "straddl" in problem:
-            problem = "a row is longer than 8 MB, or a quote is never closed"
         raise ScoreError(f"{file}: {problem}") from None

@@ -75,6 +75,12 @@ def test_a_title_above_the_header_is_named_as_the_cause(tmp_path, title):
         Task(hint=source.hint).feeds(TEXT, source.schema.names)
 
 
+def test_a_csv_row_may_be_longer_than_a_block(tmp_path):
+    long = "é\n" * 1_500_000
+    rows = read(saved(tmp_path, "t.csv", f'id,text\n1,a\n2,"{long}"\n3,c\n'))
+    assert [len(row["text"]) for row in rows] == [1, len(long), 1]
+
+
 def test_quotes_can_be_plain_text(tmp_path):
     file = saved(tmp_path, "t.tsv", 'id\ttext\n1\t"No" she said\n')
     assert read(file, has_quotes=False) == [{"id": "1", "text": '"No" she said'}]
