@@ -8,6 +8,7 @@ from pathlib import Path
 from v2serve.archives.in_place import open_in_place
 from v2serve.archives.kinds import WEIGHTS, is_pretrained
 from v2serve.archives.model_yaml import check_servable
+from v2serve.archives.paths import real_path
 from v2serve.archives.reader import MANIFEST, UnpackedModel, unpack
 from v2serve.archives.sources import Staging, walk_files
 from v2serve.archives.targets import resolve_target
@@ -27,7 +28,7 @@ def open_model(target: str, given: Recipe, folder: Path, not_model: Collection[P
     if recipe:
         staging = Staging(folder, links=True)
         model = open_in_place(replace(recipe, name=name), staging)
-        _drop_bystanders(staging, {path.resolve() for path in not_model})
+        _drop_bystanders(staging, {real_path(path) for path in not_model})
     else:
         model = unpack(path, folder, links=True)
         if given.trust_remote_code:
@@ -54,7 +55,7 @@ def _drop_bystanders(staging: Staging, not_model: set[Path]) -> None:
     for link in list(folder.iterdir()):
         if link.is_symlink() and link.name not in staging.origins:
             is_named = re.search(rf"""(?:['"]|}}/|: ){re.escape(link.name)}['"/\n]""", code)
-            is_data = link.resolve() in not_model or (link / RECORD_FILE).exists()
+            is_data = real_path(link) in not_model or (link / RECORD_FILE).exists()
             if is_data or not (is_named or link.suffix in suffixes):
                 link.unlink()
 
