@@ -5,15 +5,20 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.backends import cuda, cudnn, mkldnn
+from torch.backends import cuda, cudnn
 
 from v2serve.batching.fast_paths import passes_check
 
 # From 2.9 on, torch has a second form of the TF32 switches, and raises wherever the two forms disagree.
-_HAS_NEW_TF32 = hasattr(torch._C, "_set_fp32_precision_setter")
+_CUDNN_SWITCHES: tuple[Any, ...] = ()
+_TF32_SWITCHES: tuple[Any, ...] = ()
+if hasattr(torch._C, "_set_fp32_precision_setter"):
+    _CUDNN_SWITCHES = attrgetter("conv", "rnn")(cudnn)
+    _TF32_SWITCHES = (*_CUDNN_SWITCHES, *attrgetter("cuda.matmul", "mkldnn.matmul")(torch.backends))
 
 
 @dataclass(eq=False)
@@ -68,8 +73,8 @@ def _apply_running() -> None:
 def _set_tf32(is_on: bool) -> None:
     torch.set_float32_matmul_precision("highest")  # "high" would also lower the precision of a CPU
     cuda.matmul.allow_tf32 = cudnn.allow_tf32 = is_on
-    if _HAS_NEW_TF32:  # cuDNN would otherwise inherit `torch.backends.fp32_precision`
-        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32" if is_on else "ieee"
+    for switch in _CUDNN_SWITCHES:  # they would otherwise inherit `torch.backends.fp32_precision`
+        switch.fp32_precision = "tf32" if is_on else "ieee"
 
 
 def _tf32_restorer() -> Callable[[], None]:
@@ -78,13 +83,12 @@ def _tf32_restorer() -> Callable[[], None]:
         matmul = torch.get_float32_matmul_precision()
     with suppress(RuntimeError):
         convolution = cudnn.allow_tf32
-    switches: list[Any] = [cuda.matmul, mkldnn.matmul, cudnn.conv, cudnn.rnn] if _HAS_NEW_TF32 else []
-    values = [switch.fp32_precision for switch in switches]
+    values = [switch.fp32_precision for switch in _TF32_SWITCHES]
 
     def restore() -> None:
         torch.set_float32_matmul_precision(matmul)
         cudnn.allow_tf32 = convolution
-        for switch, value in zip(switches, values, strict=True):
+        for switch, value in zip(_TF32_SWITCHES, values, strict=True):
             switch.fp32_precision = value
 
     return restore

@@ -33,6 +33,9 @@ _HOW_TO_DECLARE = "give --config a YAML like  handler: {inputs: {x: {datatype: F
 
 
 class ModuleHandler(ReadyMadeHandler):
+    model: Any
+    _exported: Exported | None
+
     def load(self) -> None:
         options = read_options(
             self.config, inputs={}, outputs=None, batched=True, init={}, model_class="", compile=None, prepack=True
@@ -73,7 +76,7 @@ class ModuleHandler(ReadyMadeHandler):
         is_program = weights.suffix == ".pt2"
         if precision.follows_checkpoint and (is_program or not model_file):
             precision.name = "fp32"  # a program runs in the dtypes that it was saved with
-        self.model: Any = None
+        self.model = None  # an earlier load's weights must leave the device first
         self._exported = Exported(weights, self.device, trusted, bool(precision.half)) if is_program else None
         if self._exported:
             self.model = self._exported.module
