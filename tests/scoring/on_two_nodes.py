@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import ray
-from models.moody import CRASHES, RAISES
+from models.unreliable_doubler import CRASHES, RAISES
 
 from devtools.ray_cluster import two_nodes
-from support.scoring import MOODY, assert_doubled, command, parts, results, score, write_numbers
+from support.scoring import DOUBLER, assert_doubled, command, parts, results, score, write_numbers
 from support.servers import wait_until
 from v2serve.scoring import Scorer
 
@@ -17,7 +17,7 @@ def a_users_own_map_batches(cluster):
     ray.init(cluster.address)
     scored = ray.data.from_items([{"n": n} for n in (1, CRASHES, 3)]).map_batches(
         Scorer,
-        fn_constructor_args=[MOODY],
+        fn_constructor_args=[DOUBLER],
         fn_constructor_kwargs={"parameters": {"offset": 1}},
         compute=ray.data.ActorPoolStrategy(size=1),
     )
@@ -30,7 +30,7 @@ def a_node_dies_and_a_later_run_goes_on(cluster, node, folder):
     numbers, out = list(range(2000)), folder / "out"
     numbers[10], numbers[-1] = RAISES, "bad"
     table = write_numbers(folder / "t.csv", numbers)
-    arguments = [MOODY, table, "--out", out, "-p", "seconds_per_row=0.005", "--ray", cluster.address]
+    arguments = [DOUBLER, table, "--out", out, "-p", "seconds_per_row=0.005", "--ray", cluster.address]
     with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True) as run:
         try:
             wait_until(lambda: run.poll() is not None or (parts(out) and len(results(out)) > 100), 300)

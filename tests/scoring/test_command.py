@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from models.moody import CRASHES, HANGS, RAISES
+from models.unreliable_doubler import CRASHES, HANGS, RAISES
 
 import v2serve
 from support.bodies import body, tensor
-from support.scoring import MOODY, assert_doubled, command, parts, results, score, write_numbers
+from support.scoring import DOUBLER, assert_doubled, command, parts, results, score, write_numbers
 from support.servers import Server, wait_until
 from support.tiny_models import encode, picture, tiny_resnet, tiny_text_model
 from v2serve.scoring import ScoreError, Scorer
@@ -27,7 +27,7 @@ def test_a_row_that_is_bad_raises_crashes_or_hangs_costs_no_other(tmp_path):
         numbers[place] = value
     (tmp_path / "quick.yaml").write_text("responseTimeout: 2")
     table = write_numbers(tmp_path / "t.csv", numbers)
-    done = score(MOODY, table, "--out", tmp_path / "out", "--config", tmp_path / "quick.yaml", "--workers=2")
+    done = score(DOUBLER, table, "--out", tmp_path / "out", "--config", tmp_path / "quick.yaml", "--workers=2")
     assert done.returncode == 3 and "216 scored, 4 failed" in done.stdout and "row 6:" in done.stdout, done.stderr
     rows = results(tmp_path / "out")
     assert_doubled(rows, numbers, bad)
@@ -37,8 +37,8 @@ def test_a_row_that_is_bad_raises_crashes_or_hangs_costs_no_other(tmp_path):
 
 def test_a_killed_run_goes_on_and_a_changed_one_is_refused(tmp_path):
     numbers, out = list(range(3000)), tmp_path / "out"
-    table, handler = write_numbers(tmp_path / "t.csv", numbers), tmp_path / "moody.py"
-    shutil.copy(MOODY, handler)
+    table, handler = write_numbers(tmp_path / "t.csv", numbers), tmp_path / "doubler.py"
+    shutil.copy(DOUBLER, handler)
     arguments = [handler, table, "--out", out, "--format=jsonl", "-p", "seconds_per_row=0.001"]
     with subprocess.Popen(command(*arguments, "--workers=1")) as first:
         wait_until(lambda: parts(out))
@@ -54,14 +54,16 @@ def test_a_killed_run_goes_on_and_a_changed_one_is_refused(tmp_path):
     assert "3,000 of them were there" in score(*arguments).stdout
 
     write_numbers(table, [7, *numbers[1:]])
-    handler.write_text(MOODY.read_text().replace("* 2", "* 3"))
+    handler.write_text(DOUBLER.read_text().replace("* 2", "* 3"))
     refused = score(*arguments, "-p", "offset=1")
-    assert refused.returncode == 1 and "the input and the model (moody.py) and the parameters changed" in refused.stderr
+    assert (
+        refused.returncode == 1 and "the input and the model (doubler.py) and the parameters changed" in refused.stderr
+    )
 
 
 def test_a_run_whose_first_rows_all_fail_stops(tmp_path):
     done = score(
-        MOODY, write_numbers(tmp_path / "t.csv", [RAISES] * 100 + [1]), "--out", tmp_path / "out", "--workers=1"
+        DOUBLER, write_numbers(tmp_path / "t.csv", [RAISES] * 100 + [1]), "--out", tmp_path / "out", "--workers=1"
     )
     assert done.returncode == 1 and re.search(r"first 100 rows all failed.*a bad mood", done.stderr)
     assert not list((tmp_path / "out").iterdir())
@@ -71,7 +73,7 @@ def test_a_run_whose_first_rows_all_fail_stops(tmp_path):
     ("header", "message"), [("m,id", "no column 'n'"), ("n,Double", "--prefix out_"), ("n,error", "--prefix out_")]
 )
 def test_a_missing_or_clashing_column_is_refused_before_the_load(tmp_path, header, message):
-    (tmp_path / "h.py").write_text(MOODY.read_text() + "\n    def load(self):\n        raise OSError('it loaded')\n")
+    (tmp_path / "h.py").write_text(DOUBLER.read_text() + "\n    def load(self):\n        raise OSError('it loaded')\n")
     (tmp_path / "t.csv").write_text(f"{header}\n1,2\n")
     done = score("h.py", "t.csv", "--out=out", cwd=tmp_path)
     assert done.returncode == 1 and message in done.stderr and "it loaded" not in done.stderr

@@ -7,7 +7,7 @@ import pytest
 
 from devtools.ray_cluster import run_without_network
 from support import ROOT
-from support.scoring import MOODY, command, write_numbers
+from support.scoring import DOUBLER, command, write_numbers
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +22,6 @@ def test_on_a_cluster_of_two_nodes_one_of_which_dies(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("address", "message"), [("local", "expected the HOST:PORT"), ("auto", "none is started")])
 def test_ray_is_never_started(tmp_path, monkeypatch, address, message):
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    arguments = [MOODY, write_numbers(tmp_path / "t.csv", [1]), "--out", tmp_path / "out", "--ray", address]
+    arguments = [DOUBLER, write_numbers(tmp_path / "t.csv", [1]), "--out", tmp_path / "out", "--ray", address]
     done = run_without_network(command(*arguments), capture_output=True)
     assert done.returncode == 1 and message in done.stderr

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from support import ROOT
 
-MOODY = ROOT / "tests/models/moody.py"
+DOUBLER = ROOT / "tests/models/unreliable_doubler.py"
 
 
 def command(*arguments):
