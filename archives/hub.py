@@ -43,16 +43,6 @@ def download(model_id: str, revision: str | None = None) -> tuple[Path, list[str
     return cached
 
 
-def download_into(uri: str, folder: Path) -> None:
-    """Links the files of hf://OWNER/MODEL[:REVISION] into a folder. A Deployment's init container does this."""
-    model_id, _, revision = uri.removeprefix(_SCHEME).partition(":")
-    snapshot, names = download(model_id, revision or None)
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).unlink(missing_ok=True)  # An init container may run again.
-        (folder / name).symlink_to(snapshot / name)
-
-
 def _fetch(hub: ModuleType, model_id: str, revision: str | None) -> tuple[Path, list[str]]:
     def fetch(name: str) -> Path:
         return Path(hub.hf_hub_download(model_id, name, revision=revision))

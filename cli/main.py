@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from v2serve.archives.errors import ArchiveError
-from v2serve.archives.hub import download_into
 from v2serve.envelopes import V2Error
 from v2serve.server.options import StartError
 
 from .bench.command import bench
+from .download import download
 from .infer import infer
 from .manifest.command import manifest
 from .option_groups import Command
@@ -34,10 +34,10 @@ _COMMANDS: dict[str, Command] = {
     "Undo a rollback and other saved changes.": release,
     "Find what limits a model's throughput.": bench,
     "Print Kubernetes manifests, with or without KServe.": manifest,
+    "Fill a folder with a Hugging Face model.": download,
 }
 for summary, command in _COMMANDS.items():
     app.command(short_help=summary)(command)
-app.command("download", hidden=True)(download_into)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,6 +8,8 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from v2serve.envelopes.sessions import Ending, SessionTable
+
 from .meters import BUSY_SECONDS, OUTCOMES, Histogram, ModelMetrics
 from .torchserve_metrics import TorchServeMetrics
 
@@ -18,6 +20,8 @@ _BY_VERSION = "version_"
 class Metrics(Collector):
     def __init__(self) -> None:
         self._models: dict[tuple[str, str], ModelMetrics] = {}
+        self.sessions: dict[str, SessionTable[Any]] = {}
+        """The table of each model that has kept sessions, by the model's name."""
         self.torchserve = TorchServeMetrics()
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -59,6 +63,7 @@ class Metrics(Collector):
                 "feeder_restarts", "Feeders that died or hung, and were replaced.", lambda m: m.feeder_restarts
             )
         yield from self._of_workers()
+        yield from self._of_sessions()
         shares = GaugeMetricFamily(
             "v2serve_padding_share",
             "The share of cells that were padding or filler, since the start.",
@@ -70,6 +75,18 @@ class Metrics(Collector):
                 [model], padding[model, "padding"] / (padding[model, "padding"] + padding[model, "real"] or 1)
             )
         yield shares
+
+    def _of_sessions(self) -> Iterator[Metric]:
+        now_open = GaugeMetricFamily("v2serve_sessions_open", "Sessions that are open.", labels=["model"])
+        closed = CounterMetricFamily("v2serve_sessions_closed", "Sessions, by their end.", labels=["model", "ending"])
+        refused = CounterMetricFamily("v2serve_sessions_refused", "Starts refused at the limit.", labels=["model"])
+        for name, table in self.sessions.items():
+            now_open.add_metric([name], len(table.open))
+            refused.add_metric([name], table.counts["refused"])
+            for ending in Ending:
+                closed.add_metric([name, ending.value], table.counts[ending])
+        if self.sessions:
+            yield from (now_open, closed, refused)
 
     def _of_workers(self) -> Iterator[Metric]:
         whose = ["model", "version", "worker"]

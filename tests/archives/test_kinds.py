@@ -141,7 +141,9 @@ def test_a_part_of_a_model_is_named_with_its_cure(tmp_path):
 
 def test_pack_reads_a_models_name_as_serve_does(tmp_path, monkeypatch):
     folder, asked = saved(tmp_path / "m", "BertModel"), []
-    monkeypatch.setattr("v2serve.archives.hub._fetch", lambda _, name, __: asked.append(name) or (folder, ["config.json"]))
+    monkeypatch.setattr(
+        "v2serve.archives.hub._fetch", lambda _, name, __: asked.append(name) or (folder, ["config.json"])
+    )
     Staging(tmp_path / "a").add_model("hf://org/model")
     assert asked == ["org/model"]
     with pytest.raises(ArchiveError, match="no such file"):
