@@ -59,8 +59,9 @@ def test_the_image_serves_as_its_user_from_a_read_only_store_with_no_home(image)
     # It may read everything, as pytest's folders are root's alone, but it may write only to its /tmp.
     capability = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     become = [shutil.which("setpriv"), f"--reuid={user}", f"--regid={group}", "--clear-groups", *capability]
-    store = tiny_bert(image / "models/films", "BertForSequenceClassification").parent
-    (expected,) = transformers.pipeline("text-classification", store / "films")("A fine film.")
+    store = image / "models"
+    folder = tiny_bert(store / "films", "BertForSequenceClassification")
+    (expected,) = transformers.pipeline("text-classification", folder)("A fine film.")
     command = [*become, *entry_point, *(argument.replace("/mnt/models", str(store)) for argument in arguments)]
     with tempfile.TemporaryDirectory() as scratch:
         os.chmod(scratch, 0o1777)
