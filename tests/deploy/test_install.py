@@ -59,12 +59,12 @@ def test_the_image_serves_as_its_user_from_a_read_only_store_with_no_home(image)
     # It may read everything, as pytest's folders are root's alone, but it may write only to its /tmp.
     capability = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     become = [shutil.which("setpriv"), f"--reuid={user}", f"--regid={group}", "--clear-groups", *capability]
-    store = image / "models"
-    folder = tiny_bert(store / "films", "BertForSequenceClassification")
-    (expected,) = transformers.pipeline("text-classification", folder)("A fine film.")
-    command = [*become, *entry_point, *(argument.replace("/mnt/models", str(store)) for argument in arguments)]
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as scratch:
+        os.chmod(store, 0o755)
         os.chmod(scratch, 0o1777)
+        folder = tiny_bert(Path(store, "films"), "BertForSequenceClassification")
+        (expected,) = transformers.pipeline("text-classification", folder)("A fine film.")
+        command = [*become, *entry_point, *(argument.replace("/mnt/models", store) for argument in arguments)]
         environment = {"PATH": str(image / "venv/bin"), "HOME": "/nonexistent", "TMPDIR": scratch}
         with Server(None, "--drain-delay=0", command=command, env=environment, cwd="/") as server:
             assert {process.uids().real for process in server.descendants()} == {int(user)}
