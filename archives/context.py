@@ -1,6 +1,7 @@
 """TorchServe's Context, for a model folder that is loaded with no TorchServe running."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,19 @@ def new_context(
 ) -> Any:
     name = manifest["model"].get("modelName")
     if metrics is None:
-        metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
-        metrics.initialize_cache()
+        metrics = _default_metrics()
     metrics.model_name = name
     metrics.set_request_ids("load")
     return Context(name, str(model_dir), manifest, batch_size, gpu_id, ts.__version__, True, metrics, settings)
+
+
+def _default_metrics() -> Any:
+    """TorchServe's class logs to the root logger, which would configure that if it had no handler."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
+        metrics.initialize_cache()
+    finally:
+        logging.root.removeHandler(placeholder)
+    return metrics

@@ -26,7 +26,7 @@ from v2serve.common.settings import whole_number, whole_numbers, word
 from v2serve.common.worker_config import DEFAULT_MAX_RESPONSE_BYTES, WorkerConfig
 from v2serve.handlers.loading.finding import find_handler, is_native
 from v2serve.handlers.loading.model import LoadedModel, check_here, load_model
-from v2serve.handlers.loading.private_modules import PrivateModules
+from v2serve.handlers.loading.private_modules import PrivateModules, is_loading_here
 from v2serve.handlers.loading.process_settings import undone_at_exit
 from v2serve.runtime.calls import Outputs, Stream, outputs_of
 from v2serve.runtime.drivers import ThreadDriver
@@ -48,6 +48,8 @@ def load(
 
     `config` is the model's YAML, as a path or a dict. Use the result in a `with` block, or call its `close`.
     """
+    if is_loading_here():
+        raise RuntimeError("v2serve.load cannot be called while a model loads: open the inner model first")
     recipe = Recipe(
         name="",
         handler=handler,

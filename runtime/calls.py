@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from v2serve.batching.open_rows import waited_too_long
 from v2serve.envelopes.client import readable
 from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.errors import InvalidRequest, Kind, Mismatch, V2Error
@@ -49,8 +50,10 @@ class SharedEngine:
     """Any thread may submit and cancel calls. One thread at a time calls `turn`."""
 
     def __init__(
-        self, engine: Engine, info: ModelInfo, limits: RequestLimits, sessions: LocalSessions | None = None
+        self, engine: Engine, info: ModelInfo, limits: RequestLimits, max_wait: int, sessions: LocalSessions | None
     ) -> None:
+        """A call that open streams keep out of the engine for `max_wait` seconds fails."""
+        self._max_wait = max_wait
         self.stats = BatchStats()
         self.changed = threading.Condition()
         """Notified when a caller has given `turn` something to do."""
@@ -63,6 +66,7 @@ class SharedEngine:
         self._ids = itertools.count()
         self._cancelled: deque[Call] = deque()
         self._paused: set[Call] = set()
+        self._added_at = 0.0
 
     def make_call(
         self, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None, outputs: Sequence[str], streams: bool
@@ -123,7 +127,7 @@ class SharedEngine:
             self._take_in()
             chunks, finished = engine.step()
             for call, chunk in chunks:
-                if chunk is not None:
+                if chunk is not None and call.cancel_reason is None:
                     assert isinstance(call, Call)
                     self._hand_out_chunk(call, chunk)
             for call in finished:
@@ -138,11 +142,13 @@ class SharedEngine:
             self._drop_cancelled()
 
     def fail_all(self, error: Callable[[], V2Error]) -> None:
-        """Ends every open call. The engine is not used again."""
+        """Ends every open call, and lets go of the engine, so that the model's memory is freed."""
         for call in [*self.waiting, *self._engine.requests.values()]:
             assert isinstance(call, Call)
             self._end(call, error())
         self.waiting.clear()
+        self._sessions = None
+        del self._engine
 
     def release_streams(self) -> None:
         """Lets the handler close what it holds for open requests."""
@@ -155,7 +161,7 @@ class SharedEngine:
 
     def _next_call(self) -> Call | None:
         """The oldest call that does not wait for an earlier one of its session."""
-        return next(filter(self._sessions and self._sessions.is_free, self.waiting), None)
+        return next((call for call in self.waiting if not self._sessions or self._sessions.is_free(call)), None)
 
     def _take_in(self) -> None:
         self._drop_cancelled()
@@ -166,10 +172,21 @@ class SharedEngine:
                     if self._sessions:
                         self._sessions.enter(call)
                     self._engine.add(call)
+                    self._added_at = time.monotonic()
                 except V2Error as error:
                     self._end(call, error)
+            if self.waiting:
+                self._refuse_overdue()
         for call in [call for call in self._paused if not call.unread]:
             self._set_paused(call, False)
+
+    def _refuse_overdue(self) -> None:
+        too_old = time.monotonic() - self._max_wait
+        if self._added_at > too_old or self._has_room():
+            return
+        if all(active.last_chunk_at for active in self._engine.requests.values()):
+            while self.waiting and self.waiting[0].arrived_at < too_old:
+                self._end(self.waiting.popleft(), waited_too_long(self._max_wait, "open streams hold every place"))
 
     def _drop_cancelled(self) -> None:
         while self._cancelled:
@@ -185,8 +202,9 @@ class SharedEngine:
             if len(call.unread) >= _MAX_UNREAD_CHUNKS:
                 raise V2Error(Kind.TOO_LARGE, f"the stream was cut off, as {len(call.unread)} chunks had not been read")
             call.unread.append(_as_arrays(chunk, call.request))
-        except V2Error as error:
+        except HANDLER_FAULTS as error:
             self._engine.cancel(call.id, error)
+            call.cancel_reason = call.result = error  # this step may have finished it already
             return
         if len(call.unread) >= _PAUSE_CHUNKS and not call.is_paused:
             self._set_paused(call, True)
@@ -206,6 +224,7 @@ class SharedEngine:
             outcome = self._sessions.leave(call, outcome)
         if call.outcome is None:
             call.outcome = outcome
+        call.job = call.chunks = None  # a caller may keep its call, and these refer to the handler
         call.notify()
 
 

@@ -1,6 +1,7 @@
 """The two ways in which callers in this process get an engine stepped: by turns, or by a thread of its own."""
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -68,6 +69,7 @@ class ThreadDriver:
         self._batch_size = batch_size
         self._delay = delay
         self._refusal = ""
+        self._pid = os.getpid()
 
     def serve(self) -> None:
         """Returns after `stop`."""
@@ -122,6 +124,8 @@ class ThreadDriver:
             self.shared.cancel(call)
 
     def _submit(self, call: Call) -> None:
+        if os.getpid() != self._pid:  # a fork has no copy of the thread
+            raise V2Error(Kind.UNAVAILABLE, "the model was loaded before a fork: load it in the process that calls it")
         with self.shared.changed:
             if self._refusal:
                 raise V2Error(Kind.UNAVAILABLE, self._refusal)

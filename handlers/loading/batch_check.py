@@ -1,5 +1,6 @@
 """Checks that a handler gives a request the same answer alone and in a batch."""
 
+import inspect
 import json
 import math
 import re
@@ -16,7 +17,7 @@ from v2serve.envelopes.stats import BatchStats
 from v2serve.handlers.handler import Handler
 from v2serve.runtime.drivers import CallersDriver, Sample
 
-from .sample_requests import made_up_pairs
+from .sample_requests import Inputs, made_up_pairs
 
 Result = Response | V2Error
 Run = Callable[[Sequence[Sample]], tuple[list[Result], bool]]
@@ -67,7 +68,7 @@ def check_batching(
     groups: list[Sequence[Sample]] = [[request] for request in requests or ()]
     if requests is None:
         parameters = dict(handler.example_parameters)
-        groups = [[{"inputs": inputs, "parameters": parameters} for inputs in pair] for pair in made_up_pairs(handler)]
+        groups = [[{"inputs": inputs, "parameters": parameters} for inputs in pair] for pair in _made_up(handler)]
     stages = handler.runtime_stages
     ready = stages.steps.ready
     forward_cost, ready.forward_cost = ready.forward_cost, 1 << 40  # so that rows of all lengths meet
@@ -88,6 +89,14 @@ def _run_as_sessions(driver: CallersDriver, batch: Sequence[Sample]) -> tuple[li
                 marked.append({**sample, "parameters": {**(sample.get("parameters") or {}), **marks}})
             results, stats = driver.run_together(marked)
     return results, stats
+
+
+def _made_up(handler: Handler) -> list[list[Inputs]]:
+    pairs = [list(pair) for pair in made_up_pairs(handler)]
+    if handler.runtime_settings.stepper or inspect.isgeneratorfunction(handler.forward):
+        # Streams are cut short by their count of chunks, which for several rows depends on how those are batched.
+        return [[{name: array[:1] for name, array in inputs.items()} for inputs in pair] for pair in pairs]
+    return pairs
 
 
 def _compare(run: Run, groups: Sequence[Sequence[Sample]], tolerance: float, seconds: float) -> list[Finding]:

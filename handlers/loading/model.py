@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from v2serve.common.archive_info import READY_MADE, ArchiveInfo
-from v2serve.common.settings import SessionLimits, retry_setting, switch, truth, whole_numbers
+from v2serve.common.settings import BatchLimits, SessionLimits, retry_setting, switch, truth, whole_numbers
 from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes import KServeV2Envelope, StockHandlerEnvelope
 from v2serve.envelopes.limits import RequestLimits
@@ -54,7 +54,8 @@ class LoadedModel:
         sessions = None
         if self.info.sessions:
             sessions = LocalSessions(self.session_limits, self.engine.executor.forget, self.sequence_headers)
-        return SharedEngine(self.engine, self.info, self.envelope.limits, sessions)
+        limits = self.handler.runtime_stages.limits if self.handler else BatchLimits()
+        return SharedEngine(self.engine, self.info, self.envelope.limits, limits.max_wait, sessions)
 
 
 def load_model(

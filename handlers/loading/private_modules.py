@@ -16,6 +16,12 @@ from .developing import CopyLoader
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _lock = threading.RLock()
+_this_thread = threading.local()
+
+
+def is_loading_here() -> bool:
+    """Whether this thread is inside `visible`, where another model's load would wait for it forever."""
+    return bool(getattr(_this_thread, "is_loading", False))
 
 
 class PrivateModules:
@@ -46,11 +52,11 @@ class PrivateModules:
             sys.modules.update(self._modules)
             sys.path.insert(0, self._folder)
             sys.path_hooks.insert(0, self._finder)
-            self._is_visible = True
+            self._is_visible = _this_thread.is_loading = True
             try:
                 yield
             finally:
-                self._is_visible = False
+                self._is_visible = _this_thread.is_loading = False
                 sys.path_hooks.remove(self._finder)
                 sys.path[:] = path_before
                 for folder in [folder for folder in sys.path_importer_cache if self._holds(folder)]:

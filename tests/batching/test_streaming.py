@@ -260,3 +260,13 @@ def test_the_melody_example(gpu):
     notes = np.concatenate([short.outputs["sound"], long.outputs["sound"].reshape(2, -1)])
     assert (4 * np.abs(np.fft.rfft(notes)).argmax(1)).tolist() == [440, 200, 800]
     assert harness.forwards == [2, 1] and harness.check_batching() == []
+
+
+@both_kinds
+@pytest.mark.parametrize("max_rows", [2, 3, 4])
+def test_the_check_passes_a_sound_stream_however_its_rows_are_batched(kind, max_rows):
+    class Endless(COUNTING[kind]):
+        def prepare(self, request):
+            return {"start": request["start"], "count": request["count"] + 100}
+
+    assert Harness(Endless, settings={"batching": {"max_rows": max_rows}}).check_batching() == []

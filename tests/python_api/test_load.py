@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from functools import partial
 
 import numpy as np
@@ -21,7 +22,7 @@ from support.packing import archive_for_torchserve, pack
 from support.servers import together, wait_until
 from v2serve.archives.errors import ArchiveError
 from v2serve.envelopes import V2Error
-from v2serve.handlers import Handler, InvalidRequest, Param, Spec
+from v2serve.handlers import Handler, InvalidRequest, Param, Response, Spec
 from v2serve.handlers.testing import Harness
 
 
@@ -197,3 +198,66 @@ def test_an_archive_that_was_made_for_torchserve_loads(tmp_path):
 def test_a_model_that_does_not_load_raises_its_cause(target, options, error, words):
     with pytest.raises(error, match=words):
         v2serve.load(target, **options)
+
+
+def test_closing_frees_the_weights():
+    class Heavy(Count):
+        def load(self):
+            type(self).watched = weakref.ref(self)
+
+    with v2serve.load(Heavy) as model:
+        stream = model.stream({"n": [10**12]})
+        next(stream)
+    gc.collect()
+    assert Heavy.watched() is None
+
+
+def test_a_call_behind_endless_streams_gets_a_503_that_says_why():
+    class Slow(Count):
+        def finish(self, request, outputs):
+            time.sleep(0.03)  # so that it has not paused, and given up its place, within a second
+            return outputs
+
+    config = {"batchSize": 1, "batching": {"max_wait": 1, "check": False}}
+    with v2serve.load(Slow, config=config) as model:
+        endless = model.stream({"n": [10**12]})
+        next(endless)
+        with pytest.raises(V2Error, match="open streams hold every place"):
+            model.infer({"n": [1]})
+
+
+def test_a_chunk_that_cannot_be_sent_fails_its_stream_alone():
+    class Careless(Count):
+        def finish(self, request, outputs):
+            return Response(outputs, [1] if request["n"][0] == 5 else None)
+
+    with v2serve.load(Careless) as model:
+        with pytest.raises(V2Error):
+            list(model.stream({"n": [5]}))
+        assert model.infer({"n": [2]})["i"].tolist() == [[0, 1]]
+
+
+def test_settings_come_back_whichever_model_is_closed_first():
+    class Setter(Scale):
+        def load(self):
+            torch.manual_seed(0)
+            torch.set_float32_matmul_precision(self.config["precision"])
+
+    before, random_state = state_of_the_process(), torch.get_rng_state()
+    models = [v2serve.load(Setter, config={"handler": {"precision": name}}) for name in ("high", "medium")]
+    for model in models:
+        model.close()
+    assert state_of_the_process() == before and torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize(
+    ("load", "words"),
+    [
+        (lambda _: v2serve.load(Scale), "open the inner model first"),
+        (lambda _: torch.set_default_dtype(torch.float64), "default dtype"),
+    ],
+)
+def test_what_cannot_work_in_the_callers_process_is_refused(load, words):
+    with pytest.raises((RuntimeError, ValueError), match=words):
+        v2serve.load(type("Mine", (Scale,), {"load": load}))
+    assert torch.get_default_dtype() == torch.float32
