@@ -144,7 +144,7 @@ class Batch(Mapping[str, Any]):
 
     @cached_property
     def states(self) -> list[dict[str, Any]]:
-        """With `sessions = True`, the state of each row's session. A filler row gets an empty dict, which is dropped."""
+        """With `sessions = True`, the state of each row's session. Filler rows get empty dicts."""
         states = [piece.job.state for piece in self._pieces if piece.rows]
         if None in states:
             raise AttributeError("batch.states needs `sessions = True` in the handler's class")

@@ -32,11 +32,16 @@ def infer(
     param: Annotated[list[str] | None, Option("--param", "-p", help="A request parameter, as NAME=VALUE.")] = None,
     output: Annotated[list[str] | None, Option("--output", "-o", help="Ask only for this output.")] = None,
     version: Annotated[str | None, Option(help="The version to call.  [default: the default one]")] = None,
+    sequence_id: Annotated[str | None, Option(help="The session, for a model that keeps sessions.")] = None,
+    sequence_start: Annotated[bool, Option("--sequence-start", help="This request begins the session.")] = False,
+    sequence_end: Annotated[bool, Option("--sequence-end", help="This request ends the session.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the outputs as JSON, in full.")] = False,
 ) -> None:
     """Send one request, and print its outputs. A stream is printed as it comes, unless with --json."""
     path = model_path(model, version)
-    body, headers = typed_request(inputs, param or [], output or (), lambda: server.ask(path)["inputs"])
+    marks = {"sequence_id": sequence_id, "sequence_start": sequence_start, "sequence_end": sequence_end}
+    param = [*(param or []), *(f"{name}={json.dumps(value)}" for name, value in marks.items() if value)]
+    body, headers = typed_request(inputs, param, output or (), lambda: server.ask(path)["inputs"])
     with server.reply(f"{path}/infer", body, headers | ({} if as_json else {"Accept": _EVENTS})) as reply:
         if reply.getheader("Content-Type", "").startswith(_EVENTS):
             _print_stream(reply)

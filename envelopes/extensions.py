@@ -28,10 +28,7 @@ def take_extensions(request: Request, codec: str, info: ModelInfo) -> None:
         return
     declared = info.parameters
     if not info.sessions and request.parameters.get("sequence_id") not in NO_ID and "sequence_id" not in declared:
-        cure = "sequenceBatching: true in its YAML" if info.is_stock else "`sessions = True` in its handler"
-        raise InvalidRequest(
-            f"sequence_id: this model keeps no sessions. To keep state between requests it needs {cure}"
-        )
+        raise no_sessions(info.is_stock)
     if codec in SCHEDULED_CODECS:
         for name in info.scheduling:
             if name not in declared:
@@ -41,3 +38,8 @@ def take_extensions(request: Request, codec: str, info: ModelInfo) -> None:
 def hides_session_id(info: ModelInfo) -> bool:
     """Whether a codec may leave the id out of a request's layout, so that all sessions' requests share one."""
     return not info.is_stock and "sequence_id" not in info.parameters
+
+
+def no_sessions(is_stock: bool) -> InvalidRequest:
+    cure = "sequenceBatching: true in its YAML" if is_stock else "`sessions = True` in its handler"
+    return InvalidRequest(f"sequence_id: this model keeps no sessions. To keep state between requests it needs {cure}")

@@ -22,8 +22,8 @@ MAX_ID_LENGTH = 256
 MAX_REMEMBERED = 65536
 NO_ID = (None, 0, "", "0")
 """Triton's clients send these values for a request that is in no sequence."""
-FAILED_IN_FORWARD = "a request of it failed or was cancelled once its forward had begun"
-_BEGIN_AGAIN = "Begin again with sequence_start, or under a new id"
+FAILED_IN_FORWARD = "one of its requests failed or was cancelled after it may have changed the state"
+_BEGIN_AGAIN = "Begin a new session, with sequence_start"
 
 
 class Ending(StrEnum):
@@ -66,6 +66,7 @@ def as_headers(mark: Mark, names: Sequence[str]) -> dict[str, str]:
 
 @dataclass(slots=True, eq=False)
 class Session(Generic[Home]):
+    table: "SessionTable[Home]"
     key: Hashable
     id: str
     number: int
@@ -78,6 +79,8 @@ class Session(Generic[Home]):
     running: int = 0
     """How many of its requests are under way. It does not expire for idleness meanwhile."""
     has_run: bool = False
+    worker: int = -1
+    """In a server, the number of its worker, once it has one."""
     farewell: V2Error | None = None
     """Is set once it has closed: the error that its later requests get."""
 
@@ -86,7 +89,7 @@ class SessionTable(Generic[Home]):
     """Its driver brings a session's requests one at a time: `enter`, and then `answered`, `refused` or `failed`."""
 
     def __init__(self, forget: Callable[[Session[Home]], None]) -> None:
-        """`forget` is called for each session that closes, to free its state."""
+        """`forget` is called to free a closed session's state, once none of its requests is under way."""
         self.open: dict[Hashable, Session[Home]] = {}
         self.counts: Counter[str] = Counter()
         """How many sessions have had each `Ending`, and how many starts were "refused" at the limit."""
@@ -123,27 +126,27 @@ class SessionTable(Generic[Home]):
             )
         if len(self.open) >= limits.most:
             self._make_room(now, limits.most)
-        self.open[key] = session = Session(key, mark.id, next(self._numbers), home, limits, now, now, running=1)
+        self.open[key] = session = Session(self, key, mark.id, next(self._numbers), home, limits, now, now, running=1)
         return session
 
     def answered(self, session: Session[Home], now: float, ends: bool) -> None:
-        session.running -= 1
         session.used_at, session.has_run = now, True
         if ends:
-            self.close(session, Ending.ENDED, "its last request had sequence_end")
+            self.close(session, Ending.ENDED, "its last request said so")
+        self._leave(session)
 
     def refused(self, session: Session[Home], now: float) -> None:
         """The request failed before its forward, so the session is as it was. A refused start leaves none."""
-        session.running -= 1
         session.used_at = now
+        self._leave(session)
         if not (session.has_run or session.running or session.farewell):
             del self.open[session.key]
             self._forget(session)
 
     def failed(self, session: Session[Home], cause: str) -> str:
         """The request's forward may have changed the state. Returns what its caller must be told."""
-        session.running -= 1
         self.close(session, Ending.LOST, cause)
+        self._leave(session)
         assert session.farewell is not None
         return session.farewell.message
 
@@ -158,11 +161,17 @@ class SessionTable(Generic[Home]):
         if len(self._closed) > MAX_REMEMBERED:
             self._closed = dict(itertools.islice(self._closed.items(), MAX_REMEMBERED // 8, None))
         self.counts[ending] += 1
-        self._forget(session)
+        if not session.running:
+            self._forget(session)
 
     def expire_all_due(self, now: float) -> None:
         for session in list(self.open.values()):
             self._expire(session, now)
+
+    def _leave(self, session: Session[Home]) -> None:
+        session.running -= 1
+        if session.farewell and not session.running:
+            self._forget(session)
 
     def _expire(self, session: Session[Home], now: float) -> bool:
         limits = session.limits

@@ -86,7 +86,7 @@ class Engine:
     def pause(self, request_id: int, paused: bool) -> None:
         """Holds back a stream whose caller is behind with reading, as long as that holds up no other request."""
         active = self.requests.get(request_id)
-        if active and active.job:
+        if active:
             self.executor.pause(active, paused)
 
     def step(self) -> Progress:

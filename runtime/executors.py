@@ -50,7 +50,8 @@ class Executor(ABC):
         """Returns False if the request cannot be dropped at once. A later step then returns it."""
 
     def pause(self, active: ActiveRequest, paused: bool) -> None:
-        active.job.paused = paused
+        if active.job:
+            active.job.paused = paused
 
     @abstractmethod
     def step(self, chunks: Chunks) -> list[ActiveRequest]:

@@ -123,6 +123,7 @@ class Gate:
             request.more_headers += b"WWW-Authenticate: Bearer\r\n"
             raise
         if self._may_hold_a_key(request.headers):
+            request.caller_key = self._caller_key(request.headers)
             request.fields = [field for field in request.fields if field[0].lower() != _AUTHORIZATION]
 
     def is_stranger(self, request: HttpRequest) -> bool:
@@ -141,10 +142,17 @@ class Gate:
                 call.check = partial(self._check, call.headers, call.connection, access)
                 call.check()
                 if self._may_hold_a_key(call.headers):
+                    call.caller_key = self._caller_key(call.headers)
                     call.headers = {name: value for name, value in call.headers.items() if name != _AUTHORIZATION}
             return method(call)
 
         return guard
+
+    def _caller_key(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """A token counts by its name, so that its sessions outlast its renewal."""
+        key = _key(headers)
+        name = self.tokens and self.tokens.name_of(key)
+        return f"token {name}".encode() if name else key
 
     def _may_hold_a_key(self, headers: Mapping[bytes, bytes]) -> bool:
         """Such a header is taken out, as a stock handler is given the headers, and may log them."""

@@ -17,7 +17,7 @@ from .openai.routes import OpenAiApi
 from .prometheus import MetricsApi
 from .routing import Route, Router
 from .status import StatusApi
-from .torchserve.grpc import torchserve_methods
+from .torchserve.grpc import STREAM_PREDICTIONS_2, torchserve_methods
 from .torchserve.inference import TorchServeApi
 from .torchserve.kserve_v1 import KServeV1Api
 from .torchserve.management import ManagementApi
@@ -83,7 +83,9 @@ class Ports:
             if access in (Access.PROBE, Access.PING):
                 probes.append(path)
         answer = self._call_log.over_http(router)
-        return DualProtocolPort(answer, methods, lambda: self._repository.limits, [STREAM_INFER], probes)
+        return DualProtocolPort(
+            answer, methods, lambda: self._repository.limits, [STREAM_INFER, STREAM_PREDICTIONS_2], probes
+        )
 
     def _management_routes(self, role: str) -> list[Route]:
         routes: list[Route] = []

@@ -36,6 +36,7 @@ def ticket_for_upload(
         version,
         outlet,
         connection.make_room,
+        request.caller_key,
     )
     if connection.port.connection_limits.is_over_limit:
         ticket.receive = _refuse_connection
@@ -67,6 +68,7 @@ def ticket_for_body(
         version,
         outlet,
         connection.make_room,
+        source.caller_key,
     )
     if timeout is not None:
         ticket.deadline = source.arrived_at + timeout

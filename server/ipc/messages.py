@@ -36,6 +36,8 @@ class Submit(_Message):
     slot: int | None = None
     on_trial: bool = False
     """Whether the request runs alone, because a worker was lost while it held it."""
+    session: int = 0
+    """The number of its session's state, if the model keeps sessions."""
 
 
 class Cancel(_Message):
@@ -49,6 +51,12 @@ class Pause(_Message):
 
     id: int
     paused: bool
+
+
+class Forget(_Message):
+    """These sessions have closed, so their states can be freed."""
+
+    sessions: list[int]
 
 
 class Refuse(_Message):
@@ -130,6 +138,8 @@ class Failed(_Message):
     """The name of the exception, which TorchServe's errors give."""
     request_id: str = ""
     spans: list[Span] | None = None
+    left_state_alone: bool = False
+    """A worker sets this if no forward held the request, so that its session can go on."""
 
     @classmethod
     def of(cls, number: int, error: V2Error) -> "Failed":
@@ -201,7 +211,7 @@ class RowsMessage(_Message):
     sizes: list[int] = []
 
 
-_FromFront = Submit | Cancel | Pause | Refuse | Threads
+_FromFront = Submit | Cancel | Pause | Forget | Refuse | Threads
 _ToFront = Ready | NotLoaded | Credit | ReplyChunk | Done | Failed | Digests | Released | Stats
 Message = _FromFront | _ToFront | RowsMessage | SetAside
 NO_BODY = memoryview(b"")

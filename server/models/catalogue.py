@@ -5,6 +5,7 @@ from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.server.observe.metrics import Metrics
 
 from .model import Model
+from .sessions import ModelSessions
 from .store import Source
 
 
@@ -14,6 +15,8 @@ class Catalogue:
         self._metrics = metrics
         self._models: dict[str, dict[str, Model]] = {}
         self._defaults: dict[str, Model] = {}
+        self._sessions: dict[str, ModelSessions] = {}
+        """They outlast an unload, so that a session's caller is still told what became of it."""
         self._required: set[str] | None = None
         """The names that readiness waits for. It is None until the store has been read."""
 
@@ -57,6 +60,9 @@ class Catalogue:
             return model
         raise V2Error(Kind.NOT_FOUND, f"model {name!r} has no version {show(version)}; it has {list(versions)}")
 
+    def sessions_of(self, name: str) -> ModelSessions:
+        return self._sessions.setdefault(name, ModelSessions(name))
+
     def set_default(self, model: Model) -> None:
         self._defaults[model.name] = model
 
@@ -88,9 +94,14 @@ class Catalogue:
         self._defaults[name] = self._models[name][default.version]
 
     def _new(self, source: Source) -> Model:
-        model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source)
-        model.metrics.queued = lambda: (
-            model.instance.pool.waiting if model.instance and model in self.versions(model.name) else 0
-        )
+        sessions = self.sessions_of(source.name)
+        model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source, sessions)
+        model.metrics.queued = lambda: self._waiting_for(model)
         model.metrics.processes = lambda: model.processes
         return model
+
+    def _waiting_for(self, model: Model) -> int:
+        """Requests that wait for their session's turn count for the default version."""
+        if not (model.instance and model in self.versions(model.name)):
+            return 0
+        return model.instance.pool.waiting + (model.sessions.waiting if model is self.default_of(model.name) else 0)

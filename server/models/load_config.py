@@ -56,6 +56,9 @@ def read_load_config(name: str, parameters: Mapping[str, Any], known: dict[str, 
     for key in _DESCRIBING:
         if fields.get(key) and getattr(config, key) != getattr(now, key):
             raise InvalidRequest(f"config: {key} is the archive's own: leave it out. A load applies {_APPLIED}")
+    is_as_it_was = now.HasField("sequence_batching") and config.sequence_batching == now.sequence_batching
+    if config.HasField("sequence_batching") and not is_as_it_was:
+        raise InvalidRequest("config: sequence_batching is set by the model's handler and YAML: leave it out")
     overrides = _instances(config.instance_group, gpus) | _queueing(config.dynamic_batching, fields)
     if fields.get("max_batch_size") is not None:
         if config.max_batch_size < 0 or (known and bool(config.max_batch_size) != bool(now.max_batch_size)):

@@ -135,6 +135,8 @@ class Loader:
             feeders=plan.feeders,
             max_rows=settings.max_rows or None,
             scheduling=plan.scheduling if self._is_embedded else [],
+            keeps_sessions=self._is_embedded,
+            sequence_headers=list(plan.sequence_headers),
             decodes_bodies=self._config.decodes_bodies,
             json_output=settings.json_output,
             max_request_bytes=self._limits.request_bytes,

@@ -131,6 +131,7 @@ class Loading:
             self.last_configs[model.name] = config_of(model)
         instance, model.instance, model.failure = model.instance, None, reason
         if instance:
+            model.sessions.lose_all(instance, f"model {model.name!r} closed it: {reason}")
             self._retire(instance, model.source, reason, is_unload=True)
 
     async def _start(self, source: Source, cause: str) -> Instance | ModelPlan | str:
@@ -148,6 +149,10 @@ class Loading:
             return str(error)
         if isinstance(result, Instance):
             self._instances.add(result)
+            result.version = source.version
+            if result.pool.info.sessions:
+                sessions = self._catalogue.sessions_of(source.name)
+                sessions.is_used, self._metrics.sessions[source.name] = True, sessions.table
             _log(source, f"loaded in {time.monotonic() - started:.1f} s, {cause}")
         return result
 

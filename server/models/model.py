@@ -16,6 +16,7 @@ from v2serve.server.pool.backend import ModelPlan, Pool, queue_full
 from v2serve.server.pool.ticket import Ticket
 
 from .scheduling import run_scheduled
+from .sessions import ModelSessions
 from .store import Source
 
 
@@ -27,6 +28,20 @@ class Instance:
     plan: ModelPlan
     scratch: Path
     open_requests: int = 0
+    version: str = ""
+
+    async def run(self, ticket: Ticket) -> Done | Failed:
+        self.open_requests += 1
+        try:
+            if ticket.deadline < math.inf or self.plan.is_scheduled:
+                return await run_scheduled(ticket, self.pool, self.plan)
+            self.pool.submit(ticket)
+            return await ticket.future
+        except asyncio.CancelledError:
+            self.pool.cancel(ticket)
+            raise
+        finally:
+            self.open_requests -= 1
 
     async def retire(self, cause: str) -> None:
         """Ends the workers once they have answered their requests. Streams that outlast the grace are told `cause`."""
@@ -36,6 +51,7 @@ class Instance:
                 if time.monotonic() >= grace_ends_at:
                     self.pool.end_lasting_work(cause)
                 await asyncio.sleep(0.02)
+            self.pool.end_lasting_work(cause)  # sessions that have no open request
         finally:
             await self.pool.close()
         await asyncio.to_thread(shutil.rmtree, self.scratch, ignore_errors=True)
@@ -47,6 +63,7 @@ class Model:
     version: str
     _metrics: ModelMetrics
     source: Source
+    sessions: ModelSessions
     instance: Instance | None = None
     plan: ModelPlan | None = None
     """The plan of its last load, which may have had no workers."""
@@ -76,19 +93,10 @@ class Model:
             if ticket.receive or ticket.size > ALWAYS_ADMITTED:
                 claim = Claim(self.allowance, ticket.limits, partial(self._free_bytes, ticket.caller))
                 await self._admit(ticket, claim)
-            instance = self.loaded()
-            instance.open_requests += 1
-            try:
-                if ticket.deadline < math.inf or instance.plan.is_scheduled:
-                    reply = await run_scheduled(ticket, instance.pool, instance.plan)
-                else:
-                    instance.pool.submit(ticket)
-                    reply = await ticket.future
-            except asyncio.CancelledError:
-                instance.pool.cancel(ticket)
-                raise
-            finally:
-                instance.open_requests -= 1
+            if self.sessions.is_used:
+                reply = await self.sessions.run(ticket, self)
+            else:
+                reply = await self.loaded().run(ticket)
             if reply.request_id:
                 request_id.id = reply.request_id
             if isinstance(reply, Failed):
@@ -147,6 +155,11 @@ class Model:
     @property
     def is_stock(self) -> bool:
         return self.instance is not None and self.instance.pool.info.is_stock
+
+    @property
+    def keeps_sessions(self) -> bool:
+        """Whether its workers do, or those of an earlier load still have some open."""
+        return bool(self.instance and self.instance.pool.info.sessions) or bool(self.sessions.table.open)
 
     @property
     def workers(self) -> int:

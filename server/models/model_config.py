@@ -39,6 +39,13 @@ def config_of(model: Model) -> dict[str, Any]:
     }
     if model.source.version_policy:
         config["version_policy"] = model.source.version_policy
-    if info.batched:
+    if info.sessions:  # Triton's configuration has one of these two sections
+        oldest = {
+            "max_candidate_sequences": plan.session_limits.most,
+            "max_queue_delay_microseconds": 1000 * plan.delay_ms,
+        }
+        idle = round(plan.session_limits.idle_seconds * 1e6)
+        config["sequence_batching"] = {"max_sequence_idle_microseconds": idle, "oldest": oldest}
+    elif info.batched:
         config["dynamic_batching"] = batching
     return config

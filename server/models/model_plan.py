@@ -79,6 +79,8 @@ def plan_model(
         priority_levels=settings.priority_levels,
         default_priority=min(settings.priority_levels, settings.default_priority or settings.priority_levels),
         takes_timeout=settings.takes_timeout,
+        session_limits=settings.session_limits,
+        sequence_headers=config.sequence_headers,
     )
     return plan.with_workers(0 if source.workers == 0 else workers)
 

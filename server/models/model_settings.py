@@ -7,7 +7,7 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import check_servable
 from v2serve.archives.reader import UnpackedModel
 from v2serve.archives.torchserve_settings import Place, check_refused
-from v2serve.common.settings import truth, whole_number, word
+from v2serve.common.settings import SessionLimits, truth, whole_number, word
 from v2serve.server.config.server_config import ServerConfig
 
 from .store import Source
@@ -36,6 +36,7 @@ class ModelSettings:
     default_priority: int
     takes_timeout: bool
     json_output: bool
+    session_limits: SessionLimits
 
 
 def read_settings(model: UnpackedModel, source: Source, config: ServerConfig) -> ModelSettings:
@@ -56,6 +57,10 @@ def read_settings(model: UnpackedModel, source: Source, config: ServerConfig) ->
             raise ArchiveError(f"{source.path.name}: {key}: expected a whole number, got {merged[key]!r}")
         return number
 
+    try:
+        session_limits = SessionLimits.parse(merged)
+    except ValueError as error:
+        raise ArchiveError(f"{source.path.name}: {error}") from None
     return ModelSettings(
         min_workers=count("minWorkers"),
         max_workers=0 if count("minWorkers") else count("maxWorkers"),  # It only caps the default count.
@@ -74,6 +79,7 @@ def read_settings(model: UnpackedModel, source: Source, config: ServerConfig) ->
         default_priority=count("defaultPriorityLevel"),
         takes_timeout=bool(truth(merged.get("allowTimeoutOverride"))),
         json_output=bool(truth(merged.get("json_output"))),
+        session_limits=session_limits,
     )
 
 

@@ -29,7 +29,14 @@ from .versions import Versions
 
 logger = logging.getLogger("v2serve")
 
-_EXTENSIONS = ("binary_tensor_data", "model_repository", "model_configuration", "statistics", "classification")
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "model_repository",
+    "model_configuration",
+    "statistics",
+    "classification",
+    "sequence",
+)
 
 
 class Repository(Catalogue):

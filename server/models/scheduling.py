@@ -7,7 +7,7 @@ from functools import partial
 from v2serve.common.settings import whole_number
 from v2serve.envelopes.codecs.v2.scheduling_parameters import peek_parameters
 from v2serve.envelopes.errors import InvalidRequest, show
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Parameters
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Buffer, Parameters
 from v2serve.server.inflating import inflated, joined, scanned
 from v2serve.server.ipc.messages import Done, Failed
 from v2serve.server.pool.backend import ModelPlan, Pool, deadline_passed
@@ -43,11 +43,14 @@ def _give_up(ticket: Ticket, pool: Pool) -> None:
     pool.cancel(ticket)
 
 
+async def whole_body(ticket: Ticket) -> Buffer:
+    """The body in one piece and inflated, for the few parameters that the front acts on."""
+    body = await joined(ticket.pieces)
+    return body if ticket.size == len(body) else await inflated(body, ticket.limits.request_bytes)
+
+
 async def _read_parameters(ticket: Ticket, plan: ModelPlan) -> None:
-    """The queue needs these parameters, so this is the one place where the front looks into a request."""
-    body, limits = await joined(ticket.pieces), ticket.limits.of_a_request
-    if ticket.size != len(body):
-        body = await inflated(body, limits.request_bytes)
+    body, limits = await whole_body(ticket), ticket.limits.of_a_request
     peek = partial(peek_parameters, ticket.codec, json_length=ticket.headers.get(JSON_LENGTH_HEADER), limits=limits)
     parameters = await scanned(peek, body)
     if plan.priority_levels:

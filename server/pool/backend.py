@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from v2serve.archives.reader import UnpackedModel
+from v2serve.common.settings import SessionLimits
+from v2serve.common.worker_config import SEQUENCE_HEADERS
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ModelInfo
+from v2serve.envelopes.sessions import Session
 from v2serve.server.observe.meters import ModelMetrics
 
 from .ticket import Ticket
@@ -43,7 +46,9 @@ class ModelPlan:
     default_priority: int = 0
     takes_timeout: bool = False
     stream_grace: float = 0.0
-    """Seconds for which streams may go on, once their workers take no new requests."""
+    """Seconds for which streams and sessions may go on, once their workers take no new requests."""
+    session_limits: SessionLimits = SessionLimits()  # noqa: RUF009
+    sequence_headers: Sequence[str] = SEQUENCE_HEADERS
 
     @property
     def scheduling(self) -> list[str]:
@@ -123,6 +128,13 @@ class Pool(Protocol):
 
     def submit(self, ticket: Ticket) -> None:
         """Raises V2Error if the request is refused. Otherwise the ticket's future gets the reply."""
+
+    @property
+    def max_wait(self) -> int:
+        """Seconds for which open streams may keep a request from running."""
+
+    def forget(self, session: Session[Any]) -> None:
+        """Frees the state of a session that has closed."""
 
     def cancel(self, ticket: Ticket) -> None:
         """Drops a request whose reply is no longer wanted."""

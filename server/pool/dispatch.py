@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
@@ -30,7 +31,8 @@ from .backend import ModelPlan, deadline_passed, queue_full
 from .crash_isolation import CrashIsolation
 from .fair_queue import FairQueue, PriorityQueue
 from .relay import OutletClosed, Relay
-from .ticket import Ticket
+from .sessions import SessionQueue
+from .ticket import NO_WORKER, Ticket
 
 logger = logging.getLogger("v2serve")
 
@@ -64,7 +66,9 @@ class Consumer:
 
 class Dispatcher:
     def __init__(self, name: str, plan: ModelPlan, observe_wait: Callable[[float], None]) -> None:
-        self.queue = PriorityQueue() if plan.priority_levels else FairQueue()
+        self.queue: FairQueue = PriorityQueue() if plan.priority_levels else FairQueue()
+        self.sessions: SessionQueue | None = None
+        """Is the queue, if the model keeps sessions."""
         self.isolation = CrashIsolation(name)
         self.consumers: set[Consumer] = set()
         self.credits: dict[Consumer, Credit] = {}
@@ -73,8 +77,8 @@ class Dispatcher:
         self.last_delivery = 0
         """How many requests the last delivery had."""
         self.max_wait = BatchLimits.max_wait
-        self._moved_at, self._sent_by_then = 0.0, 0
-        """When the queue was last seen to move, or to be able to."""
+        self._moved: dict[int, tuple[float, int]] = {}
+        """When each worker's queue was last seen to move, or to be able to, and how many had been sent by then."""
         self._last_run_seconds = 0.0
         self._name = name
         self._plan = plan
@@ -90,6 +94,12 @@ class Dispatcher:
         """A maxBatchDelay asks for them. On a CPU, a delay shorter than a batch's run is not worth an idle worker."""
         delay = self._plan.front_delay_ms / 1000
         return bool(delay and (self._plan.gpus or delay > self._last_run_seconds))
+
+    def keep_sessions(self, worker: int, send: Send) -> None:
+        """Is called for each worker that loads, if the model keeps sessions. `send` reaches the states' process."""
+        if self.sessions is None:
+            self.queue = self.sessions = SessionQueue(type(self.queue))
+        self.sessions.senders[worker] = send
 
     def add_consumer(self, consumer: Consumer) -> None:
         self.consumers.add(consumer)
@@ -145,6 +155,8 @@ class Dispatcher:
                 self._end_trial(consumer, ticket, message)
             elif not ticket.future.done():
                 ticket.future.set_result(message)
+            elif self.sessions and ticket.session and ticket.session.farewell and not ticket.session.running:
+                self.sessions.forget(ticket.session)  # again, as the request may have made a new state since
         elif type(message) is ReplyChunk:
             if message.id in consumer.held:
                 self._pass_on(consumer, consumer.held[message.id], message)
@@ -152,7 +164,8 @@ class Dispatcher:
             return
         elif type(message) is Credit:
             self.credits.pop(consumer, None)
-            if message.seen == consumer.sent and message.requests > 0 and consumer.worker not in self.leaving:
+            may_take = consumer.worker not in self.leaving or self.sessions  # its open sessions go on
+            if message.seen == consumer.sent and message.requests > 0 and may_take:
                 self.credits[consumer] = message
         elif type(message) is Released:
             for slot in message.slots:
@@ -169,6 +182,8 @@ class Dispatcher:
 
     def lose_worker(self, worker: int, hung: bool = False) -> None:
         """Takes back all that a worker and its feeders held, as one loss: any of it may have ended the runner."""
+        if self.sessions:
+            self.sessions.lose_worker(worker, "its worker hung" if hung else "its worker died")
         self._take_back(self._consumers_of([worker]), hung)
         self.isolation.reserve(worker)
 
@@ -184,9 +199,13 @@ class Dispatcher:
 
         This and `end_lasting_work` are all that a reload, an unload, scaling and shutdown know of such work.
         """
+        if self.sessions and self.sessions.has_sessions(workers, time.monotonic()):
+            return True
         return any(consumer.streams for consumer in self._consumers_of(workers))
 
     def end_lasting_work(self, cause: str, workers: Collection[int] | None = None) -> None:
+        if self.sessions:
+            self.sessions.lose_sessions(workers, f"model {self._name!r} closed it: {cause}")
         for consumer in self._consumers_of(workers):
             for ticket in consumer.streams:
                 if not ticket.future.done():
@@ -205,15 +224,13 @@ class Dispatcher:
         The pool calls this a few times a second, so that requests need no timers.
         """
         serving = [consumer for consumer in self.consumers if consumer.worker not in self.leaving]
-        sent = sum(consumer.sent for consumer in serving)
-        if sent != self._sent_by_then or not (self.queue.count and serving and all(map(self._is_full, serving))):
-            self._moved_at, self._sent_by_then = now, sent
-            return False
-        for ticket in list(self.queue):
-            if now - max(ticket.queued_at, self._moved_at) >= self.max_wait:
-                self.queue.remove(ticket)
-                ticket.fail(_no_place(self._name, self.max_wait))
-        return True
+        if not self.sessions:
+            return self._refuse_overdue(NO_WORKER, self.queue, serving, now)
+        is_held_up = False
+        for worker, queue in self.sessions.queues.items():
+            consumers = serving if worker == NO_WORKER else self._consumers_of([worker])
+            is_held_up |= self._refuse_overdue(worker, queue, consumers, now)
+        return is_held_up
 
     def resume_streams(self) -> None:
         for consumer in self.consumers:
@@ -222,7 +239,9 @@ class Dispatcher:
 
     def dismiss(self, workers: set[int]) -> None:
         self.leaving |= workers
-        self.credits = {consumer: credit for consumer, credit in self.credits.items() if consumer.worker not in workers}
+        for consumer in self._consumers_of(workers):
+            if not self.sessions:
+                self.credits.pop(consumer, None)
 
     def refuse_waiting(self, error: V2Error) -> None:
         for ticket in [*self.queue, *itertools.chain(*self.isolation.suspects.values())]:
@@ -246,6 +265,8 @@ class Dispatcher:
                 self._try_next_suspect(consumer)
             isolation.release_finished()
             asking = [consumer for consumer in asking if not self._is_kept_for_trials(consumer)]
+        if self.sessions and self.sessions.queues[NO_WORKER].count:
+            self._place_sessions(self.sessions)
         if len(asking) > 1:
             asking.sort(key=lambda consumer: len(consumer.held))
         for consumer in asking:
@@ -260,6 +281,25 @@ class Dispatcher:
 
     def _consumers_of(self, workers: Collection[int] | None) -> list[Consumer]:
         return [consumer for consumer in self.consumers if workers is None or consumer.worker in workers]
+
+    def _refuse_overdue(self, worker: int, queue: FairQueue, consumers: list[Consumer], now: float) -> bool:
+        moved_at, sent_by_then = self._moved.get(worker, (0.0, 0))
+        sent = sum(consumer.sent for consumer in consumers)
+        if sent != sent_by_then or not (queue.count and consumers and all(map(self._is_full, consumers))):
+            self._moved[worker] = now, sent
+            return False
+        for ticket in list(queue):
+            if now - max(ticket.queued_at, moved_at) >= self.max_wait:
+                self.queue.remove(ticket)
+                ticket.fail(_no_place(self._name, self.max_wait))
+        return True
+
+    def _place_sessions(self, sessions: SessionQueue) -> None:
+        room: Counter[int] = Counter()
+        for consumer, credit in self.credits.items():
+            if consumer.worker not in self.leaving:
+                room[consumer.worker] += credit.requests
+        sessions.place(room)
 
     def _is_full(self, consumer: Consumer) -> bool:
         """Whether streams hold all of its places."""
@@ -289,6 +329,8 @@ class Dispatcher:
                 consumer.send([Cancel(ticket.id)])
             return
         ticket.is_stream = True
+        if ticket.on_stream:
+            ticket.on_stream()
         if not (chunk.body and ticket.outlet and is_wanted):
             return
         if ticket.relay is None:
@@ -299,6 +341,7 @@ class Dispatcher:
                 ticket.make_room(len(chunk.body), ticket.limits.queue_bytes)
             ticket.relay.send(chunk)
         except OutletClosed:
+            ticket.was_cut_short = True
             ticket.future.set_result(Done(ticket.id, chunk.status))
             self.cancel(ticket)
         except V2Error as error:
@@ -334,6 +377,8 @@ class Dispatcher:
 
     def _fair_share(self, consumer: Consumer) -> int:
         """A consumer that took every open request would leave the others, and then the front, idle in turn."""
+        if self.sessions:  # only the worker's other feeders could take these
+            return math.ceil(self.sessions.queues[consumer.worker].count / (self._plan.feeders or 1))
         waiting = self.queue.count
         if waiting == 1 or len(self.consumers) == 1 or self.wants_full_batches:
             return waiting
@@ -345,7 +390,8 @@ class Dispatcher:
         most, room = min(credit.requests, self._fair_share(consumer)), credit.size
         taken: list[Ticket] = []
         dropped: list[Ticket] = []
-        for ticket in self.queue.next_in_turn(most + _MAX_PASSED if consumer.held else most):
+        queue = self.sessions.queues[consumer.worker] if self.sessions else self.queue
+        for ticket in queue.next_in_turn(most + _MAX_PASSED if consumer.held else most):
             if ticket.size > room:
                 # Bytes that streams hold may never be free, so a large request waits only for those that will end.
                 ending = [number for number, held in consumer.held.items() if not held.is_stream]
@@ -390,6 +436,8 @@ class Dispatcher:
             )
             if ticket.is_suspect:
                 submit.on_trial = True
+            if ticket.session:
+                submit.session, ticket.was_sent = ticket.session.number, True
             messages.append(submit)
             if ticket.size < shared_memory.MIN_BYTES:
                 submit.body = memoryview(b"".join(ticket.pieces))

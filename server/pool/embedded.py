@@ -4,12 +4,14 @@ import asyncio
 import itertools
 import logging
 import time
+from typing import Any
 
 from v2serve.common.check_marker import died_in_check
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ModelInfo
+from v2serve.envelopes.sessions import Session
 
-from .backend import Deployment, LoadError, Pool, WorkerState, server_stopping
+from .backend import SERVER_STOPPING, Deployment, LoadError, Pool, WorkerState, server_stopping
 from .children import Children, back_off
 from .dispatch import Dispatcher
 from .forker_handle import Forker
@@ -26,6 +28,7 @@ _MAX_GATHERING_SECONDS = 0.002
 _STABLE_SECONDS = 10
 # A request that kills the last worker does not make the model unready, if a new one loads within this time.
 _EXCUSED_SECONDS = 10
+_SCALED_DOWN = "it was scaled down"
 _POLL_SECONDS = 0.02
 _QUEUE_CHECK_SECONDS = 0.25
 
@@ -104,6 +107,14 @@ class EmbeddedPool:
         if self._dispatcher.credits and not self._gathering:
             self._begin_gathering()
 
+    @property
+    def max_wait(self) -> int:
+        return self._dispatcher.max_wait
+
+    def forget(self, session: Session[Any]) -> None:
+        if self._dispatcher.sessions:
+            self._dispatcher.sessions.forget(session)
+
     def cancel(self, ticket: Ticket) -> None:
         self._dispatcher.cancel(ticket)
 
@@ -147,6 +158,7 @@ class EmbeddedPool:
                 self._background.add(task)
                 task.add_done_callback(self._background.discard)
             if not self._is_needed(number):
+                self._dispatcher.end_lasting_work(_SCALED_DOWN, [number])  # a stock handler's idle sessions
                 supervisor.cancel()
                 idle.append(ending)
         await asyncio.gather(*idle)
@@ -161,10 +173,11 @@ class EmbeddedPool:
             dispatcher.reassign_suspects(number)
             self._take_more()
             if time.monotonic() >= grace_ends_at:
-                dispatcher.end_lasting_work("it was scaled down", [number])
+                dispatcher.end_lasting_work(_SCALED_DOWN, [number])
                 if not dispatcher.has_callers([number]):
                     break
             await asyncio.sleep(_POLL_SECONDS)
+        dispatcher.end_lasting_work(_SCALED_DOWN, [number])
         if not supervisor.cancelling():
             supervisor.cancel()
         await asyncio.wait([supervisor])
@@ -186,6 +199,7 @@ class EmbeddedPool:
         stopping = server_stopping(self._deployment.name)  # only a shutdown closes a pool that has open requests
         self._refuse(stopping.message)
         self._dispatcher.refuse_held(stopping)
+        self._dispatcher.end_lasting_work(SERVER_STOPPING)
         tasks = [*self._supervisors.values(), *self._background]
         for task in tasks:
             task.cancel()
@@ -247,6 +261,7 @@ class EmbeddedPool:
             )
             try:
                 self.info = await worker.start(self._forker)
+                self._queue = self._dispatcher.queue  # a model that keeps sessions has another kind
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
                 self._failed_slots.pop(slot, None)
@@ -283,6 +298,7 @@ class EmbeddedPool:
             finally:
                 self._loaded.discard(worker)
                 ending = await worker.end()
+            self._take_more()  # another worker may start the sessions that waited for this one
             if not self.first_load.done():  # the other workers will probably fail the same way
                 await asyncio.wait([self.first_load])
                 if self.first_load.cancelled() or self.first_load.exception():

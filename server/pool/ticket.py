@@ -3,13 +3,14 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
 from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.sessions import Mark, Session
 from v2serve.server.ipc.messages import Digests, Done, Failed
 from v2serve.server.limits import SizeLimits
 
@@ -17,6 +18,8 @@ from .relay import Outlet, Relay
 
 if TYPE_CHECKING:
     from .dispatch import Consumer
+
+NO_WORKER = -1
 
 
 class Ticket(Struct, eq=False):
@@ -40,6 +43,10 @@ class Ticket(Struct, eq=False):
     """Where the chunks go if the reply is streamed."""
     make_room: Callable[[int, int], None] | None = None
     """Is called with the size of each reply or chunk, and the limit on unread bytes. It raises if there is no room."""
+    caller_key: bytes = b""
+    """The key with which the caller got in, if it needed one. A session belongs to it."""
+    mark: Mark | None = None
+    """Is set by a route that names a session outside the request's body."""
     deadline: float = math.inf
     receive: "Callable[[Ticket, Callable[[int], None]], Awaitable[None]] | None" = None
     """Fills in a body that is still arriving. It reports the size so far to its second argument, which may refuse."""
@@ -69,6 +76,16 @@ class Ticket(Struct, eq=False):
     digests: Digests | None = None
     """Is set once the request has begun to run alone."""
     failed_in_front: bool = False
+    was_cut_short: bool = False
+    """Whether its outlet wanted no more chunks."""
+
+    # These matter only where the model keeps sessions.
+    session: Session[Any] | None = None
+    worker: int = NO_WORKER
+    """The worker whose queue it is in."""
+    was_sent: bool = False
+    on_stream: Callable[[], None] | None = None
+    """Is called when it turns out to be a stream."""
 
     def fail(self, error: V2Error) -> None:
         if not self.future.done():

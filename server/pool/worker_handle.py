@@ -193,7 +193,10 @@ class WorkerHandle:
     def _on_loaded(self, message: Ready | NotLoaded) -> None:
         self._loaded.set_result(message)
         if isinstance(message, Ready):
-            self._dispatcher.isolation.retries = _info_of(message).retry
+            info = _info_of(message)
+            self._dispatcher.isolation.retries = info.retry
+            if info.sessions and not self._peer.lost.done():
+                self._dispatcher.keep_sessions(self._number, self._peer.send)
             self._dispatcher.max_wait = message.max_wait
             if not self._deployment.plan.feeders:
                 self._dispatcher.add_consumer(self._consumer)

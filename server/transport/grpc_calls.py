@@ -171,6 +171,8 @@ class _GrpcConnection(Http2Connection):
 class Call(Stream):
     check: Callable[[], None] = staticmethod(lambda: None)
     """Raises if the caller may no longer send requests."""
+    caller_key = b""
+    """The key with which the caller got in, if it needed one."""
 
     # These defaults spare each call the time to set them.
     _trailers = _SUCCESS

@@ -40,6 +40,8 @@ class HttpRequest:
     keep_alive = True
     is_http_10 = False
     """An HTTP/1.0 client knows neither chunks nor `100 Continue`. A stream to it ends with the connection."""
+    caller_key = b""
+    """The key with which the caller got in, if it needed one."""
     more_headers = b""
     """Whole header lines, for whatever response the request gets."""
     is_answering = False

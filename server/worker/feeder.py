@@ -1,5 +1,7 @@
 """A feeder's executor: it prepares and finishes, and the worker's runner computes the forwards."""
 
+import time
+
 from v2serve.batching.job import Job
 from v2serve.batching.open_rows import Chunk
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
@@ -37,7 +39,7 @@ class RemoteExecutor(Executor):
     def add(self, active: ActiveRequest) -> None:
         active.job = job = self._stages.prepare(active.request)
         if job.error is None:
-            request, rows = job.request, (job.inputs, job.rows, job.key, job.lengths, job.packed)
+            request, rows = job.request, (job.inputs, job.rows, job.key, job.lengths, job.packed, active.session)
             try:
                 self._runner.put_rows(active.id, (request.outputs, request.params, rows), request)
             except HANDLER_FAULTS as error:
@@ -85,6 +87,7 @@ class RemoteExecutor(Executor):
         readable([front, self._runner.channel], BEAT_SECONDS if self._at_runner else None)
 
     def _take_chunk(self, active: ActiveRequest, message: RowsMessage, chunks: Chunks) -> None:
+        active.job.began_at = active.job.began_at or time.perf_counter()  # the runner says when only at the end
         try:
             rows, outputs = self._runner.open(message)()
         except HANDLER_FAULTS as error:
@@ -98,6 +101,7 @@ class RemoteExecutor(Executor):
         try:
             outputs, changed, failure, job.began_at = self._runner.open(message)()
         except HANDLER_FAULTS as error:
+            job.began_at = time.perf_counter()
             job.fail(cannot_cross("forward", error), "forward")
             return
         if outputs is not None:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 
 import torch
-from msgspec.structs import replace
 
 from v2serve.common.shared_memory import Reader
 from v2serve.envelopes.codecs import Served
@@ -27,6 +26,7 @@ from v2serve.server.ipc.messages import (
     Digests,
     Done,
     Failed,
+    Forget,
     Message,
     Pause,
     Refuse,
@@ -123,6 +123,8 @@ class WorkerLoop:
                 self._cancel(message.id)
             elif type(message) is Pause:
                 self._pause(message.id, message.paused)
+            elif type(message) is Forget:
+                self._engine.executor.forget(message.sessions)
             elif type(message) is Refuse:
                 self._culprits = Culprits(message.exact, message.sizes, message.any_id)
             elif type(message) is Threads:
@@ -163,6 +165,7 @@ class WorkerLoop:
             active.arrived_at = submit.arrived_at
             active.request_id = submit.request_id
             active.is_id_given = submit.is_id_given
+            active.session = submit.session
             body = submit.body if submit.slot is None else self._body_of(submit)
             if has_culprits or submit.on_trial:
                 self._decode_suspect(active, body, submit.on_trial)
@@ -230,8 +233,11 @@ class WorkerLoop:
             self._front.send([ReplyChunk(number) for number in requests])
         if time.perf_counter() - self._last_read_at > SLICE_SECONDS:
             self._listen_in_call()
-        while active.cancel_reason is None and all(
-            number in self._paused or other.cancel_reason is not None for number, other in requests.items()
+        may_block = not self._model.info.is_continuous  # such a handler pauses between its calls
+        while (
+            may_block
+            and active.cancel_reason is None
+            and all(number in self._paused or other.cancel_reason is not None for number, other in requests.items())
         ):
             readable([self._front], BEAT_SECONDS)
             self._listen_in_call()
@@ -256,7 +262,9 @@ class WorkerLoop:
             if spans:
                 spans.append(("encode", started, time.perf_counter()))
             if isinstance(reply, V2Error):
-                outbox.append(replace(Failed.of(active.id, reply), request_id=active.body_id, spans=spans))
+                failed = Failed.of(active.id, reply)
+                failed.request_id, failed.spans, failed.left_state_alone = active.body_id, spans, not active.has_begun
+                outbox.append(failed)
                 continue
             body, rows = reply.body, active.job.rows if active.job else 1
             outbox.append(
@@ -301,7 +309,8 @@ class WorkerLoop:
             self._streams &= engine.requests.keys()
             # A stream's bytes may never be free, so they do not count.
             sizes = [0 if number in self._streams else active.size for number, active in engine.requests.items()]
-            free_places += len(self._paused & self._streams)
+            if not self._model.info.is_continuous:  # there, a paused stream keeps its place in each call
+                free_places += len(self._paused & self._streams)
         if self._streams or engine.executor.is_remote:
             set_aside = capacity - self._usual_capacity
         if self._arrived:

@@ -9,6 +9,7 @@ import torch
 
 from v2serve.batching.job import Job
 from v2serve.batching.scatter import assemble
+from v2serve.batching.sessions import SessionLoop
 from v2serve.batching.steps import StepLoop
 from v2serve.common.logs import format_error
 from v2serve.envelopes.errors import V2Error, for_the_client
@@ -16,7 +17,7 @@ from v2serve.envelopes.isolation import HANDLER_FAULTS, drop_tracebacks
 from v2serve.envelopes.messages import Request
 from v2serve.runtime.executors import let_the_device_work
 from v2serve.server.ipc.channel import Channel, readable
-from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage, SetAside, Threads
+from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Forget, Pause, RowsMessage, SetAside, Threads
 
 from .feeder import cannot_cross
 from .link import Link
@@ -81,12 +82,18 @@ class Runner:
             for message in self._front.receive(wait=False):
                 if type(message) is Threads:
                     torch.set_num_threads(message.each)
+                elif type(message) is Forget:
+                    self._forget(message.sessions)
         for link in [link for link in self._links if link.channel.connection.fileno() in ready]:
             self._read_from(link)
         if self._link_inbox.fileno() in ready:
             _, (descriptor,), _, _ = socket.recv_fds(self._link_inbox, 1, 1)
             with suppress(ConnectionError):
                 self._links[Link(socket.socket(fileno=descriptor))] = {}
+
+    def _forget(self, sessions: list[int]) -> None:
+        if isinstance(self._steps, SessionLoop):
+            self._steps.forget(sessions)
 
     def _read_from(self, link: Link) -> None:
         jobs = self._links[link]
@@ -99,12 +106,12 @@ class Runner:
             if type(message) is RowsMessage:
                 try:
                     load = link.open(message)
-                    outputs, params, (inputs, rows, key, lengths, packed) = load()
+                    outputs, params, (inputs, rows, key, lengths, packed, session) = load()
                 except HANDLER_FAULTS as error:
                     link.put_rows(message.id, ({}, None, _as_failure(cannot_cross("prepare", error)), 0.0))
                     continue
                 job = Job(Request({}, None, {}, outputs, params), inputs, rows, key)
-                job.lengths, job.packed, job.load_request = lengths, packed, load
+                job.lengths, job.packed, job.session, job.load_request = lengths, packed, session, load
                 jobs[message.id], self._origins[job] = job, _Origin(link, message.id, time.monotonic())
                 self._steps.add(job)
             elif type(message) is Pause and message.id in jobs:
@@ -112,6 +119,7 @@ class Runner:
             elif type(message) is Cancel and message.id in jobs:
                 job = jobs.pop(message.id)
                 self._steps.drop(job)
+                self._forget([job.session])  # the front's word may have come before the job did
                 del self._origins[job]
                 link.put(message)
 

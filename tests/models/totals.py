@@ -9,7 +9,7 @@ from v2serve.handlers import Handler, InvalidRequest, Param, Spec
 
 class Total(Handler):
     sessions = True
-    inputs = {"n": Spec("INT64", [-1])}
+    inputs = {"n": Spec("INT64", [-1]), "padding": Spec("INT8", [-1, -1], optional=True)}
     params = {
         "fault": Param("", per_row=True),
         "hold": Param("", per_row=True),

@@ -1,5 +1,6 @@
 """Reads TorchServe's PredictionsRequest, in work that the limits bound."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -22,6 +23,12 @@ def read_head(body: Buffer, limits: RequestLimits) -> Any:
 def read_fields(body: Buffer) -> dict[str, bytes]:
     """The fields are sorted by name, as a protobuf map has no order."""
     return dict(sorted(_parse(body, active_limits.get(), with_input=True).input.items()))
+
+
+def read_flags(body: Buffer, limits: RequestLimits, names: Sequence[str]) -> list[bool]:
+    """Whether each of these fields of the input says "true", as those that mark a session's start and end do."""
+    fields = _parse(body, limits, with_input=True).input
+    return [name in fields and fields[name].lower() == b"true" for name in names]
 
 
 def _parse(body: Buffer, limits: RequestLimits, with_input: bool) -> Any:

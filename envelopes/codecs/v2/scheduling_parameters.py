@@ -14,7 +14,7 @@ from v2serve.envelopes.messages import Buffer, Parameters
 from .protobuf import read_head, read_parameters
 from .protobuf_fields import PARAMETERS
 
-_OPENING = re.compile(rb'"(parameters|priority|timeout)"\s*+:\s*+')
+_OPENING = re.compile(rb'"(parameters|priority|timeout|sequence_(?:id|start|end))"\s*+:\s*+')
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _MAX_PARAMETER_BYTES = 1 << 20
 
@@ -27,11 +27,11 @@ def peek_parameters(codec: str, body: Buffer, json_length: str | None, limits: R
     with suppress(ValueError):
         body = memoryview(body)[: int(json_length)] if json_length else body
     text, depth, start = bytes(body), 0, 0
-    if b'"priority"' not in text and b'"timeout"' not in text:
+    if b'"priority"' not in text and b'"timeout"' not in text and b'"sequence_id"' not in text:
         return {}
     check_counts(text, limits, most_lists=len(text))
     top_level: Parameters = {}
-    for found in islice(_OPENING.finditer(text), 6 * limits.tensors + 3):  # each input and output may have some
+    for found in islice(_OPENING.finditer(text), 6 * limits.tensors + 6):  # each input and output may have some
         between, start = _STRING.sub(b"", text[start : found.start()]), found.start()
         depth, name = depth + between.count(b"{") - between.count(b"}"), found[1].decode()
         if depth == 1 and name not in top_level and (name == "parameters" or codec.startswith("generate")):

@@ -1,16 +1,18 @@
 """TorchServe's inference API over HTTP."""
 
 from collections.abc import Awaitable, Callable
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, parse_qsl, urlencode
 
 from v2serve.envelopes.codecs.torchserve.errors import TorchServeError, as_java_writes, refuse
-from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.messages import QUERY_HEADER
+from v2serve.envelopes.sessions import Mark, read_mark
 from v2serve.server.api import handler_headers
 from v2serve.server.api.auth import Access
 from v2serve.server.api.routing import Route
 from v2serve.server.api.tickets import ticket_for_upload
 from v2serve.server.ipc.messages import Done, ReplyChunk
+from v2serve.server.models.marks import MARK_PARAMETERS, mark_in_headers, new_session_id
 from v2serve.server.models.model import Model
 from v2serve.server.models.repository import Repository
 from v2serve.server.pool.relay import OutletClosed
@@ -111,11 +113,16 @@ class TorchServeApi:
             request.headers.pop(b"content-encoding", None)
         else:
             headers = handler_headers.on_v2(model, request) | {"Content-Type": request.header(b"content-type") or ""}
-        query = request.target.partition("?")[2]
+        query, mark = request.target.partition("?")[2], None
+        if model.sessions.is_used and model.keeps_sessions:
+            mark = _mark(request, model, query)
+            if not model.is_stock:  # a Handler reads these as parameters
+                query = "&".join(filter(None, [query, urlencode(dict(zip(MARK_PARAMETERS, mark, strict=True)))]))
         if with_query and query:
             headers[QUERY_HEADER] = query
         headers |= added_headers
         ticket = ticket_for_upload(request, self._repository.limits, codec, headers, version, _Pieces(request))
+        ticket.mark = mark
         try:
             return as_response(await model.submit(ticket))
         except V2Error as error:
@@ -124,6 +131,20 @@ class TorchServeApi:
             if ticket.failed_in_worker and not codec.startswith("predictions"):
                 return error_response(error)  # under a service_envelope, the handler's errors have that protocol's form
             raise
+
+
+def _mark(request: HttpRequest, model: Model, query: str) -> Mark:
+    """As on TorchServe, a stock handler's request that names no session starts one, which the handler may name."""
+    names = model.loaded().plan.sequence_headers
+    mark = mark_in_headers(handler_headers.as_sent(request), names)
+    if mark:
+        return mark
+    if model.is_stock:
+        return Mark(new_session_id(), starts=True, ends=False)
+    parameters = dict(parse_qsl(query))
+    if "sequence_id" not in parameters:
+        raise InvalidRequest(f"this model keeps sessions: send the header {names[0]}, or ?sequence_id= in the query")
+    return read_mark(parameters)
 
 
 class _Pieces:

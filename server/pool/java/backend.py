@@ -75,7 +75,7 @@ class JavaPool:
     def __init__(self, name: str, deployment: Deployment, java: JavaServer) -> None:
         self.info = ModelInfo()
         self.ready = False
-        self.queued = 0
+        self.queued = self.max_wait = 0
         self.has_lasting_work = False
         self.workers: list[WorkerState] = []
         self._name = name
@@ -137,6 +137,9 @@ class JavaPool:
     def cancel(self, ticket: Ticket) -> None:
         if ticket in self._calls:
             self._calls[ticket].cancel()
+
+    def forget(self, session: object) -> None:
+        """Does nothing, as a model that keeps sessions does not load here."""
 
     def expire(self, ticket: Ticket) -> None:
         """Does nothing, as the queue is TorchServe's."""

@@ -38,6 +38,9 @@ class PlayedRunner:
             raise LoadError("out of memory")
         self.workers = self.workers[:1] * count
 
+    def end_lasting_work(self, cause):
+        pass
+
     async def close(self):
         self.running.discard(self)
 
