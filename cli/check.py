@@ -35,6 +35,8 @@ def _check_class(handler: type[Handler]) -> None:
     unset = [name for name in _HOOKS_AND_SETTINGS if name not in defined]
     for name in sorted(defined - set(_HOOKS_AND_SETTINGS)):
         meant = None if name.startswith("_") else closest(name, unset, cutoff=0.83)
+        if meant == "sessions" and getattr(handler, name) is not True:  # such as an ONNX session
+            continue
         if meant and callable(getattr(handler, name)) == callable(getattr(Handler, meant)):
             raise ValueError(f"{handler.__name__} defines {name!r}, which nothing reads; did you mean {meant!r}?")
     if "forward" not in defined and not defined >= {"join", "step", "leave"}:

@@ -92,16 +92,17 @@ class Handler:
         if settings.accepted_rows:
             limits = limits.within(settings.accepted_rows)
         self.retry = self.retry and limits.retry and yaml_allows_retry
+        has_sessions = self.sessions is True  # a handler may keep something else under that name
         self.runtime_lock = threading.RLock()
         self.runtime_stages = Stages(
             self,
             Signature(self.inputs, self.outputs, self.params, self.batched),
-            replace(limits, retry=self.retry and not self.sessions),
+            replace(limits, retry=self.retry and not has_sessions),
             settings,
             has_prepare=overrides(self, "prepare"),
             has_finish=overrides(self, "finish"),
             reports_ignored=self.reports_ignored_parameters,
-            has_sessions=self.sessions,
+            has_sessions=has_sessions,
         )
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
@@ -109,7 +110,7 @@ class Handler:
         if data is None:
             return self.initialize(context)
         if data and not isinstance(data[0], Request):
-            handle = _refuse_sessions if self.sessions else self.handle
+            handle = _refuse_sessions if self.runtime_stages.has_sessions else self.handle
             return KServeV2Envelope(handle, info=describe(self)).handle(data, context)
         batch = [ActiveRequest(number, {}, "") for number in range(len(data))]
         for active, request in zip(batch, data, strict=True):
@@ -132,7 +133,7 @@ def describe(handler: Handler) -> ModelInfo:
         device=str(handler.device),
         precision=stages.precision.name,
         retry=stages.limits.retry,
-        sessions=bool(handler.sessions),
+        sessions=stages.has_sessions,
         max_rows=stages.limits.max_rows,
     )
 

@@ -58,6 +58,7 @@ class Stages:
     ) -> None:
         self.signature = signature
         self.limits = limits
+        self.has_sessions = has_sessions
         self.precision = settings.precision
         self._sole_output = next(iter(signature.outputs)) if len(signature.outputs) == 1 else DEFAULT_OUTPUT
         hooks = DeviceHooks(handler, settings, self._sole_output)

@@ -124,13 +124,13 @@ def test_an_output_that_is_part_of_the_state_is_not_changed_by_the_next_row():
 
 def test_a_refusal_before_the_forward_leaves_the_session_as_it_was():
     harness = Harness(Total)
-    with pytest.raises(V2Error, match="refused in prepare$"):
+    with pytest.raises(V2Error, match=r"refused in prepare$"):
         total(harness, 1, 5, sequence_start=True, fault="prepare")
     with pytest.raises(V2Error, match="'1' is unknown"):
         total(harness, 1, 5)
     assert total(harness, 1, 5, sequence_start=True) == 5
     for bad in ({"fault": "prepare", "sequence_end": True}, {"sequence_start": True}, {"sequence_end": "maybe"}):
-        with pytest.raises(V2Error, match="refused in prepare|already open|true or false"):
+        with pytest.raises(V2Error, match=r"refused in prepare|already open|true or false"):
             total(harness, 1, 100, **bad)
     assert total(harness, "1", 1, sequence_end=True) == 6
     with pytest.raises(V2Error, match="'1' has ended"):
@@ -173,7 +173,7 @@ def test_a_model_without_sessions_says_how_to_get_them():
 
     with pytest.raises(V2Error, match="sessions = True"):
         total(Harness(Plain), 1, 1)
-    with pytest.raises(V2Error, match="batch.states needs `sessions = True`"):
+    with pytest.raises(V2Error, match=r"batch\.states needs `sessions = True`"):
         Harness(Plain).infer({"n": [1]})
 
 
