@@ -1,7 +1,6 @@
 """Checks that a handler gives a request the same answer alone and in a batch."""
 
 import inspect
-import json
 import math
 import re
 import time
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from v2serve.envelopes import Response, V2Error
-from v2serve.envelopes.datatypes import Array, objects, widen
+from v2serve.envelopes.datatypes import Array, widen
 from v2serve.envelopes.stats import BatchStats
 from v2serve.handlers.handler import Handler
 from v2serve.runtime.drivers import CallersDriver, Sample
@@ -151,26 +150,19 @@ def _compare(run: Run, groups: Sequence[Sequence[Sample]], tolerance: float, sec
 
 
 def _differences(expected: Sequence[Result], results: Sequence[Result], tolerance: float) -> dict[str, str]:
-    """Describes the largest difference in each part of the answers."""
+    """Describes the largest difference in each output. A reply's parameters may report on the batch, and may differ."""
     gaps: list[tuple[_Gap, str]] = []
     for one, other in zip(expected, results, strict=True):
         if isinstance(one, Response) and isinstance(other, Response):
-            first, second = _parts(one), _parts(other)
+            first, second = one.outputs, other.outputs
             for name in first.keys() | second.keys():
                 gap = _gap(first.get(name), second.get(name), tolerance)
                 if gap:
-                    gaps.append((gap, name))
+                    gaps.append((gap, f"output {name!r}"))
         elif isinstance(one, Response) or isinstance(other, Response):
             error = one if isinstance(other, Response) else other
             gaps.append((_Gap(np.inf, f"where it is an error ({error})"), "the answer"))
     return {name: gap.description for gap, name in sorted(gaps)}
-
-
-def _parts(response: Response) -> dict[str, Array]:
-    parts = {f"output {name!r}": array for name, array in response.outputs.items()}
-    for name, value in (response.parameters or {}).items():
-        parts[f"the reply's parameter {name!r}"] = objects([json.dumps(value)])
-    return parts
 
 
 def _gap(alone: Array | None, other: Array | None, tolerance: float) -> _Gap | None:

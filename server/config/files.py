@@ -64,7 +64,7 @@ def check_working_folder(options: Options, store_file: Path | None) -> None:
     names = [name for name, is_set in at_stake.items() if is_set]
     if names:
         raise StartError(f"TorchServe would read {path.absolute()}, which sets {', '.join(names)}: {cure}")
-    logger.info("not reading %s: give --ts-config to follow it", path.absolute())
+    logger.debug("not reading %s: give --ts-config to follow it", path.absolute())
 
 
 def log_what_is_ignored(config: ServerConfig) -> None:

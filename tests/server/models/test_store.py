@@ -32,9 +32,8 @@ def server(tmp_path_factory):
     for version, factor in (("1.0", 1), ("2.0", 2)):
         (folder / "times.py").write_text(f"def handle(data, context):\n    return data and [{factor}] * len(data)\n")
         pack(store, "times", folder / "times.py", version=version)
-    torch.jit.save(torch.jit.script(torch.nn.ReLU()), folder / "net.pt")
-    settings = {"handler": {"compile": True, "inputs": {"input": {"datatype": "FP32", "shape": [-1]}}}}
-    pack(store, "compiled", "module", settings, model=str(folder / "net.pt"))
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), folder / "net.pt2")
+    pack(store, "compiled", "module", {"handler": {"compile": True}}, model=str(folder / "net.pt2"))
     with Server(store, env=os.environ | {"CXX": "no-such-compiler", "CUDA_VISIBLE_DEVICES": ""}) as running:
         yield running
 
@@ -57,6 +56,6 @@ def test_both_packed_versions_serve_and_the_higher_is_the_default(server):
 
 def test_compile_with_no_compiler_fails_to_load_with_the_cause(server):
     row = server.index()["compiled"]
-    assert row["state"] == "UNAVAILABLE" and "no C++ compiler (no-such-compiler)" in row["reason"]
+    assert row["state"] == "UNAVAILABLE" and "C++ compiler" in row["reason"] and "no-such-compiler" in row["reason"]
     assert server.infer("compiled", body(tensor("input", [1.0], "FP32"))).status == 503
     assert server.get("/v2/health/ready").status == 503
