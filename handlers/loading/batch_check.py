@@ -61,7 +61,9 @@ def check_batching(
         return []
 
     def run(batch: Sequence[Sample]) -> tuple[list[Result], bool]:
-        results, stats = _run_as_sessions(driver, batch) if handler.sessions else driver.run_together(batch)
+        results, stats = (
+            _run_as_sessions(driver, batch) if handler.runtime_stages.has_sessions else driver.run_together(batch)
+        )
         return results, any(real < cells for _, _, real, cells in stats.forwards)
 
     groups: list[Sequence[Sample]] = [[request] for request in requests or ()]

@@ -75,7 +75,7 @@ def load_model(
 
     handler = found()
     handler.initialize(context)
-    if handler.sessions and not config.keeps_sessions:
+    if handler.runtime_stages.has_sessions and not config.keeps_sessions:
         raise ValueError(f"the handler has `sessions = True`, {NO_SESSIONS_HERE}")
     model = wrap_handler(handler, context, config)
     example = warm_up(handler, context, strict, config.was_warmed_up)
@@ -98,14 +98,14 @@ def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> Loaded
     handle = guarded(handler.handle, context, handler.runtime_settings)
     envelope = KServeV2Envelope(handle, info=info, retry=handler.retry, **_request_limits(config))
     yaml = context.model_yaml_config or {}
-    if switch(yaml, "sequenceBatching") and not handler.sessions:
+    if switch(yaml, "sequenceBatching") and not handler.runtime_stages.has_sessions:
         raise ValueError("sequenceBatching is for handlers written for TorchServe: a Handler sets `sessions = True`")
     if switch(yaml, "continuousBatching"):
         raise ValueError(
             "continuousBatching is for handlers written for TorchServe: a Handler has join, step and leave"
         )
     if overrides(handler, "handle"):
-        if handler.sessions:
+        if handler.runtime_stages.has_sessions:
             raise ValueError("a handler with `sessions = True` cannot have a `handle` of its own: write `forward`")
         return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope, handler)
     stages = handler.runtime_stages

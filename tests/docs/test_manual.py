@@ -214,6 +214,10 @@ def test_the_handler_page():
     assert run_python("docs/handlers.md")["first"].parameters == {"words": 3}
 
 
+def test_the_code_of_the_page_on_sessions():
+    assert run_python("docs/sessions.md")["Total"].sessions
+
+
 @pytest.mark.parametrize("page", ["docs/packing.md", "docs/ready-made.md"])
 def test_the_yaml_examples_are_accepted(page, tmp_path):
     for text in blocks(page, "yaml"):
