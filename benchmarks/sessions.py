@@ -1,6 +1,6 @@
 """Compares a handler that keeps 1,000 open sessions with the same handler without sessions, and checks every total.
 
-Both models get the same requests from the same client, in rounds that take turns. The client works on bare sockets, so
+One client sends both models the same numbers, in rounds that take turns. The client works on bare sockets, so
 that the server sets the pace. The server's CPU time for a request is given too, as it does not depend on the client.
 """
 

@@ -84,6 +84,13 @@ class Session(Generic[Home]):
     farewell: V2Error | None = None
     """Is set once it has closed: the error that its later requests get."""
 
+    def resume(self, now: float) -> bool:
+        """A quick `SessionTable.enter` for a driver that calls `expire_all_due` often. False leaves it to `enter`."""
+        if now - self.used_at > self.limits.idle_seconds:
+            return False
+        self.running += 1
+        return True
+
 
 class SessionTable(Generic[Home]):
     """Its driver brings a session's requests one at a time: `enter`, and then `answered`, `refused` or `failed`."""
@@ -96,6 +103,9 @@ class SessionTable(Generic[Home]):
         self._forget = forget
         self._closed: dict[Hashable, V2Error] = {}
         self._numbers = itertools.count(1)
+
+    def knows(self, key: Hashable) -> bool:
+        return key in self.open or key in self._closed
 
     def is_start(self, key: Hashable, mark: Mark, is_stock: bool) -> bool:
         """TorchServe's clients need not mark a start, and its handlers decide what a second start means."""

@@ -25,7 +25,7 @@ class ContinuousEnvelope(StockHandlerEnvelope):
         return [runnable] if runnable else []
 
     def _attempt(self, batch: list[ActiveRequest], context: Any) -> None:
-        items = [self._items(active.request, may_retry=False)[0] if active.kept is None else {} for active in batch]
+        items: list[Any] = [self._items(active.request, False)[0] if active.kept is None else {} for active in batch]
         call = StockCall(items, batch, context, self.send_chunk)
         for place, active in enumerate(batch):
             active.chunks = None  # a step is never a second try, whose chunks would be left out

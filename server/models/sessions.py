@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error, show
+from v2serve.envelopes.messages import Head
 from v2serve.envelopes.sessions import (
     FAILED_IN_FORWARD,
     MAX_REMEMBERED,
@@ -22,7 +23,7 @@ from v2serve.server.ipc.messages import Done, Failed
 from v2serve.server.pool.backend import deadline_passed, queue_full
 from v2serve.server.pool.ticket import Ticket
 
-from .marks import GRPC_CODECS, mark_in_body, mark_in_headers
+from .marks import GRPC_CODECS, mark_in_body, mark_in_headers, usual_mark
 from .scheduling import whole_body
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ Key = tuple[bytes, str]
 """The key of the caller that began a session, and the session's id."""
 
 _SWEEP_SECONDS = 0.5
-_MAX_READ_AT_ONCE = 256 << 10
 
 
 class ModelSessions:
@@ -50,37 +50,41 @@ class ModelSessions:
 
     async def run(self, ticket: Ticket, model: "Model") -> Done | Failed:
         """A gRPC request is in line before this first suspends, so the requests of a stream keep their order."""
-        instance = model.loaded()
-        info = instance.pool.info
-        if ticket.codec == "describe" or not (info.sessions or self.table.open):
-            return await instance.run(ticket)
-        mark = ticket.mark
-        if info.is_stock and not mark:
-            mark = mark_in_headers(ticket.headers, instance.plan.sequence_headers)
-        try:
-            if not mark and ticket.pieces and len(ticket.pieces[0]) == ticket.size <= _MAX_READ_AT_ONCE:
-                mark = mark_in_body(ticket, ticket.pieces[0])
-            elif not mark:
-                mark = await _mark_in_large_body(ticket)
-        except InvalidRequest:
-            if info.sessions:
-                raise
-            return await instance.run(ticket)  # only an earlier load keeps sessions
+        mark = ticket.mark or usual_mark(ticket) or await self._find_mark(ticket, model.loaded())
+        if mark is None:
+            return await model.loaded().run(ticket)
         key = (ticket.caller_key, mark.id)
         try:
             if key in self._lines:
-                await self._wait_for_turn(key, ticket, instance)
+                await self._wait_for_turn(key, ticket, model.loaded())
             else:
                 self._lines[key] = {ticket: None}
-            session = self._enter(key, mark, ticket, model)
-            if session is None:
-                return await model.loaded().run(ticket)
-            instance, ticket.session = session.home, session
+            session = self.table.open.get(key)
+            if session is None or mark.starts or ticket.version or not session.resume(time.monotonic()):
+                session = self._enter(key, mark, ticket, model)
+                if session is None:
+                    return await model.loaded().run(ticket)
+            ticket.session, instance = session, session.home
             if instance.pool.info.is_stock:
                 ticket.headers |= as_headers(mark, instance.plan.sequence_headers)
                 if instance.pool.info.is_continuous:  # as in TorchServe, a later request may steer an open stream
                     ticket.on_stream = partial(self._leave_line, key, ticket)
-            return await self._run_in(session, ticket, mark)
+            try:
+                reply = await instance.run(ticket)
+                if ticket.make_room and type(reply) is Done:  # a reply that cannot be sent is a failure too
+                    ticket.make_room(len(reply.body), ticket.limits.queue_bytes)
+                    ticket.make_room = None
+            except V2Error as error:
+                reply = Failed.of(ticket.id, error)
+            except BaseException:
+                self._settle_failure(session, ticket, None)
+                raise
+            if type(reply) is Done and not ticket.was_cut_short:
+                ends = mark.ends or (reply.head is not None and _ends_session(reply.head, instance))
+                self.table.answered(session, time.monotonic(), ends)
+            else:
+                self._settle_failure(session, ticket, reply)
+            return reply
         finally:
             self._leave_line(key, ticket)
 
@@ -88,6 +92,23 @@ class ModelSessions:
         for session in list(self.table.open.values()):
             if session.home is instance:
                 self.table.close(session, Ending.LOST, cause)
+
+    async def _find_mark(self, ticket: Ticket, instance: "Instance") -> Mark | None:
+        """Returns None for a request that needs no session, as when only an earlier load keeps any."""
+        info = instance.pool.info
+        if ticket.codec == "describe" or not (info.sessions or self.table.open):
+            return None
+        try:
+            mark = mark_in_headers(ticket.headers, instance.plan.sequence_headers) if info.is_stock else None
+            if mark:
+                return mark
+            body, read = await whole_body(ticket), partial(mark_in_body, ticket)
+            # A protobuf's tensors are stepped over, so reading it at once costs little.
+            return read(body) if ticket.codec in GRPC_CODECS else await scanned(read, body)
+        except InvalidRequest:
+            if info.sessions:
+                raise
+            return None
 
     async def _wait_for_turn(self, key: Key, ticket: Ticket, instance: "Instance") -> None:
         line, plan = self._lines[key], instance.plan
@@ -112,10 +133,10 @@ class ModelSessions:
             self.waiting -= 1
 
     def _leave_line(self, key: Key, ticket: Ticket) -> None:
-        line = self._lines.get(key)
-        if not line or ticket not in line:
+        if key not in self._lines:
             return
-        del line[ticket]
+        line = self._lines[key]
+        line.pop(ticket, None)
         if not line:
             del self._lines[key]
             return
@@ -127,6 +148,8 @@ class ModelSessions:
         """Returns None for a new session of a model that no longer keeps any. Its worker words that refusal."""
         instance, table, now = model.loaded(), self.table, time.monotonic()
         info, plan = instance.pool.info, instance.plan
+        if not (info.sessions or table.knows(key)):
+            return None
         if info.is_stock and key[0]:
             self._claim(*key)
         if not table.is_start(key, mark, info.is_stock):
@@ -153,31 +176,14 @@ class ModelSessions:
         if len(owners) > MAX_REMEMBERED:
             del owners[next(iter(owners))]
 
-    async def _run_in(self, session: "Session[Instance]", ticket: Ticket, mark: Mark) -> Done | Failed:
-        """Once a worker has had the request, only its word or a reply that the caller gets keeps the session open."""
-        table, instance = self.table, session.home
-        try:
-            reply = await instance.run(ticket)
-            if type(reply) is Done and ticket.make_room:
-                ticket.make_room(len(reply.body), ticket.limits.queue_bytes)
-                ticket.make_room = None
-        except V2Error as error:
-            reply = Failed.of(ticket.id, error)
-        except BaseException:
-            if ticket.was_sent:
-                table.failed(session, "the caller of one of its requests left while its worker had that request")
-            else:
-                table.refused(session, time.monotonic())
-            raise
-        if isinstance(reply, Done) and not ticket.was_cut_short:
-            table.answered(session, time.monotonic(), mark.ends or bool(reply.head and _ends_session(reply, instance)))
-        elif isinstance(reply, Done):
-            table.failed(session, "the caller of one of its streams left before the end")
-        elif reply.left_state_alone or not ticket.was_sent:
-            table.refused(session, time.monotonic())
+    def _settle_failure(self, session: "Session[Instance]", ticket: Ticket, reply: Done | Failed | None) -> None:
+        """Once a worker has had the request, only its word that no forward held it keeps the session open."""
+        if not ticket.was_sent or (isinstance(reply, Failed) and reply.left_state_alone):
+            self.table.refused(session, time.monotonic())
+        elif isinstance(reply, Failed):
+            reply.message = with_farewell(reply.message, self.table.failed(session, FAILED_IN_FORWARD))
         else:
-            reply.message = with_farewell(reply.message, table.failed(session, FAILED_IN_FORWARD))
-        return reply
+            self.table.failed(session, "the caller of one of its requests left while its worker had that request")
 
     def _sweep(self) -> None:
         now = time.monotonic()
@@ -200,14 +206,7 @@ class ModelSessions:
                     turn.set_exception(V2Error(Kind.UNAVAILABLE, problem))
 
 
-async def _mark_in_large_body(ticket: Ticket) -> Mark:
-    body = await whole_body(ticket)
-    read = partial(mark_in_body, ticket)
-    # A protobuf's tensors are stepped over, so reading it at once costs little.
-    return read(body) if ticket.codec in GRPC_CODECS else await scanned(read, body)
-
-
-def _ends_session(reply: Done, instance: "Instance") -> bool:
+def _ends_session(head: Head, instance: "Instance") -> bool:
     """With `continuousBatching`, a stock handler ends a session by setting a header."""
-    assert reply.head is not None
-    return instance.pool.info.is_continuous and instance.plan.sequence_headers[-1] in reply.head[1]
+    _, headers = head
+    return instance.pool.info.is_continuous and instance.plan.sequence_headers[-1] in headers

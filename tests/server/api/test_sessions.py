@@ -180,3 +180,12 @@ def test_a_session_belongs_to_the_key_that_began_it(tmp_path):
         assert total(server, "total", 1, 1, bob, sequence_start=True) == 1
         assert total(server, "total", 1, 10, alice) == 20
         assert [send(server, "stock", 1, "1", key).status for key in (alice, bob, alice)] == [200, 403, 200]
+
+
+def test_the_torchserve_engine_refuses_such_models_by_name(java, tmp_path):
+    store = pack(tmp_path / "store", "total", "totals.py").parent
+    pack(store, "stock", "stock/sequence_handler.py", {"sequenceBatching": True})
+    with Server(store, engine="torchserve") as server:
+        index = server.index()
+    assert "sessions = True" in index["total"]["reason"]
+    assert "sequenceBatching" in index["stock"]["reason"]
