@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: help run run-torchserve examples test quick lint install proto docs bench bench-path bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode bench-scoring gpu-check gpu-kit soak
+.PHONY: help run run-torchserve examples test quick lint install proto docs bench bench-path bench-sessions bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode bench-scoring gpu-check gpu-kit soak
 
 run: examples ## Pack the example models and serve them
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -106,6 +106,9 @@ bench-rerank: install ## Compare reranking with Triton
 
 bench-decode: install ## Compare JSON decoding with TorchServe's
 	$(BIN)/python -m benchmarks.decode
+
+bench-sessions: install ## Measure what sessions cost
+	$(BIN)/python -m benchmarks.sessions $(ARGS)
 
 bench-scoring: install ## Measure v2serve score
 	$(BIN)/python -m benchmarks.scoring $(ARGS)

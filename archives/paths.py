@@ -13,6 +13,9 @@ def real_path(path: Path) -> Path:
     path = path.absolute()
     with suppress(OSError, RuntimeError):  # Python 3.11 raises RuntimeError for a loop of links.
         resolved = path.resolve()
+        # A link may lead to a store that has yet to appear. It cannot be compared then, so its text decides.
+        if path.is_symlink() and not path.exists() and not path.readlink().is_relative_to("/proc"):
+            return resolved
         if resolved.samefile(path):
             return resolved
     return real_path(path.parent) / path.name

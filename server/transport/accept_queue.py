@@ -13,7 +13,7 @@ _HANDSHAKE_SECONDS = 0.1
 _LONGEST_SECONDS = 3
 
 
-async def run_dry(listener: socket.socket) -> None:
+async def drain_accept_queue(listener: socket.socket) -> None:
     """Makes the kernel refuse new connections, and returns once the event loop has accepted those in the queue."""
     with suppress(OSError):  # the option needs Linux 5.7
         listener.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_SUCH_INTERFACE)

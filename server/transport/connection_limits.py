@@ -69,9 +69,9 @@ class ConnectionLimits:
         self.backlogged, total = set(held), sum(held.values())
         if not total or total + size <= limit:
             return
-        silences = {other: other.outflow.silence(other.transport) for other in held if other is not connection}
+        silences = {other: other.send_progress.silence(other.transport) for other in held if other is not connection}
         for other in sorted(silences, key=silences.__getitem__, reverse=True):
-            if silences[other] > (_SECONDS_TO_GO_ON if other.outflow.has_moved else _SECONDS_TO_START):
+            if silences[other] > (_SECONDS_TO_GO_ON if other.send_progress.has_moved else _SECONDS_TO_START):
                 self.backlogged.discard(other)
                 other.drop_unread()
                 total -= held[other]

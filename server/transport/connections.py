@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
-from .accept_queue import run_dry
+from .accept_queue import drain_accept_queue
 from .connection_limits import ConnectionLimits
-from .send_progress import Outflow
+from .send_progress import SendProgress
 from .tls import Tls
 
 BACKLOG = 4096
@@ -36,7 +36,7 @@ class Connection(asyncio.BufferedProtocol):
         self.last_read = time.monotonic()
         self.expected_until = self.last_read + _FIRST_REQUEST_SECONDS
         """Until when a first request is expected. It is zero once one has come."""
-        self.outflow = Outflow()
+        self.send_progress = SendProgress()
         self.is_keyless = port.has_key is not None
         """Whether the server asks for keys, and no request on this connection has shown one."""
         self._pauses: set[str] = set()
@@ -99,12 +99,12 @@ class Connection(asyncio.BufferedProtocol):
     @property
     def unsent(self) -> int:
         """The bytes of replies that it keeps in memory."""
-        return self.outflow.held(self.transport)
+        return self.send_progress.held(self.transport)
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
         if not self.transport.is_closing():
             self.transport.writelines(pieces)
-            if self.outflow.wrote(self.transport, sum(map(len, pieces))):
+            if self.send_progress.wrote(self.transport, sum(map(len, pieces))):
                 self.port.connection_limits.backlogged.add(self)
             if self.is_keyless:
                 self.port.connection_limits.keyless.charge(self, is_replying=True)
@@ -149,7 +149,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def is_abandoned(self, now: float) -> bool:
         """Whether it has long been idle, or its peer has stopped reading."""
-        is_stuck = self.transport.get_write_buffer_size() and self.outflow.silence(self.transport) > STALL_SECONDS
+        is_stuck = self.transport.get_write_buffer_size() and self.send_progress.silence(self.transport) > STALL_SECONDS
         return bool(is_stuck) or (self.last_read < now - IDLE_SECONDS and not self.busy and not self.unsent)
 
     def announce_end(self) -> None:
@@ -197,7 +197,7 @@ class Port:
         self.closing = True
         for connection in list(self.connections):
             connection.announce_end()
-        await run_dry(self._listener)
+        await drain_accept_queue(self._listener)
         self._server.close()
         await asyncio.sleep(0)  # the last one accepted has yet to join `connections`
 

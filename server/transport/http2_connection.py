@@ -231,6 +231,6 @@ class Http2Connection(Connection):
             self._blocked_since.pop(progress.stream_id, None)
             return
         if not (self._blocked_since or self.transport.get_write_buffer_size()):
-            self.outflow.begin_backlog(self.transport)
+            self.send_progress.begin_backlog(self.transport)
         self._blocked_since[progress.stream_id] = time.monotonic()
         self.port.connection_limits.backlogged.add(self)

@@ -11,7 +11,7 @@ from contextlib import suppress
 _SETTLING_SECONDS = 0.25
 
 
-class Outflow:
+class SendProgress:
     __slots__ = ("_largest", "_moved_at", "_taken", "_written", "has_moved")
 
     def __init__(self) -> None:

@@ -79,8 +79,8 @@ def test_large_rows_are_filled_in_their_order_by_several_threads(gpu):
             return batch["x"][:, [0, -1]]
 
     rows = [np.full((1 + n % 3, 100_000), n, np.float32) for n in range(11)]
-    results = Harness(Ends, gpu_id=gpu).infer_batch([{"inputs": {"x": own}} for own in rows])
-    assert [result.outputs["predictions"].tolist() for result in results] == [own[:, :2].tolist() for own in rows]
+    results = Harness(Ends, gpu_id=gpu).infer_batch([{"inputs": {"x": item}} for item in rows])
+    assert [result.outputs["predictions"].tolist() for result in results] == [item[:, :2].tolist() for item in rows]
 
 
 def test_a_broken_context_ends_the_worker_rather_than_failing_every_later_request(stand_in):

@@ -17,8 +17,8 @@ def job(lengths, form="padded", key=None):
 
 
 def forwards(ready, jobs):
-    for own in jobs:
-        ready.add(own)
+    for item in jobs:
+        ready.add(item)
     while ready.waiting:
         yield [(jobs.index(piece.job), list(piece.rows)) for piece in ready.take(False)]
 
@@ -43,9 +43,9 @@ def test_ready_rows_each_run_once_within_the_limits_and_in_their_own_group(reque
     ready = ReadyRows(limits, 24)
     ready.max_requests = max_requests
     planned = list(forwards(ready, jobs))
-    for index, own in enumerate(jobs):
+    for index, item in enumerate(jobs):
         seen = [row for forward in planned for owner, rows in forward if owner == index for row in rows]
-        assert sorted(seen) == list(range(own.rows))
+        assert sorted(seen) == list(range(item.rows))
     for forward in planned:
         lengths = [requests[owner][0][row] for owner, rows in forward for row in rows]
         tokens = {"even": 0, "packed": sum(lengths), "padded": len(lengths) * max(lengths, default=0)}[form]
@@ -56,8 +56,8 @@ def test_ready_rows_each_run_once_within_the_limits_and_in_their_own_group(reque
 @pytest.mark.parametrize("form", ["padded", "packed"])
 def test_a_long_row_runs_next_however_many_short_ones_keep_coming(form):
     ready, long = ReadyRows(BatchLimits(8, 100), 24), job([90], form)
-    for own in (job([2] * 8, form), long):
-        ready.add(own)
+    for item in (job([2] * 8, form), long):
+        ready.add(item)
     taken = []
     for _ in range(2):
         for _ in range(8):
@@ -74,7 +74,7 @@ def test_rows_that_came_apart_share_a_forward_by_length():
 def test_rounded_lengths_are_few_and_waste_little():
     rounded = [round_length(length) for length in range(1, 513)]
     assert len(set(rounded)) == 16
-    assert all(length <= own <= max(length + 15, 1.25 * length) for length, own in enumerate(rounded, 1))
+    assert all(length <= item <= max(length + 15, 1.25 * length) for length, item in enumerate(rounded, 1))
 
 
 @given(st.lists(st.integers(0, 60), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 200), st.booleans())

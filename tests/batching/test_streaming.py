@@ -39,7 +39,7 @@ def test_texts_are_joined_and_each_row_ends_by_itself():
 
 def test_a_chunk_of_some_rows_says_which():
     chunks = Harness(Speller).stream({"word": ["a", "bc"]})
-    assert [(own.outputs["letter"].tolist(), own.parameters) for own in chunks] == [
+    assert [(item.outputs["letter"].tolist(), item.parameters) for item in chunks] == [
         (["a", "b"], {}),
         (["c"], {"chunk_rows": "1"}),
     ]
@@ -48,7 +48,7 @@ def test_a_chunk_of_some_rows_says_which():
 def test_finish_sees_each_chunk_beside_the_rows_that_it_is_of():
     class Labelled(Speller):
         def finish(self, request, outputs):
-            return {"text": [f"{word}:{own} " for word, own in zip(request["word"], outputs["letter"], strict=True)]}
+            return {"text": [f"{word}:{item} " for word, item in zip(request["word"], outputs["letter"], strict=True)]}
 
     assert Harness(Labelled).infer({"word": ["a", "bc"]})["text"].tolist() == ["a:a ", "bc:b bc:c "]
 
@@ -115,7 +115,7 @@ def test_generators_can_be_kept_from_interleaving(tmp_path):
     first = harness.stream(**counting(10, 4))
     next(first)
     assert numbers(harness.stream(**counting(20, 2))) == [20, 21]
-    assert [own for own in trace.read_text().split() if own in ("10", "20")] == ["10"] * 4 + ["20"] * 2
+    assert [item for item in trace.read_text().split() if item in ("10", "20")] == ["10"] * 4 + ["20"] * 2
 
 
 def test_one_generators_autocast_does_not_reach_another():
@@ -165,12 +165,12 @@ def test_each_request_gets_what_it_gets_alone_whoever_joins_or_fails(kind, plans
             return error.kind
         return sorted(seen)
 
-    alone = [harness.infer_batch([own])[0] for own in asked]
+    alone = [harness.infer_batch([item])[0] for item in asked]
     for together, expected in zip(harness.infer_batch(asked), alone, strict=True):
         assert outcome(together) == outcome(expected) or together.kind is expected.kind
     streams = []
-    for own, (counts, act, _, lead) in zip(asked, plans, strict=True):
-        stream = harness.stream(**own)
+    for item, (counts, act, _, lead) in zip(asked, plans, strict=True):
+        stream = harness.stream(**item)
         streams.append((stream, [] if act else numbers(itertools.islice(stream, min(lead, max(counts))))))
     for (stream, seen), expected in zip(streams, alone, strict=True):
         is_refused = isinstance(expected, V2Error)
@@ -182,7 +182,7 @@ def test_each_request_gets_what_it_gets_alone_whoever_joins_or_fails(kind, plans
 def test_a_stream_that_would_not_go_on_as_it_began_fails_and_is_not_spliced(kind):
     harness = Harness(COUNTING[kind])
     asked = [counting(0, 5, act="random"), counting(9, 5, act="raise", at=2)]
-    random, _ = (harness.stream(**own) for own in asked)
+    random, _ = (harness.stream(**item) for item in asked)
     with pytest.raises(V2Error, match="did not give the same chunks"):
         list(random)
     assert harness.infer_batch(asked)[0].outputs["n"].shape == (1, 5)  # nothing had left, so it began again
@@ -256,7 +256,7 @@ def test_a_missing_hook_is_named():
 
 def test_the_melody_example(gpu):
     harness = Harness(runpy.run_path(str(ROOT / "examples/melody/handler.py"))["Melody"], gpu_id=gpu)
-    short, long = harness.infer_batch([{"inputs": {"pitches": [own]}} for own in ([440.0], [200.0, 800.0])])
+    short, long = harness.infer_batch([{"inputs": {"pitches": [item]}} for item in ([440.0], [200.0, 800.0])])
     notes = np.concatenate([short.outputs["sound"], long.outputs["sound"].reshape(2, -1)])
     assert (4 * np.abs(np.fft.rfft(notes)).argmax(1)).tolist() == [440, 200, 800]
     assert harness.forwards == [2, 1] and harness.check_batching() == []

@@ -22,4 +22,4 @@ class Keeper(Handler):
         return {"x": request["x"]}
 
     def forward(self, batch):
-        return {"kept": [int(own[-1]) for own in self.kept], "pid": [os.getpid()], "random": self.random}
+        return {"kept": [int(each[-1]) for each in self.kept], "pid": [os.getpid()], "random": self.random}

@@ -61,7 +61,7 @@ class Lab(Handler):
         if "native fork" in batch.column("act") and (child := ctypes.PyDLL(None).fork()):
             os.waitpid(child, 0)
         if "spawn" in batch.column("act"):
-            plain, apart = (subprocess.Popen(["sleep", "300"], start_new_session=own).pid for own in (False, True))
+            plain, apart = (subprocess.Popen(["sleep", "300"], start_new_session=item).pid for item in (False, True))
             daemon = subprocess.check_output("sleep 300 >/dev/null & echo $!", shell=True, start_new_session=True)
             self.note([f"spawned:{plain},{apart},{int(daemon)}"])
         time.sleep(100 * ("hang" in batch.column("act")))

@@ -52,7 +52,7 @@ class Staged(Handler):
             "y": batch["x"] * 2 + batch.column("shift")[:, None],
             "heads": batch.unpad("heads", batch["heads"].bfloat16()),
             "last": [int(request["x"][-1, -1]) for request in batch.row_requests],
-            "kept": np.array([[own[-1, -1] for own in self.kept]] * batch.rows, np.int64),
+            "kept": np.array([[item[-1, -1] for item in self.kept]] * batch.rows, np.int64),
             "extra": [extra[request.id] for request in batch.row_requests],
         }
 

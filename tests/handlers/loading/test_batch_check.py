@@ -42,7 +42,9 @@ SOUND = {
     ),
     "negative": handler(lambda b: (-b["x"]).log(), {"x": Spec("FP32", [-1], maximum=-1)}),
     "a file": handler(
-        lambda b: [np.load(io.BytesIO(own)).sum() for own in b["x"]], {"x": Spec("BYTES", [-1])}, example={"x": [npy()]}
+        lambda b: [np.load(io.BytesIO(each)).sum() for each in b["x"]],
+        {"x": Spec("BYTES", [-1])},
+        example={"x": [npy()]},
     ),
     "one at a time": handler(lambda b: b["x"].mean(0), DENSE, batched=False),
     "pixels that rounding tips": handler(
@@ -131,7 +133,7 @@ def test_a_rows_dtype_is_not_its_neighbours(form):
     model = Loaded(handler(lambda b: form([rows[n] for n in b["x"].tolist()]), {"x": Spec("INT64", [-1])}))
     sent = [body(tensor("x", [n])) for n in rows]
     answers = model(*sent)
-    assert [answer.body for answer in answers] == [model(own)[0].body for own in sent]
+    assert [answer.body for answer in answers] == [model(each)[0].body for each in sent]
     assert (answers[0].outputs["y"]["datatype"], answers[0]["y"].tolist()) == ("INT64", [[16777216, 16777217]])
 
 
@@ -167,8 +169,8 @@ def test_dicts_that_python_calls_equal_stay_each_requests_own(per_row):
     model = Loaded(handler(forward, DENSE, params={"p": Param({}, per_row=per_row)}))
     given = [None, {"a": 1}, {"a": True}, {"a": 1.0}]
     for _ in range(2):
-        answers = model(*(body(tensor("x", [[1] * 4]), p=own) for own in given))
-        assert [answer["y"].item() for answer in answers] == [json.dumps(own or {}) for own in given]
+        answers = model(*(body(tensor("x", [[1] * 4]), p=each) for each in given))
+        assert [answer["y"].item() for answer in answers] == [json.dumps(each or {}) for each in given]
 
 
 SOURCE = """import os, torch

@@ -14,7 +14,7 @@ class Sentences(BaseHandler):
     def preprocess(self, data):
         texts = [row.get("data") or row.get("body") for row in data]
         return self.tokenizer(
-            [own if isinstance(own, str) else own.decode() for own in texts], padding=True, return_tensors="pt"
+            [item if isinstance(item, str) else item.decode() for item in texts], padding=True, return_tensors="pt"
         )
 
     def inference(self, encoded):

@@ -19,12 +19,14 @@ def handle(data, context):
         return [loaded["model"](ids, mask).logits[0].tolist()]
     context.metrics.add_counter("Requests", len(data))
     texts = [[item["data"]] if isinstance(item["data"], str) else item["data"] for item in data]
-    encoded = loaded["tokenizer"]([text for own in texts for text in own], padding=True, return_tensors="pt")
-    logits = loaded["model"](encoded["input_ids"], encoded["attention_mask"]).logits.split([len(own) for own in texts])
+    encoded = loaded["tokenizer"]([text for each in texts for text in each], padding=True, return_tensors="pt")
+    logits = loaded["model"](encoded["input_ids"], encoded["attention_mask"]).logits.split(
+        [len(each) for each in texts]
+    )
     return [
         {
-            "logits": own * context.request_parameters[index].get("scale", 1),
+            "logits": each * context.request_parameters[index].get("scale", 1),
             "tenant": context.get_request_header(index, "X-Tenant") or "",
         }
-        for index, own in enumerate(logits)
+        for index, each in enumerate(logits)
     ]

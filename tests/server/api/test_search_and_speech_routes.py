@@ -35,7 +35,7 @@ def embedder():
 
 @pytest.fixture(scope="module")
 def logits():
-    return CrossEncoder(from_the_hub(MARCO), device="cpu").predict([(QUERY, own) for own in DOCUMENTS], batch_size=1)
+    return CrossEncoder(from_the_hub(MARCO), device="cpu").predict([(QUERY, item) for item in DOCUMENTS], batch_size=1)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_prompts_on_openais_route(server, client, embedder):
         return client.embeddings.create(model="embed", input=texts, extra_body=options)
 
     asked = [{}, {"prompt_name": "query"}, {"prompt": "passage: "}] * 4
-    replies = server.share_forwards("embed", [partial(embed, [QUERY], **own) for own in asked])
+    replies = server.share_forwards("embed", [partial(embed, [QUERY], **item) for item in asked])
     for options, reply in zip(asked, replies, strict=True):
         np.testing.assert_allclose(reply.data[0].embedding, embedder.encode(QUERY, **options), atol=1e-5)
     assert embed(DOCUMENTS).model_extra == {"truncated": True, "truncated_rows": "3"}
@@ -95,21 +95,21 @@ def test_every_form_of_reranking_shares_forwards_and_gives_the_librarys_scores(s
     def by_cohere(kind, **options):
         with kind(base_url=url, api_key="unused") as client:
             results = client.rerank(model="rerank", query=QUERY, documents=DOCUMENTS, top_n=2, **options).results
-        same([(own.index, own.relevance_score) for own in results], chances, 2)
+        same([(item.index, item.relevance_score) for item in results], chances, 2)
 
     def as_vllm(path, **fields):
-        sent = {"query": QUERY, "documents": [{"text": own} for own in DOCUMENTS], "top_n": 0, "user": "a", **fields}
+        sent = {"query": QUERY, "documents": [{"text": item} for item in DOCUMENTS], "top_n": 0, "user": "a", **fields}
         reply = server.request("POST", path, sent).json
-        same([(own["index"], own["relevance_score"]) for own in reply["results"]], chances)
-        assert [own["document"]["text"] for own in reply["results"]] == [DOCUMENTS[index] for index in order]
+        same([(item["index"], item["relevance_score"]) for item in reply["results"]], chances)
+        assert [item["document"]["text"] for item in reply["results"]] == [DOCUMENTS[index] for index in order]
         assert (reply["model"], reply["truncated_rows"], reply["ignored_parameters"]) == ("rerank", "3", "user")
         assert reply["usage"]["total_tokens"] == reply["usage"]["prompt_tokens"] > 512
 
     def as_tei(expected, **fields):
         results = server.request("POST", "/rerank", {"query": QUERY, "texts": DOCUMENTS, **fields}).json
-        same([(own["index"], own["score"]) for own in results], expected)
-        assert [own.get("text") for own in results] == [DOCUMENTS[index] if fields else None for index in order]
-        assert [own["index"] for own in results if own.get("truncated")] == [3]
+        same([(item["index"], item["score"]) for item in results], expected)
+        assert [item.get("text") for item in results] == [DOCUMENTS[index] if fields else None for index in order]
+        assert [item["index"] for item in results if item.get("truncated")] == [3]
 
     calls = [by_v2, partial(by_cohere, cohere.ClientV2), partial(by_cohere, cohere.Client, return_documents=False)]
     calls += [partial(as_vllm, path, model="rerank") for path in ("/rerank", "/v1/rerank", "/openai/v1/rerank")]
@@ -187,8 +187,8 @@ def test_transcriptions_share_steps_and_a_damaged_file_fails_alone(server, clien
     library = transformers.pipeline("automatic-speech-recognition", from_the_hub(WHISPER))
     expected = library(long, return_timestamps=True, generate_kwargs={"language": "en", "num_beams": 1})
     assert timed.text == expected["text"].strip() and "Thank you very much" in timed.text
-    assert [(own.text, own.start) for own in timed.segments] == [
-        (own["text"], pytest.approx(own["timestamp"][0])) for own in expected["chunks"]
+    assert [(item.text, item.start) for item in timed.segments] == [
+        (item["text"], pytest.approx(item["timestamp"][0])) for item in expected["chunks"]
     ]
     assert (timed.language, timed.duration) == ("en", pytest.approx(len(long) / RATE))
 
@@ -222,7 +222,7 @@ def test_silence_is_empty_in_every_format(client):
         ([], 'one "model" field'),
         ([("model", b"whisper"), ("file", b"another")], 'one "file", got 2'),
         ([("model", b"whisper"), ("response_format", b"diarized_json")], "one of ['json', 'text'"),
-        ([("model", b"whisper"), *(("timestamp_granularities[]", own) for own in (b"word", b"segment"))], "'word'"),
+        ([("model", b"whisper"), *(("timestamp_granularities[]", item) for item in (b"word", b"segment"))], "'word'"),
         ([("model", b"whisper"), ("stream", b"true"), ("response_format", b"srt")], "a stream has no times"),
         ([("model", b"whisper"), ("temperature", b"warm")], "'temperature'"),
         ([("model", b"whisper"), ("prompt", b"\xff")], "as UTF-8 text"),

@@ -79,7 +79,7 @@ def test_our_handlers_take_named_inputs_and_parameters(server):
 def test_v1_instances_are_rows_and_are_batched_across_requests(server):
     sent = [{"instances": [[n, 0, 0], [0, 0, n]]} for n in range(1, 5)] + [{"instances": [[1]]}, {"inputs": 1}]
     *answers, short, none = server.share_forwards(
-        "adder", [partial(post, server, "/v1/models/adder:predict", own) for own in sent]
+        "adder", [partial(post, server, "/v1/models/adder:predict", item) for item in sent]
     )
     assert [answer.json["predictions"] for answer in answers] == [
         [{"sum": [n, 0, 0], "largest": 0}, {"sum": [0, 0, n], "largest": 2}] for n in range(1, 5)
@@ -148,7 +148,7 @@ def test_a_stream_that_fails_is_broken_off_and_its_neighbour_gets_each_chunk_onc
             except http.client.IncompleteRead:
                 return "broken off"
 
-    assert together([partial(stream, own) for own in ("stream", "stream, then raise")]) == [
+    assert together([partial(stream, item) for item in ("stream", "stream, then raise")]) == [
         b"t0 t1 t2 end",
         "broken off",
     ]
@@ -189,7 +189,7 @@ def test_scaling_drops_no_request(server):
         try:
             for count in (3, 1, 2, 1):
                 assert server.request("PUT", f"/models/probe?min_worker={count}&synchronous=true").status == 200
-                assert [own["status"] for own in server.get("/models/probe").json[0]["workers"]] == ["READY"] * count
+                assert [item["status"] for item in server.get("/models/probe").json[0]["workers"]] == ["READY"] * count
                 done.wait(0.4)
         finally:
             done.set()

@@ -32,16 +32,17 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
     def Export(self, request, context):
         for resource in request.resource_spans:
             self.services |= {
-                own.value.string_value for own in resource.resource.attributes if own.key == "service.name"
+                item.value.string_value for item in resource.resource.attributes if item.key == "service.name"
             }
             self.spans += [span for scope in resource.scope_spans for span in scope.spans]
         return trace_service_pb2.ExportTraceServiceResponse()
 
     def trace(self, number):
         wait_until(
-            lambda: any(own.trace_id == number.to_bytes(16) and own.name.startswith("infer") for own in self.spans), 30
+            lambda: any(item.trace_id == number.to_bytes(16) and item.name.startswith("infer") for item in self.spans),
+            30,
         )
-        return {own.name: own for own in self.spans if own.trace_id == number.to_bytes(16)}
+        return {item.name: item for item in self.spans if item.trace_id == number.to_bytes(16)}
 
 
 def traceparent(number, is_sampled=True):
@@ -94,9 +95,9 @@ def over_grpc(server, metadata, **fields):
     ("header", "own", "expected"),
     [("from-header", "from-body", "from-header"), (None, 'a "b"\n', 'a "b"%0A'), (None, None, None)],
 )
-def test_a_failed_request_is_found_by_the_id_in_its_reply(server, header, own, expected):
+def test_a_failed_request_is_found_by_the_id_in_its_reply(server, header, item, expected):
     answer = server.infer(
-        "lab", body(tensor("x", [1]), id=own, act="raise"), {"X-Request-Id": header} if header else {}
+        "lab", body(tensor("x", [1]), id=item, act="raise"), {"X-Request-Id": header} if header else {}
     )
     request_id = answer.headers["x-request-id"]
     assert request_id == expected if expected else re.fullmatch(r"[0-9a-f-]{36}", request_id)
@@ -130,11 +131,11 @@ def test_a_trace_follows_its_parent_and_has_each_stage(server, number, model, sl
     spans = server.collector.trace(number)
     whole = spans.pop(f"infer {model}")
     assert (whole.parent_span_id.hex(), list(spans), server.collector.services) == (PARENT, STAGES, {"v2serve"})
-    moments = [moment for own in spans.values() for moment in (own.start_time_unix_nano, own.end_time_unix_nano)]
+    moments = [moment for item in spans.values() for moment in (item.start_time_unix_nano, item.end_time_unix_nano)]
     assert (moments := [whole.start_time_unix_nano, *moments, whole.end_time_unix_nano]) == sorted(moments)
-    assert {own.parent_span_id for own in spans.values()} == {whole.span_id}
+    assert {item.parent_span_id for item in spans.values()} == {whole.span_id}
     assert spans[slow].end_time_unix_nano - spans[slow].start_time_unix_nano > 19e6
-    assert (99).to_bytes(16) not in {own.trace_id for own in server.collector.spans}
+    assert (99).to_bytes(16) not in {item.trace_id for item in server.collector.spans}
 
 
 def test_a_failure_marks_its_span_and_a_stock_handler_is_traced_too(server):
@@ -155,7 +156,7 @@ def test_metrics_by_version_and_of_busy_processes(server):
     assert 0.04 < server.metric("busy_share", model="lab", version="1.0", worker="0", role="runner") < 1
     for name in ("requests_total", "forward_rows_sum", "stage_seconds_count"):
         assert server.metric(f"version_{name}", model="lab", version="1.0") == server.metric(name, model="lab") > 0
-    assert not any("version" in own.labels for own in server.samples() if own.name == "v2serve_requests_total")
+    assert not any("version" in item.labels for item in server.samples() if item.name == "v2serve_requests_total")
 
 
 @pytest.mark.parametrize(("slow", "setting"), [("prepare", "set feeders:"), ("forward", "raise batchSize from 4 to 8")])
@@ -211,4 +212,4 @@ def test_traces_over_grpc_are_flushed_at_the_end_and_the_level_quiets_the_log(st
         assert quiet.infer("lab", body(tensor("x", [1]))).status == quiet.get("/v2/health/ready").status == 200
         assert "INFO" not in quiet.log
     receiver.stop(0)
-    assert ([own.name for own in collector.spans], collector.services) == ([*STAGES, "infer lab"], {"shop"})
+    assert ([item.name for item in collector.spans], collector.services) == ([*STAGES, "infer lab"], {"shop"})

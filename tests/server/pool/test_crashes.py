@@ -144,15 +144,15 @@ def test_a_request_is_run_again_as_it_came_though_its_handler_had_written_to_it(
 def test_a_hung_workers_subprocesses_end_with_it_and_a_sound_ones_do_not(server, folder, model):
     send(server, "stock")
     send(server, model, act="spawn")
-    own = spawned(folder)
+    each = spawned(folder)
     if model == "fed":  # a feeder's end is no reason to end the runner's
         max(psutil.Process(send(server, model)["pid"].item()).children(), key=lambda p: len(p.children())).children()[
             0
         ].kill()
         wait_until(lambda: server.metric("feeder_restarts_total", model=model))
-    assert all(map(is_running, own))
+    assert all(map(is_running, each))
     assert send(server, model, next(fresh), act="hang").status == 500
-    assert not any(map(is_running, own))
+    assert not any(map(is_running, each))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
@@ -160,10 +160,10 @@ def test_no_subprocess_outlives_the_server(tmp_path, ending):
     store = pack(tmp_path / "store", "lab", "lab.py", {"handler": {"trace": str(tmp_path / "trace")}}).parent
     with Server(store) as server:
         send(server, "lab", act="spawn")
-        own = spawned(tmp_path)
+        each = spawned(tmp_path)
         assert send(server, "lab", headers={"X-Request-Timeout-Ms": "200"}, act="hang").status == 504
         server.process.send_signal(ending)
-        wait_until(lambda: not any(map(is_running, own)), 20)
+        wait_until(lambda: not any(map(is_running, each)), 20)
 
 
 def test_models_that_hang_while_loading_hold_up_no_other(tmp_path):

@@ -63,14 +63,14 @@ def modestly(server, seconds=2.5, megabytes=500):
     family = [psutil.Process(server.process.pid), *server.descendants()]
 
     def spent():
-        return sum(sum(own.cpu_times()[:2]) for own in family)
+        return sum(sum(each.cpu_times()[:2]) for each in family)
 
     def peak():
-        lines = (line for own in family for line in Path(f"/proc/{own.pid}/status").read_text().splitlines())
+        lines = (line for each in family for line in Path(f"/proc/{each.pid}/status").read_text().splitlines())
         return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1000
 
-    for own in family:
-        Path(f"/proc/{own.pid}/clear_refs").write_text("5")  # the peak starts anew
+    for each in family:
+        Path(f"/proc/{each.pid}/clear_refs").write_text("5")  # the peak starts anew
     cpu, memory = spent(), peak()
     yield
     assert spent() - cpu < seconds and peak() - memory < megabytes

@@ -34,14 +34,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    store, own = folder / "store", {"folder": str(folder)}
-    pack(store, "alone", "staged.py", {"handler": own})
-    pack(store, "fed", "staged.py", {"feeders": 3, "handler": own})
+    store, each = folder / "store", {"folder": str(folder)}
+    pack(store, "alone", "staged.py", {"handler": each})
+    pack(store, "fed", "staged.py", {"feeders": 3, "handler": each})
     pack(
         store,
         "heavy",
         "staged.py",
-        {"feeders": 2, "responseTimeout": 2, "handler": {**own, "weights": WEIGHTS_BYTES // 4}},
+        {"feeders": 2, "responseTimeout": 2, "handler": {**each, "weights": WEIGHTS_BYTES // 4}},
     )
     pack(store, "patient", "lab.py", {"feeders": 2, "batchSize": 3, "maxBatchDelay": 20_000})
     pack(store, "stock", "stock/pairs_handler.py", {"feeders": 2})
@@ -59,7 +59,7 @@ def request(rows=((1, 2),), **parameters):
 def reached(folder, name):
     """The stages, and their processes."""
     lines = [line.split(":") for line in (folder / "trace").read_text().splitlines()]
-    return [(stage, int(pid)) for stage, own, pid in lines if own == name]
+    return [(stage, int(pid)) for stage, each, pid in lines if each == name]
 
 
 def stages(folder, sent):
@@ -87,7 +87,7 @@ def test_hooks_are_given_the_same_with_feeders_and_each_caller_gets_its_own(serv
         assert answer["y"].tolist() == (rows[:, -3:] * 2 + n + 1).tolist()
         assert answer["heads"].tolist() == np.tril(rows)[:, : len(rows)].tolist()
         assert (answer["last"].tolist(), answer.json["parameters"]["note"]) == ([rows[-1, -1]] * len(rows), [n])
-    feeders, (runner,) = ({own.json["parameters"][key] for own in answers} for key in ("prepared_by", "computed_by"))
+    feeders, (runner,) = ({each.json["parameters"][key] for each in answers} for key in ("prepared_by", "computed_by"))
     assert feeders == {runner} if model == "alone" else len(feeders - {runner}) == len(feeders) > 1
 
 
@@ -95,7 +95,7 @@ def test_hooks_are_given_the_same_with_feeders_and_each_caller_gets_its_own(serv
 @pytest.mark.parametrize("stage", ["prepare", "forward", "finish"])
 def test_a_failure_in_any_stage_is_its_requests_alone(server, model, stage):
     sent = [request(act=act, stage=stage) for act in ("", "raise", "", "refuse", "")]
-    answers = together([partial(server.infer, model, own) for own in sent])
+    answers = together([partial(server.infer, model, each) for each in sent])
     assert [answer.status for answer in answers] == [200, 500, 200, 400, 200]
     assert ("ValueError" in answers[1].error, answers[3].error) == (True, f"not in {stage}")
     assert f"ValueError: not in {stage}" in server.log.partition(sent[1]["id"])[2]

@@ -30,9 +30,9 @@ def folder(tmp_path_factory):
     (folder / "store").mkdir()
     torch.manual_seed(0)
     torch.save(runpy.run_path(STOCK / "digits_model.py")["Digits"]().state_dict(), folder / "digits.pt")
-    (folder / "batched.yaml").write_text("batchSize: 8\nmaxBatchDelay: 50\n")
+    (folder / "batched.yaml").write_text("batchSize: 8\nmaxBatchDelay: 50\nretry: true\n")
     common = {"version": "1.0", "export_path": str(folder / "store"), "config_file": str(folder / "batched.yaml")}
-    for own in (
+    for item in (
         {
             "model_name": "stock-digits",
             "handler": str(STOCK / "digits_handler.py"),
@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
         },
         {"model_name": "stock-vision", "handler": "image_classifier", "serialized_file": str(folder / "digits.pt")},
     ):
-        ModelArchiver.generate_model_archive(ModelArchiverConfig(**common, **own))
+        ModelArchiver.generate_model_archive(ModelArchiverConfig(**common, **item))
     return folder
 
 
@@ -83,8 +83,8 @@ def test_a_base_handler_batches_and_a_bad_request_fails_alone(server, folder):
 def test_a_handle_function_sees_each_requests_own_texts_parameters_and_headers(server, folder):
     texts = [["good " * (1 + n), "bad"][: 1 + n % 2] for n in range(12)]
     calls = [
-        partial(server.infer, "stock-text", body(tensor("t", own), scale=n), {"X-Tenant": f"t{n}"})
-        for n, own in enumerate(texts)
+        partial(server.infer, "stock-text", body(tensor("t", item), scale=n), {"X-Tenant": f"t{n}"})
+        for n, item in enumerate(texts)
     ]
     for n, answer in enumerate(server.share_forwards("stock-text", calls)):
         np.testing.assert_allclose(answer["logits"], logits(folder, texts[n]) * n, atol=1e-4)

@@ -154,11 +154,11 @@ def test_a_death_in_mid_stream_is_an_error_event_and_the_next_stream_is_served(s
 def test_text_routes_serve_any_handler_of_text(server):
     assert server.request("POST", "/v2/models/speller/generate", {"text_input": "cat"}).json["text_output"] == "cat"
     chunks = events(server, "/v2/models/speller/generate_stream", {"text_input": "cat"})
-    assert [own["text_output"] for own in chunks] == ["c", "a", "t"]
+    assert [item["text_output"] for item in chunks] == ["c", "a", "t"]
     reply = server.request("POST", "/v1/completions", {"model": "speller", "prompt": "hi", "stream": True})
     *chunks, end = reply.body.decode().removesuffix("\n\n").split("\n\n")
-    choices = [json.loads(own[6:])["choices"][0] for own in chunks]
-    assert [(own["text"], own["finish_reason"]) for own in choices] == [("h", None), ("i", None), ("", "stop")]
+    choices = [json.loads(item[6:])["choices"][0] for item in chunks]
+    assert [(item["text"], item["finish_reason"]) for item in choices] == [("h", None), ("i", None), ("", "stop")]
     assert end == "data: [DONE]"
     chat = {"model": "speller", "messages": [{"role": "user", "content": "hi"}]}
     assert "no chat template" in server.request("POST", "/v1/chat/completions", chat).error["message"]
@@ -174,7 +174,7 @@ def test_infer_streams_when_the_accept_header_prefers_events(server):
 def test_http_1_0_gets_events_that_end_with_the_connection(server):
     with unread(server, "stepping", 1, 2, version="1.0") as connection:
         head, _, rest = connection.makefile("rb").read().partition(b"\r\n\r\n")
-    assert b"chunked" not in head and [json.loads(own[6:])["n"] for own in rest.split(b"\n\n")[:-1]] == [1, 2]
+    assert b"chunked" not in head and [json.loads(item[6:])["n"] for item in rest.split(b"\n\n")[:-1]] == [1, 2]
 
 
 def test_the_command_prints_each_chunk_as_it_comes(server):
@@ -206,7 +206,7 @@ def test_tritonclients_stream(server):
 
 def two_way(channel, requests):
     reply = message_class("ModelStreamInferResponse").FromString
-    method = channel.stream_stream(f"/{SERVICE_NAME}/ModelStreamInfer", lambda own: own.SerializeToString(), reply)
+    method = channel.stream_stream(f"/{SERVICE_NAME}/ModelStreamInfer", lambda item: item.SerializeToString(), reply)
     return method(iter(requests), timeout=100)
 
 
@@ -216,7 +216,7 @@ def test_a_two_way_stream_goes_on_past_its_window_and_keeps_its_order(server, co
     fields = {"model_name": "echo", "inputs": inputs, "raw_input_contents": [bytes(size)]}
     requests = (message_class("ModelInferRequest")(id=str(n), **fields) for n in range(count))
     with grpc.insecure_channel(f"127.0.0.1:{server.grpc}") as channel:
-        seen = [(own.infer_response.id, own.error_message) for own in two_way(channel, requests)]
+        seen = [(item.infer_response.id, item.error_message) for item in two_way(channel, requests)]
     assert seen == [(str(n), "") for n in range(count)]
 
 
