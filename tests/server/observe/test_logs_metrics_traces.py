@@ -92,12 +92,12 @@ def over_grpc(server, metadata, **fields):
 
 
 @pytest.mark.parametrize(
-    ("header", "own", "expected"),
+    ("header", "in_body", "expected"),
     [("from-header", "from-body", "from-header"), (None, 'a "b"\n', 'a "b"%0A'), (None, None, None)],
 )
-def test_a_failed_request_is_found_by_the_id_in_its_reply(server, header, item, expected):
+def test_a_failed_request_is_found_by_the_id_in_its_reply(server, header, in_body, expected):
     answer = server.infer(
-        "lab", body(tensor("x", [1]), id=item, act="raise"), {"X-Request-Id": header} if header else {}
+        "lab", body(tensor("x", [1]), id=in_body, act="raise"), {"X-Request-Id": header} if header else {}
     )
     request_id = answer.headers["x-request-id"]
     assert request_id == expected if expected else re.fullmatch(r"[0-9a-f-]{36}", request_id)
