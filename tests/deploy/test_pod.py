@@ -1,6 +1,7 @@
 """The pod, rehearsed as a process: the runtime's own command, args, env and probes, on read-only storage."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -132,16 +133,17 @@ def test_a_plain_hugging_face_folder_is_served_under_the_services_name_with_keys
     def ask(key):
         return server.infer("other", body(tensor("text", ["A fine film."])), {"Authorization": f"Bearer {key}"})
 
-    set_secret("first-key-of-the-test")
+    first, second = secrets.token_hex(32), secrets.token_hex(32)
+    set_secret(first)
     (node / "secret" / item["path"]).symlink_to(f"..data/{item['path']}")
     flags = [flag.replace(mount["mountPath"], str(node / "secret")) for flag in service["model"]["args"]]
     with start_pod(node, *flags, "--drain-delay=0", "--workers=1") as server:
-        assert (probe(server, "readiness"), ask("second-key-of-the-test").status) == (200, 401)
-        answer = ask("first-key-of-the-test")
+        assert (probe(server, "readiness"), ask(second).status) == (200, 401)
+        answer = ask(first)
         assert (answer["label"].item(), answer["score"].item()) == (expected["label"], pytest.approx(expected["score"]))
-        set_secret("second-key-of-the-test")
-        wait_until(lambda: ask("second-key-of-the-test").status == 200, 20)
-        assert ask("first-key-of-the-test").status == 401
+        set_secret(second)
+        wait_until(lambda: ask(second).status == 200, 20)
+        assert ask(first).status == 401
 
 
 def test_kserves_agent_loads_and_unloads_from_an_empty_store(node):

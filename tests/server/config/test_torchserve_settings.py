@@ -90,7 +90,8 @@ def test_the_table_has_every_key_of_the_installed_torchserve():
     assert len(in_yaml) > 20
     assert in_yaml - SETTINGS[Place.MODEL].keys() == set()
     in_entry = {text for text in java_strings("wlm/Model")[0] if text.isalpha()}
-    assert in_entry == SETTINGS[Place.ENTRY].keys()
+    # TorchServe drops these two from an entry. They are refused, because a model that needs them would answer wrongly.
+    assert in_entry | {"sequenceBatching", "continuousBatching"} == SETTINGS[Place.ENTRY].keys()
 
 
 def test_start_takes_every_flag_of_the_installed_torchserve():
