@@ -33,7 +33,7 @@ def test_the_gpu_check_in_its_small_mode():
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(re.findall(r"^\| (ResNet-50|BERT-base), \w+ \| [1-9]", done.stdout, re.MULTILINE)) == 3
     assert done.stdout.count("of the answer in a batch") == 3
-    assert re.search(r"Llama 1B, 64 streams: [1-9]", done.stdout)
+    assert re.search(r"Llama 1B, 64 greedy streams: [1-9]", done.stdout)
     assert "An index out of range: a 500" in done.stdout and "Out of memory: " in done.stdout
 
 
