@@ -94,11 +94,11 @@ class Engine:
         progress = Progress([], [])
         slice_end = perf_counter() + SLICE_SECONDS
         if not self._to_finish:  # replies that are nearly ready go first
-            if self._to_prepare:
+            # A local forward waits until all that has arrived is prepared, so that the requests share it.
+            # A remote one does not, so that the other process stays busy.
+            if self._to_prepare and not (self._is_forward_due and self.executor.is_remote):
                 self._prepare(slice_end)
-                # A local forward waits until all that has arrived is prepared, so that the requests share it,
-                # and until the driver has had the chance to cancel some.
-                if not self.executor.is_remote and (self._to_prepare or perf_counter() > slice_end):
+                if self._to_prepare or perf_counter() > slice_end:  # callers may have left, so the driver gets a turn
                     self._is_forward_due = True
                     return progress
             self._forward(progress)
