@@ -231,7 +231,7 @@ def _chart(best: BestRuns) -> str:
     width, height = 300, 35 + 18 * max(map(len, rates.values()))
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{10 + width * len(protocols)}" '
-        f'height="{35 + height * len(workloads)}" font-tree="sans-serif" font-size="12" fill="#1f2328">',
+        f'height="{35 + height * len(workloads)}" font-family="sans-serif" font-size="12" fill="#1f2328">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="10" y="22" font-size="15" font-weight="bold">Requests a second, {CLIENTS} clients, on a CPU</text>',
     ]
