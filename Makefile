@@ -67,7 +67,7 @@ $(VENV)/.serving: pyproject.toml setup.py constraints.txt
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.serving
-	$(PIP_INSTALL) --editable '.[image,speech,otel,plot,score,ray,dev]'
+	$(PIP_INSTALL) --editable '.[chat,image,onnx,speech,otel,plot,score,ray,dev]'
 	touch $@
 
 proto: install ## Compile the .proto files
