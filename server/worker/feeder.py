@@ -1,16 +1,18 @@
 """A feeder's executor: it prepares and finishes, and the worker's runner computes the forwards."""
 
 import time
+from collections import deque
 
 from v2serve.batching.job import Job
 from v2serve.batching.open_rows import Chunk
 from v2serve.envelopes.errors import InvalidRequest, Kind, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.messages import ActiveRequest, Response
+from v2serve.runtime.engine import SLICE_SECONDS
 from v2serve.runtime.executors import Chunks, Executor
 from v2serve.runtime.stages import Stages
 from v2serve.server.ipc.channel import Channel, readable
-from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Pause, RowsMessage, SetAside
+from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Message, Pause, RowsMessage, SetAside
 
 from .link import Link
 
@@ -27,6 +29,7 @@ class RemoteExecutor(Executor):
         self._dropping: set[int] = set()
         """Requests that the runner has been told to drop. What it still sends for them is discarded."""
         self._ended: list[ActiveRequest] = []
+        self._unread: deque[Message] = deque()
 
     @property
     def capacity(self) -> int:
@@ -34,7 +37,7 @@ class RemoteExecutor(Executor):
 
     @property
     def has_work(self) -> bool:
-        return bool(self._ended)
+        return bool(self._ended or self._unread)
 
     def add(self, active: ActiveRequest) -> None:
         active.job = job = self._stages.prepare(active.request)
@@ -60,10 +63,16 @@ class RemoteExecutor(Executor):
         return False
 
     def step(self, chunks: Chunks) -> list[ActiveRequest]:
-        runner = self._runner
+        """Takes chunks for one slice only: `finish` may make each large, and the front may have paused its stream."""
+        runner, unread = self._runner, self._unread
         runner.flush()
-        messages = runner.receive() if readable([runner.channel], 0) else []
-        for message in messages:
+        if readable([runner.channel], 0):
+            unread += runner.receive()
+        slice_end = time.perf_counter() + SLICE_SECONDS
+        while unread and not (chunks and time.perf_counter() > slice_end):
+            message = unread.popleft()
+            if type(message) is RowsMessage and message.is_chunk:
+                runner.acknowledge_chunk()
             if type(message) is RowsMessage and message.id in self._dropping:
                 runner.discard(message)
             elif type(message) is RowsMessage and message.is_chunk:

@@ -17,12 +17,13 @@ from v2serve.common.shared_memory import Reader, Slots
 from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.outputs import from_torch
 from v2serve.server.ipc.channel import Channel
-from v2serve.server.ipc.messages import NO_BODY, Message, Released, RowsMessage
+from v2serve.server.ipc.messages import NO_BODY, Credit, Message, Released, RowsMessage
 
 _SLOT_BYTES, _SLOTS = 256 << 20, 256
 # Below this, a copy through the socket costs less than a slot's bookkeeping.
 _MIN_SHARED_BYTES = 16 << 10
 _ALIGNMENT = 64
+_CHUNKS_PER_ACKNOWLEDGEMENT = 16
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -50,8 +51,19 @@ class Link:
         self._theirs: Reader | None = None
         self._lent: dict[int, memoryview] = {}
         self._outbox: list[Message] = []
+        self._chunks_sent = self._chunks_acknowledged = self._chunks_taken = 0
         socket.send_fds(connection, [b"\0"], [self._ours.descriptor] if self._ours else [])
         self._is_introduced = False
+
+    @property
+    def chunks_in_flight(self) -> int:
+        """How many of the chunks that this end has sent are not acknowledged yet."""
+        return self._chunks_sent - self._chunks_acknowledged
+
+    def acknowledge_chunk(self) -> None:
+        self._chunks_taken += 1
+        if self._chunks_taken % _CHUNKS_PER_ACKNOWLEDGEMENT == 0:
+            self.put(Credit(self._chunks_taken, 0, 0))
 
     def put(self, message: Message) -> None:
         self._outbox.append(message)
@@ -67,6 +79,7 @@ class Link:
             if len(pieces) > 1:
                 pieces = _pickled(contents, apart=False)
             self.put(RowsMessage(number, pieces[0], is_chunk))
+            self._chunks_sent += is_chunk
             return
         for piece, start in zip(pieces, starts, strict=False):
             memory[start : start + len(piece)] = piece
@@ -94,6 +107,8 @@ class Link:
             if type(message) is Released:
                 for slot in message.slots:
                     del self._lent[slot]
+            elif type(message) is Credit:
+                self._chunks_acknowledged = message.seen
         return messages
 
     def open(self, message: RowsMessage) -> Callable[[], Any]:

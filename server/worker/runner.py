@@ -23,7 +23,9 @@ from .feeder import cannot_cross
 from .link import Link
 from .report import Report
 
-_MAX_STEPS_AHEAD = 1
+_MAX_UNSENT_STEPS = 1
+# A pause reaches a stream this many steps late, at most. Fewer would let one slow `prepare` stall all the streams.
+_MAX_STEPS_IN_FLIGHT = 128
 _MAX_SET_ASIDE = 1024
 
 
@@ -69,7 +71,11 @@ class Runner:
 
     def _is_ahead(self) -> bool:
         """Whether more chunks wait for some feeder than should be kept in memory."""
-        return self._steps.open.is_open and any(len(link.channel.unsent) > _MAX_STEPS_AHEAD for link in self._links)
+        return self._steps.open.is_open and any(
+            len(link.channel.unsent) > _MAX_UNSENT_STEPS
+            or link.chunks_in_flight > _MAX_STEPS_IN_FLIGHT * max(1, len(jobs))
+            for link, jobs in self._links.items()
+        )
 
     def _listen(self) -> None:
         steps = self._steps
