@@ -22,6 +22,7 @@ from .messages import (
     STREAM_END,
     ActiveRequest,
     Answer,
+    Answered,
     Buffer,
     CheckedResponse,
     ModelInfo,
@@ -33,6 +34,7 @@ from .messages import (
 )
 from .outputs import as_response, reply_parameters, wanted_tensors
 from .stats import BatchStats, active_stats
+from .text_model import Tokenize
 
 logger = logging.getLogger("v2serve")
 logger.addFilter(keep_lines_honest)  # here, as under TorchServe the log's handlers are not ours
@@ -67,6 +69,7 @@ class KServeV2Envelope:
         self.limits = RequestLimits(max_request_bytes, max_request_strings, max_request_tensors, max_response_bytes)
         self.shares_calls = True
         """False calls `handle_fn` with one request at a time."""
+        self.tokenize: Tokenize | None = None
         self._handle_fn = handle_fn
         self._retry = retry
         self._templates: dict[Hashable, ReplyTemplate | None] = {}
@@ -100,10 +103,11 @@ class KServeV2Envelope:
         model = (getattr(context, "manifest", None) or {}).get("model", {})
         name, version = getattr(context, "model_name", None) or model.get("modelName", ""), model.get("modelVersion")
         folder = (getattr(context, "system_properties", None) or {}).get("model_dir")
-        return Served(name, None if version is None else str(version), self.info, folder and str(folder))
+        version = None if version is None else str(version)
+        return Served(name, version, self.info, folder and str(folder), self.tokenize)
 
     def decode(self, active: ActiveRequest, body: Any, model: Served) -> None:
-        """Gives the request its `request` and its encoder, or else an error as its `result`."""
+        """Gives the request its `request` and its encoder, or else an error or a reply as its `result`."""
         headers = active.headers
         try:
             if (
@@ -119,6 +123,8 @@ class KServeV2Envelope:
                 active.body_id = usable_id(request.id)
             if request.parameters or request.outputs:
                 take_extensions(request, active.codec, model.info)
+        except Answered as answered:
+            active.result = answered.reply
         except HANDLER_FAULTS as error:
             active.result = error
 

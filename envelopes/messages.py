@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 from .datatypes import Array
 from .errors import V2Error, http_status
+from .text_model import TextFacts
 
 Buffer = bytes | bytearray | memoryview
 Parameters = dict[str, Any]
@@ -123,6 +124,13 @@ class Reply:
         return "application/json" if self.json_length is None else "application/octet-stream"
 
 
+class Answered(Exception):
+    """A codec raises this where it has the reply, and the handler need not run."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+
 ReplyTemplate = Callable[[str | None, Mapping[str, Array]], Reply]
 """Writes the reply to a request like an earlier one, from only its id and its outputs."""
 
@@ -218,6 +226,10 @@ class ModelInfo:
     """The names of the inputs that may be left out."""
     parameters: dict[str, float | None] = field(default_factory=dict)
     """The declared parameters, each with its maximum."""
+    element_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each input, what JSON Schema can say of an element beyond its datatype."""
+    parameter_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    text: TextFacts | None = None
     batched: bool = True
     is_declared: bool = True
     """False for a bare envelope, whose function may read anything."""
@@ -229,7 +241,9 @@ class ModelInfo:
     precision: str = ""
     """Empty where the handler chooses it."""
     example: str | None = None
-    """A request that is known to work."""
+    """A request that is known to work, as the banner shows it."""
+    packed_example: str = ""
+    """That request whatever its size, from `pack_example`."""
     retry: bool = True
     """Whether a request may be run twice."""
     max_rows: int = 0

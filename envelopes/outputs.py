@@ -17,6 +17,10 @@ _NUMERIC_DATATYPES = {dtype: name for dtype, name in DATATYPES.items() if name !
 _TEXTS = (str, bytes, bytearray, memoryview, Mapping)
 
 
+class JsonText(bytes):
+    """An element that was a dict. The APIs that write plain JSON give it as JSON again."""
+
+
 def as_response(result: object, sole_name: str = DEFAULT_OUTPUT) -> Response:
     if not isinstance(result, Response):
         return Response(result if is_mapping(result) else {sole_name: result})
@@ -204,8 +208,10 @@ def _from_numbers(numbers: Any) -> Array:
 
 
 def _to_bytes(value: Any) -> bytes:
+    if type(value) is JsonText:
+        return value
     if isinstance(value, Mapping):
-        value = json.dumps(to_plain(value), ensure_ascii=False)
+        return JsonText(_encode_text(json.dumps(to_plain(value), ensure_ascii=False)))
     return _encode_text(value) if isinstance(value, str) else bytes(value)
 
 

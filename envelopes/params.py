@@ -4,12 +4,15 @@ import builtins
 import json
 import math
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 from .errors import InvalidRequest, show
 from .messages import Request
+
+_MAX_LISTED_CHOICES = 256
 
 
 def parse_bool(value: object) -> bool:
@@ -79,7 +82,22 @@ _TYPES: dict[object, tuple[str, Any]] = {
     list[float]: ("a list of finite numbers", partial(_parse_numbers, _parse_float)),
     dict: ("an object", _parse_dict),
 }
+_SCHEMAS: dict[object, dict[str, Any]] = {
+    bool: {"type": "boolean"},
+    int: {"type": "integer"},
+    float: {"type": "number"},
+    str: {"type": "string"},
+    **{kind: {"type": ["array", "string"], "items": {"type": "string"}} for kind in (list, tuple, list[str])},
+    list[int]: {"type": "array", "items": {"type": "integer"}},
+    list[float]: {"type": "array", "items": {"type": "number"}},
+    dict: {"type": "object"},
+}
 _NUMERIC = (int, float, list[int], list[float])
+
+
+def bounds_schema(minimum: float | None, maximum: float | None) -> dict[str, Any]:
+    bounds = {"minimum": minimum, "maximum": maximum}
+    return {name: float(bound) for name, bound in bounds.items() if bound is not None and math.isfinite(bound)}
 
 
 def _type_of(default: object, declared: Any) -> Any:
@@ -122,6 +140,22 @@ class Param:
                 object.__setattr__(self, "default", self._check("default", self.default))
             except InvalidRequest as error:
                 raise ValueError(f"Param({self.default!r}): {error}") from None
+
+    def schema(self) -> dict[str, Any]:
+        """The parameter in JSON Schema."""
+        schema, bounds = dict(_SCHEMAS[self.type]), bounds_schema(self.minimum, self.maximum)
+        if "items" in schema:
+            schema["items"] = schema["items"] | bounds
+        else:
+            schema |= bounds
+        if self.choices is not None and len(self.choices) <= _MAX_LISTED_CHOICES:
+            schema["enum"] = []
+            for choice in self.choices:
+                with suppress(InvalidRequest):  # no request can send such a choice, as None
+                    schema["enum"].append(self._check("", choice))
+        if self.default is not None:
+            schema["default"] = self.default
+        return schema
 
     def read(self, name: str, request: Request) -> Any:
         value = request.inputs[self.input].parameters.get(name) if self.input in request.inputs else None

@@ -14,7 +14,7 @@ from .datatypes import DATATYPES, DTYPES, FLOATS, Array, cast, objects, parse_da
 from .errors import BadOutput, InvalidRequest, Mismatch, show
 from .messages import ModelInfo, Request, Tensor, TensorMetadata
 from .outputs import to_tensor
-from .params import Param
+from .params import Param, bounds_schema
 
 LENGTHS_SUFFIX = "_lengths"
 _PROTOCOL_PARAMETERS = {"binary_data_output", "binary_data_size", "triton_enable_empty_final_response"}
@@ -65,6 +65,9 @@ class Spec:
     def _allowed(self) -> list[Container[int]]:
         return [range(1 << 63) if length == -1 else (length,) for length in self.shape]
 
+    def element_schema(self) -> dict[str, Any]:
+        return {"contentEncoding": "base64"} if self.encoding == "base64" else bounds_schema(self.minimum, self.maximum)
+
     def sample(self, shape: Sequence[int]) -> Array:
         """Made-up data that this input would accept."""
         if self.datatype == "BYTES":
@@ -113,6 +116,8 @@ class Signature:
             outputs=_metadata(self.outputs),
             optional=[name for name, spec in self.inputs.items() if spec.optional],
             parameters={name: param.maximum for name, param in self.params.items()},
+            element_schemas={name: spec.element_schema() for name, spec in self.inputs.items()},
+            parameter_schemas={name: param.schema() for name, param in self.params.items()},
             batched=self.batched,
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import Answer, ModelInfo, Reply, ReplyTemplate, Request, TensorMetadata
+from v2serve.envelopes.text_model import Tokenize
 
 Encoder = Callable[[Answer], Reply]
 
@@ -43,6 +44,7 @@ class Served:
     version: str | None
     info: ModelInfo
     folder: str | None = None
+    tokenize: Tokenize | None = None
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,24 @@
 """Tensors as plain JSON values, for the APIs that name no datatype or shape."""
 
 import base64
+import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from v2serve.envelopes.codecs.json_reader import decode_data
+from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.datatypes import Array, objects, widen
 from v2serve.envelopes.errors import InvalidRequest, Mismatch, show
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Answer, Tensor, TensorMetadata
-from v2serve.envelopes.outputs import to_plain
+from v2serve.envelopes.outputs import JsonText, to_plain
 from v2serve.envelopes.shapes import MAX_RANK
 from v2serve.envelopes.signature import LENGTHS_SUFFIX
+
+_JSON_OUTPUT = "json"
 
 
 def text_role(specs: Iterable[Mapping[str, Any]], preferred: str) -> str | None:
@@ -84,7 +89,7 @@ def by_name(answer: Answer, is_lone: bool) -> dict[str, Any]:
     outputs, plain = {tensor.name: tensor.data for tensor in answer.outputs}, {}
     for name, data in outputs.items():
         if not (name.endswith(LENGTHS_SUFFIX) and name.removesuffix(LENGTHS_SUFFIX) in outputs):
-            value, lengths = as_plain(data), outputs.get(name + LENGTHS_SUFFIX)
+            value, lengths = _with_json(name, data), outputs.get(name + LENGTHS_SUFFIX)
             if lengths is not None and data.ndim > 1 and lengths.shape == data.shape[:1]:
                 value = [row[:length] for row, length in zip(value, lengths.tolist(), strict=True)]
             plain[name] = value[0] if is_lone and data.shape[:1] == (1,) else value
@@ -98,6 +103,25 @@ def by_row(answer: Answer) -> list[dict[str, Any]]:
     if len(counts) > 1 or -1 in counts:
         return [columns]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _with_json(name: str, array: Array) -> Any:
+    """As `as_plain`, but what was a dict, or is in the output `json`, is not left inside a string."""
+    if array.dtype.kind != "O":
+        return as_plain(array)
+    values = [
+        _parsed(element) if name == _JSON_OUTPUT or type(element) is JsonText else _text_or_wrapped(element)
+        for element in array.flat
+    ]
+    return objects(values).reshape(array.shape).tolist()
+
+
+def _parsed(element: bytes) -> Any:
+    with suppress(ValueError, TypeError, RecursionError):
+        value = json.loads(element, parse_constant=str)  # NaN becomes a string, as in any reply
+        dumps(value)  # the writer refuses huge integers, and very deep nesting
+        return value
+    return _text_or_wrapped(element)
 
 
 def _text_or_wrapped(element: bytes) -> Any:
