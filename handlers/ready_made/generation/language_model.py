@@ -50,7 +50,10 @@ class LanguageModel:
         self.tokenizer = tokenizer = load_tokenizer(folder)
         self.context = context_length(config, tokenizer) or sys.maxsize
         # A causal model's prompt shares the context with at least one token of the answer.
-        self._max_prompt = min(options["max_prompt_tokens"], self.context - int(self.is_causal))
+        room = self.context - int(self.is_causal)
+        self.max_prompt: int = min(options["max_prompt_tokens"], room)
+        self.prompt_setting = "max_prompt_tokens" if self.max_prompt < room else None
+        """The setting that limits a prompt, unless the model's context does."""
 
         self.saved = saved = SavedGeneration(self.model, options["generation_config"])
         ends = tokenizer.eos_token_id if saved.config.eos_token_id is None else saved.config.eos_token_id
@@ -68,7 +71,7 @@ class LanguageModel:
 
     def read_prompts(self, texts: list[str], params: Mapping[str, Any]) -> list[list[int]]:
         """Each text's token ids. A prompt that the model could never answer is refused."""
-        prompts = self._prompts.read(texts, params["prompt_format"], self._max_prompt)
+        prompts = self._prompts.read(texts, params["prompt_format"], self.max_prompt)
         if not all(prompts) and self.tokenizer.bos_token_id is None:
             raise InvalidRequest(f"input 'text': text {prompts.index([])} is empty, and this model needs a prompt")
         prompts = [prompt or [self.tokenizer.bos_token_id] for prompt in prompts]
@@ -105,5 +108,5 @@ class LanguageModel:
         if self.model.device.type == "cuda":
             size = min(size, torch.cuda.mem_get_info(self.model.device)[0] // 2)
         # By default the longest request fits, and the cache is no larger than a full batch can use.
-        longest = min(self._max_prompt + self.options["max_new_tokens"], self.context)
+        longest = min(self.max_prompt + self.options["max_new_tokens"], self.context)
         self.pool.resize(min(max(size // self.pool.bytes_for_each_token, longest), 2 * GPU_ROWS * longest))
