@@ -77,6 +77,8 @@ class Dispatcher:
         self.last_delivery = 0
         """How many requests the last delivery had."""
         self.max_wait = BatchLimits.max_wait
+        self.on_call: Callable[[Consumer, Message], None] = lambda consumer, message: None
+        """Takes a pipeline's messages about its calls to other models."""
         self._moved: dict[int, tuple[float, int]] = {}
         """When each worker's queue was last seen to move, or to be able to, and how many had been sent by then."""
         self._last_run_seconds = 0.0
@@ -175,6 +177,8 @@ class Dispatcher:
             if ticket and ticket.is_suspect:
                 ticket.digests = message
                 ticket.request_id.id = message.request_id or ticket.request_id.id
+        else:
+            self.on_call(consumer, message)
 
     def lose(self, consumer: Consumer, hung: bool = False) -> None:
         """Takes back what a process held, as it is ending."""

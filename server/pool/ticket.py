@@ -75,6 +75,8 @@ class Ticket(Struct, eq=False):
     """How many processes were lost while they held the request."""
     digests: Digests | None = None
     """Is set once the request has begun to run alone."""
+    has_side_effects: bool = False
+    """Whether it is a pipeline's request, and has called a model that must not run a request twice."""
     failed_in_front: bool = False
     was_cut_short: bool = False
     """Whether its outlet wanted no more chunks."""
