@@ -255,6 +255,8 @@ class ModelInfo:
     sessions: bool = False
     is_continuous: bool = False
     """Whether a stock handler has `continuousBatching`."""
+    uses: list[str] = field(default_factory=list)
+    """The models that a pipeline may call, each as NAME or NAME/VERSION."""
 
     @classmethod
     def of(cls, described: Mapping[str, Any]) -> "ModelInfo":

@@ -16,6 +16,7 @@ Encoder = Callable[[Answer], Reply]
 CODECS = {
     "rest": ("v2.rest", "CODEC"),
     "rest_stream": ("v2.rest", "STREAM_CODEC"),
+    "call_stream": ("v2.calls", "STREAM_CODEC"),
     "grpc": ("v2.protobuf", "CODEC"),
     "grpc_stream": ("v2.protobuf", "STREAM_CODEC"),
     "generate": ("v2.generate", "CODEC"),
