@@ -77,8 +77,10 @@ def _guess_from_config(config: dict[str, Any], folder: Path) -> Guess:
     is_bare = not architecture or architecture.endswith(("Model", "ForPreTraining"))
     if config.get("model_type") == "whisper" and (not architecture or architecture.endswith(_GENERATIVE)):
         return Guess("speech", evidence)
-    if "sampling_rate" in processor:
-        raise _unknown(f"a {name}, as of models for sound only Whisper is followed")
+    if architecture.endswith("ForCTC"):
+        return Guess("speech", evidence)
+    if "sampling_rate" in processor or "sampling_rate" in processor.get("feature_extractor", ()):
+        raise _unknown(f"a {name}, as of models for sound only Whisper and CTC models are followed")
     if architecture.endswith("ForSequenceClassification") and _is_cross_encoder(config):
         return Guess("rerank", f"{evidence} that scores pairs")
     if architecture.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):

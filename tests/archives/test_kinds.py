@@ -58,7 +58,7 @@ def test_the_kind_of_a_saved_model(tmp_path, architecture, more, kind):
 @pytest.mark.parametrize(
     ("architecture", "more", "words"),
     [
-        ("Wav2Vec2ForCTC", {"preprocessor_config": {"sampling_rate": 16000}}, "only Whisper"),
+        ("Wav2Vec2Model", {"preprocessor_config": {"sampling_rate": 16000}}, "only Whisper"),
         ("CLIPModel", {"config": {"text_config": {}}}, "a CLIPModel: give --handler"),
         ("BertForMultipleChoice", {}, "a BertForMultipleChoice"),
         ("BertModel", {"modules": [], "config_sentence_transformers": {"model_type": "SparseEncoder"}}, "a Sparse"),

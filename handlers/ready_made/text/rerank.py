@@ -7,10 +7,12 @@ import torch
 
 from v2serve.handlers import Batch, Param, Request, Response, Spec
 from v2serve.handlers.ready_made.pretrained import require
+from v2serve.runtime.truncation import note_cuts
 
 from .sentence_handler import SentenceHandler
 from .sentence_layers import activation
 from .special_tokens import read_columns
+from .token_lists import first_tokens
 
 require("transformers", "transformers")
 
@@ -31,15 +33,17 @@ class RerankHandler(SentenceHandler):
         self.outputs = {"score": Spec("FP32", [-1] if labels == 1 else [-1, labels])}
         self.params = {
             "raw_scores": Param(False, per_row=True),
-            "truncation_direction": Param(
-                self.model.tokenizer.truncation_side, per_row=True, choices=("left", "right")
-            ),
+            "max_tokens_per_doc": Param(None, type=int, per_row=True, minimum=1),
             **self.params,
         }
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
-        self.model.tokenizer.truncation_side = request.params["truncation_direction"]
-        return self._prepare_rows(request, read_columns(request, "query", "document"))
+        columns, most = read_columns(request, "query", "document"), request.params["max_tokens_per_doc"]
+        # Clients send 4096 by default. The model's own length is mostly less, and cuts at the same end.
+        if most and (most < self.model.texts.max_length or request.params["truncation_direction"] == "left"):
+            columns["document"], cut = first_tokens(self.model.tokenizer, columns["document"], most, "document")
+            note_cuts(request, cut, lambda row: f"input 'document': text {row} is longer than max_tokens_per_doc")
+        return self._prepare_rows(request, columns)
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         return dict(zip(("logits", "tokens"), self._run_rows(batch), strict=True))

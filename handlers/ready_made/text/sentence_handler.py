@@ -6,14 +6,17 @@ import numpy as np
 import torch
 
 from v2serve.batching.plan import round_width
-from v2serve.handlers import Batch, Request
+from v2serve.envelopes.text_model import TextModel
+from v2serve.handlers import Batch, Param, Request
 from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
 from v2serve.handlers.ready_made.padding import by_length, ignores_padding
 from v2serve.handlers.ready_made.prepack import keep_few_kernels, prepack
 from v2serve.runtime.truncation import TRUNCATE, note_cuts
 
 from .packed_encoder import TokenRows, packed_attention
+from .sentence_layers import Pooling
 from .sentence_model import SentenceModel
+from .token_lists import TokenLister
 
 # A forward on a CPU has enough tokens for efficient matrix products, and more only if they fit in the cache.
 _MIN_CPU_TOKENS = 512
@@ -43,13 +46,21 @@ class SentenceHandler(ReadyMadeHandler):
         self._pad = next((pad for pad in pads if pad is not None and pad >= 0), 0)
         is_probed = not (self.unpadded or (is_cross and transformer.config.is_encoder_decoder))
         self._can_pad = not is_probed or ignores_padding(transformer, self._pad)
-        self.params = {"truncate": TRUNCATE, **model.texts.params}
+        direction = Param(model.tokenizer.truncation_side, per_row=True, choices=("left", "right"))
+        self.params = {"truncation_direction": direction, "truncate": TRUNCATE, **model.texts.params}
+        self.runtime_text = TextModel(
+            TokenLister(model.tokenizer, model.texts.prompts, self.params["prompt_name"].default),
+            longest,
+            next(("+".join(layer.modes) for layer in model.layers if isinstance(layer, Pooling)), None),
+            tuple(transformer.config.id2label.values()) if is_cross else (),
+        )
         probe = torch.tensor(model.texts.read({name: ["a b"] for name in self.inputs}, "").ids, device=self.device)
         with torch.inference_mode():
             return int(model(probe, torch.ones_like(probe).bool()).shape[1])
 
     def _prepare_rows(self, request: Request, columns: dict[str, list[str]]) -> dict[str, Any]:
         texts, name = self.model.texts, list(columns)[-1]
+        texts.tokenizer.truncation_side = request.params["truncation_direction"]
         prompt = texts.prompt_of(request.params)
         rows = texts.read(columns, prompt)
         where = f"input {name!r}: with its query," if len(columns) > 1 else f"input {name!r}:"

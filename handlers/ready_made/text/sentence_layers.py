@@ -59,13 +59,13 @@ class Pooling(Layer):
         super().__init__({"module_input_name": TOKENS, "module_output_name": SENTENCE})
         flagged = [mode for mode, (flag, _) in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")]
         modes = config.get("pooling_mode") or flagged or "mean"
-        self._modes = [modes] if isinstance(modes, str) else modes
+        self.modes = [modes] if isinstance(modes, str) else modes
         self.includes_prompt = config.get("include_prompt", True)
-        if unknown := [mode for mode in self._modes if mode not in _POOLINGS]:
+        if unknown := [mode for mode in self.modes if mode not in _POOLINGS]:
             raise cannot_follow(f"the pooling mode {unknown[0]!r}")
 
     def forward(self, tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
-        return torch.cat([_POOLINGS[mode][1](tokens, rows) for mode in self._modes], -1)
+        return torch.cat([_POOLINGS[mode][1](tokens, rows) for mode in self.modes], -1)
 
 
 class Dense(Layer):
