@@ -21,6 +21,8 @@ class RequestTrace(Protocol):
 
     def add(self, spans: Sequence[tuple[str, float, float]], request_id: str) -> None: ...
 
+    def for_call(self) -> "RequestTrace": ...
+
     def end(self, method: str, path: str, status: int, request_id: str) -> None: ...
 
 
@@ -43,6 +45,18 @@ class RequestId:
     def in_log(self) -> dict[str, str]:
         """A log record's `extra`."""
         return {"request_id": self.id}
+
+
+class CallId(RequestId):
+    """A pipeline's call is known by the id of the request that made it."""
+
+    is_given = True
+
+    def __init__(self, parent: RequestId, known_as: str) -> None:
+        """`known_as` may be the id in that request's body, which only its worker has read."""
+        self.id = known_as
+        if parent.trace:
+            self.trace = parent.trace.for_call()
 
 
 def usable_id(text: str | bytes) -> str:

@@ -116,6 +116,7 @@ class Reader:
     def __init__(self, descriptor: int, slot_bytes: int = SLOT_BYTES, private: bool = False) -> None:
         """With `private`, what is written here stays here, so that a request can be run again as it came."""
         self._slot_bytes = slot_bytes
+        self._descriptor = descriptor
         self._private = private
         # The map is writable: torch ignores an array's read-only flag, and a handler may write to its input.
         self._memory = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED)
@@ -126,6 +127,15 @@ class Reader:
         array = np.frombuffer(self._memory, np.uint8, size, slot * self._slot_bytes)  # every view keeps it alive
         self._lent[slot] = weakref.ref(array, lambda _: self._let_go(slot, size))
         return array.data
+
+    def write(self, slot: int, pieces: Sequence[bytes]) -> None:
+        """Fills a slot that was lent for this. It needs the descriptor to be open still."""
+        offset = slot * self._slot_bytes
+        for piece in pieces:
+            offset += os.pwrite(self._descriptor, piece, offset)
+
+    def give_back(self, slot: int) -> None:
+        self._done.append(slot)
 
     def _let_go(self, slot: int, size: int) -> None:
         if self._private:  # a page that was written to would hide the slot's next body

@@ -7,7 +7,7 @@ from .errors import InvalidRequest, show
 from .messages import ModelInfo, Request
 from .sessions import NO_ID
 
-SCHEDULED_CODECS = ("rest", "rest_stream", "generate", "generate_stream", "grpc", "grpc_stream")
+SCHEDULED_CODECS = ("rest", "rest_stream", "call_stream", "generate", "generate_stream", "grpc", "grpc_stream")
 
 
 def refuse_shared_memory(role: str, name: str, parameters: Container[str]) -> None:

@@ -28,6 +28,7 @@ from .loading import developing
 from .loading.check_record import check_in_one_worker
 from .loading.finding import explain, find_handler, is_native
 from .loading.model import LoadedModel, load_model
+from .loading.pipelines import is_pipeline
 
 logger = logging.getLogger("v2serve")
 
@@ -92,8 +93,10 @@ def _load(archive: ArchiveInfo, model_dir: Path, context: Any) -> LoadedModel:
     found = find_handler(archive.handler, model_dir)
     if is_native(found):
         root.setLevel(level)
+    if is_pipeline(found) and not config.keeps_sessions:  # only the embedded engine sets this
+        raise ValueError("a Pipeline cannot reach other models under TorchServe: serve it with v2serve's own engine")
     gpu_id = context.system_properties.get("gpu_id")
-    if gpu_id is not None:
+    if gpu_id is not None and not is_pipeline(found):
         _set_up_gpu(gpu_id, is_required=archive.serving is not None, is_stock=not is_native(found))
     return load_model(found, archive, config, context, partial(check_in_one_worker, model_dir), strict=config.is_edit)
 

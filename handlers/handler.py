@@ -1,5 +1,6 @@
 """The base class: four hooks, and TorchServe's `initialize` and `handle` built from them."""
 
+import inspect
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from v2serve.envelopes import KServeV2Envelope, Param, Request, Spec
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ActiveRequest, ModelInfo
 from v2serve.envelopes.signature import Signature
+from v2serve.envelopes.text_model import TextModel
 from v2serve.runtime import Engine, placement
 from v2serve.runtime.executors import LocalExecutor
 from v2serve.runtime.precision import Precision
@@ -56,6 +58,8 @@ class Handler:
     runtime_settings: RuntimeSettings
     runtime_stages: Stages
     runtime_lock: threading.RLock
+    runtime_text: TextModel | None = None
+    """A ready-made embedding model or reranker sets it in `load`, for the routes `/info` and `/tokenize`."""
 
     def load(self) -> None:
         """Loads weights, from `self.model_dir` to `self.device`. `self.config` is the YAML's `handler:` section."""
@@ -76,6 +80,7 @@ class Handler:
         return outputs
 
     def initialize(self, context: Any) -> None:
+        refuse_async_hooks(type(self))
         yaml = getattr(context, "model_yaml_config", None) or {}
         transfer = placement.transfer_for(context.system_properties.get("gpu_id"), yaml.get("deviceType"))
         self.model_dir = Path(context.system_properties.get("model_dir") or ".")
@@ -125,6 +130,22 @@ def overrides(handler: Handler, method: str, base: type = Handler) -> bool:
     return getattr(getattr(handler, method), "__func__", None) is not getattr(base, method)
 
 
+def is_async(hook: object) -> bool:
+    return inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook)
+
+
+def refuse_async_hooks(handler: type[Handler]) -> None:
+    hooks = ["initialize", "load", "prepare", "forward", "finish", "handle"]
+    if handler.forward is Handler.forward:
+        hooks += [*_CONTINUOUS_HOOKS, "run"]
+    for name in hooks:
+        if is_async(getattr(handler, name, None)):
+            raise TypeError(
+                f"{handler.__name__}.{name} is `async def`, but a Handler's hooks are plain functions. To await "
+                "other models or services, subclass v2serve.handlers.Pipeline and write `async def run`"
+            )
+
+
 def describe(handler: Handler) -> ModelInfo:
     """The metadata of a handler that has loaded."""
     stages = handler.runtime_stages
@@ -135,6 +156,7 @@ def describe(handler: Handler) -> ModelInfo:
         retry=stages.limits.retry,
         sessions=stages.has_sessions,
         max_rows=stages.limits.max_rows,
+        text=handler.runtime_text.facts(stages.limits.max_tokens) if handler.runtime_text else None,
     )
 
 

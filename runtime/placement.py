@@ -49,4 +49,7 @@ def why_no_gpu() -> str:
 
 if __name__ == "__main__":  # the front asks this way, as it does not import torch
     reason = why_no_gpu()
+    print(
+        *(torch.cuda.get_device_properties(i).total_memory for i in range(0 if reason else torch.cuda.device_count()))
+    )
     print(0 if reason else torch.cuda.device_count(), reason)

@@ -10,6 +10,11 @@ from v2serve.envelopes import InvalidRequest, Request, Spec, Tensor
 from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.codecs.v2.rest import encode_tensor
 from v2serve.envelopes.datatypes import objects
+from v2serve.envelopes.errors import Mismatch
+from v2serve.envelopes.example_requests import MAX_VALUES, pack_example
+from v2serve.envelopes.outputs import to_input, to_plain
+from v2serve.handlers.handler import Handler
+from v2serve.handlers.pipeline import Pipeline
 
 _MOST_VALUES, _MOST_CHARACTERS = 32, 1000
 
@@ -19,12 +24,9 @@ def shown_request(request: Request, specs: Mapping[str, Spec], file: str | None)
     is_short = sum(tensor.data.size for tensor in request.inputs.values()) <= _MOST_VALUES
     if not is_short and not file:
         return None
-    try:
-        tensors = [_as_sent(tensor, specs.get(name)) for name, tensor in request.inputs.items()]
-        document = {"inputs": [encode_tensor(tensor, None) for tensor in tensors]}
-    except InvalidRequest:  # it is not text
+    encoded = _encoded(request, specs)
+    if encoded is None:
         return None
-    encoded = dumps({**document, "parameters": request.parameters} if request.parameters else document)
     if is_short and len(encoded) <= _MOST_CHARACTERS:
         return encoded.decode()
     if not file:
@@ -33,6 +35,27 @@ def shown_request(request: Request, specs: Mapping[str, Spec], file: str | None)
     draft.write_bytes(encoded)
     draft.replace(file)
     return f"@{file}"
+
+
+def packed_request(warm_up: Request | None, handler: Handler | Pipeline) -> str:
+    """The request for `/openapi.json`: the warm-up's, or else the `example` of a handler that gets no warm-up."""
+    request = warm_up
+    if request is None and handler.example is not None:
+        inputs = {name: to_input(name, value) for name, value in handler.example.items()}
+        request = Request(inputs, None, dict(handler.example_parameters))
+    if request is None or sum(tensor.data.size for tensor in request.inputs.values()) > MAX_VALUES:
+        return ""
+    encoded = _encoded(request, handler.inputs)
+    return pack_example(encoded) if encoded else ""
+
+
+def _encoded(request: Request, specs: Mapping[str, Spec]) -> bytes | None:
+    try:
+        tensors = [_as_sent(tensor, specs.get(name)) for name, tensor in request.inputs.items()]
+        document = {"inputs": [encode_tensor(tensor, None) for tensor in tensors]}
+        return dumps({**document, "parameters": to_plain(request.parameters)} if request.parameters else document)
+    except (InvalidRequest, Mismatch):  # JSON cannot hold it
+        return None
 
 
 def _as_sent(tensor: Tensor, spec: Spec | None) -> Tensor:

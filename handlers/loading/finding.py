@@ -14,6 +14,7 @@ from typing import Any
 
 from v2serve.common.archive_info import READY_MADE
 from v2serve.handlers.handler import Handler
+from v2serve.handlers.pipeline import Pipeline
 
 from .developing import CopyLoader
 
@@ -43,8 +44,8 @@ def find_handler(reference: str, model_dir: Path, loader: Callable[[str, str], L
 
 
 def is_native(handler: object) -> bool:
-    """Whether it is a `Handler`, and not one that was written for TorchServe."""
-    return isinstance(handler, type) and issubclass(handler, Handler)
+    """Whether it is a `Handler` or a `Pipeline`, and not one that was written for TorchServe."""
+    return isinstance(handler, type) and issubclass(handler, Handler | Pipeline)
 
 
 def built_in_module(reference: str, model_dir: Path) -> str | None:
@@ -92,12 +93,12 @@ def _import(file: str, model_dir: Path, loader: Callable[[str, str], Loader]) ->
 
 def _only_class(module: ModuleType) -> type:
     classes = {found for _, found in inspect.getmembers(module, inspect.isclass) if found.__module__ == module.__name__}
-    handlers = [candidate for candidate in classes if hasattr(candidate, "handle")]
+    handlers = [candidate for candidate in classes if hasattr(candidate, "handle") or is_native(candidate)]
     leaves = [one for one in handlers if not any(other is not one and issubclass(other, one) for other in handlers)]
     if len(leaves) == 1:
         return leaves[0]
     file = Path(module.__file__ or module.__name__).name
     if not leaves:
-        raise ValueError(f"{file} defines no handler: expected a subclass of v2serve.handlers.Handler")
+        raise ValueError(f"{file} defines no handler: expected a subclass of v2serve.handlers.Handler or Pipeline")
     names = sorted(leaf.__name__ for leaf in leaves)
     raise ValueError(f"{file} defines several handlers, {', '.join(names)}: choose one, as in {file}:{names[0]}")

@@ -8,13 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from v2serve.common.archive_info import READY_MADE, ArchiveInfo
-from v2serve.common.settings import BatchLimits, SessionLimits, retry_setting, switch, truth, whole_numbers
+from v2serve.common.settings import (
+    BatchLimits,
+    SessionLimits,
+    retry_setting,
+    switch,
+    truth,
+    whole_number,
+    whole_numbers,
+)
 from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes import KServeV2Envelope, StockHandlerEnvelope
 from v2serve.envelopes.limits import RequestLimits
 from v2serve.envelopes.messages import ModelInfo
 from v2serve.envelopes.stock.continuous import ContinuousEnvelope
-from v2serve.handlers.handler import NO_SESSIONS_HERE, Handler, describe, overrides
+from v2serve.handlers.handler import NO_SESSIONS_HERE, Handler, describe, overrides, refuse_async_hooks
+from v2serve.handlers.pipeline import Pipeline
 from v2serve.runtime import Engine
 from v2serve.runtime.calls import SharedEngine
 from v2serve.runtime.drivers import CallersDriver
@@ -25,8 +34,9 @@ from v2serve.runtime.stages import Stages
 
 from .batch_check import check_batching
 from .check_record import SECONDS_AT_LOAD, Check, failure_in, stored_failure, unbatched_message
-from .examples import shown_request
+from .examples import packed_request, shown_request
 from .finding import built_in_module, is_native
+from .pipelines import is_pipeline, open_pipeline
 from .warm_up import warm_up
 
 logger = logging.getLogger("v2serve")
@@ -39,9 +49,12 @@ RunCheck = Callable[[Check], str]
 class LoadedModel:
     engine: Engine
     envelope: KServeV2Envelope
-    handler: Handler | None = None
+    handler: Handler | Pipeline | None = None
     stages: Stages | None = None
-    """None where the handler takes a whole batch in one call: it was made for TorchServe, or has its own `handle`."""
+    """None where the handler takes a whole batch in one call: it was made for TorchServe, or has its own `handle`.
+
+    A pipeline has none either.
+    """
     session_limits: SessionLimits = field(default_factory=SessionLimits)
     sequence_headers: Sequence[str] = ()
 
@@ -54,7 +67,7 @@ class LoadedModel:
         sessions = None
         if self.info.sessions:
             sessions = LocalSessions(self.session_limits, self.engine.executor.forget, self.sequence_headers)
-        limits = self.handler.runtime_stages.limits if self.handler else BatchLimits()
+        limits = self.handler.runtime_stages.limits if isinstance(self.handler, Handler) else BatchLimits()
         return SharedEngine(self.engine, self.info, self.envelope.limits, limits.max_wait, sessions)
 
 
@@ -67,6 +80,11 @@ def load_model(
         context.metrics.model_name = context.model_name
     if not is_native(found):
         return _load_stock(found, archive, config, context)
+    if is_pipeline(found):
+        is_size_set = "batchSize" in (context.model_yaml_config or {}) and "batchSize" not in archive.filled_in
+        written = whole_number(context.model_yaml_config["batchSize"]) if is_size_set else None
+        return load_pipeline(found(), context, config, written)
+    refuse_async_hooks(found)
     if config.max_rows:
         _limit_rows(context, config.max_rows)
     # The other ready-made kinds prove their models as they load.
@@ -88,7 +106,8 @@ def load_model(
         logger.warning("model %s %s", context.model_name, unbatched_message(failure))
         handler.runtime_stages.steps.shares_forwards = model.envelope.shares_calls = False
     handler.runtime_stages.steps.ready.max_requests = config.batch_size
-    model.envelope.info = replace(model.info, example=shown, unbatched_reason=failure)
+    packed = packed_request(example, handler)
+    model.envelope.info = replace(model.info, example=shown, packed_example=packed, unbatched_reason=failure)
     return model
 
 
@@ -97,6 +116,7 @@ def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> Loaded
     info = replace(describe(handler), scheduling=config.scheduling)
     handle = guarded(handler.handle, context, handler.runtime_settings)
     envelope = KServeV2Envelope(handle, info=info, retry=handler.retry, **_request_limits(config))
+    envelope.tokenize = handler.runtime_text.tokenize if handler.runtime_text else None
     yaml = context.model_yaml_config or {}
     if switch(yaml, "sequenceBatching") and not handler.runtime_stages.has_sessions:
         raise ValueError("sequenceBatching is for handlers written for TorchServe: a Handler sets `sessions = True`")
@@ -110,6 +130,19 @@ def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> Loaded
         return LoadedModel(Engine(StockExecutor(envelope, context, config.batch_size)), envelope, handler)
     stages = handler.runtime_stages
     return LoadedModel(Engine(LocalExecutor(stages)), envelope, handler, stages, SessionLimits.parse(yaml))
+
+
+def load_pipeline(pipeline: Pipeline, context: Any, config: WorkerConfig, open_requests: int | None) -> LoadedModel:
+    """The driver must then give the engine's executor its `models`."""
+    executor, info = open_pipeline(pipeline, context, open_requests, config.example_file)
+    info = replace(info, scheduling=config.scheduling)
+    return LoadedModel(
+        Engine(executor), KServeV2Envelope(_never_called, info=info, **_request_limits(config)), pipeline
+    )
+
+
+def _never_called(requests: Any, context: Any) -> None:
+    raise RuntimeError("a pipeline's requests go through its engine")
 
 
 def check_here(check: Check) -> str:

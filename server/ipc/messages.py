@@ -211,7 +211,64 @@ class RowsMessage(_Message):
     sizes: list[int] = []
 
 
+class Call(_Message):
+    """A pipeline's call to another model, for the request `parent`. The worker numbers its calls.
+
+    The front answers with `CallReply` or `Failed`.
+    """
+
+    id: int
+    parent: int
+    model: str
+    """NAME or NAME/VERSION."""
+    codec: str
+    headers: dict[str, str]
+    request_id: str
+    size: int
+    body: memoryview
+    slot: int | None = None
+
+
+class CallReply(_Message):
+    """A call's reply, or one of the chunks before it. Its body is `body`, unless it is in a `slot`."""
+
+    id: int
+    status: int
+    body: memoryview
+    json_length: int | None = None
+    head: Head | None = None
+    is_chunk: bool = False
+    size: int = 0
+    slot: int | None = None
+
+
+class CancelCall(_Message):
+    id: int
+
+
+class ChunksRead(_Message):
+    """The pipeline has read this many more bytes of a call's chunks."""
+
+    id: int
+    size: int
+
+
+class WantSlot(_Message):
+    """Asks for shared memory, into which the worker will write a call's large body."""
+
+    id: int
+    size: int
+
+
+class SlotLent(_Message):
+    """Answers `WantSlot`. The worker must release the slot, whether it makes the call or not."""
+
+    id: int
+    slot: int | None
+
+
+_AboutCalls = Call | CallReply | CancelCall | ChunksRead | WantSlot | SlotLent
 _FromFront = Submit | Cancel | Pause | Forget | Refuse | Threads
 _ToFront = Ready | NotLoaded | Credit | ReplyChunk | Done | Failed | Digests | Released | Stats
-Message = _FromFront | _ToFront | RowsMessage | SetAside
+Message = _AboutCalls | _FromFront | _ToFront | RowsMessage | SetAside
 NO_BODY = memoryview(b"")

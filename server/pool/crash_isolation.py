@@ -57,7 +57,8 @@ class CrashIsolation:
             )
             ticket.fail(proven_culprit(how))
             return True
-        if self.retries and ticket.relay is None and ticket.losses <= _MAX_LOSSES:
+        can_run_again = ticket.relay is None and not ticket.has_side_effects
+        if self.retries and can_run_again and ticket.losses <= _MAX_LOSSES:
             ticket.is_suspect, ticket.is_stream, ticket.runs_again = True, False, False
             self.suspects[worker].append(ticket)
         else:

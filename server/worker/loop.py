@@ -16,6 +16,7 @@ from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.messages import ActiveRequest, Buffer, Head, Response
 from v2serve.envelopes.stock.envelope import StockHandlerEnvelope
 from v2serve.runtime.engine import SLICE_SECONDS, Engine
+from v2serve.runtime.pipeline_executor import PipelineExecutor
 from v2serve.server.ipc.channel import Channel, readable
 from v2serve.server.ipc.culprits import Culprits, digest_without_id, exact_digest, known_culprit
 from v2serve.server.ipc.messages import (
@@ -36,10 +37,13 @@ from v2serve.server.ipc.messages import (
     Threads,
 )
 
+from .calls import FrontCalls
 from .report import Report, recorded
 
 # A larger reply is written at once, so that the front never has to hold a whole batch of them.
 _MAX_GATHERED_BYTES = 256 << 10
+# A pipeline's requests mostly wait, so it holds the bytes of this many batches.
+_BATCHES_IN_A_PIPELINE = 8
 _CALLER_LEFT = V2Error(Kind.UNAVAILABLE, "the caller has left")
 
 
@@ -63,7 +67,7 @@ class WorkerLoop:
         self._model = model
         self._max_bytes = max_bytes
         self._report = report
-        self._wait_for_runner = wait_for_runner
+        self._wait = wait_for_runner
         self._arrived: dict[int, Submit] = {}
         """Requests that are not decoded yet."""
         self._paused: set[int] = set()
@@ -79,6 +83,11 @@ class WorkerLoop:
         self._culprits = Culprits()
         if isinstance(envelope, StockHandlerEnvelope):
             envelope.send_chunk = self._send_stock_chunk
+        self._calls: FrontCalls | None = None
+        if isinstance(engine.executor, PipelineExecutor):
+            self._calls = FrontCalls(engine.executor, slots, lambda message: self._outbox.append(message))
+            self._wait = self._calls.wait
+            self._max_bytes *= _BATCHES_IN_A_PIPELINE
 
     def serve(self) -> None:
         """Runs until the front goes. Each round sends replies and asks for work, takes what has come, and steps.
@@ -100,8 +109,8 @@ class WorkerLoop:
         engine = self._engine
         if self._arrived or engine.has_work:
             return self._front.receive(wait=False)
-        if self._wait_for_runner:
-            self._wait_for_runner(self._front)
+        if self._wait:
+            self._wait(self._front)
         elif engine.executor.is_on_device:
             engine.executor.wait_for_device()
         elif engine.requests:  # all are paused, and the front must not take the silence for a hang
@@ -129,6 +138,8 @@ class WorkerLoop:
                 self._culprits = Culprits(message.exact, message.sizes, message.any_id)
             elif type(message) is Threads:
                 torch.set_num_threads(message.each)
+            elif self._calls:
+                self._calls.handle(message)
 
     def _cancel(self, number: int) -> None:
         submit = self._arrived.pop(number, None)

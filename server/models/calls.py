@@ -1,0 +1,240 @@
+"""A pipeline's calls, in the front: each becomes a ticket, and enters its model as any route's request does."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+
+from v2serve.common import shared_memory
+from v2serve.common.request_ids import CallId
+from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.messages import Buffer
+from v2serve.server.ipc.messages import (
+    NO_BODY,
+    Call,
+    CallReply,
+    CancelCall,
+    ChunksRead,
+    Failed,
+    Message,
+    ReplyChunk,
+    SlotLent,
+    WantSlot,
+)
+from v2serve.server.pool.backend import Deployment
+from v2serve.server.pool.dispatch import Consumer
+from v2serve.server.pool.ticket import Ticket
+
+from .catalogue import Catalogue
+from .model import Model
+
+logger = logging.getLogger("v2serve")
+
+
+class _Line:
+    """One request's calls to one model."""
+
+    open = 0
+    opened_at = 0.0
+    unanswered = 0
+    """How many have been submitted, and have had neither a reply nor a chunk."""
+    moved: asyncio.Event | None = None
+
+
+class _Parent:
+    """A request of the pipeline that has made calls."""
+
+    def __init__(self, ticket: Ticket, pipeline: str) -> None:
+        self.ticket = ticket
+        self.path: tuple[str, ...] = (*(ticket.outlet.parent.path if type(ticket.outlet) is _Call else ()), pipeline)
+        """The pipelines that have led here, each as NAME/VERSION."""
+        self.calls: set[_Call] = set()
+        self.lines: defaultdict[str, _Line] = defaultdict(_Line)
+
+
+class _Call:
+    """One open call. It is also its ticket's outlet."""
+
+    task: asyncio.Task[None]
+    unsent_bytes = 0
+    """The bytes of chunks that the pipeline has not read."""
+    is_unanswered = False
+
+    def __init__(self, router: "CallRouter", consumer: Consumer, message: Call, parent: _Parent) -> None:
+        self.consumer = consumer
+        self.id = message.id
+        self.parent = parent
+        self.line = parent.lines[message.model]
+        self._router = router
+
+    def send(self, chunk: ReplyChunk) -> None:
+        self.count_answered()
+        self.unsent_bytes += len(chunk.body)
+        self._router.reply(self.consumer, CallReply(self.id, chunk.status, NO_BODY, is_chunk=True), chunk.body)
+
+    def count_answered(self) -> None:
+        line = self.line
+        if self.is_unanswered:
+            self.is_unanswered = False
+            line.unanswered -= 1
+        if line.moved:
+            line.moved.set()
+            line.moved = None
+
+
+class CallRouter:
+    """Serves the workers of one pipeline."""
+
+    def __init__(self, catalogue: Catalogue, deployment: Deployment) -> None:
+        self._catalogue = catalogue
+        self._pipeline = f"{deployment.name}/{deployment.model.version}"
+        self._metrics = deployment.metrics
+        self._loop = asyncio.get_running_loop()
+        self._parents: dict[asyncio.Future[object], _Parent] = {}
+        """The requests that have made calls, by their tickets' futures."""
+        self._calls: dict[tuple[Consumer, int], _Call] = {}
+        self._outboxes: dict[Consumer, list[Message]] = {}
+
+    def __call__(self, consumer: Consumer, message: Message) -> None:
+        if type(message) is Call:
+            self._start(consumer, message)
+        elif type(message) is WantSlot:
+            self._send(consumer, SlotLent(message.id, _lend(consumer, shared_memory.take(message.size))))
+        elif type(message) is CancelCall and (consumer, message.id) in self._calls:
+            self._cancel(self._calls[consumer, message.id])
+        elif type(message) is ChunksRead and (consumer, message.id) in self._calls:
+            self._calls[consumer, message.id].unsent_bytes -= message.size
+
+    def reply(self, consumer: Consumer, reply: CallReply, body: bytes) -> None:
+        reply.size = len(body)
+        memory = None if reply.is_chunk else shared_memory.take(reply.size)
+        if memory is None:
+            reply.body = memoryview(body)
+        else:
+            memory[:] = body
+            reply.slot = _lend(consumer, memory)
+        self._send(consumer, reply)
+
+    def _start(self, consumer: Consumer, message: Call) -> None:
+        ticket = consumer.held.get(message.parent)
+        if ticket is None or ticket.future.done():
+            self._send(consumer, Failed.of(message.id, V2Error(Kind.UNAVAILABLE, "the caller has left")))
+            return
+        parent = self._parents.get(ticket.future)
+        if parent is None:
+            parent = self._parents[ticket.future] = _Parent(ticket, self._pipeline)
+            ticket.future.add_done_callback(self._end_parent)
+        elif ticket.losses:  # it is being run again, so a worker that died may have left calls open
+            for call in [call for call in parent.calls if call.consumer is not consumer]:
+                self._cancel(call)
+        self._calls[consumer, message.id] = call = _Call(self, consumer, message, parent)
+        parent.calls.add(call)
+        body = message.body if message.slot is None else consumer.lent[message.slot]
+        call.task = self._loop.create_task(self._run(call, message.model, _ticket(message, body, call)))
+
+    async def _run(self, call: _Call, entry: str, ticket: Ticket) -> None:
+        line, times = call.line, self._metrics.calls[entry]
+        if not line.open:
+            line.opened_at = ticket.arrived_at
+        line.open += 1
+        try:
+            model = await self._wait_for_room(call, entry, ticket)
+            if not (model.instance and model.instance.pool.info.retry):
+                call.parent.ticket.has_side_effects = True
+            call.is_unanswered = True
+            line.unanswered += 1
+            done = await model.submit(ticket)
+            self.reply(call.consumer, CallReply(call.id, done.status, NO_BODY, done.json_length, done.head), done.body)
+        except Exception as error:
+            times.failed += 1
+            if not isinstance(error, V2Error):
+                logger.exception("a pipeline's call to %s failed in the front", entry, extra=ticket.request_id.in_log)
+                error = V2Error(Kind.INTERNAL, "the server failed; its log has the traceback")
+            self._send(call.consumer, Failed.of(call.id, error))
+        finally:
+            self._forget(call)
+            call.count_answered()
+            now = time.monotonic()
+            times.calls += 1
+            times.seconds += now - ticket.arrived_at
+            times.queue_seconds += ticket.waited
+            line.open -= 1
+            if not line.open:
+                times.waited_seconds += now - line.opened_at
+
+    async def _wait_for_room(self, call: _Call, entry: str, ticket: Ticket) -> Model:
+        """A fan-out may fill only half of a model's queue. Beyond that, a request's calls go one at a time.
+
+        A call waits only for another of the same request that is in that queue already, so this cannot deadlock.
+        """
+        name, line, path = entry.partition("/")[0], call.line, call.parent.path
+        model = self._catalogue.find(name, ticket.version)
+        while line.unanswered and _is_crowded(model, ticket):
+            line.moved = line.moved or asyncio.Event()
+            await line.moved.wait()
+            model = self._catalogue.find(name, ticket.version)
+        called = f"{model.name}/{model.version}"
+        if called in path:
+            cycle = " -> ".join(each.partition("/")[0] for each in (*path[path.index(called) :], called))
+            raise V2Error(Kind.INTERNAL, f"pipelines cannot call each other in a cycle: {cycle}")
+        return model
+
+    def _end_parent(self, future: "asyncio.Future[object]") -> None:
+        for call in list(self._parents.pop(future).calls):
+            self._cancel(call)
+            # The run may go on, as when it is on trial, and must not wait for ever.
+            self._send(call.consumer, Failed.of(call.id, V2Error(Kind.UNAVAILABLE, "the caller has left")))
+
+    def _cancel(self, call: _Call) -> None:
+        self._forget(call)
+        call.task.cancel()
+
+    def _forget(self, call: _Call) -> None:
+        self._calls.pop((call.consumer, call.id), None)
+        call.parent.calls.discard(call)
+
+    def _send(self, consumer: Consumer, message: Message) -> None:
+        """The replies to a whole batch go in one write."""
+        if not self._outboxes:
+            self._loop.call_soon(self._flush)
+        self._outboxes.setdefault(consumer, []).append(message)
+
+    def _flush(self) -> None:
+        outboxes, self._outboxes = self._outboxes, {}
+        for consumer, messages in outboxes.items():
+            consumer.send(messages)
+
+
+def _ticket(message: Call, body: Buffer, call: _Call) -> Ticket:
+    """The call takes its turn in the queue as the pipeline's caller, and has that caller's key and deadline."""
+    parent = call.parent.ticket
+    return Ticket(
+        message.codec,
+        message.headers,
+        [body],
+        message.size,
+        parent.limits,
+        CallId(parent.request_id, message.request_id),
+        time.monotonic(),
+        parent.caller,
+        message.model.partition("/")[2],
+        call,
+        caller_key=parent.caller_key,
+        deadline=parent.deadline,
+    )
+
+
+def _is_crowded(model: Model, ticket: Ticket) -> bool:
+    if model.instance is None:  # it loads on demand, and the size of its queue is not known yet
+        return True
+    has_many = 2 * model.instance.pool.queued >= model.instance.plan.queue_size
+    return has_many or 2 * (model.allowance.held + ticket.size) > ticket.limits.queue_bytes
+
+
+def _lend(consumer: Consumer, memory: memoryview | None) -> int | None:
+    """The slot is not used again until the worker has released it, or has ended."""
+    if memory is None:
+        return None
+    slot = shared_memory.Slots.number_of(memory)
+    consumer.lent[slot] = memory
+    return slot
