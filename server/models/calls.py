@@ -7,9 +7,10 @@ from collections import defaultdict
 
 from v2serve.common import shared_memory
 from v2serve.common.request_ids import CallId
-from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.errors import Kind, V2Error, http_status
 from v2serve.envelopes.messages import Buffer
 from v2serve.server.ipc.messages import (
+    CANCELLED,
     NO_BODY,
     Call,
     CallReply,
@@ -137,6 +138,7 @@ class CallRouter:
         if not line.open:
             line.opened_at = ticket.arrived_at
         line.open += 1
+        status = CANCELLED
         try:
             model = await self._wait_for_room(call, entry, ticket)
             if not (model.instance and model.instance.pool.info.retry):
@@ -144,14 +146,18 @@ class CallRouter:
             call.is_unanswered = True
             line.unanswered += 1
             done = await model.submit(ticket)
+            status = done.status
             self.reply(call.consumer, CallReply(call.id, done.status, NO_BODY, done.json_length, done.head), done.body)
         except Exception as error:
             times.failed += 1
             if not isinstance(error, V2Error):
                 logger.exception("a pipeline's call to %s failed in the front", entry, extra=ticket.request_id.in_log)
                 error = V2Error(Kind.INTERNAL, "the server failed; its log has the traceback")
+            status = http_status(error)
             self._send(call.consumer, Failed.of(call.id, error))
         finally:
+            if ticket.request_id.trace:
+                ticket.request_id.trace.end("call", entry, status, ticket.request_id.id)
             self._forget(call)
             call.count_answered()
             now = time.monotonic()
