@@ -71,6 +71,15 @@ def open_pipeline(
     return PipelineExecutor(pipeline.run, signature, uses, capacity, pipeline.max_calls), info
 
 
+def not_run_note(pipeline: Pipeline) -> str:
+    """What `pack` says of its check."""
+    models = ", ".join(pipeline.uses) or "none"
+    return (
+        f"note: the pipeline's declarations and `load` were checked, but `run` was not run, as it needs its models "
+        f"({models}). The server must have them too. To try it now, use v2serve.load."
+    )
+
+
 def _check_yaml(yaml: Mapping[str, Any]) -> None:
     keys = [key for key in _NOT_IN_YAML if yaml.get(key) and whole_number(yaml[key]) != 0]
     keys += [key for key in ("sequenceBatching", "continuousBatching") if switch(yaml, key)]
