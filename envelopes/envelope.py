@@ -19,6 +19,7 @@ from .extensions import take_extensions
 from .isolation import HANDLER_FAULTS, drop_tracebacks, in_this_process, run_isolating
 from .limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS, RequestLimits, active_limits
 from .messages import (
+    CALLER_HEADER,
     STREAM_END,
     ActiveRequest,
     Answer,
@@ -118,6 +119,8 @@ class KServeV2Envelope:
                 body = b"".join(inflate(body, self.limits.request_bytes))
             request, active.encode = codec_named(active.codec).decode(body, headers, model)
             active.request = request
+            if CALLER_HEADER in headers:
+                request.caller = headers[CALLER_HEADER]
             active.streams = isinstance(active.encode, StreamEncoder)
             if request.id and not active.is_id_given:
                 active.body_id = usable_id(request.id)

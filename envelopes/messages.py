@@ -20,6 +20,9 @@ Span = tuple[str, float, float]
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 QUERY_HEADER = ":query"
+CALLER_HEADER = "v2serve-caller"
+SALT_PARAMETER = "cache_salt"
+"""A model that declares this parameter caches prefixes, so it needs to know its callers apart."""
 ROWS_PARAMETER = "chunk_rows"
 """A chunk that holds only some of its request's rows names them in this parameter, as in "0,2"."""
 
@@ -65,6 +68,8 @@ class Request:
     """The handler's declared parameters: checked, and with their defaults."""
     layout: Hashable | None = field(default=None, repr=False, compare=False)
     """If it is set, requests with an equal one differ in nothing but their ids and their tensors' values."""
+    caller: str = field(default="", repr=False, compare=False)
+    """A digest of the caller's API key, which the front gives to a model that declares `cache_salt`."""
 
     def __getitem__(self, name: str) -> Array:
         return self.inputs[name].data
