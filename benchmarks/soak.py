@@ -30,8 +30,8 @@ def workers(tree: ProcessTree) -> list[psutil.Process]:
     """Returns the workers, oldest first."""
     found = []
     for member in tree.members():
-        with suppress(psutil.Error):  # A worker is a child of the fork server or of Java.
-            if member.pid != tree.process.pid and member.parent().ppid() == tree.process.pid:
+        with suppress(psutil.Error):  # Only a worker and the reaper have no children.
+            if member.pid != tree.process.pid and not member.children() and member.ppid() != tree.process.pid:
                 found.append((member.create_time(), member.pid, member))
     return [member for _, _, member in sorted(found)]
 

@@ -117,6 +117,10 @@ class Pool(Protocol):
     def workers(self) -> Sequence[WorkerState]: ...
 
     @property
+    def pids(self) -> list[int]:
+        """The model's processes are these and all their descendants."""
+
+    @property
     def has_lasting_work(self) -> bool:
         """Whether the workers have work that may never end, such as a stream. No call waits for such work."""
 
@@ -150,6 +154,10 @@ class Pool(Protocol):
 
 
 class Backend(Protocol):
+    @property
+    def shared_pids(self) -> list[int]:
+        """The processes that belong to no one model. Their descendants are the models'."""
+
     async def start(self) -> None: ...
 
     async def load(self, deployment: Deployment) -> Pool:

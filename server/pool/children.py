@@ -48,10 +48,8 @@ class Children:
             ["/bin/sh", "-c", _REAPER, "v2serve-reaper", self.scratch], stdin=subprocess.PIPE, process_group=0
         )
 
-    def spawn(self, command: Sequence[str | PathLike[str]], ends_itself: bool = False, **options: Any) -> Child:
-        """The reaper spares a child that `ends_itself` when the front goes, as it must end its descendants first."""
-        group = 0 if ends_itself else self._reaper.pid
-        return Child(subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=group, **options))
+    def spawn(self, command: Sequence[str | PathLike[str]], **options: Any) -> Child:
+        return Child(subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=self._reaper.pid, **options))
 
     def close(self) -> None:
         self._reaper.communicate()

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from v2serve.common.check_marker import died_in_check
@@ -14,7 +15,8 @@ from v2serve.envelopes.sessions import Session
 from .backend import SERVER_STOPPING, Deployment, LoadError, Pool, WorkerState, server_stopping
 from .children import Children, back_off
 from .dispatch import Dispatcher
-from .forker_handle import Forker
+from .fork_servers import ForkServers
+from .model_forker import Forker
 from .ticket import Ticket
 from .worker_handle import WorkerHandle
 
@@ -35,13 +37,20 @@ _QUEUE_CHECK_SECONDS = 0.25
 
 class EmbeddedBackend:
     def __init__(self, children: Children) -> None:
-        self._children = children
+        self._fork_servers = ForkServers(children)
+        self.pools: list[EmbeddedPool] = []
+        """Those that are still loading too."""
+
+    @property
+    def shared_pids(self) -> list[int]:
+        return self._fork_servers.pids
 
     async def start(self) -> None:
         pass
 
     async def load(self, deployment: Deployment) -> Pool:
-        pool = EmbeddedPool(deployment, self._children)
+        pool = EmbeddedPool(deployment, Forker(deployment, self._fork_servers), self._on_closed)
+        self.pools.append(pool)
         try:
             await pool.first_load
         except BaseException:
@@ -50,16 +59,24 @@ class EmbeddedBackend:
         return pool
 
     async def stop(self) -> None:
-        pass
+        await self._fork_servers.end_all_but(())
+
+    async def _on_closed(self, closed: "EmbeddedPool") -> None:
+        """The fork servers for the server's own packages stay, so that the next load is quick."""
+        self.pools = [pool for pool in self.pools if pool is not closed]
+        await self._fork_servers.end_all_but({None, *(pool.packages for pool in self.pools)})
 
 
 class EmbeddedPool:
     """One model's queue, and its workers."""
 
-    def __init__(self, deployment: Deployment, children: Children) -> None:
+    def __init__(
+        self, deployment: Deployment, forker: Forker, on_closed: Callable[["EmbeddedPool"], Awaitable[None]]
+    ) -> None:
         self._deployment = deployment
+        self.packages = deployment.packages
         self.info = ModelInfo()
-        self._forker = Forker(deployment, children)
+        self._forker, self._on_closed = forker, on_closed
         self._plan = deployment.plan
         self._loop = asyncio.get_running_loop()
         self.first_load: asyncio.Future[None] = self._loop.create_future()
@@ -124,6 +141,10 @@ class EmbeddedPool:
     @property
     def workers(self) -> list[WorkerState]:
         return [worker.state for _, worker in sorted(self._workers.items())]
+
+    @property
+    def pids(self) -> list[int]:
+        return self._forker.pids
 
     async def scale(self, count: int) -> None:
         before, self._plan = len(self._supervisors), self._plan.with_workers(count)
@@ -206,7 +227,8 @@ class EmbeddedPool:
         try:
             await asyncio.gather(*tasks, return_exceptions=True)
         finally:
-            self._forker.close()
+            await self._forker.close()
+            await self._on_closed(self)
 
     def _take_more(self) -> None:
         if self._queue.count >= self._plan.batch_size or self._dispatcher.isolation.suspects:

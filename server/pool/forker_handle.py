@@ -1,72 +1,93 @@
-"""The front's side of a model's forker, and of each process that it forks."""
+"""The front's side of the processes that fork others, and of each process that they fork."""
 
 import asyncio
 import os
 import signal
 import socket
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
 
-from v2serve.server.ipc.forking import request_fork
+from v2serve.server.ipc.forking import ForkRequest, request_fork
 
-from .backend import Deployment
-from .children import Child, Children
+from .children import Child
 
+_EXIT_SECONDS = 2
 # The loop holds tasks weakly, and a process that was killed may be let go of before its end is reported.
 _following: set[asyncio.Task[int]] = set()
 
 
-class Forker:
-    def __init__(self, deployment: Deployment, children: Children) -> None:
-        self._deployment = deployment
-        self._children = children
-        self._running: tuple[Child, socket.socket] | None = None
+class Parent:
+    """A fork server or a forker. Requests may be sent before it runs. Its control socket closes when it has ended."""
 
-    def fork(self, gpu_id: int | None, descriptors: Sequence[int]) -> "Forked":
-        if self._running and self._running[0].process.poll() is not None:
-            self.close()
-        parent, control = self._running = self._running or self._start()
-        return Forked(parent, request_fork(control, gpu_id, descriptors))
+    def __init__(self, control: socket.socket, origin: "Child | Parent | None") -> None:
+        """If the process never starts, it is because `origin` has ended."""
+        self._control, self._origin = control, origin
+        self._process: psutil.Process | None = None
+        self._is_killed = False
+        self._status = _keep(asyncio.create_task(self._follow()))
 
-    def close(self) -> None:
-        if self._running:
-            self._running[0].kill()  # the forker has already ended what each worker left behind
-            self._running[1].close()
-            self._running = None
+    @property
+    def is_alive(self) -> bool:
+        return not self._is_killed and self._control.fileno() >= 0
 
-    def _start(self) -> tuple[Child, socket.socket]:
-        folder = self._deployment.model.folder
+    @property
+    def pids(self) -> list[int]:
+        return [self._process.pid] if self._process and self.is_alive else []
+
+    def fork(self, request: ForkRequest, descriptors: Sequence[int]) -> "Forked":
+        return Forked(self, request_fork(self._control, request, descriptors))
+
+    def fork_parent(self, request: ForkRequest) -> "Parent":
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(folder)]
-            command = [sys.executable, "-u", "-P", "-m", "v2serve.server.worker.forker", *arguments]
-            options = {"pass_fds": [theirs.fileno()], "cwd": folder, "env": self._environment()}
-            return self._children.spawn(command, ends_itself=True, **options), ours
+            request_fork(self._control, request, [theirs.fileno()]).close()
+        return Parent(ours, self)
 
-    def _environment(self) -> dict[str, str]:
-        environment = dict(os.environ)
-        threads = self._deployment.plan.threads
-        if threads:
-            for library in ("OMP", "MKL", "OPENBLAS", "RAYON"):
-                environment.setdefault(f"{library}_NUM_THREADS", str(threads))
-        # The worker runs in its model's folder, where a relative entry would mean something else.
-        paths = [self._deployment.packages, *environment.get("PYTHONPATH", "").split(os.pathsep)]
-        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
-        return environment
+    async def wait(self) -> int:
+        return await asyncio.shield(self._status)
+
+    async def end(self) -> None:
+        """The process is given a moment to end its descendants."""
+        try:
+            if self.pids:
+                with suppress(OSError):
+                    self._control.shutdown(socket.SHUT_WR)
+                await asyncio.wait([self._status], timeout=_EXIT_SECONDS)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        if self.is_alive:
+            self._is_killed = True
+            with suppress(OSError):  # one that has not started yet will exit when it finds the socket closed
+                self._control.shutdown(socket.SHUT_RDWR)
+            if self._process:
+                with suppress(psutil.NoSuchProcess):
+                    self._process.kill()
+
+    async def _follow(self) -> int:
+        loop = asyncio.get_running_loop()
+        with self._control, suppress(ConnectionError, psutil.NoSuchProcess):
+            self._control.setblocking(False)
+            pid = await loop.sock_recv(self._control, 64)
+            if pid:
+                self._process = psutil.Process(int(pid))
+                await loop.sock_recv(self._control, 1)
+        if self._origin and not (self._process or self._is_killed):
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(self._origin.wait(), _EXIT_SECONDS)
+        return -signal.SIGKILL
 
 
 class Forked:
     """A process that is not the front's child, and so is known only through its parent's report."""
 
-    def __init__(self, parent: "Child | Forked", report: socket.socket) -> None:
-        self._parent = parent
+    def __init__(self, parent: "Parent | Forked", report: socket.socket) -> None:
+        self._parent, self._report = parent, report
         self._process: psutil.Process | None = None
-        self._status = asyncio.create_task(self._follow(report))
-        _following.add(self._status)
-        self._status.add_done_callback(_following.discard)
+        self._status = _keep(asyncio.create_task(self._follow()))
 
     @property
     def pid(self) -> int:
@@ -85,11 +106,15 @@ class Forked:
         return await self.wait()
 
     def kill(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            (self._process or self._parent).kill()  # if there is no process yet, its parent is stuck
+        with suppress(psutil.NoSuchProcess, OSError):
+            if self._process:
+                self._process.kill()
+            else:  # its parent is stuck, or has not started
+                self._report.shutdown(socket.SHUT_RDWR)
 
-    async def _follow(self, report: socket.socket) -> int:
-        lines, writer = await asyncio.open_unix_connection(sock=report)
+    async def _follow(self) -> int:
+        # The transport gets a copy, as it would detach the socket that `kill` needs.
+        lines, writer = await asyncio.open_unix_connection(sock=self._report.dup())
         try:
             pid = await lines.readline()
             if not pid:
@@ -97,6 +122,7 @@ class Forked:
                 return await self._parent.wait()
             with suppress(psutil.NoSuchProcess):
                 self._process = psutil.Process(int(pid))
+            self._report.close()
             status = await lines.readline()
             if status:
                 return int(status)
@@ -107,4 +133,11 @@ class Forked:
                     os.killpg(self._process.pid, signal.SIGKILL)
             return -signal.SIGKILL
         finally:
+            self._report.close()
             writer.close()
+
+
+def _keep(task: asyncio.Task[int]) -> asyncio.Task[int]:
+    _following.add(task)
+    task.add_done_callback(_following.discard)
+    return task

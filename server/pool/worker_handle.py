@@ -11,13 +11,14 @@ from typing import Any
 from v2serve.common import shared_memory
 from v2serve.envelopes.messages import ModelInfo
 from v2serve.server.ipc.begun import BegunCount
-from v2serve.server.ipc.forking import request_fork
+from v2serve.server.ipc.forking import ForkRequest, request_fork
 from v2serve.server.ipc.messages import Message, NotLoaded, Ready, Stats, Threads
 
 from .backend import Deployment, LoadError, WorkerState
 from .children import back_off, describe_exit
 from .dispatch import Consumer, Dispatcher
-from .forker_handle import Forked, Forker
+from .forker_handle import Forked
+from .model_forker import Forker
 from .peer import Peer
 
 logger = logging.getLogger("v2serve")
@@ -121,7 +122,7 @@ class WorkerHandle:
         while True:
             peer, consumer = self._connect()
             try:
-                await peer.start(lambda front: Forked(worker, request_fork(fork_requests, None, [front])))
+                await peer.start(lambda front: Forked(worker, request_fork(fork_requests, ForkRequest(), [front])))
                 if not self._peer.lost.done():
                     self._dispatcher.add_consumer(consumer)
                 self._watch(peer, consumer)

@@ -21,9 +21,8 @@ def adopt_orphans() -> None:
 
 
 def mark_descendants() -> None:
-    """Marks a new worker's descendants by their process group and their environment, as either can be shed."""
+    """Marks a new worker's descendants by their environment, as they can leave its process group."""
     if sys.platform == "linux":
-        os.setpgid(0, 0)
         os.environ[_WORKER_VARIABLE] = str(os.getpid())
         _prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
 

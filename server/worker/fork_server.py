@@ -1,66 +1,49 @@
-"""Forks a process whenever the front asks for one, and reports its id and its exit."""
+"""The process that has imported torch, for all the models that have the same packages. It forks each one's forker.
 
-import json
+It runs none of the user's code and loads no weights, so it holds no thread, connection or CUDA context to be copied.
+Other large imports are made in a second fork server below it, so that a user's handler never finds them made.
+"""
+
+import gc
+import importlib
 import os
-import signal
 import socket
+import sys
 from contextlib import suppress
+from pathlib import Path
 
-from v2serve.server.ipc.channel import readable
-from v2serve.server.ipc.forking import REQUEST_BYTES
+from v2serve.server.ipc.forking import ForkRequest, announce
+from v2serve.server.logs import configure_logging, log_what_is_printed
 
-from . import descendants
+from .forker import WORKER_MODULE, be_forker
+from .forking import fork_on_demand
 
-_MAX_DESCRIPTORS = 5
-
-
-def fork_on_demand(control: socket.socket) -> tuple[int | None, list[int]] | None:
-    """Returns its GPU and descriptors in each new process. In this process it returns None once the front has gone."""
-    reports: dict[int, int] = {}
-    woken, waker = socket.socketpair()
-    waker.setblocking(False)
-    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    descendants.adopt_orphans()
-    while True:
-        ready = readable([], None, control, woken)
-        if woken.fileno() in ready:
-            woken.recv(4096)
-            _report_exits(reports)
-        if control.fileno() not in ready:
-            continue
-        request, descriptors, _, _ = socket.recv_fds(control, REQUEST_BYTES, _MAX_DESCRIPTORS)
-        if not request:
-            descendants.end_all_but(())
-            return None
-        report, *passed = descriptors
-        pid = os.fork()
-        if pid == 0:
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            descendants.mark_descendants()
-            for connection in (control, woken, waker):
-                connection.close()
-            for descriptor in (report, *reports.values()):
-                os.close(descriptor)
-            for descriptor in passed:
-                os.set_inheritable(descriptor, False)
-            return json.loads(request), passed
-        for descriptor in passed:
-            os.close(descriptor)
-        with suppress(OSError):
-            os.write(report, b"%d\n" % pid)
-        reports[pid] = report
+_PRELOAD_MODULE = "v2serve.server.worker.preload"
 
 
-def _report_exits(reports: dict[int, int]) -> None:
-    ended = {}
-    with suppress(ChildProcessError):
-        for pid, wait_status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
-            if pid in reports:
-                ended[reports.pop(pid)] = os.waitstatus_to_exitcode(wait_status)
-    if ended:
-        descendants.end_all_but(reports)
-    for descriptor, status in ended.items():
-        with suppress(OSError), open(descriptor, "w") as report:
-            print(status, file=report)
+def main(control_descriptor: str) -> None:
+    configure_logging()
+    log_what_is_printed()
+    if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe
+        with suppress(Exception):  # each worker will meet the same error, and report it
+            importlib.import_module(WORKER_MODULE)
+            importlib.import_module(_PRELOAD_MODULE).set_up_for_forks()
+    gc.freeze()  # a collection would write to every object, and so copy the shared pages
+    control, request = socket.socket(fileno=int(control_descriptor)), ForkRequest()
+    while not request.folder:
+        announce(control)
+        request, (descriptor,) = fork_on_demand(control, supervises=False, prepare=_preload)
+        control = socket.socket(fileno=descriptor)
+    os.environ.update(request.environment)
+    be_forker(control, Path(os.fsdecode(request.folder)))
+
+
+def _preload(request: ForkRequest) -> None:
+    if request.preloads:
+        with suppress(Exception):
+            importlib.import_module(_PRELOAD_MODULE).preload(Path(os.fsdecode(request.folder)))
+        gc.freeze()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

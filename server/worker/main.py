@@ -28,12 +28,13 @@ from v2serve.server.ipc.channel import Channel
 from v2serve.server.ipc.messages import Ready
 
 from .feeder import RemoteExecutor
-from .fork_server import fork_on_demand
+from .forking import fork_on_demand
 from .handler_metrics import HandlerMetrics
 from .link import Link
 from .loop import WorkerLoop
 from .report import Report
 from .runner import Runner
+from .threads import size_blas_threads
 
 logger = logging.getLogger("v2serve")
 
@@ -54,6 +55,7 @@ class Worker:
         # The tokenizer's threads would not survive a fork, and handing a text to its only one is pure cost.
         if config.feeders or os.environ.get("RAYON_NUM_THREADS") == "1":
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        size_blas_threads()
         context = make_context(folder, gpu_id, config.batch_size, HandlerMetrics(config.metrics_config))
         entry = importlib.import_module(ENTRY_MODULE).handle
         entry(None, context)
@@ -111,15 +113,13 @@ class Worker:
             torch.set_num_threads(1)  # the threads of OpenMP did not come along
             with suppress(AttributeError, OSError):  # a feeder that the runner wakes must not take its core
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            forked = fork_on_demand(control)
-            if forked:
-                _, (front, *_) = forked
-                channel = Channel(socket.socket(fileno=front))
-                with suppress(EOFError, ConnectionError):
-                    self._be_feeder(channel, link_outbox, stages)
-                # If the runner has died, the front must learn that first, or it would blame this feeder's requests.
-                while True:
-                    channel.receive(wait=True)
+            _, (front,) = fork_on_demand(control)
+            channel = Channel(socket.socket(fileno=front))
+            with suppress(EOFError, ConnectionError):
+                self._be_feeder(channel, link_outbox, stages)
+            # If the runner has died, the front must learn that first, or it would blame this feeder's requests.
+            while True:
+                channel.receive(wait=True)
         except (EOFError, ConnectionError):
             pass
         except BaseException:

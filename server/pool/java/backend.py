@@ -38,6 +38,10 @@ class TorchServeBackend:
         self._numbers = itertools.count()
         self._supervisor: asyncio.Task[None] | None = None
 
+    @property
+    def shared_pids(self) -> list[int]:
+        return self._java.pids
+
     async def start(self) -> None:
         await self._java.start()
         self._supervisor = asyncio.create_task(self._supervise())
@@ -125,6 +129,10 @@ class JavaPool:
     @property
     def waiting(self) -> int:
         return self.queued
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in self.workers if worker.pid > 0]
 
     def submit(self, ticket: Ticket) -> None:
         if self._refusal:

@@ -91,6 +91,10 @@ class JavaServer:
         await child.end()
         raise StartError(f"TorchServe did not answer within {_START_SECONDS} s")
 
+    @property
+    def pids(self) -> list[int]:
+        return [self._child.process.pid] if self._child else []
+
     async def wait(self) -> int:
         assert self._child is not None
         return await self._child.wait()

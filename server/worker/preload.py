@@ -1,0 +1,46 @@
+"""What a fork server imports for the workers. Never the user's code, which may start threads."""
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from v2serve.common.archive_info import READY_MADE, ArchiveInfo
+from v2serve.handlers.entry import Entry
+from v2serve.handlers.loading.finding import find_handler
+
+
+def set_up_for_forks() -> None:
+    Entry()  # it sets variables that transformers reads on import
+    os.register_at_fork(after_in_child=_reseed)
+
+
+def preload(folder: Path) -> None:
+    if any(folder.glob("*.pt2")):
+        for module in ("torch._dynamo", "torch.export.pt2_archive._package"):
+            importlib.import_module(module)
+    handler = ArchiveInfo.read(folder).handler
+    if handler in READY_MADE:
+        find_handler(handler, folder)
+        if "transformers" in sys.modules:
+            _preload_transformers(folder)
+
+
+def _preload_transformers(folder: Path) -> None:
+    """transformers imports each class at its first use."""
+    transformers = sys.modules["transformers"]
+    for name in ("PreTrainedModel", "AutoModel", "AutoTokenizer"):
+        getattr(transformers, name)
+    for file in folder.rglob("config.json"):
+        for name in json.loads(file.read_bytes()).get("architectures") or ():
+            getattr(transformers, name, None)
+
+
+def _reseed() -> None:
+    """Forked workers would otherwise all draw the same random numbers."""
+    torch.default_generator.seed()
+    np.random.seed()
