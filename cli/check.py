@@ -10,39 +10,21 @@ import torch
 
 from v2serve.archives.context import make_context
 from v2serve.common.archive_info import READY_MADE, ArchiveInfo
-from v2serve.common.settings import closest
 from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes.isolation import in_this_process
 from v2serve.envelopes.labels import check_labels
-from v2serve.envelopes.signature import Signature
-from v2serve.handlers import Handler
+from v2serve.handlers import Pipeline
 from v2serve.handlers.loading.batch_check import Finding
 from v2serve.handlers.loading.check_record import Check, fingerprint, store_outcome, unbatched_message
+from v2serve.handlers.loading.class_check import check_class
 from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
+from v2serve.handlers.loading.pipelines import not_run_note
 from v2serve.handlers.loading.warm_up import CODE_FAULTS, WARM_UP_NOTE
 
 from .pack import LOADED_SUFFIX
 
 _MOST_SECONDS = 120
-_HOOKS_AND_SETTINGS = [
-    name for name in vars(Handler) if not name.startswith("_") and name not in ("handle", "initialize")
-]
-
-
-def _check_class(handler: type[Handler]) -> None:
-    defined = {name for base in handler.__mro__ if base not in (Handler, object) for name in vars(base)}
-    unset = [name for name in _HOOKS_AND_SETTINGS if name not in defined]
-    for name in sorted(defined - set(_HOOKS_AND_SETTINGS)):
-        meant = None if name.startswith("_") else closest(name, unset, cutoff=0.83)
-        if meant == "sessions" and getattr(handler, name) is not True:  # such as an ONNX session
-            continue
-        if meant and callable(getattr(handler, name)) == callable(getattr(Handler, meant)):
-            raise ValueError(f"{handler.__name__} defines {name!r}, which nothing reads; did you mean {meant!r}?")
-    if "forward" not in defined and not defined >= {"join", "step", "leave"}:
-        raise ValueError(f"{handler.__name__} must define forward(self, batch), or else join, step and leave")
-    if "load" not in defined:  # else `load` may complete them
-        Signature(handler.inputs, handler.outputs, handler.params, handler.batched)
 
 
 def main(folder: str, depth: str, report: str) -> None:
@@ -60,7 +42,7 @@ def main(folder: str, depth: str, report: str) -> None:
         archive = ArchiveInfo.read(model_dir)
         found = find_handler(archive.handler, model_dir)
         if is_native(found):
-            _check_class(found)
+            check_class(found)
         if depth == "load":
             is_loading = True
             context = make_context(model_dir, gpu_id=0 if torch.cuda.is_available() else None)
@@ -69,6 +51,8 @@ def main(folder: str, depth: str, report: str) -> None:
             handler = in_this_process(load_model, found, archive, config, context, check_later, True).handler
             if handler and (archive.handler == "module" or archive.handler not in READY_MADE):
                 check_labels(model_dir, handler.outputs, handler.batched)
+            if isinstance(handler, Pipeline):
+                print(not_run_note(handler), file=sys.stderr)
     except (Exception, SystemExit) as error:
         message = _refusal(error, model_dir, is_loading).replace(f"{folder}/", "")
         Path(report).write_text(message, encoding="utf-8", errors="backslashreplace")

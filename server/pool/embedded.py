@@ -11,10 +11,11 @@ from v2serve.common.check_marker import died_in_check
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ModelInfo
 from v2serve.envelopes.sessions import Session
+from v2serve.server.ipc.messages import Message
 
 from .backend import SERVER_STOPPING, Deployment, LoadError, Pool, WorkerState, server_stopping
 from .children import Children, back_off
-from .dispatch import Dispatcher
+from .dispatch import Consumer, Dispatcher
 from .fork_servers import ForkServers
 from .model_forker import Forker
 from .ticket import Ticket
@@ -40,6 +41,8 @@ class EmbeddedBackend:
         self._fork_servers = ForkServers(children)
         self.pools: list[EmbeddedPool] = []
         """Those that are still loading too."""
+        self.calls_for: Callable[[Deployment], Callable[[Consumer, Message], None]] | None = None
+        """Makes the router of a pipeline's calls to other models."""
 
     @property
     def shared_pids(self) -> list[int]:
@@ -51,6 +54,8 @@ class EmbeddedBackend:
     async def load(self, deployment: Deployment) -> Pool:
         pool = EmbeddedPool(deployment, Forker(deployment, self._fork_servers), self._on_closed)
         self.pools.append(pool)
+        if self.calls_for:
+            pool.route_calls(self.calls_for(deployment))
         try:
             await pool.first_load
         except BaseException:
@@ -127,6 +132,9 @@ class EmbeddedPool:
     @property
     def max_wait(self) -> int:
         return self._dispatcher.max_wait
+
+    def route_calls(self, router: Callable[[Consumer, Message], None]) -> None:
+        self._dispatcher.on_call = router
 
     def forget(self, session: Session[Any]) -> None:
         if self._dispatcher.sessions:
