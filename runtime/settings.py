@@ -19,3 +19,5 @@ class RuntimeSettings:
     """The only row counts that the model takes, ascending. A forward of another count is filled up to one."""
     stepper: Stepper | None = None
     """Its `join`, `step` and `leave` take the place of the handler's `forward`."""
+    equal_to_the_bit: bool | None = None
+    """Whether the check at load found the same bits alone and in a batch. None for a handler that has no such check."""

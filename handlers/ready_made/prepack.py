@@ -1,113 +1,164 @@
-"""Linear layers with their weights laid out ahead of time for oneDNN. Results stay equal within float rounding."""
+"""Gives a model's linear layers packed weights in place of their plain ones. Results stay equal within rounding."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from v2serve.batching.fast_paths import passes_check, require_same
+from v2serve.batching.fast_paths import passes_check
+from v2serve.common.allocator import return_freed_memory
+
+from .activations import fix_activations
+from .half_linear import HalfLinear, fits_half
+from .packed_linear import PackedLinear, can_pack
+from .released_weights import ReleasedWeight, drop_mapped_pages, mapped_files, release
 
 # Below this many weights the layout gains less than the call costs.
 _MIN_WEIGHTS = 1 << 15
-_TYPICAL_ROWS = 64
 
-Product = Callable[[torch.Tensor], Any]
+Product = Callable[[Tensor], Any]
 _in_inference, _in_autocast = torch.is_inference_mode_enabled, torch.is_autocast_enabled
 _in_functorch = torch._C._are_functorch_transforms_active
 
 
-def _prepacked_linear(parameters: Mapping[str, Any]) -> Product:
-    """The layer's `parameters` are packed at its first call, as a model may set them in its `forward`."""
-    packed: _Packed | None = None
-
-    # This runs for each layer in each forward, so it calls no helpers. `input` is Linear.forward's name for it.
-    def prepacked_linear(input: torch.Tensor) -> Any:
-        nonlocal packed
-        weight, bias = parameters["weight"], parameters["bias"]
-        is_plain = type(input) is torch.Tensor and input.dtype is torch.float32
-        if is_plain and _in_inference() and not _in_autocast("cpu") and not _in_functorch():
-            try:
-                packed = packed or _Packed(weight, bias)
-                multiply = packed.one_row if input.numel() == packed.width else packed.many_rows
-                if multiply and packed.is_current(weight, bias):
-                    return multiply(input)
-            except (RuntimeError, TypeError, ValueError):
-                pass  # the input is sparse, nested or wrong, and torch's own error says so best
-        return torch.nn.functional.linear(input, weight, bias)
-
-    return prepacked_linear
+def prepack_pretrained(model: torch.nn.Module) -> None:
+    """Packs every linear layer of a transformers model now, so that a row's bits do not depend on the other rows."""
+    files = mapped_files()
+    tables = {id(part.weight) for part in model.modules() if isinstance(part, torch.nn.Embedding)}
+    layers: list[Any] = list(model.modules())
+    for layer in filter(_is_packable, layers):
+        passes_check("prepack for one layer", partial(_pack_layers, [layer], files, id(layer.weight) in tables))
+    if any(type(weight) is ReleasedWeight for weight in model.parameters()):
+        fix_activations(model)
+    return_freed_memory()
 
 
-class _Packed:
-    """A layer's quick products. Each is None where the plain product is as quick, or the quick one is wrong."""
+def join_layers(layers: Sequence[Any]) -> Product | None:
+    """Packs layers that take the same rows into one product, with their outputs side by side.
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self.width = weight.shape[-1]
-        self.one_row: Product | None = None
-        self.many_rows: Product | None = None
-        # These are held, so that no other tensor can get their addresses.
-        self._weight, self._storages = weight, (weight.data, None if bias is None else bias.data)
-        if _suits(weight):
-            self._state = weight.data_ptr(), weight._version, bias is None or bias.data_ptr()
-            passes_check("prepack for one layer", lambda: self._pack(weight, bias))
-
-    def is_current(self, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
-        """Whether the parameters are still those that were packed."""
-        state = weight.data_ptr(), weight._version, bias is None or bias.data_ptr()
-        return weight is self._weight and state == self._state
-
-    def _pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        one_row = _by_numpy(weight, bias) if _numpy_has_one_thread() else None
-        many_rows = _by_onednn(weight, bias) if weight.numel() >= _MIN_WEIGHTS else None
-        for count, multiply in ((1, one_row), (2, many_rows)):
-            if multiply:
-                rows = torch.randn(count, self.width, generator=torch.Generator().manual_seed(0))
-                require_same(multiply(rows), rows @ weight.T + (0 if bias is None else bias), 1e-3)
-        self.one_row, self.many_rows = one_row, many_rows
+    It comes before `prepack_pretrained`. Each layer can still be called, at the cost of them all.
+    """
+    if not all(map(_is_packable, layers)) or len({layer.bias is None for layer in layers}) > 1:
+        return None
+    return _pack_layers(layers, mapped_files())
 
 
-def _by_onednn(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
-    matrix = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
-    multiply, offset = torch.ops.mkldnn._linear_pointwise.default, None if bias is None else bias.detach()
-    return lambda rows: multiply(rows, matrix, offset, "none", [], "")
+def _is_packable(layer: Any) -> bool:
+    is_linear = _is_plain_linear(layer) or (_is_transposed(layer) and "forward" not in vars(layer))
+    return is_linear and _suits(layer.weight) and can_pack()
 
 
-def _by_numpy(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
-    """One row is a matrix-vector product. Without numpy's, a lone request to a small model takes 15% longer."""
-    matrix, offset = weight.detach().numpy().T, None if bias is None else bias.detach().numpy()
-
-    @np.errstate(all="ignore")  # torch gives no warning of an overflow either
-    def one_row(row: torch.Tensor) -> torch.Tensor:
-        array = row.numpy()
-        if array.ndim > 2:  # numpy would not use BLAS
-            result = array.reshape(-1, array.shape[-1]).dot(matrix).reshape(*array.shape[:-1], -1)
-        else:
-            result = array.dot(matrix)
-        if offset is not None:
-            result += offset
-        return torch.from_numpy(result)
-
-    return one_row
+def _is_transposed(layer: Any) -> bool:
+    """GPT-2's linear layers hold their weights as inputs by outputs."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
 
-def _numpy_has_one_thread() -> bool:
-    """With more, numpy's threads would fight torch's for the cores."""
-    return (os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")) == "1"
+def _pack_layers(layers: Sequence[Any], files: list[range], is_tied: bool = False) -> Product:
+    weights = [layer.weight.detach().T if _is_transposed(layer) else layer.weight.detach() for layer in layers]
+    weight = torch.cat(weights) if len(layers) > 1 else weights[0]
+    bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
+    packed = HalfLinear(weight, bias, is_tied) if fits_half(weight) else PackedLinear(weight, bias)
+
+    def read_back(span: slice, is_transposed: bool) -> Tensor:
+        plain = packed.plain()[span]
+        return plain.T.contiguous() if is_transposed else plain
+
+    start = 0
+    for layer, plain in zip(layers, weights, strict=True):
+        span, start = slice(start, start + len(plain)), start + len(plain)
+        layer.forward = packed if len(layers) == 1 else partial(lambda span, rows: packed(rows)[..., span], span)
+        drop_mapped_pages(layer.weight, files)
+        release(layer.weight, partial(read_back, span, _is_transposed(layer)), packed.look_up if is_tied else None)
+    return packed
 
 
 def prepack(model: Any) -> bool:
-    """Reroutes the model's linear layers in place, eager or exported. Returns whether there were any."""
-    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")):
+    """Reroutes the linear layers of a user's model, eager or exported. Returns whether there were any."""
+    if not can_pack():
         return False
     if isinstance(model, torch.fx.GraphModule):
         return _prepack_graph(model)
     layers: list[Any] = [m for m in model.modules() if _is_plain_linear(m) and _suits(m.weight)]
     for layer in layers:
-        # The layer stays, since some models read its weight's dtype or shape. Pages never touched again cost little.
         layer.forward = _prepacked_linear(layer._parameters)
     return bool(layers)
+
+
+def _prepacked_linear(parameters: Mapping[str, Any]) -> Product:
+    """The layer's `parameters` are packed at its first call, as a model may set them in its `forward`."""
+    quick: _QuickLayer | None = None
+
+    # This runs for each layer in each forward, so it calls few helpers. `input` is Linear.forward's name for it.
+    def prepacked_linear(input: Tensor) -> Any:
+        nonlocal quick
+        weight, bias = parameters["weight"], parameters["bias"]
+        is_plain = type(input) is Tensor and input.dtype is torch.float32
+        if is_plain and _in_inference() and not _in_autocast("cpu") and not _in_functorch():
+            quick = quick or _QuickLayer(weight)
+            if weight is quick.weight:
+                try:
+                    return quick.multiply(input, bias)
+                except (RuntimeError, TypeError, ValueError):
+                    # The input is sparse, nested or wrong, and torch's own error says so best.
+                    weight = weight.read_back() if type(weight) is ReleasedWeight else weight
+        return torch.nn.functional.linear(input, weight, bias)
+
+    return prepacked_linear
+
+
+class _QuickLayer:
+    """A user's layer. If the model reads or changes the weights itself, they come back, and the packed ones go."""
+
+    def __init__(self, weight: Any) -> None:
+        self.weight = weight
+        self._packed: PackedLinear | None = None
+        self._matrix: Any = None
+        """What numpy multiplies a single row by. Without it, a lone request to a small model takes 15% longer."""
+        if not _suits(weight):
+            return
+        # Another tensor that shares the memory would keep it, and could change it unseen.
+        is_shared = torch._C._storage_Use_Count(weight.untyped_storage()._cdata) > 2
+        if weight.numel() >= _MIN_WEIGHTS and not is_shared and passes_check("prepack for one layer", self._pack):
+            return
+        if _numpy_has_one_thread():
+            self._address, self._matrix = weight.data_ptr(), weight.detach().numpy().T
+
+    def _pack(self) -> None:
+        self._packed = packed = PackedLinear(self.weight, None)
+        if packed.blocks is not None and _numpy_has_one_thread():
+            self._matrix = packed.blocks[:, : packed.width].numpy()
+        release(self.weight, packed.plain, packed.look_up)
+
+    def multiply(self, rows: Tensor, bias: Tensor | None) -> Any:
+        packed, matrix = self._packed, self._matrix
+        if packed and type(self.weight) is not ReleasedWeight:
+            self._packed = self._matrix = packed = matrix = None
+        is_lone = matrix is not None and rows.numel() == matrix.shape[-2] == rows.shape[-1]
+        if is_lone and (packed or self._address == self.weight.data_ptr()):
+            return _by_numpy(rows, matrix, packed.outputs if packed else None, bias)
+        if packed:
+            packed.bias = bias
+            return packed(rows)
+        return torch.nn.functional.linear(rows, self.weight, bias)
+
+
+@np.errstate(all="ignore")  # torch gives no warning of an overflow either
+def _by_numpy(row: Tensor, matrix: Any, outputs: int | None, bias: Tensor | None) -> Tensor:
+    """`matrix` is inputs by outputs, or a stack of such blocks whose last is padded beyond the `outputs`."""
+    array = row.numpy()
+    flat = np.ascontiguousarray(array.reshape(-1))
+    product = flat.dot(matrix) if outputs is None else (flat @ matrix).reshape(-1)[:outputs]
+    result = torch.from_numpy(product.reshape(*array.shape[:-1], -1))
+    return result if bias is None else result.add_(bias)
+
+
+def _numpy_has_one_thread() -> bool:
+    """With more, numpy's threads would fight torch's for the cores."""
+    return (os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")) == "1"
 
 
 def keep_few_kernels() -> None:

@@ -1,16 +1,19 @@
 """Runs a BERT encoder on packed rows. Only attention mixes tokens, so it alone has to know where the rows end."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from v2serve.batching.fast_paths import passes_check, require_same
+from v2serve.handlers.ready_made.exactness import is_equal_to_the_bit
+
+_SAMPLE_LENGTHS = (2, 1, 3, 7, 18, 45, 110)
 
 
 @dataclass
@@ -115,6 +118,29 @@ def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
         require_same([whole[: offsets[-1]], firsts], [expected, expected[offsets[:-1]]], 4e-2 if is_half else 1e-4)
 
     return next((way for name, way in ways.items() if passes_check(name, partial(check, way))), None)
+
+
+def keeps_its_bits(model: Any, attend: Attention | None) -> bool:
+    """Whether a `SentenceModel` gives a row the same bits alone and in a batch. Only packed rows on a CPU can."""
+    encoder = model.transformer.base_model
+    if attend is not _by_row:
+        return False
+    config, generator = encoder.config, torch.Generator().manual_seed(0)
+    lengths = [min(length, config.max_position_embeddings) for length in _SAMPLE_LENGTHS]
+    samples = [torch.randint(config.vocab_size, (length,), generator=generator) for length in lengths]
+
+    def run(numbers: Sequence[int]) -> Any:
+        ids = torch.cat([samples[number] for number in numbers])
+        offsets = torch.tensor([0, *accumulate(lengths[number] for number in numbers)], dtype=torch.int32)
+        return model.packed(attend, ids, TokenRows.packed(offsets, len(ids), max(lengths)), None, None)
+
+    # All layers have the same shapes, and so the same kernels. Two keep a large model's load short.
+    layers = encoder.encoder.layer
+    encoder.encoder.layer = layers[:2]
+    try:
+        return is_equal_to_the_bit(run, len(samples))
+    finally:
+        encoder.encoder.layer = layers
 
 
 def encode_packed(
