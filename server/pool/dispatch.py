@@ -27,6 +27,7 @@ from v2serve.server.ipc.messages import (
     Submit,
 )
 
+from .affinity import MAX_WAIT_SECONDS, Affinity
 from .backend import ModelPlan, deadline_passed, queue_full
 from .crash_isolation import CrashIsolation
 from .fair_queue import FairQueue, PriorityQueue
@@ -69,6 +70,8 @@ class Dispatcher:
         self.queue: FairQueue = PriorityQueue() if plan.priority_levels else FairQueue()
         self.sessions: SessionQueue | None = None
         """Is the queue, if the model keeps sessions."""
+        self.affinity: Affinity | None = None
+        """Is set if the model caches prefixes."""
         self.isolation = CrashIsolation(name)
         self.consumers: set[Consumer] = set()
         self.credits: dict[Consumer, Credit] = {}
@@ -97,11 +100,19 @@ class Dispatcher:
         delay = self._plan.front_delay_ms / 1000
         return bool(delay and (self._plan.gpus or delay > self._last_run_seconds))
 
+    @property
+    def _has_several_workers(self) -> bool:
+        return len({consumer.worker for consumer in self.consumers}) > 1
+
     def keep_sessions(self, worker: int, send: Send) -> None:
         """Is called for each worker that loads, if the model keeps sessions. `send` reaches the states' process."""
         if self.sessions is None:
             self.queue = self.sessions = SessionQueue(type(self.queue))
         self.sessions.senders[worker] = send
+
+    def follow_prefixes(self) -> None:
+        """Is called for each worker that loads, if the model caches prefixes."""
+        self.affinity = self.affinity or Affinity()
 
     def add_consumer(self, consumer: Consumer) -> None:
         self.consumers.add(consumer)
@@ -110,6 +121,8 @@ class Dispatcher:
 
     def submit(self, ticket: Ticket) -> None:
         """Queues the request, or raises if it is refused. The pool calls `deliver` once a batch has gathered."""
+        if self.affinity:
+            ticket.name_caller()
         if self.isolation.culprits.sizes:
             self.isolation.refuse_if_culprit(ticket)
         if self.queue.count >= self._plan.queue_size:
@@ -188,6 +201,8 @@ class Dispatcher:
         """Takes back all that a worker and its feeders held, as one loss: any of it may have ended the runner."""
         if self.sessions:
             self.sessions.lose_worker(worker, "its worker hung" if hung else "its worker died")
+        if self.affinity:
+            self.affinity.forget(worker)
         self._take_back(self._consumers_of([worker]), hung)
         self.isolation.reserve(worker)
 
@@ -227,6 +242,8 @@ class Dispatcher:
 
         The pool calls this a few times a second, so that requests need no timers.
         """
+        if self.affinity and any(now - ticket.queued_at >= MAX_WAIT_SECONDS for ticket in self.queue):
+            self.deliver()  # a request has waited long enough for the worker that has its prefix
         serving = [consumer for consumer in self.consumers if consumer.worker not in self.leaving]
         if not self.sessions:
             return self._refuse_overdue(NO_WORKER, self.queue, serving, now)
@@ -395,7 +412,11 @@ class Dispatcher:
         taken: list[Ticket] = []
         dropped: list[Ticket] = []
         queue = self.sessions.queues[consumer.worker] if self.sessions else self.queue
-        for ticket in queue.next_in_turn(most + _MAX_PASSED if consumer.held else most):
+        if self.affinity and not self.sessions and self._has_several_workers:
+            candidates, most = self._by_affinity(self.affinity, consumer, most, now), credit.requests
+        else:
+            candidates = queue.next_in_turn(most + _MAX_PASSED if consumer.held else most)
+        for ticket in candidates:
             if ticket.size > room:
                 # Bytes that streams hold may never be free, so a large request waits only for those that will end.
                 ending = [number for number, held in consumer.held.items() if not held.is_stream]
@@ -417,12 +438,23 @@ class Dispatcher:
         self.queue.end_turns(taken + dropped)
         return taken
 
+    def _by_affinity(self, affinity: Affinity, consumer: Consumer, share: int, now: float) -> list[Ticket]:
+        held: dict[int, list[Ticket]] = {consumer.worker: []}
+        for other in self.consumers:
+            if other.worker not in self.leaving and other.worker not in self.isolation.reserved:
+                held.setdefault(other.worker, []).extend(other.held.values())
+        most = self.credits[consumer].requests
+        chosen = affinity.choose(self.queue.next_in_turn(most + _MAX_PASSED), consumer.worker, share, held, now)
+        return list(itertools.islice(chosen, most))
+
     def _send(self, consumer: Consumer, tickets: list[Ticket]) -> None:
         del self.credits[consumer]
         if not consumer.held:
             consumer.busy_since = time.monotonic()
         consumer.sent += len(tickets)
         self.last_delivery = len(tickets)
+        if self.affinity and self._has_several_workers:
+            self.affinity.remember(consumer.worker, tickets)
         messages: list[Submit] = []
         for ticket in tickets:
             ticket.consumer = consumer

@@ -1,7 +1,9 @@
 """The front's one record of a request."""
 
 import asyncio
+import hmac
 import math
+import secrets
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ from msgspec import Struct, field
 
 from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.errors import V2Error
-from v2serve.envelopes.messages import Buffer
+from v2serve.envelopes.messages import CALLER_HEADER, Buffer
 from v2serve.envelopes.sessions import Mark, Session
 from v2serve.server.ipc.messages import Digests, Done, Failed
 from v2serve.server.limits import SizeLimits
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from .dispatch import Consumer
 
 NO_WORKER = -1
+# With this, the digest of a key is of no use in guessing the key.
+_SECRET = secrets.token_bytes(32)
 
 
 class Ticket(Struct, eq=False):
@@ -44,7 +48,7 @@ class Ticket(Struct, eq=False):
     make_room: Callable[[int, int], None] | None = None
     """Is called with the size of each reply or chunk, and the limit on unread bytes. It raises if there is no room."""
     caller_key: bytes = b""
-    """The key with which the caller got in, if it needed one. A session belongs to it."""
+    """The key with which the caller got in, if it needed one. Sessions and cached prefixes belong to it."""
     mark: Mark | None = None
     """Is set by a route that names a session outside the request's body."""
     deadline: float = math.inf
@@ -80,6 +84,8 @@ class Ticket(Struct, eq=False):
     failed_in_front: bool = False
     was_cut_short: bool = False
     """Whether its outlet wanted no more chunks."""
+    fragments: dict[int, int] | None = None
+    """What `Affinity` knows its body by, where several workers cache prefixes."""
 
     # These matter only where the model keeps sessions.
     session: Session[Any] | None = None
@@ -88,6 +94,11 @@ class Ticket(Struct, eq=False):
     was_sent: bool = False
     on_stream: Callable[[], None] | None = None
     """Is called when it turns out to be a stream."""
+
+    def name_caller(self) -> None:
+        """Tells the handler whose key this is. Whatever the client sent under that header's name is dropped."""
+        headers = {name: value for name, value in self.headers.items() if name.lower() != CALLER_HEADER}
+        self.headers = headers | {CALLER_HEADER: hmac.new(_SECRET, self.caller_key, "sha256").hexdigest()}
 
     def fail(self, error: V2Error) -> None:
         if not self.future.done():
