@@ -3,7 +3,6 @@
 Stored archives import `Entry` from here, so its name and arguments are part of the archive format.
 """
 
-import importlib
 import logging
 import os
 import shutil
@@ -13,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from v2serve.common.allocator import keep_freed_memory
@@ -43,21 +41,6 @@ class Entry:
         stock_server.read_with_buffer()
         keep_freed_memory()
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fill the server's log
-
-    def preload(self, model_dir: Path) -> None:
-        """Imports what workers will need, before they are forked. Never the user's code, which may start threads."""
-        os.register_at_fork(after_in_child=_reseed)
-        archive = ArchiveInfo.read(model_dir)
-        if archive.serving and not archive.serving.on_cpu:
-            return  # these imports may ask for CUDA, which would not survive the fork
-        if any(model_dir.glob("*.pt2")):
-            for module in ("torch._dynamo", "torch.export.pt2_archive._package"):
-                importlib.import_module(module)
-        if archive.handler in READY_MADE:
-            find_handler(archive.handler, model_dir)
-            if "transformers" in sys.modules:
-                for lazy in ("PreTrainedModel", "AutoModel", "AutoTokenizer"):
-                    getattr(sys.modules["transformers"], lazy)
 
     def __call__(self, data: Any, context: Any) -> Any:
         if data is not None:
@@ -126,9 +109,3 @@ def _report(error: BaseException, file: Path) -> str:
     draft.write_bytes(reason)
     draft.replace(file)
     return reason.decode()
-
-
-def _reseed() -> None:
-    """Forked workers would otherwise all draw the same random numbers."""
-    torch.default_generator.seed()
-    np.random.seed()
