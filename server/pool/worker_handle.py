@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from v2serve.common import shared_memory
-from v2serve.envelopes.messages import ModelInfo
+from v2serve.envelopes.messages import SALT_PARAMETER, ModelInfo
 from v2serve.server.ipc.begun import BegunCount
 from v2serve.server.ipc.forking import ForkRequest, request_fork
 from v2serve.server.ipc.messages import Message, NotLoaded, Ready, Stats, Threads
@@ -198,6 +198,8 @@ class WorkerHandle:
             self._dispatcher.isolation.retries = info.retry
             if info.sessions and not self._peer.lost.done():
                 self._dispatcher.keep_sessions(self._number, self._peer.send)
+            if SALT_PARAMETER in info.parameters:
+                self._dispatcher.follow_prefixes()
             self._dispatcher.max_wait = message.max_wait
             if not self._deployment.plan.feeders:
                 self._dispatcher.add_consumer(self._consumer)

@@ -15,7 +15,7 @@ import psutil
 
 from v2serve.archives.model_yaml import TORCHSERVE_DEFAULTS
 from v2serve.envelopes.errors import Kind, V2Error
-from v2serve.envelopes.messages import JSON_LENGTH_HEADER, Buffer, ModelInfo
+from v2serve.envelopes.messages import JSON_LENGTH_HEADER, SALT_PARAMETER, Buffer, ModelInfo
 from v2serve.envelopes.torchserve import CODEC_HEADER, DESCRIBE_HEADER, ID_HEADER, STATS_HEADER
 from v2serve.server.ipc.messages import Done, Failed, Stats
 from v2serve.server.options import StartError
@@ -137,6 +137,8 @@ class JavaPool:
     def submit(self, ticket: Ticket) -> None:
         if self._refusal:
             raise V2Error(Kind.UNAVAILABLE, self._refusal)
+        if SALT_PARAMETER in self.info.parameters:
+            ticket.name_caller()
         # Each call is a task, so that one which TorchServe would never answer can be ended.
         call = asyncio.create_task(self._forward(ticket.codec, ticket.headers, ticket.pieces, ticket.request_id.id))
         call.add_done_callback(partial(self._on_call_ended, ticket))
