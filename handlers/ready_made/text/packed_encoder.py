@@ -8,12 +8,14 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from v2serve.batching.fast_paths import passes_check, require_same
 from v2serve.handlers.ready_made.exactness import is_equal_to_the_bit
 
 _SAMPLE_LENGTHS = (2, 1, 3, 7, 18, 45, 110)
+# So many FP32 values fill the widest vector. Attention sizes its scratch memory by the queries that it takes at once.
+_ALIGNED, _QUERIES_AT_ONCE = 16, 32
 
 
 @dataclass
@@ -75,7 +77,17 @@ Heads = torch.Tensor
 def _by_row(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
     """Makes a call for each row, which is cheap only on a CPU."""
     each = zip(*(part.transpose(0, 1)[None].split(rows.host_lengths, 2) for part in (query, key, value)), strict=True)
-    return torch.cat([scaled_dot_product_attention(q, k, v) for q, k, v in each], 2)[0].transpose(0, 1)
+    return torch.cat([_attend_aligned(*row).transpose(1, 2) for row in each], 1)[0]
+
+
+def _attend_aligned(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The kernel's rounding depends on the alignment of its operands, and of each thread's scratch memory."""
+    length = query.shape[2]
+    if query.stride(2) % _ALIGNED:
+        query, key, value = query.clone(), key.clone(), value.clone()
+    if length >= _QUERIES_AT_ONCE or length == _ALIGNED:
+        return scaled_dot_product_attention(query, key, value)
+    return scaled_dot_product_attention(pad(query, (0, 0, 0, -length % _ALIGNED)), key, value)[:, :, :length]
 
 
 def _by_flash(query: Heads, key: Heads, value: Heads, rows: TokenRows) -> Heads:
@@ -98,8 +110,8 @@ Attention = Callable[[Heads, Heads, Heads, TokenRows], Heads]
 
 def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
     """The quickest way to attend under which `encode_packed` gives what the encoder itself does."""
-    # Other architectures may count positions otherwise, or attend within windows.
-    if encoder.config.model_type != "bert" or encoder.config.is_decoder:
+    # Other architectures may count positions otherwise, or attend within windows. An ONNX graph has no layers.
+    if encoder.config.model_type != "bert" or encoder.config.is_decoder or not hasattr(encoder, "embeddings"):
         return None
     is_half = encoder.dtype != torch.float32
     ways: dict[str, Attention] = {"flash attention over packed rows": _by_flash} if on_gpu and is_half else {}
