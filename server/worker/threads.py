@@ -1,8 +1,14 @@
-"""How many threads a worker computes with."""
+"""How many threads a worker computes with, and how they are stopped for a fork."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from threadpoolctl import threadpool_limits
+import torch
+from threadpoolctl import ThreadpoolController, threadpool_limits
+
+_OMP_PAUSE_HARD = 2
+_is_chosen_by_handler = False
 
 
 def size_blas_threads() -> None:
@@ -10,3 +16,29 @@ def size_blas_threads() -> None:
     count = os.environ.get("OPENBLAS_NUM_THREADS", "")
     if count.isdecimal() and int(count) > 1:
         threadpool_limits(int(count), user_api="blas")
+
+
+def keep_threads() -> None:
+    """The handler has set a number of threads, which the front must not change."""
+    global _is_chosen_by_handler
+    _is_chosen_by_handler = True
+
+
+def use_threads(count: int) -> None:
+    if not _is_chosen_by_handler:
+        torch.set_num_threads(count)
+
+
+@contextmanager
+def thread_pools_stopped() -> Iterator[None]:
+    """OpenMP would wait for ever for threads that a fork has left behind. Each pool starts again at its next use."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    if len(os.listdir("/proc/self/task")) > 1:
+        for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
+            with suppress(AttributeError):
+                library.dynlib.omp_pause_resource_all(_OMP_PAUSE_HARD)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(count)
