@@ -4,6 +4,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 STAGES = ("decode", "prepare", "fill", "forward", "finish", "encode")
+TOKEN_KINDS = ("prompt", "cached", "generated")
 
 
 @dataclass(slots=True)
@@ -16,6 +17,11 @@ class BatchStats:
     """Seconds from a request's arrival."""
     later_chunks: list[float] = field(default_factory=list)
     """Seconds from the chunk before."""
+    tokens: dict[str, int] = field(default_factory=dict)
+    """Counts of generation's tokens, by their kind in TOKEN_KINDS."""
+
+    def add_tokens(self, kind: str, count: int) -> None:
+        self.tokens[kind] = self.tokens.get(kind, 0) + count
 
     def add_time(self, stage: str, seconds: float) -> None:
         self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from v2serve.envelopes.errors import Kind, V2Error, show
+from v2serve.envelopes.errors import InvalidRequest, show
 from v2serve.envelopes.limits import active_limits
 from v2serve.envelopes.messages import Buffer
 
@@ -10,10 +10,12 @@ from .json_limits import check_counts
 from .json_reader import loads
 
 
-class BadField(V2Error):
-    def __init__(self, field: str | None, message: str) -> None:
-        super().__init__(Kind.INVALID, message)
+class BadField(InvalidRequest):
+    def __init__(self, field: str | None, message: str, code: str | None = None) -> None:
+        """`code` is the name that OpenAI's API has for the fault."""
+        super().__init__(message)
         self.field = field
+        self.code = code
 
 
 def parse_json(body: Buffer) -> Any:

@@ -60,12 +60,14 @@ def read_fields(body: Buffer, model: Served, needed: str) -> dict[str, Any]:
     """The body's fields that are not null."""
     fields = parse_fields(body, f'"model" and "{needed}"')
     check_model_name(fields, model)
+    if fields["model"] != model.name and fields["model"] != read_model_name(body):
+        raise BadField("model", f'expected one "model" field, got {show([fields["model"], model.name])}')
     return without_nulls(fields)
 
 
 def check_model_name(fields: dict[str, Any], model: Served) -> None:
     name = _model_name(fields)
-    if name != model.name:
+    if name != model.name and "/" not in name:  # the front has found a hub id's model
         raise BadField("model", f'expected one "model" field, got {show([name, model.name])}')
 
 
@@ -90,10 +92,18 @@ def refuse(error: V2Error) -> Reply:
     details = {
         "message": error.message,
         "type": "invalid_request_error" if status < 500 else "server_error",
-        "param": error.field if isinstance(error, BadField) else None,
+        "param": None,
         "code": {401: "invalid_api_key", 404: "model_not_found"}.get(status),
     }
+    if isinstance(error, BadField):
+        details |= {"param": error.field, "code": error.code}
     return Reply(status, json.dumps({"error": details}).encode())
+
+
+def refuse_unknown_route(method: str, path: str) -> Reply:
+    message = f"v2serve has no route {method} {show(path)}; to generate text, use POST /v1/chat/completions"
+    details = {"message": message, "type": "invalid_request_error", "param": None, "code": "unknown_url"}
+    return Reply(404, json.dumps({"error": details}).encode())
 
 
 def _model_name(fields: dict[str, Any]) -> str:

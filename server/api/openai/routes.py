@@ -18,6 +18,8 @@ from v2serve.server.limits import Allowance
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, json_response
 
+from .names import find_model
+
 
 class OpenAiApi:
     def __init__(self, repository: Repository, arriving: Allowance) -> None:
@@ -37,7 +39,7 @@ class OpenAiApi:
         return [
             *(Route("POST", f"(?:/openai)?/v1/{path}", answer, refuse) for path, answer in answers.items()),
             Route("GET", "(?:/openai)?/v1/models", self._models, refuse),
-            Route("GET", "(?:/openai)?/v1/models/([^/]+)", self._model, refuse),
+            Route("GET", "(?:/openai)?/v1/models/([^:]+)", self._model, refuse),
         ]
 
     async def answer(self, codec: str, request: HttpRequest) -> HttpResponse:
@@ -55,7 +57,7 @@ class OpenAiApi:
         events, limits = Events(request), self._repository.limits
         try:
             name, body = await read_whole(request, limits, self._arriving, scan, most_bytes)
-            model = self._repository.find(name)
+            model = find_model(self._repository, name)
             reply = await model.submit(ticket_for_body(request, body, limits, codec, headers, outlet=events))
         except V2Error as error:
             response = events.fail(error, refuse)
@@ -74,7 +76,7 @@ class OpenAiApi:
         return json_response(self.listed())
 
     async def _model(self, request: HttpRequest, name: str) -> HttpResponse:
-        return json_response(self.describe(self._repository.find(name).name))
+        return json_response(self.describe(find_model(self._repository, name).name))
 
     def describe(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "v2serve"}
