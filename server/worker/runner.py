@@ -5,8 +5,6 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-import torch
-
 from v2serve.batching.job import Job
 from v2serve.batching.scatter import assemble
 from v2serve.batching.sessions import SessionLoop
@@ -22,6 +20,7 @@ from v2serve.server.ipc.messages import BEAT_SECONDS, Cancel, Forget, Pause, Row
 from .feeder import cannot_cross
 from .link import Link
 from .report import Report
+from .threads import use_threads
 
 _MAX_UNSENT_STEPS = 1
 # A pause reaches a stream this many steps late, at most. Fewer would let one slow `prepare` stall all the streams.
@@ -87,7 +86,7 @@ class Runner:
         if self._front.connection.fileno() in ready:
             for message in self._front.receive(wait=False):
                 if type(message) is Threads:
-                    torch.set_num_threads(message.each)
+                    use_threads(message.each)
                 elif type(message) is Forget:
                     self._forget(message.sessions)
         for link in [link for link in self._links if link.channel.connection.fileno() in ready]:
