@@ -255,6 +255,8 @@ class ModelInfo:
     """The most rows in one forward, where the handler has such a limit."""
     unbatched_reason: str = ""
     """Why each request gets a forward to itself, if the check of batching failed."""
+    equal_to_the_bit: bool | None = None
+    """Whether a request gets the same bits alone and in any batch. None for a handler that has no check of it."""
     scheduling: list[str] = field(default_factory=list)
     """The request parameters that the queue acts on."""
     sessions: bool = False
