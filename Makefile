@@ -63,11 +63,11 @@ install: $(VENV)/.developing ## Install everything that development needs
 
 $(VENV)/.serving: pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(PIP_INSTALL) --editable '.[image]'
+	$(PIP_INSTALL) --editable '.[transformers,image]'
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.serving
-	$(PIP_INSTALL) --editable '.[chat,image,onnx,speech,otel,plot,score,ray,dev]'
+	$(PIP_INSTALL) --editable '.[transformers,image,onnx,speech,otel,plot,score,ray,dev]'
 	touch $@
 
 proto: install ## Compile the .proto files
