@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from v2serve.envelopes.codecs.openai.common import refuse_unknown_route
 from v2serve.envelopes.codecs.torchserve.errors import as_java_writes
 from v2serve.envelopes.errors import Kind, StatusError, V2Error, show
 from v2serve.envelopes.messages import Reply
@@ -100,7 +101,9 @@ def _refuse_token(request: HttpRequest, error: InvalidToken) -> HttpResponse:
 
 
 async def _refuse_path(request: HttpRequest) -> HttpResponse:
-    """The refusal has a form that both V2's clients and TorchServe's can read."""
+    """The refusal has a form that both V2's clients and TorchServe's can read, except under OpenAI's paths."""
+    if request.target.startswith(("/v1/", "/openai/")):
+        return HttpResponse(404, refuse_unknown_route(request.method, request.target.partition("?")[0]).body)
     problem = f"no route {show(request.target.partition('?')[0])}; inference is POST /v2/models/NAME/infer"
     if request.target.startswith("/v"):
         return json_response({"error": problem}, 404)

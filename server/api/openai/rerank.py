@@ -12,6 +12,8 @@ from v2serve.server.models.model import Model
 from v2serve.server.models.repository import Repository
 from v2serve.server.transport.http_messages import HttpRequest, HttpResponse, error_response
 
+from .names import find_model
+
 
 class RerankApi:
     def __init__(self, repository: Repository, arriving: Allowance) -> None:
@@ -25,7 +27,7 @@ class RerankApi:
         limits = self._repository.limits
         (name, is_tei), body = await read_whole(request, limits, self._arriving, read_route)
         try:
-            model = self._only_reranker() if name is None else self._repository.find(name)
+            model = self._only_reranker() if name is None else find_model(self._repository, name)
             reply = await model.submit(ticket_for_body(request, body, limits, "rerank", {}))
         except V2Error as error:
             return error_response(error, refuse_as_tei(error) if is_tei else refuse(error))
