@@ -67,7 +67,8 @@ def open_class(handler: type, recipe: Recipe, staging: Staging) -> UnpackedModel
         serialized_file = staging.add_model(recipe.model)
         if serialized_file:
             model["serializedFile"] = serialized_file
-    info = ArchiveInfo(f"{handler.__name__}.py", trust_remote_code=recipe.trust_remote_code)
+    filled_in = [] if "batchSize" in settings else ["batchSize"]
+    info = ArchiveInfo(f"{handler.__name__}.py", filled_in, trust_remote_code=recipe.trust_remote_code)
     return UnpackedModel(staging.folder, {"model": model}, info, {"batchSize": DEFAULT_BATCH_SIZE, **settings})
 
 

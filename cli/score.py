@@ -57,6 +57,10 @@ def score(
     config: ConfigOption = None,
     extra_files: ExtraFilesOption = None,
     trust_remote_code: TrustOption = False,
+    model_store: Annotated[
+        Path | None,
+        Option(help="Where a pipeline's models are.  [default: its archive's folder, or else model_store]"),
+    ] = None,
 ) -> None:
     """Run a model over every row of a table, with no server. The exit status is 3 if some rows failed."""
     try:
@@ -86,6 +90,7 @@ def score(
         first_rows=first_rows,
         workers=workers,
         ray_address=ray,
+        model_store=model_store,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

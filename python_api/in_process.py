@@ -28,8 +28,13 @@ from v2serve.handlers.loading.finding import find_handler, is_native
 from v2serve.handlers.loading.model import LoadedModel, check_here, load_model
 from v2serve.handlers.loading.private_modules import PrivateModules, is_loading_here
 from v2serve.handlers.loading.process_settings import undone_at_exit
+from v2serve.handlers.pipeline import Pipeline
 from v2serve.runtime.calls import Outputs, Stream, outputs_of
 from v2serve.runtime.drivers import ThreadDriver
+from v2serve.runtime.local_calls import LocalModels
+from v2serve.server.models.store import Source
+
+from .stored_models import default_store, find_in_store
 
 AnyPath = str | PathLike[str]
 
@@ -43,10 +48,12 @@ def load(
     model_file: AnyPath | None = None,
     extra_files: Sequence[AnyPath] = (),
     trust_remote_code: bool = False,
+    model_store: AnyPath | None = None,
 ) -> "Model":
     """Loads whatever `v2serve serve` takes, or a handler class. The options are that command's.
 
     `config` is the model's YAML, as a path or a dict. Use the result in a `with` block, or call its `close`.
+    A pipeline's models are loaded from `model_store`. By default that is its archive's folder, or else ./model_store.
     """
     if is_loading_here():
         raise RuntimeError("v2serve.load cannot be called while a model loads: open the inner model first")
@@ -58,7 +65,9 @@ def load(
         extra_files=[Path(path) for path in extra_files],
         trust_remote_code=trust_remote_code,
     )
-    return Model(partial(_open, target, recipe, config))
+    target = target if isinstance(target, type) else fspath(target)
+    store = default_store(target) if model_store is None else Path(model_store).expanduser().absolute()
+    return Model(partial(_open, target, recipe, config, store))
 
 
 class Model:
@@ -116,6 +125,40 @@ class Model:
         self.close()
 
 
+class UsedModels:
+    """Loads a pipeline's models from a store, and theirs in turn. Each is loaded once, and closed with `resources`."""
+
+    def __init__(self, store: Path, resources: ExitStack, default_gpu: int = 0, scratch: Path | None = None) -> None:
+        self._store, self._resources, self._default_gpu, self._scratch = store, resources, default_gpu, scratch
+        self._loaded: dict[Path, Model] = {}
+        self._loading: list[Source] = []
+
+    def connect(self, loaded: LoadedModel) -> None:
+        if isinstance(loaded.handler, Pipeline):
+            sources = {entry: find_in_store(self._store, entry) for entry in loaded.info.uses}
+            loaded.connect(LocalModels({entry: self._model(source)._driver for entry, source in sources.items()}))
+
+    def _model(self, source: Source) -> Model:
+        if source in self._loading:
+            cycle = " -> ".join(each.name for each in [*self._loading[self._loading.index(source) :], source])
+            raise ArchiveError(f"pipelines cannot call each other in a cycle: {cycle}")
+        if source.path not in self._loaded:
+            self._loading.append(source)
+            try:
+                self._loaded[source.path] = self._resources.enter_context(Model(partial(self._open, source)))
+            except Exception as error:
+                error.add_note(f"(This was the load of {source.name!r}, which the pipeline uses.)")
+                raise
+            self._loading.pop()
+        return self._loaded[source.path]
+
+    def _open(self, source: Source, resources: ExitStack) -> tuple[str, LoadedModel, WorkerConfig]:
+        model = source.open(_scratch(resources, self._scratch) / "model")
+        loaded, config = _load(source.name, model, None, resources, self._default_gpu)
+        self.connect(loaded)
+        return source.name, loaded, config
+
+
 def _run(
     open_model: Callable[[ExitStack], tuple[str, LoadedModel, WorkerConfig]],
     opened: "Future[tuple[str, LoadedModel, ThreadDriver]]",
@@ -141,11 +184,23 @@ def _stop(driver: ThreadDriver, thread: threading.Thread, reason: str) -> None:
 
 
 def _open(
-    target: AnyPath | type, recipe: Recipe, yaml: AnyPath | Mapping[str, Any] | None, resources: ExitStack
+    target: str | type, recipe: Recipe, yaml: AnyPath | Mapping[str, Any] | None, store: Path, resources: ExitStack
 ) -> tuple[str, LoadedModel, WorkerConfig]:
     """What has to be undone when the model is closed goes on `resources`."""
-    scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="v2serve-"))).resolve()
+    scratch = _scratch(resources)
     name, model = _unpack(target, replace(recipe, config=as_file(yaml, scratch)), scratch / "model")
+    loaded, config = _load(name, model, target if isinstance(target, type) else None, resources)
+    UsedModels(store, resources).connect(loaded)
+    return name, loaded, config
+
+
+def _scratch(resources: ExitStack, within: Path | None = None) -> Path:
+    return Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="v2serve-", dir=within))).resolve()
+
+
+def _load(
+    name: str, model: UnpackedModel, handler: type | None, resources: ExitStack, default_gpu: int = 0
+) -> tuple[LoadedModel, WorkerConfig]:
     check_servable(model.settings)
     is_delay_set = "maxBatchDelay" not in model.info.filled_in
     config = replace(
@@ -159,11 +214,12 @@ def _open(
     model.tell_worker(config)
     modules = PrivateModules(model.folder, config.origins)
     with undone_at_exit(resources), modules.visible():
-        context = new_context(model.folder, model.manifest, model.settings, _gpu_id(model.settings), config.batch_size)
-        found = target if isinstance(target, type) else find_handler(model.info.handler, model.folder, modules.loader)
+        gpu_id = _gpu_id(model.settings, default_gpu)
+        context = new_context(model.folder, model.manifest, model.settings, gpu_id, config.batch_size)
+        found = handler or find_handler(model.info.handler, model.folder, modules.loader)
         # TorchServe runs a handler in its model's folder, from which it may open its files as it loads.
         with nullcontext() if is_native(found) else chdir(model.folder):
-            return name, load_model(found, model.info, config, context, check_here), config
+            return load_model(found, model.info, config, context, check_here), config
 
 
 def _unpack(target: AnyPath | type, recipe: Recipe, folder: Path) -> tuple[str, UnpackedModel]:
@@ -179,10 +235,10 @@ def _unpack(target: AnyPath | type, recipe: Recipe, folder: Path) -> tuple[str, 
     return name, open_in_place(replace(resolved, name=name), Staging(folder, links=True))
 
 
-def _gpu_id(settings: Mapping[str, Any]) -> int | None:
+def _gpu_id(settings: Mapping[str, Any], default: int) -> int | None:
     if word(settings.get("deviceType")) == "cpu" or not torch.cuda.is_available():
         return None
-    wanted = whole_numbers(settings.get("deviceIds") or [0])
+    wanted = whole_numbers(settings.get("deviceIds") or [default])
     if not wanted or wanted[0] >= torch.cuda.device_count():
         raise ArchiveError(f"deviceIds is {settings['deviceIds']!r}, but there are {torch.cuda.device_count()} GPUs")
     return wanted[0]

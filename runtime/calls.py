@@ -201,7 +201,7 @@ class SharedEngine:
         try:
             if len(call.unread) >= _MAX_UNREAD_CHUNKS:
                 raise V2Error(Kind.TOO_LARGE, f"the stream was cut off, as {len(call.unread)} chunks had not been read")
-            call.unread.append(_as_arrays(chunk, call.request))
+            call.unread.append(as_arrays(chunk, call.request))
         except HANDLER_FAULTS as error:
             self._engine.cancel(call.id, error)
             call.cancel_reason = call.result = error  # this step may have finished it already
@@ -282,7 +282,7 @@ def _make_request(inputs: Mapping[str, Any], parameters: Mapping[str, Any] | Non
     return request
 
 
-def _as_arrays(result: object, request: Request) -> Response:
+def as_arrays(result: object, request: Request) -> Response:
     """The arrays are copies, as a view would keep the whole batch, with other callers' rows."""
     response = as_response(result)
     arrays = {tensor.name: readable(tensor).copy() for tensor in wanted_tensors(response, request)}
@@ -295,7 +295,7 @@ def _outcome(call: Call) -> Response | V2Error:
         return STREAM_END
     if not isinstance(result, BaseException):
         try:
-            return _as_arrays(result, call.request)
+            return as_arrays(result, call.request)
         except HANDLER_FAULTS as error:
             result = error
     if isinstance(result, V2Error):

@@ -105,7 +105,7 @@ class ThreadDriver:
                 self.shared.cancel(call)
                 raise
 
-        self._submit(call)
+        self.submit(call)
         return wait
 
     async def answer(self, call: Call) -> None:
@@ -117,13 +117,14 @@ class ThreadDriver:
                 loop.call_soon_threadsafe(ended.set)
 
         call.notify = notify
-        self._submit(call)
+        self.submit(call)
         try:
             await ended.wait()
         finally:
             self.shared.cancel(call)
 
-    def _submit(self, call: Call) -> None:
+    def submit(self, call: Call) -> None:
+        """The caller has set the call's `notify`."""
         if os.getpid() != self._pid:  # a fork has no copy of the thread
             raise V2Error(Kind.UNAVAILABLE, "the model was loaded before a fork: load it in the process that calls it")
         with self.shared.changed:

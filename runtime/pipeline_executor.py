@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import weakref
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +14,15 @@ from v2serve.batching.scatter import pad_ragged
 from v2serve.common.logs import Current
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS
-from v2serve.envelopes.messages import ROWS_PARAMETER, STREAM_END, ActiveRequest, CheckedResponse, Request, Response
+from v2serve.envelopes.messages import (
+    ROWS_PARAMETER,
+    STREAM_END,
+    ActiveRequest,
+    CheckedResponse,
+    Request,
+    Response,
+    Tensor,
+)
 from v2serve.envelopes.outputs import DEFAULT_OUTPUT, as_response
 from v2serve.envelopes.signature import Signature
 from v2serve.envelopes.stats import current_stats
@@ -120,7 +128,7 @@ class PipelineExecutor(Executor):
         try:
             if active.cancel_reason is None:
                 request = self._signature.bind(active.request)
-                job.rows = self._rows_of(request.inputs)
+                job.rows = _rows_of(request.inputs, self._signature)
                 if self._yields:
                     active.result = await self._stream(run, request)
                 else:
@@ -136,7 +144,7 @@ class PipelineExecutor(Executor):
 
     async def _stream(self, run: Run, request: Request) -> Response:
         active = run.active
-        joined = None if active.streams else _Joined(active.job, self._signature)
+        joined = None if active.streams else JoinedChunks(active.job, self._signature)
         chunks: AsyncGenerator[Any, None] = self._run_hook(request)
         async with aclosing(chunks):
             async for value in chunks:
@@ -146,7 +154,7 @@ class PipelineExecutor(Executor):
                 # The run may write to its arrays again before the chunk is sent.
                 chunk.outputs = {name: replace(each, data=each.data.copy()) for name, each in chunk.outputs.items()}
                 if joined:
-                    joined.add_chunk(chunk, self._rows_of(chunk.outputs))
+                    joined.add_chunk(chunk)
                 self._chunks.append((active, None if joined else chunk))
                 self.stepped.wake()
                 await (run.resumed.wait() if run.resumed else asyncio.sleep(0))
@@ -166,21 +174,23 @@ class PipelineExecutor(Executor):
         outputs = self._signature.check_outputs(pad_ragged(response.outputs), run.active.request)
         return Response(outputs, {**run.notes, **(response.parameters or {})})
 
-    def _rows_of(self, tensors: Any) -> int:
-        shape = next((tensor.shape for tensor in tensors.values()), ())
-        return int(shape[0]) if shape and self._signature.batched else 1
+
+def _rows_of(tensors: Mapping[str, Tensor], signature: Signature) -> int:
+    for tensor in tensors.values():
+        return len(tensor.data) if tensor.data.ndim and signature.batched else 1
+    return 1
 
 
-class _Joined(Kept):
+class JoinedChunks(Kept):
     """Joins a run's chunks by row. They may have more rows than the request, as with several samples of a prompt."""
 
     def __init__(self, job: Job, signature: Signature) -> None:
         super().__init__(job, signature, lambda request, outputs: Response(outputs))
 
-    def add_chunk(self, chunk: Response, count: int) -> None:
+    def add_chunk(self, chunk: Response) -> None:
         parameters = dict(chunk.parameters or {})
         named = parameters.pop(ROWS_PARAMETER, None)
-        rows = list(map(int, named.split(",")) if named else range(count))
+        rows = list(map(int, named.split(",")) if named else range(_rows_of(chunk.outputs, self._signature)))
         if rows:
             self._rows = max(max(rows) + 1, self._rows if self.count else 0)
             self.add(rows, dict(chunk.outputs))

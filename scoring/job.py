@@ -46,6 +46,7 @@ class Job:
     first_rows: int
     workers: int | None
     ray_address: str | None
+    model_store: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def run(job: Job) -> Summary:
         task.feeds({}, source.schema.names)
     with ExitStack() as resources:
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="v2serve-"))).resolve()
-        model = open_model(job.target, job.recipe, scratch / "model", [job.out, Path(job.input)])
+        model = open_model(job.target, job.recipe, scratch / "model", job.model_store, [job.out, Path(job.input)])
         parameters = json.dumps(task.parameters, sort_keys=True)
         identity = Identity(
             source.fingerprint(),

@@ -14,16 +14,20 @@ from v2serve.archives.sources import Staging, walk_files
 from v2serve.archives.targets import resolve_target
 from v2serve.archives.writer import Recipe
 from v2serve.common.settings import whole_number
+from v2serve.stored_models import default_store
 
 from .errors import ScoreError
 from .parts import RECORD_FILE
 from .source import hash_file
+from .used_models import link_used_models
 
 _PRETRAINED_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 
 
-def open_model(target: str, given: Recipe, folder: Path, not_model: Collection[Path] = ()) -> UnpackedModel:
-    """`not_model` names the run's input and output, which may lie beside a handler."""
+def open_model(
+    target: str, given: Recipe, folder: Path, store: Path | None, not_model: Collection[Path] = ()
+) -> UnpackedModel:
+    """`store` has a pipeline's models. `not_model` names the input and output, which may lie beside a handler."""
     name, path, recipe = resolve_target(target, given)
     if recipe:
         staging = Staging(folder, links=True)
@@ -39,6 +43,7 @@ def open_model(target: str, given: Recipe, folder: Path, not_model: Collection[P
         raise ScoreError(f"{target}: in its YAML, {error}") from None
     model = replace(model, worker=replace(model.worker, name=name))
     model.tell_worker(model.worker)
+    link_used_models(model, store.expanduser() if store else default_store(target))
     return model
 
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -20,18 +21,23 @@ import torch
 from v2serve.archives.context import new_context
 from v2serve.common.allocator import keep_freed_memory
 from v2serve.common.worker_config import DEFAULT_MAX_RESPONSE_BYTES
+from v2serve.handlers import Handler
 from v2serve.handlers.loading.check_record import check_in_one_worker
 from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
+from v2serve.in_process import UsedModels
 
 from .columns import deserialize, serialize
 from .errors import ScoreError
 from .messages import Answered, Load, Loaded, Refused, Score
 from .model_files import written_count
 from .rows import RowRunner
+from .used_models import USED_MODELS
 
 _CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 64, 256
 _STARTUP_TIMEOUT, _RESPONSE_TIMEOUT = 600, 120
+_used_models = ExitStack()
+"""Keeps a pipeline's models loaded."""
 
 
 def main() -> None:
@@ -80,10 +86,12 @@ def _load(order: Load, reply: Callable[[Loaded | Refused], None]) -> RowRunner |
             if found.inputs:
                 task.feeds(found.inputs, columns)
         loaded = load_model(found, model.info, config, context, partial(check_in_one_worker, model.folder))
+        # This process ends by a signal, so what its models unpack goes in the folder that is deleted after it.
+        UsedModels(model.folder / USED_MODELS, _used_models, placement.gpu_id or 0, model.folder).connect(loaded)
         handler = loaded.handler
         feeds = task.feeds(handler.inputs if handler else {}, columns)
         unknown = sorted(task.parameters.keys() - loaded.info.parameters.keys())
-        if unknown and handler and handler.reports_ignored_parameters:
+        if unknown and isinstance(handler, Handler) and handler.reports_ignored_parameters:
             raise ScoreError(f"the model has no parameter {unknown[0]!r}, only {list(loaded.info.parameters)}")
     except ScoreError as error:
         reply(Refused(str(error)))

@@ -42,7 +42,9 @@ class RowRunner:
         self._inputs, self._outputs = (handler.inputs, handler.outputs) if handler else ({}, {})
         self._ids = itertools.count()
         may_share = self._info.batched and self._info.retry and not self._info.unbatched_reason and batch_size > 1
-        self._may_join = bool(may_share and model.stages and handler and _has_only_forward(handler))
+        self._may_join = bool(
+            may_share and model.stages and isinstance(handler, Handler) and _has_only_forward(handler)
+        )
         self._has_tried_joining = False
 
     def score(self, table: pa.Table, schema: pa.Schema | None) -> tuple[pa.Table, int]:
@@ -98,8 +100,11 @@ class RowRunner:
         return sorted(results, key=lambda result: result.rows.start)
 
     def _wait_for(self, call: Call) -> Response | str:
+        is_first_step = True
         while call.outcome is None:
-            self._on_step()
+            if is_first_step or not self._info.uses:  # a pipeline takes steps even while one of its models hangs
+                self._on_step()
+            is_first_step = False
             self._shared.turn()
         return call.outcome.message if isinstance(call.outcome, V2Error) else call.outcome
 

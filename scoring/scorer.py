@@ -43,6 +43,7 @@ class Scorer:
         model_file: AnyPath | None = None,
         extra_files: Sequence[AnyPath] = (),
         trust_remote_code: bool = False,
+        model_store: AnyPath | None = None,
     ) -> None:
         self._resources = ExitStack()
         self.close = weakref.finalize(self, self._resources.close)
@@ -56,7 +57,8 @@ class Scorer:
             extra_files=[Path(path) for path in extra_files],
             trust_remote_code=trust_remote_code,
         )
-        self._model = open_model(os.fspath(target), recipe, scratch / "model")
+        store = None if model_store is None else Path(model_store)
+        self._model = open_model(os.fspath(target), recipe, scratch / "model", store)
         self._task = Task(columns or {}, parameters or {}, prefix)
         self._worker: Worker | None = None
         self._schema: pa.Schema | None = None

@@ -29,6 +29,8 @@ from v2serve.runtime.calls import SharedEngine
 from v2serve.runtime.drivers import CallersDriver
 from v2serve.runtime.executors import ContinuousExecutor, LocalExecutor, StockExecutor
 from v2serve.runtime.hooks import guarded
+from v2serve.runtime.pipeline_executor import PipelineExecutor
+from v2serve.runtime.runs import Models
 from v2serve.runtime.sessions import LocalSessions
 from v2serve.runtime.stages import Stages
 
@@ -62,6 +64,11 @@ class LoadedModel:
     def info(self) -> ModelInfo:
         return self.envelope.info
 
+    def connect(self, models: Models) -> None:
+        """Gives a pipeline its models. A server's worker does that itself."""
+        assert isinstance(self.engine.executor, PipelineExecutor)
+        self.engine.executor.models = models
+
     def share(self) -> SharedEngine:
         """The engine, for callers in this process."""
         sessions = None
@@ -81,9 +88,7 @@ def load_model(
     if not is_native(found):
         return _load_stock(found, archive, config, context)
     if is_pipeline(found):
-        is_size_set = "batchSize" in (context.model_yaml_config or {}) and "batchSize" not in archive.filled_in
-        written = whole_number(context.model_yaml_config["batchSize"]) if is_size_set else None
-        return load_pipeline(found(), context, config, written)
+        return load_pipeline(found(), context, config, archive.filled_in)
     refuse_async_hooks(found)
     if config.max_rows:
         _limit_rows(context, config.max_rows)
@@ -132,8 +137,11 @@ def wrap_handler(handler: Handler, context: Any, config: WorkerConfig) -> Loaded
     return LoadedModel(Engine(LocalExecutor(stages)), envelope, handler, stages, SessionLimits.parse(yaml))
 
 
-def load_pipeline(pipeline: Pipeline, context: Any, config: WorkerConfig, open_requests: int | None) -> LoadedModel:
-    """The driver must then give the engine's executor its `models`."""
+def load_pipeline(pipeline: Pipeline, context: Any, config: WorkerConfig, filled_in: Sequence[str] = ()) -> LoadedModel:
+    """`filled_in` names the keys of the YAML that its author did not write."""
+    open_requests = (
+        None if "batchSize" in filled_in else whole_number((context.model_yaml_config or {}).get("batchSize"))
+    )
     executor, info = open_pipeline(pipeline, context, open_requests, config.example_file)
     info = replace(info, scheduling=config.scheduling)
     return LoadedModel(
