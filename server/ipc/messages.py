@@ -140,19 +140,21 @@ class Failed(_Message):
     spans: list[Span] | None = None
     left_state_alone: bool = False
     """A worker sets this if no forward held the request, so that its session can go on."""
+    code: str | None = None
+    """With `field`: the name that OpenAI's API has for the fault."""
 
     @classmethod
     def of(cls, number: int, error: V2Error) -> "Failed":
         failed = cls(number, http_status(error), error.message)
         if isinstance(error, BadField):
-            failed.field = error.field
+            failed.field, failed.code = error.field, error.code
         elif isinstance(error, TorchServeError):
             failed.java_type = error.type
         return failed
 
     def error(self) -> V2Error:
         if self.field is not None:
-            return BadField(self.field, self.message)
+            return BadField(self.field, self.message, self.code)
         if self.java_type:
             error: StatusError = TorchServeError(self.status, self.java_type, self.message)
             if self.status >= 500:  # TorchServe calls a handler's failure a 503, but a retry would not help
@@ -196,6 +198,7 @@ class Stats(_Message):
     later_chunks: list[float] = []
     recorded: list[Recorded] = []
     gpu_bytes: dict[str, int] | None = None
+    tokens: dict[str, int] = {}
 
 
 class RowsMessage(_Message):
