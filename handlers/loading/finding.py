@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from v2serve.common.archive_info import READY_MADE
+from v2serve.common.saved_models import is_image_encoder
 from v2serve.handlers.handler import Handler
 from v2serve.handlers.pipeline import Pipeline
 
@@ -24,6 +25,7 @@ _READY_MADE_MODULES = {
     "pipeline": "text.pipeline",
     "generation": "generation.handler",
     "image": "vision.image",
+    "detection": "vision.detection",
     "rerank": "text.rerank",
     "speech": "speech.handler",
 }
@@ -33,7 +35,10 @@ _STOCK_HANDLER_NEEDS = ("captum", "torchvision")
 def find_handler(reference: str, model_dir: Path, loader: Callable[[str, str], Loader] = CopyLoader) -> Any:
     """`reference` is a ready-made kind, FILE.py, FILE.py:NAME, or the name of one of TorchServe's handlers."""
     if reference in READY_MADE:
-        return _only_class(importlib.import_module(f"v2serve.handlers.ready_made.{_READY_MADE_MODULES[reference]}"))
+        path = _READY_MADE_MODULES[reference]
+        if reference == "embedding" and is_image_encoder(model_dir):
+            path = "vision.embedding"
+        return _only_class(importlib.import_module(f"v2serve.handlers.ready_made.{path}"))
     file, _, name = reference.partition(":")
     module = _import(file, model_dir, loader)
     if name:

@@ -92,8 +92,8 @@ def load_model(
     refuse_async_hooks(found)
     if config.max_rows:
         _limit_rows(context, config.max_rows)
-    # The other ready-made kinds prove their models as they load.
-    is_checked = archive.handler == "module" or archive.handler not in READY_MADE
+    # The other ready-made kinds prove their models as they load, but not any code that comes with a model.
+    is_checked = archive.handler == "module" or archive.handler not in READY_MADE or archive.trust_remote_code
     failure = stored_failure(Path(context.system_properties["model_dir"]), context.model_yaml_config)
 
     handler = found()
