@@ -6,8 +6,6 @@ It runs in each feeder, or in a worker that has none.
 import time
 from collections.abc import Callable
 
-import torch
-
 from v2serve.common.shared_memory import Reader
 from v2serve.envelopes.codecs import Served
 from v2serve.envelopes.envelope import KServeV2Envelope
@@ -39,6 +37,7 @@ from v2serve.server.ipc.messages import (
 
 from .calls import FrontCalls
 from .report import Report, recorded
+from .threads import use_threads
 
 # A larger reply is written at once, so that the front never has to hold a whole batch of them.
 _MAX_GATHERED_BYTES = 256 << 10
@@ -137,7 +136,7 @@ class WorkerLoop:
             elif type(message) is Refuse:
                 self._culprits = Culprits(message.exact, message.sizes, message.any_id)
             elif type(message) is Threads:
-                torch.set_num_threads(message.each)
+                use_threads(message.each)
             elif self._calls:
                 self._calls.handle(message)
 
