@@ -85,7 +85,10 @@ class DeviceHooks:
 
     def _call(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         if self._torch_settings is None:
-            return in_this_process(hook, *arguments)
+            if self._half is None:
+                return in_this_process(hook, *arguments)
+            with torch.autocast(self._device, self._half):
+                return in_this_process(hook, *arguments)
         # The cache of cast weights would be freed under a recorded graph.
         autocast = torch.autocast(self._device, self._half, cache_enabled=False) if self._half else nullcontext()
         with self._torch_settings.applied(), autocast:
