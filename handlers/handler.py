@@ -153,6 +153,7 @@ def describe(handler: Handler) -> ModelInfo:
         stages.signature.describe(),
         device=str(handler.device),
         precision=stages.precision.name,
+        equal_to_the_bit=handler.runtime_settings.equal_to_the_bit,
         retry=stages.limits.retry,
         sessions=stages.has_sessions,
         max_rows=stages.limits.max_rows,
