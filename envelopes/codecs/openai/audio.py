@@ -21,7 +21,7 @@ _MODEL_PART = re.compile(rb'name=(?<=[; ]name=)"?model"?\r\n(?:[^\r\n]{1,160}+\r
 _UNSUPPORTED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references"), ()),
     "chunking_strategy": ("auto",),
-    "timestamp_granularities": ("segment",),
+    "timestamp_granularities": ("segment", "word"),
 }
 _READ_HERE = {"model", "response_format", "stream", *_UNSUPPORTED}
 
@@ -52,6 +52,14 @@ def _decode(task: str, body: Buffer, headers: dict[str, str], model: Served) -> 
         parameters["task"] = task
     if form in TIMED_FORMATS:
         parameters["return_timestamps"] = True
+    if form == "verbose_json" and "details" in info.parameters:
+        parameters["details"] = True
+    if fields.get("timestamp_granularities") == "word":
+        if form != "verbose_json":
+            raise BadField("response_format", 'only "response_format" verbose_json has the times of words')
+        if "word_timestamps" not in info.parameters:
+            raise BadField("timestamp_granularities", f"model {model.name!r} does not give the times of words")
+        parameters["word_timestamps"] = True
     request = Request({"audio": Tensor("audio", "BYTES", objects([file]))}, None, parameters)
     try:
         streams = parse_bool(fields.get("stream", False))
@@ -70,10 +78,12 @@ def _read_form(body: bytes, content_type: str) -> tuple[bytes, dict[str, str]]:
             files.append(part.data)
         elif part.data:
             try:
-                fields[name] = part.data.decode()
+                value = part.data.decode()
             except UnicodeDecodeError:
                 raise BadField(name, f'expected {show(name)} as UTF-8 text: the recording goes in "file"') from None
-            refuse_unsupported({name: fields[name]}, _UNSUPPORTED)
+            refuse_unsupported({name: value}, _UNSUPPORTED)
+            if (name, value) != ("timestamp_granularities", "segment"):  # segments are always given
+                fields[name] = value
     if len(files) != 1:
         raise BadField("file", f'expected one "file", got {len(files)}')
     return files[0], fields

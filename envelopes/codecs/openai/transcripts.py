@@ -20,8 +20,13 @@ def write_transcript(form: str, task: str, answer: Answer) -> Reply:
         if "duration" in outputs:
             document["usage"] = {"type": "duration", "seconds": math.ceil(outputs["duration"])}
         if form == "verbose_json":
-            document |= {"task": task, "language": outputs["language"], "duration": outputs["duration"]}
+            # OpenAI's type for a translation has the language of the text, in this spelling.
+            language = "english" if task == "translate" else outputs["language"]
+            document |= {"task": task, "language": language, "duration": outputs["duration"]}
             document["segments"] = _segments(outputs)
+            if "word" in outputs and "word_times" in outputs:
+                timed = zip(outputs["word"], outputs["word_times"], strict=True)
+                document["words"] = [{"word": word, "start": start, "end": end} for word, (start, end) in timed]
         return Reply(200, dumps(document | notes_of(answer)))
     text = f"{document['text']}\n" if form == "text" else _subtitles(form, _segments(outputs))
     headers = {"content-type": f"text/{'vtt' if form == 'vtt' else 'plain'}; charset=utf-8"}
@@ -48,7 +53,10 @@ class StreamedTranscript(StreamEncoder):
 
 def _segments(outputs: dict[str, Any]) -> list[dict[str, Any]]:
     timed = enumerate(zip(outputs["segment"], outputs["segment_times"], strict=True))
-    return [{"id": index, "start": start, "end": end, "text": text} for index, (text, (start, end)) in timed]
+    segments = [{"id": index, "start": start, "end": end, "text": text} for index, (text, (start, end)) in timed]
+    for segment, details in zip(segments, outputs.get("segment_details", ()), strict=False):
+        segment |= details
+    return segments
 
 
 def _subtitles(form: str, segments: list[dict[str, Any]]) -> str:

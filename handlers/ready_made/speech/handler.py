@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from v2serve.envelopes.datatypes import Array, objects
-from v2serve.envelopes.errors import show
+from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, InvalidRequest, Param, Ragged, Request, Spec
 from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
-from v2serve.handlers.ready_made.pretrained import load_model, load_tokenizer, read_config, require
-from v2serve.handlers.ready_made.saved_generation import refuse_other_fields, settle_config
-from v2serve.handlers.ready_made.tokens import tokenize
+from v2serve.handlers.ready_made.pretrained import load_model, read_config, require
 from v2serve.runtime.truncation import TRUNCATE, note_cuts
 
-from .silence import sounding_frames
+from .ctc import Ctc
+from .recordings import Segment
 from .sounds import SoundDecoder, beep_wav
-from .whisper import Recording, Whisper
+from .whisper import Whisper
 
 transformers = require("transformers", "speech")
 
-_DEFAULT_BEAMS = 5  # as in transformers' pipeline
+_LIMITS = {"max_seconds": 900, "max_files": 64}
+# Each of these outputs costs time, so it is made only if it is asked for, by its name or by this parameter.
+_ON_REQUEST = {"segment_details": "details", "word": "word_timestamps", "word_times": "word_timestamps"}
 
 
 class SpeechHandler(ReadyMadeHandler):
@@ -34,60 +34,36 @@ class SpeechHandler(ReadyMadeHandler):
         "duration": Spec("FP32", [-1], join="last"),
         "segment": Spec("BYTES", [-1, -1]),
         "segment_times": Spec("FP32", [-1, -1, 2]),
+        "segment_details": Spec("BYTES", [-1, -1], optional=True),
+        "word": Spec("BYTES", [-1, -1], optional=True),
+        "word_times": Spec("FP32", [-1, -1, 2], optional=True),
     }
 
     def load(self) -> None:
         config = read_config(self.model_dir)
-        if config.model_type != "whisper":
-            raise ValueError(f"the model is a {config.model_type}: this handler follows only Whisper's way of decoding")
-        model = load_model(
-            "AutoModelForSpeechSeq2Seq",
-            self.model_dir,
-            "speech to text",
-            dtype=self.weights_dtype(),
-            device=self.device,
-        )
-        self.options = read_options(
-            self.config, max_seconds=900, max_files=64, num_beams=_DEFAULT_BEAMS, generation_config={}
-        )
-        saved, changes = model.generation_config, self.options["generation_config"]
-        if self.config.get("num_beams") is None:
-            self.options["num_beams"] = changes.get("num_beams", saved.num_beams) or _DEFAULT_BEAMS
-        settle_config(saved, changes)
-        saved.num_beams, self._saved = self.options["num_beams"], saved
-        self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.model_dir)
-        self.tokenizer = load_tokenizer(self.model_dir)
-        self.whisper = Whisper(model, self.extractor, self.options["num_beams"])
-        self._max_prompt = config.max_target_positions // 2 - 1
-        self._recordings: dict[int, Recording] = {}
+        self.recognizer: Any = self._load_whisper() if config.model_type == "whisper" else self._load_ctc(config)
+        self._recordings: dict[int, Any] = {}
         self.batching = {"max_rows": 32 if self.runtime_settings.precision.on_gpu else 4}
         self.example = {"audio": [beep_wav()]}
         self.params = {
             "language": Param(None, type=str, per_row=True),
-            "task": Param(None, type=str, per_row=True, choices=("transcribe", "translate")),
-            "prompt": Param("", per_row=True),
-            "return_timestamps": Param(bool(getattr(saved, "return_timestamps", False)), per_row=True),
-            "temperature": Param(0.0, per_row=True, minimum=0, maximum=1),
+            **self.recognizer.params,
+            "details": Param(False, per_row=True),
+            "word_timestamps": Param(False, per_row=True),
             "truncate": TRUNCATE,
         }
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         files, params = request["audio"], request.params
-        refuse_other_fields(request.parameters, params, self._saved)
         if len(files) > self.options["max_files"]:
             raise InvalidRequest(f"input 'audio': expected at most {self.options['max_files']} files, got {len(files)}")
-        options, rate = self._generation_options(params), self.extractor.sampling_rate
-        decoder = SoundDecoder(rate, self.options["max_seconds"])
+        for output, parameter in _ON_REQUEST.items():
+            params[parameter] |= output in request.outputs or f"{output}_lengths" in request.outputs
+        options = self.recognizer.read_options(request)
+        decoder = SoundDecoder(self.recognizer.rate, self.options["max_seconds"])
         sounds = [decoder.decode(file, f"input 'audio', file {index}") for index, file in enumerate(files)]
-        recordings = []
-        for index, sound in enumerate(sounds):
-            features = self._features(sound)
-            timestamps = params["return_timestamps"] or features.shape[1] > self.extractor.nb_max_frames
-            # Dividing the logits by a lower temperature would overflow.
-            temperature = params["temperature"] if params["temperature"] > 1e-3 else 0.0
-            sounding = sounding_frames(sound, rate, self.extractor.hop_length)
-            recordings.append(Recording(index, features, sounding, len(sound) / rate, timestamps, temperature, options))
-        return {"recording": objects(recordings)}
+        recordings = [self.recognizer.record(sound, params, options) for sound in sounds]
+        return {"recording": objects([replace(recording, index=index) for index, recording in enumerate(recordings)])}
 
     def join(self, batch: Batch) -> None:
         # The recordings are copied, as rows begin again after a step that fails.
@@ -96,8 +72,8 @@ class SpeechHandler(ReadyMadeHandler):
     def step(self) -> tuple[list[int], dict[str, Any], list[bool]]:
         recordings = list(self._recordings.values())
         outputs = {
-            "segments": objects(self.whisper.step(recordings)),
-            "language": [self.whisper.language_of(recording) for recording in recordings],
+            "segments": objects(self.recognizer.step(recordings)),
+            "language": [self.recognizer.language_of(recording) for recording in recordings],
             "duration": [recording.seconds for recording in recordings],
             "cut": [recording.index if recording.was_cut else -1 for recording in recordings],
         }
@@ -111,36 +87,43 @@ class SpeechHandler(ReadyMadeHandler):
         cut = [index for index in outputs["cut"] if index >= 0]
         problem = "a window of it has more tokens than the model can write"
         note_cuts(request, cut, lambda row: f"input 'audio', file {row}: {problem}")
-        texts, times = [], []
-        for segments in outputs["segments"]:
-            decoded = [(self.tokenizer.decode(tokens, skip_special_tokens=True), span) for *span, tokens in segments]
-            texts.append([text for text, _ in decoded if text])
-            times.append(np.array([span for text, span in decoded if text], np.float32).reshape(-1, 2))
-        return {
-            "text": ["".join(row) for row in texts],
+        rows: list[list[Segment]] = list(outputs["segments"])
+        result = {
+            "text": ["".join(segment.text for segment in row) for row in rows],
             "language": outputs["language"],
             "duration": outputs["duration"],
-            "segment": Ragged([objects(row) for row in texts]),
-            "segment_times": Ragged(times),
+            **_timed("segment", rows),
         }
+        if request.params["details"]:
+            result["segment_details"] = Ragged([objects([segment.details for segment in row]) for row in rows])
+        if request.params["word_timestamps"]:
+            result |= _timed("word", [[word for segment in row for word in segment.words] for row in rows])
+        return result
 
-    def _features(self, sound: Array) -> Any:
-        whole = {"truncation": False, "padding": "longest"} if len(sound) > self.extractor.n_samples else {}
-        return self.extractor(sound, sampling_rate=self.extractor.sampling_rate, **whole)["input_features"][0]
+    def _load_whisper(self) -> Whisper:
+        self.options = options = read_options(self.config, **_LIMITS, num_beams=1, generation_config={})
+        beams = None if self.config.get("num_beams") is None else options["num_beams"]
+        return Whisper(self._load("AutoModelForSpeechSeq2Seq"), self.model_dir, beams, options["generation_config"])
 
-    def _generation_options(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        options = {"task": params["task"]} if params["task"] else {}
-        if params["language"]:
-            options["language"] = self.whisper.language_code(params["language"])
-        if not self.whisper.is_multilingual:
-            if options.pop("task", None) == "translate":
-                raise InvalidRequest("parameter 'task': this model knows only English, and cannot translate")
-            options.clear()
-        if prompt := params["prompt"].strip():
-            (ids,) = tokenize(self.tokenizer, [f" {prompt}"], self._max_prompt + 1, True, specials=False, name="prompt")
-            if len(ids) > self._max_prompt or max(ids) >= self.tokenizer.eos_token_id:
-                raise InvalidRequest(
-                    f"parameter 'prompt': expected up to {self._max_prompt} tokens, none special, got {show(prompt)}"
-                )
-            options["prompt_ids"] = [self.tokenizer.convert_tokens_to_ids("<|startofprev|>"), *ids]
-        return options
+    def _load_ctc(self, config: Any) -> Ctc:
+        if type(config) not in transformers.MODEL_FOR_CTC_MAPPING:
+            raise ValueError(f"the model is a {config.model_type}: this handler follows only Whisper and CTC models")
+        self.options = options = read_options(self.config, **_LIMITS, num_beams=1, language="")
+        if options["num_beams"] > 1:
+            raise ValueError("handler.num_beams: a CTC model is decoded greedily, so expected 1")
+        if (self.model_dir / "language_model").is_dir() and self.config.get("num_beams") is None:
+            raise ValueError(
+                "the model has an n-gram language model for beam search, which this handler cannot follow: "
+                "set handler.num_beams to 1 in its YAML, to decode without it"
+            )
+        only_in_training = f"{config.model_type.replace('-', '_')}.masked_spec_embed"
+        return Ctc(self._load("AutoModelForCTC", only_in_training), self.model_dir, options["language"])
+
+    def _load(self, auto_class: str, *unused: str) -> Any:
+        dtype = self.weights_dtype()
+        return load_model(auto_class, self.model_dir, "speech to text", unused, dtype=dtype, device=self.device)
+
+
+def _timed(name: str, rows: list[list[Segment]]) -> dict[str, Ragged]:
+    times = [np.array([(part.start, part.end) for part in row], np.float32).reshape(-1, 2) for row in rows]
+    return {name: Ragged([objects([part.text for part in row]) for row in rows]), f"{name}_times": Ragged(times)}

@@ -1,106 +1,123 @@
-"""Inspects the bytes of sound files, where libsndfile alone would cut a whole file short or pass a damaged one."""
+"""Reads an uploaded file's sound with FFmpeg, through PyAV: all of it, and nothing outside the file."""
 
-import re
-import struct
-from itertools import islice, pairwise
+import io
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
 
-MAX_PARTS = 256
-_FIRST_OGG_PAGE = re.compile(rb"OggS\x00\x02")
-_MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb][\x10-\xef].", re.DOTALL)
-_MPEG_1 = 3
-_MPEG_1_KILOBITS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
-_MPEG_2_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-_FRAMES_IN_A_ROW, _MAX_FALSE_FRAMES = 6, 1024
-_OPEN_SIZE = b"\xff" * 4
-ENDS_EARLY = "it is damaged: it ends before the length that its header gives"
+from v2serve.handlers.ready_made.pretrained import require
+
+av = require("av", "speech")
+# FFmpeg reads on past damage, and only logs it. PyAV would drop a line that an earlier request had caused too.
+av.logging.set_level(max(av.logging.get_level() or 0, av.logging.WARNING))
+av.logging.set_skip_repeated(False)
+
+_EXPECTED = "expected a WAV, FLAC, MP3, Ogg, WebM, MP4, M4A, MPEG, AAC, AIFF, CAF, AMR or WMA file"
+# None of these names other files, as a playlist does.
+_FORMATS = ("wav", "w64", "flac", "mp3", "ogg", "matroska", "mov", "mpeg", "mpegts", "aac", "aiff", "caf", "amr", "asf")
+_CODECS = [
+    *("aac", "aac_latm", "ac3", "eac3", "alac", "amrnb", "amrwb", "flac", "gsm", "gsm_ms", "opus", "speex", "vorbis"),
+    *("mp1float", "mp2float", "mp2", "mp3float", "wmav1", "wmav2", "wmapro"),
+    *sorted(name for name in av.codecs_available if name.startswith(("pcm_", "adpcm_"))),
+]
+# FFmpeg would otherwise decode some of a film's pictures as it opens the file.
+_OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none", "codec_whitelist": ",".join(_CODECS)}
+# These formats do not mark where their sound ends, so a tag or padding reaches the decoder.
+_UNFRAMED = ("mp3", "aac", "wav")
+_MAX_BAD_PACKETS = 4096
+# A WAV file from a pipe claims 2 or 4 GB, which is not its length.
+_MAX_WAV_BYTES = 10**9
+_MAX_OGG_PAGE = 255 * 255
+# Encoders differ by a frame or two in the length that they state, and round the times of frames.
+_LENGTH_TOLERANCE, _TIME_TOLERANCE = 0.25, 0.01
 
 
 class Refused(Exception):
     """A file's fault, to which the caller adds the file's name."""
 
 
-def split_ogg(file: bytes) -> list[bytes]:
-    if not file.startswith(b"OggS"):
-        return [file]
-    edges = [0, *(page.start() for page in islice(_FIRST_OGG_PAGE.finditer(file, 1), MAX_PARTS)), len(file)]
-    return [file[start:end] for start, end in pairwise(edges)]
+class _LargeFile(io.BytesIO):
+    """FFmpeg passes over the length in a WAV file's header unless the file seems to be that long."""
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return super().seek(_MAX_WAV_BYTES + offset) if whence == io.SEEK_END else super().seek(offset, whence)
 
 
-def _ends_with_whole_page(ogg: bytes) -> bool:
-    """A header of 27 bytes ends with a count of sizes. Those follow it, and then as many bytes as they come to."""
-    page = ogg[ogg.rfind(b"OggS\0") :]
-    return len(page) >= 27 and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
+class SoundFile:
+    def __init__(self, file: bytes) -> None:
+        self._file = file
+        self._format = ""
+        self.stated_seconds = self._read_length(io.BytesIO(file))
+        """The length that the file gives for itself, or 0."""
+        if self._format == "wav":
+            self.stated_seconds = self._read_length(_LargeFile(file))
+
+    def frames(self) -> Generator[Any, None, None]:
+        """Yields PyAV's frames. Some damage shows only after the last."""
+        reader: Any = io.BytesIO(self._file)
+        if self._format == "ogg":  # FFmpeg drops an unfinished page unseen. Filled up, that page fails its checksum.
+            reader = SimpleNamespace(read=io.BytesIO(self._file + bytes(_MAX_OGG_PAGE)).read)
+        options = {"ignore_length": "1"} if self._format == "wav" and not self.stated_seconds else {}
+        seconds = end = 0.0
+        has_gap = False
+        with self._opened(reader, **options) as (container, log):
+            for frame in _decoded(container):
+                start = end if frame.time is None else frame.time
+                has_gap |= seconds > 0 and start > end + _TIME_TOLERANCE
+                seconds += frame.samples / frame.sample_rate
+                end = start + frame.samples / frame.sample_rate
+                yield frame
+        errors = [line for level, _, line in log if level <= av.logging.ERROR]
+        # A gap also comes of a recorder's pause, and an error of a tag at the end. Joined MP3 files cause both.
+        if (has_gap and errors and self._format != "mp3") or any("CRC mismatch" in line for line in errors):
+            raise Refused("it is damaged: a part of it is missing or corrupt")
+        if max(seconds, end) < self.stated_seconds - _LENGTH_TOLERANCE:
+            raise Refused("it is damaged: it ends before the length that its header gives")
+
+    def _read_length(self, reader: io.BytesIO) -> float:
+        with self._opened(reader) as (container, log):
+            stream = container.streams.best("audio")
+            if stream is None or any("Estimating duration" in line for _, _, line in log):
+                return 0.0
+            if stream.duration:
+                return max(0.0, float(stream.duration * stream.time_base))
+            is_only_sound = len(container.streams) == 1  # a film may last longer than its sound
+            return max(0.0, float(container.duration or 0) / int(av.time_base)) if is_only_sound else 0.0
+
+    @contextmanager
+    def _opened(self, reader: Any, **options: str) -> Iterator[tuple[Any, list[tuple[int, str, str]]]]:
+        """Yields the container, and FFmpeg's log: each line's level, source and text."""
+        with av.logging.Capture() as log:
+            try:
+                with av.open(reader, "r", container_options=_OPTIONS | options, metadata_errors="ignore") as container:
+                    self._format = container.format.name
+                    yield container, log
+            except av.FFmpegError as error:
+                errors = [(source, line.strip()) for level, source, line in log if level <= av.logging.ERROR]
+                reasons = [line for source, line in errors if source.partition(",")[0] in _FORMATS]
+                if not (self._format or reasons or isinstance(error, EOFError)):
+                    raise Refused(f"{_EXPECTED}, got bytes that start {self._file[:12]!r}") from None
+                raise Refused(f"it is damaged: {reasons[-1] if reasons else error.strerror}") from None
 
 
-def _after_tags(file: bytes) -> int:
-    start = 0
-    for _ in range(MAX_PARTS):
-        if not file.startswith(b"ID3", start):
-            break
-        start += 10 + sum(byte << 7 * place for place, byte in enumerate(file[start + 6 : start + 10][::-1]))
-    return start
-
-
-def states_its_length(mp3: bytes) -> bool:
-    start = _after_tags(mp3)
-    return any(mark in mp3[start : start + 64] for mark in (b"Xing", b"Info"))
-
-
-def _with_room_for_all_frames(mp3: bytes) -> bytes:
-    """libsndfile guesses a length from the first frame's bit rate, and stops there. This states a longer one."""
-    start = _after_tags(mp3)
-    _, kind, rates, mode = mp3[start : start + 4]
-    head = bytes([0xFF, kind | 1, 0x90 | rates & 0x0C, mode])  # no checksum, no padding, and a middling bit rate
-    stereo_size, mono_size = (32, 17) if kind >> 3 & 3 == _MPEG_1 else (17, 9)
-    side_information = mono_size if mode >> 6 == 3 else stereo_size
-    xing = head + bytes(side_information) + b"Xing" + struct.pack(">II", 1, len(mp3))
-    return b"".join([xing.ljust(_frame_size(head, 0), b"\0"), memoryview(mp3)[start:]])
-
-
-def _frame_size(mp3: bytes, start: int) -> int:
-    """Returns 0 if no frame starts there."""
-    if not _MP3_FRAME.match(mp3, start) or mp3[start + 2] & 0x0C == 0x0C:
-        return 0
-    version, rates = mp3[start + 1] >> 3 & 3, mp3[start + 2]
-    rate = (44_100, 48_000, 32_000)[rates >> 2 & 3] // {_MPEG_1: 1, 2: 2, 0: 4}[version]
-    samples, kilobits = (1152, _MPEG_1_KILOBITS) if version == _MPEG_1 else (576, _MPEG_2_KILOBITS)
-    return samples * 125 * kilobits[(rates >> 4) - 1] // rate + (rates >> 1 & 1)
-
-
-def mend(file: bytes) -> bytes:
-    """Some tools write whole files that libsndfile would not read to the end. This rewrites their headers."""
-    if file.startswith(b"OggS") and not _ends_with_whole_page(file):
-        raise Refused("it is damaged: its last page is incomplete")
-    if file.startswith(b"OggS") and file[28:33] == b"\x7fFLAC":
-        raise Refused("expected Vorbis or Opus in an Ogg file, got FLAC: send that as a FLAC file")
-    if _frame_size(file, _after_tags(file)) and not states_its_length(file):
-        return _with_room_for_all_frames(file)
-    if file.startswith(b"fLaC", _after_tags(file)) and file[-128:-125] == b"TAG":
-        return file[:-128]
-    if file.startswith(b"RF64") and file[12:16] == b"ds64" and len(file) >= 44:
-        size, data_size = struct.unpack_from("<QQ", file, 20)
-        if not size:  # written to a pipe
-            return file[:20] + struct.pack("<QQ", len(file) - 8, len(file) - file.find(b"data") - 8) + file[36:]
-        if data_size > len(file) - file.find(b"data") - 8 + 64:
-            raise Refused(ENDS_EARLY)
-    empty = file.find(b"data\0\0\0\0", 0, 4096)
-    if file.startswith(b"RIFF") and empty > 0:
-        # A recorder that streams fills in no sizes. Where it did, what follows is other chunks and not sound.
-        is_unfinished = int.from_bytes(file[4:8], "little") <= empty
-        if is_unfinished and len(file) > empty + 8:
-            return b"RIFF" + _OPEN_SIZE + file[8 : empty + 4] + _OPEN_SIZE + file[empty + 8 :]
-    return file
-
-
-def more_mp3(mp3: bytes, position: int) -> bytes:
-    """Returns the rest from the next sound on. A tag may hold what looks like a frame, but not several in a row."""
-    for found in islice(_MP3_FRAME.finditer(mp3, max(position, 1)), _MAX_FALSE_FRAMES):
-        end = found.start()
-        for _ in range(_FRAMES_IN_A_ROW):
-            size = _frame_size(mp3, end)
-            if not size:
-                break
-            end += size
-        else:
-            return mp3[found.start() :]
-    return b""
+def _decoded(container: Any) -> Iterator[Any]:
+    stream = container.streams.best("audio")
+    if stream is None:
+        raise Refused("it has no sound")
+    decoder = stream.codec_context
+    if decoder is None or decoder.name not in _CODECS:
+        raise Refused(f"its codec, {decoder.name if decoder else 'unknown'}, is not supported: convert it to FLAC")
+    decoder.thread_count = 1  # the log is captured only in this thread
+    bad_packets = 0
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if container.format.name not in _UNFRAMED:
+                raise
+            frames = []
+        bad_packets += not frames
+        if bad_packets > _MAX_BAD_PACKETS:
+            raise Refused(f"it is damaged: more than {_MAX_BAD_PACKETS} of its packets hold no sound")
+        yield from frames

@@ -1,37 +1,27 @@
-"""Decodes an uploaded recording: one channel, at the model's rate, whole or not at all."""
+"""Turns an uploaded recording into samples: one channel, at the model's rate, within the request's limits."""
 
 import io
-import re
-from collections.abc import Iterator
+import wave
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
 from v2serve.envelopes.datatypes import Array
 from v2serve.handlers import InvalidRequest
-from v2serve.handlers.ready_made.pretrained import require
 
-from .sound_files import ENDS_EARLY, MAX_PARTS, Refused, mend, more_mp3, split_ogg, states_its_length
+from .sound_files import Refused, SoundFile, av
 
-soundfile = require("soundfile", "speech")
-soxr = require("soxr", "speech")
-
-_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG")
-_RATES = range(1000, 768_001)
+_RATES, _MAX_CHANNELS = range(1000, 768_001), 64
 # Silence packs into almost nothing, and costs as much to decode. A second may hold this many samples on average.
 _SAMPLES_A_SECOND = 8 * 48_000
+# A smaller frame costs as much time as one of this many samples.
+_LEAST_FRAME_SAMPLES = 768
+_MAX_FORMAT_CHANGES = 256
 _BLOCK_SAMPLES = 1 << 18
 _POLARITIES_A_SECOND = 4
-_UNKNOWN_LENGTH = 1 << 62
-# libsndfile reads on past these, and only notes them. A WAV from a pipe declares about 2 or 4 GB.
-_OGG_DAMAGE = re.compile(r"reports a hole")
-_SHORT_WAV = re.compile(r"^data : (\d{1,9}) \(should be (\d+)\)", re.MULTILINE)
-
-
-class _InOrder(soundfile.SoundFile):  # type: ignore[misc, name-defined]
-    def seekable(self) -> bool:
-        """soundfile would seek after each read, which is inexact in an MP3 and fails in a FLAC of unknown length."""
-        return False
 
 
 class SoundDecoder:
@@ -39,73 +29,81 @@ class SoundDecoder:
 
     def __init__(self, rate: int, max_seconds: int) -> None:
         self._rate, self._max_seconds = rate, max_seconds
-        self._seconds = self._samples = 0.0
+        self._seconds = 0.0
+        self._samples = 0
 
     def decode(self, encoded: bytes, label: str) -> Array:
         try:
-            samples = np.concatenate([np.empty(0, np.float32), *self._blocks(encoded)])
-        except soundfile.LibsndfileError as error:
-            problem = f"it is damaged: {error.error_string}"
-            if error.code == 1:  # libsndfile does not know the format
-                problem = f"expected a WAV, FLAC, MP3 or Ogg file, got bytes that start {encoded[:12]!r}"
+            blocks = list(self._blocks(SoundFile(encoded)))
         except Refused as error:
-            problem = str(error)
-        else:
-            if not len(samples):
-                problem = "it has no sound"
-            elif np.abs(samples).max() < 1e6:
-                return samples
-            else:
-                problem = "it is damaged: some samples are not finite, or far out of range"
-        raise InvalidRequest(f"{label}: {problem}")
+            raise InvalidRequest(f"{label}: {error}") from None
+        if not blocks:
+            raise InvalidRequest(f"{label}: it has no sound")
+        return np.concatenate(blocks)
 
-    def _blocks(self, encoded: bytes) -> Iterator[Array]:
-        """libsndfile stops after the first of several joined files."""
-        parts = split_ogg(encoded)
-        for _ in range(MAX_PARTS):
-            is_stated = states_its_length(parts[0])
-            part = mend(parts.pop(0))
-            with io.BytesIO(part) as file, _InOrder(file) as sound:
-                yield from self._read(sound, sound.format != "MP3" or is_stated)
-                if sound.format == "MP3" and (rest := more_mp3(part, file.tell())):
-                    parts.append(rest)
-            if not parts:
-                return
-        raise Refused(f"it is made of more than the limit of {MAX_PARTS} joined files")
+    def _blocks(self, file: SoundFile) -> Iterator[Array]:
+        self._check_length(self._seconds + file.stated_seconds)
+        with closing(file.frames()) as frames:
+            # Files that were joined may differ in their rates and channels.
+            runs = groupby(map(self._counted, frames), lambda at: (at.sample_rate, at.layout.name, at.format.name))
+            for number, ((rate, _, _), run) in enumerate(runs):
+                if number > _MAX_FORMAT_CHANGES:
+                    raise Refused(f"its rate or its channels change more than the limit of {_MAX_FORMAT_CHANGES} times")
+                try:
+                    yield from _resampled(_mono_blocks(run, rate), rate, self._rate)
+                except av.FFmpegError as error:
+                    raise Refused(f"its samples cannot be converted: {error.strerror}") from None
 
-    def _read(self, sound: Any, is_stated: bool) -> Iterator[Array]:
-        if sound.format not in _FORMATS:
-            raise Refused(f"expected a WAV, FLAC, MP3 or Ogg file, got {sound.format}")
-        if sound.samplerate not in _RATES:
-            raise Refused(f"expected {_RATES[0]} to {_RATES[-1]} samples a second, got {sound.samplerate}")
-        stated = sound.frames if is_stated and sound.frames < _UNKNOWN_LENGTH else 0
-        self._check(sound, stated)  # from the header, before a sample is decoded
-        resampler = soxr.ResampleStream(sound.samplerate, self._rate, 1) if sound.samplerate != self._rate else None
-        frames = 0
-        while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
-            frames += len(block)
-            self._check(sound, frames)
-            with np.errstate(all="ignore"):
-                mono = _mix_down(block, sound.samplerate)
-            yield resampler.resample_chunk(mono) if resampler else mono
-        if resampler:
-            yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
-        short = _SHORT_WAV.search(sound.extra_info)
-        # Encoders differ by a frame or two in what they count.
-        if frames < stated - sound.samplerate // 8 or (short and int(short[1]) > int(short[2]) + 64):
-            raise Refused(ENDS_EARLY)
-        if sound.format == "OGG" and _OGG_DAMAGE.search(sound.extra_info):
-            raise Refused("it is damaged: a page is missing or corrupt")
-        self._seconds += frames / sound.samplerate
-        self._samples += frames * sound.channels
+    def _counted(self, frame: Any) -> Any:
+        rate, channels = frame.sample_rate, frame.layout.nb_channels
+        if rate not in _RATES:
+            raise Refused(f"expected {_RATES[0]} to {_RATES[-1]} samples a second, got {rate}")
+        if channels > _MAX_CHANNELS:
+            raise Refused(f"expected at most {_MAX_CHANNELS} channels, got {channels}")
+        self._seconds += frame.samples / rate
+        self._check_length(self._seconds)
+        self._samples += max(frame.samples * channels, _LEAST_FRAME_SAMPLES)
+        most = self._max_seconds * _SAMPLES_A_SECOND
+        if self._samples > most:
+            raise Refused(f"the request holds more than the limit of {most} samples: lower its rate or its channels")
+        frame.pts = None  # the times may jump, which FFmpeg's filters must not act on
+        return frame
 
-    def _check(self, sound: Any, frames: int) -> None:
-        seconds, most = self._seconds + frames / sound.samplerate, self._max_seconds * _SAMPLES_A_SECOND
-        if seconds > self._max_seconds:
+    def _check_length(self, seconds: float) -> None:
+        if round(seconds, 6) > self._max_seconds:
             limit = f"{self._max_seconds} seconds (the setting max_seconds)"
             raise Refused(f"the request's audio lasts at least {seconds:.1f} seconds, more than the limit of {limit}")
-        if self._samples + frames * sound.channels > most:
-            raise Refused(f"the request holds more than the limit of {most} samples: lower its rate or its channels")
+
+
+def _mono_blocks(frames: Iterator[Any], rate: int) -> Iterator[Array]:
+    first = next(frames)
+    channels = first.layout.nb_channels
+    for frame in _converted(chain([first], frames), frame_size=_BLOCK_SAMPLES // channels):
+        block = frame.to_ndarray().reshape(-1, channels)
+        if not np.abs(block).max() < 1e6:
+            raise Refused("it is damaged: some samples are not finite, or far out of range")
+        yield _mix_down(block, rate)
+
+
+def _resampled(blocks: Iterable[Array], rate: int, new_rate: int) -> Iterator[Array]:
+    def as_frame(block: Array) -> Any:
+        frame = av.AudioFrame.from_ndarray(block[None], format="flt", layout="mono")
+        frame.sample_rate = rate
+        return frame
+
+    is_empty = True
+    for frame in _converted(map(as_frame, blocks), rate=new_rate):
+        is_empty = False
+        yield frame.to_ndarray()[0]
+    if is_empty:  # the resampler drops a sound of a few samples
+        yield np.zeros(1, np.float32)
+
+
+def _converted(frames: Iterable[Any], **changes: int) -> Iterator[Any]:
+    """The frames as interleaved FP32."""
+    resampler = av.AudioResampler(format="flt", **changes)
+    for frame in chain(frames, [None]):
+        yield from resampler.resample(frame)
 
 
 def _mix_down(block: Array, rate: int) -> Array:
@@ -129,5 +127,7 @@ def _mix_down(block: Array, rate: int) -> Array:
 def beep_wav() -> bytes:
     """Makes a sound for the warm-up, as silence would not reach the model."""
     file = io.BytesIO()
-    soundfile.write(file, 0.1 * np.sin(np.arange(1600) / 4), 16_000, format="WAV")
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes((3276 * np.sin(np.arange(1600) / 4)).astype(np.int16).tobytes())
     return file.getvalue()

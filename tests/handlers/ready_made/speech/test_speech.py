@@ -1,23 +1,20 @@
-import contextlib
 import importlib
+import json
 import sys
+import zlib
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 
 from support.batch_checks import alone_and_together, cut_rows, refusal
-from support.sounds import RATE, WHISPER, as_file, tone
+from support.sounds import RATE, WHISPER, as_file, spoken, tone
 from support.tiny_models import from_the_hub, tiny_text_model, tiny_whisper
-from v2serve.envelopes import InvalidRequest
 from v2serve.handlers.ready_made.speech.handler import SpeechHandler
-from v2serve.handlers.ready_made.speech.sounds import SoundDecoder
 from v2serve.handlers.testing import Harness
 
 GOOD = {"audio": [as_file(tone(1))]}
-KINDS = [("WAV", "PCM_24"), ("FLAC", None), ("MP3", None), ("OGG", "VORBIS"), ("OGG", "OPUS")]
 
 
 @pytest.fixture(scope="module")
@@ -92,88 +89,64 @@ def test_a_window_that_the_model_could_not_finish_is_named(harness):
 @pytest.mark.slow
 def test_bad_requests_fail_alone(harness):
     for files, parameters, words in [
-        ([GOOD["audio"][0], b"not a sound"], {}, "file 1: expected a WAV, FLAC, MP3 or Ogg file"),
+        ([GOOD["audio"][0], b"not a sound"], {}, "file 1: expected a WAV, FLAC, MP3, Ogg, WebM"),
         ([b""], {}, "file 0: "),
         ([as_file(tone(0))], {}, "it has no sound"),
         ([as_file(np.full(99, np.nan), subtype="FLOAT")], {}, "not finite"),
         ([as_file(tone(60))] * 2, {}, "120.0 seconds, more than the limit of 100"),
         (GOOD["audio"] * 4, {}, "at most 3 files"),
         (GOOD["audio"], {"language": "Elvish"}, "expected one of af am"),
+        (GOOD["audio"], {"language": "-US"}, "expected one of af am"),
         (GOOD["audio"], {"prompt": "word " * 300}, "up to 223 tokens"),
     ]:
         assert words in refusal(harness, GOOD, {"audio": files}, **parameters)
 
 
-@pytest.mark.parametrize(("kind", "subtype"), KINDS)
-def test_each_format_at_any_rate_and_channel_count(kind, subtype):
-    rates = {"MP3": (8000, 44_100), "OPUS": (8000, 48_000)}.get(subtype or kind, (11_025, 96_000))
-    for rate, channels in zip(rates, (1, 2 if kind == "MP3" else 3), strict=True):
-        samples = np.zeros((2 * rate, channels), np.float32)
-        samples[:, -1] = channels * tone(2, rate=rate)
-        file = as_file(samples, rate, kind, subtype)
-        heard = SoundDecoder(RATE, 10).decode(file, "it")
-        assert len(heard) == 2 * RATE and np.abs(heard - tone(2)).mean() < 0.02
-        with pytest.raises(InvalidRequest, match="it is damaged"):
-            SoundDecoder(RATE, 10).decode(file[: len(file) * 2 // 3], "it")
-    if kind in ("FLAC", "OGG"):  # the others have no checksums
-        noise = as_file(np.random.default_rng(0).normal(0, 0.1, 9 * RATE), RATE, kind, subtype)
-        with pytest.raises(InvalidRequest, match="it is damaged"):
-            SoundDecoder(RATE, 10).decode(noise[: len(noise) // 2] + noise[len(noise) // 2 + 50 :], "it")
-    if kind in ("MP3", "OGG"):  # as recorders join them
-        assert len(SoundDecoder(RATE, 10).decode(file * 2, "it")) == 4 * RATE
+@pytest.mark.slow
+def test_languages_are_taken_as_clients_name_them(harness):
+    def answer(**parameters):
+        outputs = harness.infer(GOOD, parameters)
+        return outputs["language"][0], outputs["text"][0]
+
+    assert answer(language="auto") == answer(language="") == answer()
+    assert answer(language="de-CH") == answer(language="de_DE") == answer(language="German") == answer(language="de")
+    silence = {"audio": [as_file(np.zeros(99))]}
+    for given, code in {"en-US": "en", " EN ": "en", "zh-Hans-CN": "zh", "nb-NO": "no", "Haitian Creole": "ht"}.items():
+        assert harness.infer(silence, {"language": given})["language"][0] == code
 
 
-def without_its_length(samples, rate):
-    """An MP3 as an encoder writes it to a pipe. The first frame, which states the length, is gone."""
-    file = as_file(samples, rate, "MP3")
-    return file[file.index(file[:2], file.index(b"LAME")) :]
+@pytest.mark.slow
+def test_the_details_of_segments_and_the_times_of_words_are_the_librarys():
+    sound = spoken("Please open the door and come in. It is cold outside.")
+    harness = Harness(SpeechHandler, from_the_hub(WHISPER), {"handler": {"num_beams": 1}})
+    processor = transformers.AutoProcessor.from_pretrained(from_the_hub(WHISPER))
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(from_the_hub(WHISPER))
+    inputs = processor(sound, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True)
+    asked = {"language": "en", "return_timestamps": True}
+    options = {"force_unique_generate_call": True, "return_dict_in_generate": True, "return_token_timestamps": True}
+    expected = model.generate(**inputs, **asked, **options, output_scores=True)
+    start, tokens = expected["sequences"][:, :3], expected["sequences"][0, 3:].tolist()
+    logprobs = [float(step[0].log_softmax(0)[token]) for step, token in zip(expected["scores"], tokens, strict=True)]
+    first = model(inputs.input_features, decoder_input_ids=start).logits[0, 0].detach().softmax(0)
 
-
-@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (22_050, 2), (44_100, 1), (48_000, 2)])
-def test_an_mp3_that_states_no_length_is_heard_to_its_end(rate, channels):
-    noise = np.random.default_rng(0).normal(0, 0.2, rate // 4)  # so that its first frames are its largest
-    samples = np.concatenate([noise, np.zeros(4 * rate), tone(1, rate=rate)])
-    file = without_its_length(np.stack([samples] * channels, 1), rate)
-    tag = b"ID3\3\0\0\0\0\1\0" + bytes(128)
-    for sent, seconds in [(file, 5.25), (tag + file, 5.25), (file + tag + without_its_length(tone(1), RATE), 6.25)]:
-        heard = SoundDecoder(RATE, 10).decode(sent, "it")
-        assert seconds <= len(heard) / RATE < seconds + 0.4
-        assert np.abs(np.fft.rfft(heard[-RATE:])).argmax() == 440
-    with pytest.raises(InvalidRequest, match="more than the limit of 4 seconds"):
-        SoundDecoder(RATE, 4).decode(file, "it")
-
-
-def test_files_from_pipes_recorders_and_taggers_equal_clean_ones():
-    wav, large, flac = (as_file(tone(1), kind=kind) for kind in ("WAV", "RF64", "FLAC"))
-    for clean, sent in [
-        (wav, wav[:4] + bytes(4) + wav[8:40] + bytes(4) + wav[44:]),
-        (large, large[:20] + bytes(24) + large[44:]),
-        (flac, flac + b"TAG" + bytes(125)),
-    ]:
-        np.testing.assert_array_equal(
-            SoundDecoder(RATE, 2).decode(sent, "it"), SoundDecoder(RATE, 2).decode(clean, "it")
-        )
-    with pytest.raises(InvalidRequest, match="it ends before"):
-        SoundDecoder(RATE, 2).decode(large[:-999], "it")
-
-
-@pytest.mark.parametrize(("kind", "subtype"), [*KINDS, ("RF64", None)])
-def test_a_damaged_header_is_never_the_servers_error(kind, subtype):
-    file, random = as_file(tone(0.5), RATE, kind, subtype), np.random.default_rng(0)
-    for size in range(60):
-        changed = bytearray(file)
-        changed[size] = random.integers(256)
-        for sent in (file[:size], bytes(changed)):
-            with contextlib.suppress(InvalidRequest):
-                assert 0 < len(SoundDecoder(RATE, 10).decode(sent, "it")) <= 10 * RATE
-
-
-@pytest.mark.parametrize(("kind", "subtype"), KINDS)
-def test_the_duration_is_limited_before_decoding(monkeypatch, kind, subtype):
-    file = as_file(tone(3), RATE, kind, subtype)
-    monkeypatch.setattr(soundfile.SoundFile, "read", None)
-    with pytest.raises(InvalidRequest, match="more than the limit of 2 seconds"):
-        SoundDecoder(RATE, 2).decode(file, "it")
+    files = [as_file(sound, subtype="FLOAT"), as_file(np.concatenate([np.zeros(40 * RATE), sound]))]
+    outputs = harness.infer({"audio": files}, asked | {"details": True, "word_timestamps": True})
+    details = [json.loads(text) for text in outputs["segment_details"][0, : outputs["segment_lengths"][0]]]
+    assert [token for segment in details for token in segment.pop("tokens")] == tokens[:-1]
+    text = outputs["text"][0].strip().encode()
+    assert details[0] == {
+        "seek": 0,
+        "temperature": 0,
+        "avg_logprob": pytest.approx(np.mean(logprobs), abs=1e-4),
+        "compression_ratio": len(text) / len(zlib.compress(text)),
+        "no_speech_prob": pytest.approx(float(first[processor.tokenizer.vocab["<|nocaptions|>"]]), rel=1e-2),
+    }
+    assert 3900 < json.loads(outputs["segment_details"][1, 0])["seek"] < 4000
+    words, times = (outputs[name][0, : outputs["word_lengths"][0]] for name in ("word", "word_times"))
+    assert " ".join(words) == text.decode()
+    np.testing.assert_allclose(times[0], expected["token_timestamps"][0, 3:5], atol=0.02)
+    assert (np.diff(times.ravel()) >= 0).all() and 0.3 < times[1, 0] < 0.7 and 3 < times[-1, 0] < len(sound) / RATE
+    assert outputs["word_times"][1, 1, 0] == pytest.approx(40 + times[1, 0], abs=0.2)
 
 
 def test_another_architecture_is_refused(tmp_path):
@@ -184,13 +157,12 @@ def test_another_architecture_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "package", "extra"),
     [
-        ("speech.handler", "soundfile", "speech"),
-        ("speech.handler", "soxr", "speech"),
+        ("speech.handler", "av", "speech"),
         ("text.rerank", "transformers", "transformers"),
     ],
 )
 def test_a_missing_extra_gives_the_line_that_installs_it(monkeypatch, kind, package, extra):
-    for name in (kind, "speech.sounds"):
+    for name in (kind, "speech.sounds", "speech.sound_files"):
         monkeypatch.delitem(sys.modules, f"v2serve.handlers.ready_made.{name}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf"needs {package}.*pip install '\.\[{extra}\]'"):
