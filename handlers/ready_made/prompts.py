@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from v2serve.envelopes.codecs.json_fields import BadField
 from v2serve.envelopes.errors import InvalidRequest, show
 
 from .tokens import tokenize
@@ -22,26 +23,30 @@ class Prompts:
         """Whether the text begins with the token that the tokenizer would add."""
         return bool(self._added_text and text.startswith(self._added_text))
 
-    def read(self, texts: list[str], form: str, limit: int) -> list[list[int]]:
-        tokenizer, start = self._tokenizer, self._added
+    def read(self, texts: list[str], form: str, limit: int, setting: str | None = None) -> list[list[int]]:
+        """A chat is given as its template wrote it. `setting` names the model's setting that `limit` comes from."""
         if form == "token_ids":
-            return [_parse(index, text, int, limit) for index, text in enumerate(texts)]
-        if form == "chat":
-            if not tokenizer.chat_template:
-                raise InvalidRequest("this model has no chat template, so it cannot chat: send it a plain prompt")
-            texts = [_render(tokenizer, _parse(index, text, dict, limit)) for index, text in enumerate(texts)]
-            start = tokenizer.bos_token_id
-        # A template writes the special tokens itself. Two tokens more show an excess, even once a start is dropped.
-        rows = tokenize(tokenizer, texts, limit + 2, truncate=True, specials=form == "text")
-        for index, row in enumerate(rows):
-            if row[:2] == [start, start]:
-                del row[0]
-            if len(row) > limit:
-                raise InvalidRequest(f"input 'text': text {index} is longer than the model's {limit} tokens")
+            rows = [parse_list(index, text, int) for index, text in enumerate(texts)]
+        else:
+            # A template writes the special tokens itself. Two tokens more show an excess, even once a start is dropped.
+            rows = tokenize(self._tokenizer, texts, limit + 2, truncate=True, specials=form == "text")
+            start = self._added if form == "text" else self._tokenizer.bos_token_id
+            rows = [row[1:] if row[:2] == [start, start] else row for row in rows]
+        self.check_lengths(rows, form, limit, setting)
         return rows
 
+    @staticmethod
+    def check_lengths(rows: list[list[Any]], form: str, limit: int, setting: str | None) -> None:
+        for index, row in enumerate(rows):
+            if len(row) > limit:
+                cause = "which is all that its maximum context length leaves for a prompt: shorten it"
+                if setting:
+                    cause = f"the maximum context length that its setting {setting} allows: shorten it, or raise that"
+                problem = f"input 'text': text {index} is longer than the model's {limit} tokens, {cause}"
+                raise BadField("messages" if form == "chat" else "prompt", problem, "context_length_exceeded")
 
-def _parse(index: int, text: str, kind: type, limit: int) -> list[Any]:
+
+def parse_list(index: int, text: str, kind: type) -> list[Any]:
     try:
         items = json.loads(text)
     except (ValueError, RecursionError):
@@ -49,17 +54,4 @@ def _parse(index: int, text: str, kind: type, limit: int) -> list[Any]:
     if not items or not isinstance(items, list) or set(map(type, items)) != {kind}:
         expected = "messages" if kind is dict else "token ids"
         raise InvalidRequest(f"input 'text': expected text {index} as a JSON list of {expected}, got {show(text)}")
-    if len(items) > limit:
-        raise InvalidRequest(f"input 'text': text {index} is longer than the model's {limit} tokens")
     return items
-
-
-def _render(tokenizer: Any, chat: list[dict[str, Any]]) -> str:
-    if not all(isinstance(message.get(key), str) for message in chat for key in ("role", "content")):
-        raise InvalidRequest("input 'text': expected each message to have a string as its role, and as its content")
-    try:
-        text = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-        text.encode()
-    except Exception as error:  # templates refuse a chat by raising, as when its roles do not alternate
-        raise InvalidRequest(f"the model's chat template refuses these messages: {error}") from None
-    return text

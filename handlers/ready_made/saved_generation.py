@@ -104,11 +104,14 @@ class _OpenAIPenalties:
     start: int
     presence: float
     frequency: float
+    bias: Mapping[str, float]
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         generated = ids[:, self.start :]
         counts = torch.zeros_like(scores).scatter_add_(1, generated, scores.new_ones(generated.shape))
-        return scores - (self.presence * (counts > 0) + self.frequency * counts)
+        offsets = -(self.presence * (counts > 0) + self.frequency * counts)
+        offsets[:, list(map(int, self.bias))] += scores.new_tensor(list(self.bias.values()))
+        return scores + offsets
 
 
 @dataclass
@@ -183,7 +186,7 @@ class SavedGeneration:
         if config.do_sample:
             config.temperature = max(params["temperature"], _MIN_TEMPERATURE)
             config.top_k, config.top_p = max(params["top_k"], 0), params["top_p"]
-        amounts = params["presence_penalty"], params["frequency_penalty"]
+        amounts = params["presence_penalty"], params["frequency_penalty"], params["logit_bias"]
         penalties = [_OpenAIPenalties(len(start), *amounts)] if any(amounts) else []
         return RowConfig(self._model, config, prompt, start, penalties)
 

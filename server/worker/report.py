@@ -33,6 +33,8 @@ class Report:
         if self._gpu_bytes and self._sent_at - self._gpu_seen_at >= _GPU_POLL_SECONDS:
             gpu_bytes, self._gpu_seen_at = self._gpu_bytes(), self._sent_at
         message = Stats(stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks, values, gpu_bytes)
+        if stats.tokens:
+            message.tokens, stats.tokens = stats.tokens, {}
         stats.seconds, stats.forwards, stats.first_chunks, stats.later_chunks = {}, [], [], []
         return message
 

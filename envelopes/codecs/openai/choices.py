@@ -1,5 +1,7 @@
 """A text model's outputs as OpenAI's completions and chat completions, whole or in events."""
 
+import json
+import re
 import time
 import uuid
 from itertools import accumulate
@@ -9,7 +11,34 @@ from v2serve.envelopes.codecs.json_writer import as_event, dumps
 from v2serve.envelopes.codecs.torchserve.plain import text_output
 from v2serve.envelopes.codecs.v2.generate import read_tokens
 from v2serve.envelopes.errors import BadOutput
-from v2serve.envelopes.messages import ROWS_PARAMETER, Answer, Reply, StreamEncoder
+from v2serve.envelopes.messages import ROWS_PARAMETER, Answer, Reply, StreamEncoder, Tensor
+
+# The output `tool_calls` has a line for each call. A chunk holds all of its beginning, or none of it.
+_CALL_BEGINNING, _CALL_END = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": '), "}\n"
+_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")
+
+
+class _Calls:
+    """One choice's calls of tools, as OpenAI's deltas."""
+
+    def __init__(self) -> None:
+        self._index = -1
+        self._is_open = False
+
+    def read(self, text: str) -> list[dict[str, Any]]:
+        deltas = []
+        for line in re.findall(r"[^\n]+\n?", text):
+            delta: dict[str, Any] = {"function": {}}
+            beginning = None if self._is_open else _CALL_BEGINNING.match(line)
+            if beginning:
+                self._index += 1
+                function = {"name": json.loads(beginning[1])}
+                delta = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+                line = line[beginning.end() :]
+            self._is_open = not line.endswith(_CALL_END)
+            delta["function"]["arguments"] = line.removesuffix(_CALL_END)
+            deltas.append({"index": self._index, **delta})
+        return deltas
 
 
 class Choices:
@@ -22,7 +51,8 @@ class Choices:
         }
         self._is_chat = is_chat
         self._samples = samples
-        self._counts: dict[str, dict[int, int]] = {"prompt_tokens": {}, "completion_tokens": {}}
+        self._counts: dict[str, dict[int, int]] = {name: {} for name in _COUNTS}
+        self._calls: dict[int, _Calls] = {}
         self._offsets: dict[int, int] = {}
 
     def __call__(self, answer: Answer) -> Reply:
@@ -30,7 +60,11 @@ class Choices:
         for choice in choices:
             choice["finish_reason"] = choice["finish_reason"] or "stop"
             if self._is_chat:
-                choice["message"] = {"role": "assistant", "content": choice.pop("text")}
+                message = {"role": "assistant", "content": choice.pop("text"), **choice.pop("parts", {})}
+                for call in message.get("tool_calls", ()):
+                    del call["index"]
+                    message["content"] = message["content"] or None
+                choice["message"] = message
         return Reply(200, dumps(self._head | {"choices": choices, "usage": self._usage()} | _ignored(answer)))
 
     def _choices(self, answer: Answer) -> list[dict[str, Any]]:
@@ -46,13 +80,28 @@ class Choices:
             reason = outputs["finish_reason"].data.flat[place].decode() if "finish_reason" in outputs else ""
             logprobs = self._logprobs(index, read_tokens(outputs, place)) if "tokens_lengths" in outputs else None
             choice = {"text": texts[place].decode(), "logprobs": logprobs, "finish_reason": reason or None}
+            if self._is_chat and "tool_calls" in outputs:
+                choice["parts"] = self._parts(index, outputs, place)
             choices.append({"index": index, **choice})
         return choices
 
-    def _usage(self) -> dict[str, int]:
-        prompt = sum(count for index, count in self._counts["prompt_tokens"].items() if not index % self._samples)
-        completion = sum(self._counts["completion_tokens"].values())
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    def _parts(self, index: int, outputs: dict[str, Tensor], place: int) -> dict[str, Any]:
+        """What a message holds beside its content."""
+        calls = self._calls.setdefault(index, _Calls()).read(outputs["tool_calls"].data.flat[place].decode())
+        parts: dict[str, Any] = {"tool_calls": calls}
+        if "reasoning_content" in outputs:
+            parts["reasoning_content"] = outputs["reasoning_content"].data.flat[place].decode()
+        return {name: part for name, part in parts.items() if part}
+
+    def _usage(self) -> dict[str, Any]:
+        def of_prompts(name: str) -> int:
+            return sum(count for index, count in self._counts[name].items() if not index % self._samples)
+
+        prompt, completion = of_prompts("prompt_tokens"), sum(self._counts["completion_tokens"].values())
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        if not self._counts["cached_tokens"]:
+            return usage
+        return usage | {"prompt_tokens_details": {"cached_tokens": of_prompts("cached_tokens")}}
 
     def _logprobs(self, index: int, tokens: list[dict[str, Any]]) -> dict[str, Any]:
         if self._is_chat:
@@ -81,7 +130,7 @@ class StreamedChoices(StreamEncoder, Choices):
         return b"".join(
             self._event(choice, _ignored(answer))
             for choice in self._choices(answer)
-            if choice["text"] or choice["finish_reason"] or choice["logprobs"]
+            if choice["text"] or choice["finish_reason"] or choice["logprobs"] or choice.get("parts")
         )
 
     def end(self) -> bytes:
@@ -101,13 +150,13 @@ class StreamedChoices(StreamEncoder, Choices):
         if choice["finish_reason"]:
             self._unfinished.discard(choice["index"])
         if self._is_chat:
-            choice["delta"] = delta | {"content": choice.pop("text")}
+            choice["delta"] = delta | {"content": choice.pop("text")} | choice.pop("parts", {})
         return as_event(dumps(event))
 
 
 def _chat_token(token: dict[str, Any]) -> dict[str, Any]:
     text = token["text"]
-    return {"token": text, "logprob": token["logprob"], "bytes": None if "\ufffd" in text else list(text.encode())}
+    return {"token": text, "logprob": token["logprob"], "bytes": token.get("bytes") or list(text.encode())}
 
 
 def _ignored(answer: Answer) -> dict[str, Any]:

@@ -13,54 +13,39 @@ from v2serve.envelopes.messages import Buffer, Request, Tensor
 
 from .choices import Choices, StreamedChoices
 from .common import MAX_INPUTS, read_fields, refuse, refuse_unsupported
+from .options import SAMPLING, UNLESS_DECLARED, UNSUPPORTED
 
 _DEFAULT_COMPLETION_TOKENS = 16
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-# Options that would change the answer, each with the values at which it asks for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("audio", "prediction", "web_search_options", "grammar", "json_schema", "structured_outputs"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "verbosity"), ()),
-    **dict.fromkeys(("echo", "store"), (False,)),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "logit_bias": ({},),
-    "suffix": ("",),
-}
-# Other servers' options that would change the answer. They pass only to a handler that declares them.
-_UNLESS_DECLARED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("min_p", "min_tokens", "top_a", "mirostat", "dry_multiplier", "xtc_probability"), (0,)),
-    **dict.fromkeys(("typical_p", "repeat_penalty", "dynatemp_exponent"), (1,)),
-    **dict.fromkeys(("stop_token_ids", "bad_words", "documents", "logits_processors", "lora"), ([],)),
-    **dict.fromkeys(
-        ("ignore_eos", "use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)
-    ),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "spaces_between_special_tokens"), (True,)),
-    **dict.fromkeys(("chat_template", "add_special_tokens", "truncate_prompt_tokens", "allowed_token_ids"), ()),
-    **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "n_predict", "reasoning", "enable_thinking", "regex"), ()),
-    "chat_template_kwargs": ({},),
-}
-_READ_HERE = {"model", "stream", "stream_options", "n", "best_of", "logprobs", "max_completion_tokens", *_UNSUPPORTED}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ALL_THAT_IS_LEFT = (1 << 31) - 1
+_READ_HERE = {"model", "stream", "stream_options", "n", "best_of", "logprobs", "max_completion_tokens", *UNSUPPORTED}
 _INTERNAL_PARAMETERS = ("prompt_format", "samples")
 
 
 def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
     given = "messages" if is_chat else "prompt"
     fields = read_fields(body, model, given)
-    refuse_unsupported(fields, _UNSUPPORTED | dict.fromkeys(_INTERNAL_PARAMETERS, ()))
+    refuse_unsupported(fields, UNSUPPORTED | dict.fromkeys(_INTERNAL_PARAMETERS, ()))
     info = model.info
     text, declared = text_role(info.inputs, "text"), info.parameters
-    refuse_unsupported({name: fields[name] for name in fields if name not in declared}, _UNLESS_DECLARED)
+    undeclared = {name: fields[name] for name in fields if name not in declared}
+    refuse_unsupported(undeclared, UNLESS_DECLARED)
+    if "max_tokens" in declared or "max_new_tokens" in declared:
+        refuse_unsupported(undeclared, SAMPLING)
     if text is None or (info.outputs and text_role(info.outputs, "text") is None):
         raise BadField("model", f"model {model.name!r} does not generate text: it needs one text input and output")
-    form, prompts = ("chat", [_chat(fields.get(given))]) if is_chat else _prompts(fields.get(given))
+    form, prompts = (
+        ("chat", [_chat(fields.get(given), "tools" in declared)]) if is_chat else _prompts(fields.get(given))
+    )
     samples = read_field(fields, "n", int, 1)
     if read_field(fields, "best_of", int, samples) != samples:
         raise BadField("best_of", '"best_of" is not supported, unless it equals "n"')
     parameters = {name: value for name, value in fields.items() if name not in _READ_HERE and name != given}
     parameters |= _defaults(fields, declared, is_chat)
+    if "max_tokens" in parameters and "max_tokens" not in declared and "max_new_tokens" in declared:
+        parameters.setdefault("max_new_tokens", parameters.pop("max_tokens"))
+    if "cached_tokens" in declared:
+        parameters["cached_tokens"] = True
     if not 0 < samples <= (declared.get("samples") or samples):
         raise BadField("n", f'expected "n" from 1 to {declared.get("samples") or 1}, got {samples}')
     logprobs = read_field(fields, "logprobs", bool if is_chat else int)
@@ -80,9 +65,9 @@ def _decode(is_chat: bool, body: Buffer, headers: dict[str, str], model: Served)
         require("logprobs", True, "logprobs", '"logprobs"')
     request = Request({text: Tensor(text, "BYTES", objects(prompts), from_json=True)}, None, parameters)
     if not read_field(fields, "stream", bool):
-        return request, Choices(model.name, is_chat, samples)
+        return request, Choices(fields["model"], is_chat, samples)
     with_usage = read_field(read_field(fields, "stream_options", dict, {}), "include_usage", bool, False)
-    return request, StreamedChoices(model.name, is_chat, samples, len(prompts) * samples, with_usage)
+    return request, StreamedChoices(fields["model"], is_chat, samples, len(prompts) * samples, with_usage)
 
 
 def _defaults(fields: dict[str, Any], declared: dict[str, Any], is_chat: bool) -> dict[str, Any]:
@@ -91,10 +76,12 @@ def _defaults(fields: dict[str, Any], declared: dict[str, Any], is_chat: bool) -
     if type(temperature) not in (int, float) or not 0 <= temperature <= 2:
         raise BadField("temperature", f'expected "temperature" from 0 to 2, got {show(temperature)}')
     defaults = {"temperature": temperature} if "temperature" in declared else {}
+    cap = declared.get("max_tokens")
+    if not cap and declared.keys() >= {"max_tokens", "prompt_format"}:  # such a handler takes it only as a bound
+        cap = _ALL_THAT_IS_LEFT
     if "max_completion_tokens" in fields:
         defaults["max_tokens"] = fields["max_completion_tokens"]
-    elif declared.get("max_tokens") and not fields.keys() & {"max_tokens", "max_new_tokens"}:
-        cap = declared["max_tokens"]
+    elif cap and not fields.keys() & {"max_tokens", "max_new_tokens"}:
         defaults["max_tokens"] = cap if is_chat else min(cap, _DEFAULT_COMPLETION_TOKENS)
     return defaults
 
@@ -112,15 +99,22 @@ def _prompts(given: Any) -> tuple[str, list[bytes]]:
     )
 
 
-def _chat(messages: Any) -> bytes:
+def _chat(messages: Any, takes_tools: bool) -> bytes:
     if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
         raise BadField("messages", f'expected "messages" as a list of objects, got {show(messages)}')
-    return utf8("messages", json.dumps([_message(*each) for each in enumerate(messages)], ensure_ascii=False))
+    plain = [_message(index, message, takes_tools) for index, message in enumerate(messages)]
+    return utf8("messages", json.dumps(plain, ensure_ascii=False))
 
 
-def _message(index: int, message: dict[str, Any]) -> dict[str, str]:
+def _message(index: int, message: dict[str, Any], takes_tools: bool) -> dict[str, Any]:
     place, role, content = f"messages[{index}]", message.get("role"), message.get("content")
-    for name in ("tool_calls", "function_call", "audio"):
+    if not takes_tools and (role == "tool" or message.get("tool_calls")):
+        raise BadField(place, f"{place}: this model's handler takes no tools, nor their calls or results")
+    if role == "tool" and not isinstance(message.get("tool_call_id"), str):
+        raise BadField(place, f'{place}: expected the "tool_call_id" of the call that this is the result of')
+    if role == "assistant" and content is None:  # it held only calls, or nothing at all
+        content = read_field(message, "refusal", str, "")
+    for name in ("function_call", "audio"):
         if message.get(name):
             raise BadField(place, f'{place}: "{name}" is not supported')
     if not isinstance(role, str) or role not in _ROLES:
@@ -132,10 +126,10 @@ def _message(index: int, message: dict[str, Any]) -> dict[str, str]:
         if not isinstance(part, dict) or not isinstance(part.get("text"), str):
             raise BadField(place, f'{place}: expected "content" as a string or a list of parts, got {show(content)}')
         texts.append(part["text"])
-    name = read_field(message, "name", str)
     plain = {"role": _ROLES[role], "content": "\n".join(texts)}
-    if name:
-        plain["name"] = name
+    for name, kind in {"name": str, "tool_call_id": str, "tool_calls": list, "reasoning_content": str}.items():
+        if read_field(message, name, kind):
+            plain[name] = message[name]
     return plain
 
 

@@ -3,6 +3,7 @@
 tokenizers' `DecodeStream` does not suffice: it never gives out a real U+FFFD at the end of a text.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -17,6 +18,11 @@ _SPELT_OUT = (_UNFINISHED, "\xef\xbf\xbd", "<0xEF><0xBF><0xBD>")
 _CONTEXT_TOKENS, _CHARACTER_TOKENS = 4, 4
 # Tidying takes away a space that lies within this many characters of the end, as in " n ' t".
 _TIDY_REACH = 6
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
 
 
 class Vocabulary:
@@ -25,6 +31,7 @@ class Vocabulary:
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {*tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
         self.specials: dict[int, str] = {token: tokenizer.convert_ids_to_tokens(token) for token in special}
+        self.special_ids = special
         self.decode: Callable[[Sequence[int]], str] = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         probe = tokenizer("Well , it 's 猫 .\n a", add_special_tokens=False)["input_ids"]
         self.tidy: Callable[[str], str] | None = None
@@ -40,6 +47,16 @@ class Vocabulary:
         """The token's text in the middle of a sentence, where it keeps its leading space."""
         return self.specials.get(token) or self.decode([*self._word, token]).removeprefix(self.decode(self._word))
 
+    def split_bytes(self, token: int, text: str) -> list[int] | None:
+        """The token's bytes, if its `text` holds only a part of some character."""
+        if _UNFINISHED not in text:
+            return None
+        piece = self._tokenizer.convert_ids_to_tokens(token)
+        one_byte = _BYTE_TOKEN.fullmatch(piece)
+        if one_byte:
+            return [int(one_byte[1], 16)]
+        return [_BYTE_OF[letter] for letter in piece] if _BYTE_OF.keys() >= set(piece) else None
+
     def end_with_a_real_replacement(self, tokens: list[int]) -> bool:
         return "".join(filter(None, self._tokenizer.convert_ids_to_tokens(tokens))).endswith(_SPELT_OUT)
 
@@ -47,8 +64,18 @@ class Vocabulary:
 class Detokenizer:
     """Holds back an unfinished character, and whatever may be the start of a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        hidden: set[int] | None = None,
+        tidies: bool = True,
+    ) -> None:
+        """`hidden` has the special tokens that are left out of the text. By default that is all of them."""
         self.has_stopped = False
+        self._hidden = vocabulary.special_ids if hidden is None else hidden & vocabulary.special_ids
+        self._tidy = vocabulary.tidy if tidies else None
         self._vocabulary = vocabulary
         recent = (token for token in reversed(prompt) if token not in vocabulary.specials)
         self._known = list(islice(recent, _CONTEXT_TOKENS + _CHARACTER_TOKENS))[::-1]
@@ -66,20 +93,20 @@ class Detokenizer:
 
     def add(self, token: int, is_last: bool) -> str:
         """Returns the text that has become certain."""
-        if token not in self._vocabulary.specials:
+        if token not in self._hidden:
             self._read(token)
         elif self._special_stops:
             self._specials.append((len(self._tidied()), self._vocabulary.specials[token]))
         text = self._tidied()
-        found, held = _search(text, self._stops, self._given) if self._stops else (None, len(text))
+        found, held = search(text, self._stops, self._given) if self._stops else (None, len(text))
         if self._special_stops:
             found_too, held_too = self._search_with_specials(text)
             found, held = min((at for at in (found, found_too) if at is not None), default=None), min(held, held_too)
         self.has_stopped = found is not None
-        if self._vocabulary.tidy:
+        if self._tidy:
             space = text.find(" ", max(0, len(text) - _TIDY_REACH))
             if space >= 0:
-                held = min(held, _search(text[:space], self._stops, self._given)[1])
+                held = min(held, search(text[:space], self._stops, self._given)[1])
         start = self._given
         if found is None:
             self._given = max(start, len(text) if is_last else held)
@@ -88,7 +115,7 @@ class Detokenizer:
         return text[start : self._given]
 
     def _tidied(self) -> str:
-        text, tidy = self._whole + self._partial, self._vocabulary.tidy
+        text, tidy = self._whole + self._partial, self._tidy
         return tidy(text) if tidy else text
 
     def _read(self, token: int) -> None:
@@ -116,11 +143,11 @@ class Detokenizer:
                 places += [*range(start, place), *[place] * len(special)]
                 start = place
         places += range(start, len(text) + 1)
-        found, held = _search("".join(pieces) + text[start:], self._special_stops, 0)
+        found, held = search("".join(pieces) + text[start:], self._special_stops, 0)
         return None if found is None else places[found], places[held]
 
 
-def _search(text: str, stops: Sequence[str], start: int) -> tuple[int | None, int]:
+def search(text: str, stops: Sequence[str], start: int) -> tuple[int | None, int]:
     """Where the first stop string begins, and where one may be beginning. Neither is before `start`."""
     found = min((at for stop in stops if (at := text.find(stop, start)) >= 0), default=None)
     begins = (at for at in range(start, len(text)) if any(stop.startswith(text[at:]) for stop in stops))

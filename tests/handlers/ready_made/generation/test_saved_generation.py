@@ -1,7 +1,9 @@
 """The saved generation config, start and end tokens, against transformers' `generate` on each prompt alone."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import transformers
 from support.batch_checks import alone_and_together, refusal
 from support.tiny_models import sentencepiece_tokenizer, tiny_decoder
 from v2serve.handlers.ready_made.generation.handler import GenerationHandler
+from v2serve.handlers.ready_made.generation.sampling import draw
 from v2serve.handlers.ready_made.text.pipeline import PipelineHandler
 from v2serve.handlers.testing import Harness
 
@@ -61,7 +64,11 @@ def library(folder):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
         sampling = {"do_sample": "temperature" in options, "top_k": 0, "return_dict_in_generate": False}
         torch.manual_seed(seed)
-        tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **sampling | options)
+        stream = np.random.default_rng(seed)
+        # With our noise in the place of torch's, equal probabilities draw equal tokens. Beams keep torch's.
+        with_our_noise = patch.object(torch, "multinomial", lambda chances, **_: draw(chances, [stream])[:, None])
+        with nullcontext() if options.get("num_beams", model.generation_config.num_beams or 1) > 1 else with_our_noise:
+            tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **sampling | options)
         return tokens[0, ids.shape[1] if is_causal else 1 :].tolist()
 
     return generate

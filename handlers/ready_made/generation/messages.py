@@ -1,0 +1,105 @@
+"""A chat's messages as templates take them, and in plain words for a template that knows no tools."""
+
+import json
+from typing import Any
+
+from v2serve.envelopes.errors import InvalidRequest, show
+
+from .answer_format import AnswerFormat
+from .call_syntax import DEFAULT_SYNTAX
+
+Message = dict[str, Any]
+
+
+def read_messages(chat: list[Message]) -> list[Message]:
+    """OpenAI's API gives a call's arguments as JSON text, and templates expect an object."""
+    messages = []
+    for index, given in enumerate(chat):
+        message, place = dict(given), f"messages[{index}]"
+        calls = message.pop("tool_calls", None)
+        if calls:
+            if message.get("role") != "assistant" or not isinstance(calls, list):
+                raise InvalidRequest(f'{place}: expected "tool_calls" as a list, in a message of the assistant')
+            message["tool_calls"] = [_read_call(place, call) for call in calls]
+            message["content"] = message.get("content") or ""
+        if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+            raise InvalidRequest(f"{place}: expected each message to have a string as its role, and as its content")
+        if not isinstance(message.get("tool_call_id", ""), str):
+            raise InvalidRequest(f'{place}: expected "tool_call_id" as a string, got {show(message["tool_call_id"])}')
+        messages.append(message)
+    return messages
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take only ids of nine letters and digits."""
+    ids: dict[str | None, str] = {}
+
+    def short(given: str | None) -> str:
+        return ids.setdefault(given, f"call{len(ids):05}")
+
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["id"] = short(call.get("id"))
+        if message["role"] == "tool":
+            message["tool_call_id"] = short(message.get("tool_call_id"))
+    return messages
+
+
+def without_tool_roles(messages: list[Message]) -> list[Message]:
+    """Calls become the assistant's text. Their results become one turn of the user, as roles may have to alternate."""
+    plain: list[Message] = []
+    follows_result = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if "tool_calls" in message:
+            calls = DEFAULT_SYNTAX.write(call["function"] for call in message["tool_calls"])
+            message = {"role": role, "content": f"{content}\n{calls}" if content else calls}
+        elif role == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        if follows_result and message["role"] == "user":
+            plain[-1]["content"] += "\n" + message["content"]
+        else:
+            plain.append(message)
+        follows_result = role == "tool"
+    return plain
+
+
+def with_instructions(messages: list[Message], wanted: AnswerFormat, has_system_role: bool) -> list[Message]:
+    """Describes the tools in the system message, or for a template that has none, in the first message."""
+    described = [
+        {key: tool["function"][key] for key in ("name", "description", "parameters") if tool["function"].get(key)}
+        for tool in wanted.tools
+    ]
+    instructions = "\n".join(
+        [
+            "You can call these tools:",
+            *(json.dumps(function, ensure_ascii=False) for function in described),
+            "",
+            "To call a tool, reply in exactly this form:",
+            DEFAULT_SYNTAX.write([{"name": "the tool's name", "arguments": {"an argument's name": "its value"}}]),
+            "Its result then comes in <tool_response> tags. Use that to answer.",
+        ]
+    )
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
+    if has_system_role:
+        return [{"role": "system", "content": instructions}, *messages]
+    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+
+
+def _read_call(place: str, call: Any) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), **others}} if isinstance(call.get("id", ""), str):
+            given = arguments = others.get("arguments") or {}
+        case _:
+            expected = '{"id": ..., "type": "function", "function": {"name": ..., "arguments": ...}}'
+            raise InvalidRequest(f'{place}: expected each of "tool_calls" as {expected}, got {show(call)}')
+    try:
+        arguments = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise InvalidRequest(f'{place}: expected the "arguments" of {show(name)} as a JSON object, got {show(given)}')
+    function = {"name": name, "arguments": arguments}
+    return {key: call[key] for key in ("id",) if key in call} | {"type": "function", "function": function}
