@@ -11,6 +11,7 @@ import yaml
 from v2serve.common.settings import (
     PRECISIONS,
     BatchLimits,
+    Unloading,
     closest,
     refuse_unknown_keys,
     truth,
@@ -29,8 +30,8 @@ TORCHSERVE_DEFAULTS = {"batchSize": DEFAULT_BATCH_SIZE, "maxBatchDelay": 1, "min
 
 _COUNTS = counts(Place.MODEL) | {"feeders": 0, "priorityLevels": 0, "defaultPriorityLevel": 1}
 _CALLING_MODES = ("sequenceBatching", "continuousBatching")
-_SWITCHES = ("json_output", "allowTimeoutOverride", "retry", *_CALLING_MODES)
-_KNOWN = list(dict.fromkeys((*_COUNTS, *_SWITCHES, "batching", "precision", *SETTINGS[Place.MODEL])))
+_SWITCHES = ("json_output", "allowTimeoutOverride", "retry", "keepLoaded", *_CALLING_MODES)
+_KNOWN = list(dict.fromkeys((*_COUNTS, *_SWITCHES, "batching", "precision", "idleTimeout", *SETTINGS[Place.MODEL])))
 
 
 class _NoRepeatsLoader(yaml.SafeLoader):
@@ -105,6 +106,8 @@ def check_servable(settings: dict[str, Any]) -> None:
         meant = closest(str(key), _KNOWN, 0.9) or key
         if meant != key and meant in _CALLING_MODES and truth(value):
             raise ValueError(f"{key} is refused: the handler may rely on {meant}, so spell it that way")
+        if meant != key and meant in ("keepLoaded", "idleTimeout"):
+            raise ValueError(f"{key} is refused: spell it {meant}")
         try:
             check_refused({meant: value}, Place.MODEL)
         except ValueError as error:
@@ -140,6 +143,7 @@ def _check(settings: dict[str, Any]) -> None:
         if flag is None:
             raise ValueError(f"{key}: expected true or false, got {settings[key]!r}")
         settings[key] = flag
+    Unloading.parse(settings)
     if not isinstance(settings.get("handler", {}), dict):
         raise ValueError(f"handler: expected a section of keys and values, got {settings['handler']!r}")
     batching = settings.get("batching", {})

@@ -8,19 +8,24 @@ from msgspec import Struct
 
 from v2serve.envelopes.errors import Kind
 from v2serve.envelopes.stats import STAGES
+from v2serve.server.observe.call_times import CallTimes
 from v2serve.server.options import STATUS_PATH
 
 from .remote import Remote
 
 
 class ModelStatus(Struct, frozen=True):
-    """One version's row. The fields from `is_default` on are sent only while it has workers."""
+    """One version's row. The fields from `is_default` on are sent only while it has workers, or loads on demand."""
 
     name: str
     version: str
     state: str
     reason: str
     is_default: bool = False
+    is_loaded: bool = True
+    memory: dict[str, int] = {}
+    loads: int = 0
+    evictions: int = 0
     devices: list[str] = []
     precision: str | None = None
     feeders: int = 0
@@ -32,6 +37,8 @@ class ModelStatus(Struct, frozen=True):
     optional: list[str] = []
     example: str | None = None
     counts: dict[str, float] = {}
+    uses: list[str] = []
+    calls: dict[str, CallTimes] = {}
 
 
 class Reading(Struct, frozen=True):
@@ -40,6 +47,7 @@ class Reading(Struct, frozen=True):
     front_seconds: float = 0
     models: list[ModelStatus] = []
     pinned: dict[str, Any] = {}
+    memory: dict[str, dict[str, int]] = {}
 
 
 def read_status(server: Remote) -> Reading:

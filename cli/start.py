@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option, echo
 
 from v2serve.archives.torchserve_settings import SETTINGS, Place, Verdict
+from v2serve.common.sizes import read_size
 from v2serve.server.options import Options, StartError
 
 from .option_groups import option_group
@@ -24,6 +25,16 @@ def _port(api: str, default: int) -> Any:
 
 def _limit(what: str, default: object) -> Any:
     return Option(min=1, help=f"The most {what}.  [default: {default}]")
+
+
+def _size(text: str) -> Any:
+    def parse(given: str) -> int:
+        try:
+            return read_size(given)
+        except ValueError as error:
+            raise BadParameter(str(error)) from None
+
+    return Option(parser=parse, metavar="SIZE", help=text)
 
 
 def _torchserve_flag(*names: str) -> Any:
@@ -57,6 +68,14 @@ def server_options(
     model_control: Annotated[
         bool, Option("--model-control", help="Let clients load and unload the store's models.")
     ] = False,
+    max_memory: Annotated[
+        int | None,
+        _size(
+            "The RAM for the server and its models, like 1500MB or 2Gi. Models that do not fit load on demand.  "
+            "[default: 90% of the container's]"
+        ),
+    ] = None,
+    max_gpu_memory: Annotated[int | None, _size("The same for each GPU.  [default: 90% of the GPU's]")] = None,
     max_request_bytes: Annotated[int | None, _limit("bytes in one request, after decompression", "64 MiB")] = None,
     max_request_strings: Annotated[int | None, _limit("strings in one request", 131072)] = None,
     max_request_tensors: Annotated[int | None, _limit("tensors in one request", 1024)] = None,
@@ -136,6 +155,8 @@ def server_options(
         model_control=model_control,
         workers=workers,
         required_gpus=require_gpus,
+        max_memory=max_memory,
+        max_gpu_memory=max_gpu_memory,
         max_request_bytes=max_request_bytes,
         max_queue_bytes=max_queue_bytes,
         max_request_strings=max_request_strings,

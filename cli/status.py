@@ -12,16 +12,19 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
+from v2serve.common.sizes import budget_lines, megabytes
 from v2serve.envelopes import InvalidRequest
 from v2serve.server.models.pin_report import pinned_lines
 from v2serve.server.options import STATUS_PATH
 
+from .pipeline_times import pipeline_lines
 from .readings import Activity, Reading, read_status
 from .remote import Remote, calls_server
 
 _COLUMNS = (
     *("Model", "Version", "State", "Workers", "Requests/s", "Busy"),
     *("Answered", "Failed", "Batch size", "Mean ms", "In queue"),
+    *("Memory", "Loads", "Evictions"),
 )
 
 
@@ -49,17 +52,22 @@ def status(
             continue
         label = f"{row.name} {row.version}"
         cells = [row.name, f"{row.version}*" if row.is_default else row.version, row.state.lower()]
+        if row.state == "READY" and not row.is_loaded:
+            cells[-1] = "on demand"
         if row.counts:
             total = Activity.between(Reading(), after, row)
             cells += _cells(Activity.between(before, after, row), total)
             shares = [f"{stage} {share:.0%}" for stage, share in total.stage_shares.items() if share >= 0.005]
-            if shares:
+            if row.uses:
+                notes += pipeline_lines(label, total)
+            elif shares:
                 notes.append(f"{label}: its workers' time goes to {', '.join(shares)}")
         if row.unbatched_reason:
             notes.append(f"{label} gets a forward for each request: {row.unbatched_reason}")
         if row.reason:
             notes.append(f"{label}: {row.reason}")
         table.add_row(*map(Text, cells))
+    notes += budget_lines(after.memory)
     notes += pinned_lines(_only(after.pinned, model), server.url)
     Console(highlight=False, width=1000).print(table)
     legend = f"* is the default version. Requests/s and Busy are over {seconds:g} s; the rest, since the start."
@@ -131,13 +139,17 @@ def _cells(recent: Activity, total: Activity) -> list[str]:
     if model.feeders:
         workers.append(f"{model.feeders} feeders")
         busy += f", feeders {recent.busy('feeders'):.0%}"
+    batch_size = f"{total.per_forward('requests'):.1f} of {model.batch_size} ({total.per_forward('rows'):.1f} rows)"
     return [
         ", ".join(workers),
         f"{recent.requests / recent.seconds:.1f}",
         busy,
         f"{total.counts['ok']:.0f}",
         f"{total.failed:.0f}",
-        f"{total.per_forward('requests'):.1f} of {model.batch_size} ({total.per_forward('rows'):.1f} rows)",
+        "-" if model.uses else batch_size,
         f"{total.milliseconds_per_request('request_seconds'):.1f}",
         f"{total.milliseconds_per_request('queue'):.1f}",
+        ", ".join(f"{megabytes(size)} on {device}" for device, size in model.memory.items()),
+        str(model.loads),
+        str(model.evictions),
     ]

@@ -122,6 +122,31 @@ class SessionLimits:
         return replace(self, most=max(self.most, places), keeps_idle=True)
 
 
+@dataclass(frozen=True)
+class Unloading:
+    is_kept: bool = False
+    idle_seconds: float = math.inf
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "Unloading":
+        """Reads `keepLoaded` and `idleTimeout`, where 0 means never."""
+        is_kept, given, seconds = switch(settings, "keepLoaded"), settings.get("idleTimeout"), math.nan
+        with suppress(ValueError):
+            seconds = 0 if given is None else float(str(given))
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"idleTimeout: expected a number of seconds, like 300, got {given!r}")
+        if is_kept and seconds:
+            raise ValueError("keepLoaded and idleTimeout contradict each other: remove one")
+        return cls(is_kept, seconds or math.inf)
+
+
+def max_wait_in(settings: Mapping[str, Any]) -> int:
+    """A stock handler's YAML may use the key `batching` for something else."""
+    section = settings.get("batching")
+    given = whole_number(section.get("max_wait")) if isinstance(section, dict) else None
+    return given or BatchLimits.max_wait
+
+
 def switch(settings: Mapping[str, Any], key: str) -> bool:
     value = settings.get(key)
     flag = False if value is None else truth(value)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from v2serve.common.allocator import keep_freed_memory
+from v2serve.common.sizes import megabytes
 from v2serve.envelopes.compression import DEFAULT_MAX_REQUEST_BYTES
 from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 
@@ -23,6 +24,7 @@ from .config.files import check_working_folder, log_what_is_ignored, read_named_
 from .dev.store import DevStore
 from .limits import SizeLimits
 from .logs import choose_logging
+from .models.calls import CallRouter
 from .models.loader import Loader
 from .models.machine import Machine
 from .models.repository import Repository
@@ -140,7 +142,9 @@ class _Server:
 
     def _backend(self) -> Backend:
         if self._options.engine == "embedded":
-            return EmbeddedBackend(self._children)
+            backend = EmbeddedBackend(self._children)
+            backend.calls_for = partial(CallRouter, self._repository)
+            return backend
         from .pool.java.backend import TorchServeBackend  # Only this backend needs an HTTP client.
 
         return TorchServeBackend(self._children)
@@ -186,6 +190,8 @@ class _Server:
     def _log_warnings(self) -> None:
         options = self._options
         log_what_is_ignored(self._config)
+        if (options.max_memory or 0) > self._machine.memory:
+            logger.warning("--max-memory is more than the %s that this machine has", megabytes(self._machine.memory))
         has_one_kind_of_key = options.api_key_file and not (options.admin_key_file or self._config.wants_tokens)
         if has_one_kind_of_key and (options.model_control or self._registry.is_enabled):
             logger.warning("every API key may load and unload models, as there is no --admin-key-file")

@@ -25,6 +25,8 @@ class Options:
     model_control: bool = False
     workers: int | None = None
     required_gpus: int | None = None
+    max_memory: int | None = None
+    max_gpu_memory: int | None = None
     max_request_bytes: int | None = None
     max_queue_bytes: int | None = None
     max_request_strings: int | None = None

@@ -1,6 +1,7 @@
 """The routes of `v2serve status`, `bench` and `release`. Counts run from the start, so two readings give rates."""
 
 import time
+from dataclasses import asdict
 from typing import Any
 
 from v2serve.server.models.model import Model
@@ -38,7 +39,7 @@ class StatusApi:
             models.append(row | details)
         server = {"ready": repository.ready, "seconds": time.monotonic() - self._started}
         server["front_seconds"] = time.thread_time()
-        return json_response(server | {"models": models, "pinned": repository.pinned()})
+        return json_response(server | {"models": models, "pinned": repository.pinned(), "memory": repository.memory})
 
 
 def _described(model: Model, is_default: bool) -> dict[str, Any]:
@@ -61,16 +62,22 @@ def _described(model: Model, is_default: bool) -> dict[str, Any]:
     }
     return {
         "is_default": is_default,
+        "is_loaded": not model.instance.is_cold,
+        "memory": model.instance.memory,
+        "loads": metrics.loads,
+        "evictions": sum(metrics.evictions.values()),
         "devices": ["cpu" if w.gpu is None or info.device == "cpu" else f"cuda:{w.gpu}" for w in workers],
         "precision": info.precision,
         "feeders": plan.feeders,
         "batch_size": plan.batch_size,
         "unbatched_reason": info.unbatched_reason,
         "delay_ms": plan.delay_ms,
-        "queued": model.instance.pool.waiting,
+        "queued": metrics.queued(),
         "inputs": info.inputs,
         "optional": info.optional,
         "example": info.example,
-        "takes_feeders": not info.is_stock,
+        "takes_feeders": not (info.is_stock or info.uses),
+        "uses": info.uses,
+        "calls": {name: asdict(times) for name, times in metrics.calls.items()},
         "counts": counts,
     }

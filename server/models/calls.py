@@ -141,7 +141,7 @@ class CallRouter:
         status = CANCELLED
         try:
             model = await self._wait_for_room(call, entry, ticket)
-            if not (model.instance and model.instance.pool.info.retry):
+            if not (model.info and model.info.retry):
                 call.parent.ticket.has_side_effects = True
             call.is_unanswered = True
             line.unanswered += 1
@@ -231,9 +231,9 @@ def _ticket(message: Call, body: Buffer, call: _Call) -> Ticket:
 
 
 def _is_crowded(model: Model, ticket: Ticket) -> bool:
-    if model.instance is None:  # it loads on demand, and the size of its queue is not known yet
+    if model.instance is None:
         return True
-    has_many = 2 * model.instance.pool.queued >= model.instance.plan.queue_size
+    has_many = 2 * (model.instance.pool.queued + len(model.instance.waiters)) >= model.instance.plan.queue_size
     return has_many or 2 * (model.allowance.held + ticket.size) > ticket.limits.queue_bytes
 
 

@@ -1,10 +1,13 @@
 """The models that the server lists, their versions, and which of those is the default."""
 
+from contextlib import suppress
+
 from v2serve.archives.reader import version_order
 from v2serve.envelopes.errors import Kind, V2Error, show
 from v2serve.server.observe.metrics import Metrics
 
-from .model import Model
+from .instance import Instance
+from .model import Model, name_and_version
 from .sessions import ModelSessions
 from .store import Source
 
@@ -25,7 +28,7 @@ class Catalogue:
         if self.draining or self._required is None:
             return False
         return all(
-            model.ready or model.is_parked
+            _is_up(model) or model.is_parked
             for name in self._required
             for model in self._models[name].values()
             if not (model.source.is_registered or model.source.is_gone)
@@ -34,7 +37,7 @@ class Catalogue:
     @property
     def is_healthy(self) -> bool:
         """Whether the server is ready, and no model that was loaded later has lost its workers."""
-        return self.ready and all(model.ready for model in self._defaults.values() if model.instance)
+        return self.ready and all(_is_up(model) for model in self._defaults.values() if model.instance)
 
     @property
     def models(self) -> list[Model]:
@@ -59,6 +62,23 @@ class Catalogue:
         if model:
             return model
         raise V2Error(Kind.NOT_FOUND, f"model {name!r} has no version {show(version)}; it has {list(versions)}")
+
+    def used_by(self, pipeline: Instance) -> list[Instance]:
+        """Returns the instances that a pipeline calls, directly or through others."""
+        found = [pipeline]
+        for instance in found:
+            for name in instance.pool.info.uses:
+                with suppress(V2Error):
+                    used = self.find(*name_and_version(name)).loaded()
+                    if used not in found:
+                        found.append(used)
+        return found[1:]
+
+    def forget_unlisted(self, name: str) -> None:
+        """Drops the metrics of the name's versions that are no longer listed."""
+        self._metrics.keep_only(name, list(self._models.get(name, {})))
+        if name in self._sessions and name not in self._models and not self._sessions[name].is_used:
+            del self._sessions[name]
 
     def sessions_of(self, name: str) -> ModelSessions:
         return self._sessions.setdefault(name, ModelSessions(name))
@@ -94,8 +114,10 @@ class Catalogue:
         self._defaults[name] = self._models[name][default.version]
 
     def _new(self, source: Source) -> Model:
-        sessions = self.sessions_of(source.name)
-        model = Model(source.name, source.version, self._metrics.of(source.name, source.version), source, sessions)
+        sessions, metrics = self.sessions_of(source.name), self._metrics.of(source.name, source.version)
+        model = Model(source.name, source.version, metrics, source, sessions, self.find)
+        metrics.memory = lambda: model.instance.memory if model.instance else {}
+        metrics.sessions = lambda: sessions.table if sessions.is_used else None
         model.metrics.queued = lambda: self._waiting_for(model)
         model.metrics.processes = lambda: model.processes
         return model
@@ -104,4 +126,10 @@ class Catalogue:
         """Requests that wait for their session's turn count for the default version."""
         if not (model.instance and model in self.versions(model.name)):
             return 0
-        return model.instance.pool.waiting + (model.sessions.waiting if model is self.default_of(model.name) else 0)
+        waiting = model.instance.pool.waiting + len(model.instance.waiters)
+        return waiting + (model.sessions.waiting if model is self.default_of(model.name) else 0)
+
+
+def _is_up(model: Model) -> bool:
+    """A failed load on demand must not take the server out of service, as only a request would try it again."""
+    return model.ready or bool(model.instance and model.instance.problem)

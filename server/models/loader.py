@@ -1,4 +1,4 @@
-"""Takes one archive from the store to running workers."""
+"""Unpacks one archive from the store, and starts its workers as often as they are needed."""
 
 import asyncio
 import itertools
@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.reader import UnpackedModel, check_name
@@ -17,19 +19,30 @@ from v2serve.envelopes.limits import RequestLimits
 from v2serve.server.config.server_config import ServerConfig
 from v2serve.server.observe.meters import ModelMetrics
 from v2serve.server.options import Options
-from v2serve.server.pool.backend import Backend, Deployment, LoadError, ModelPlan
+from v2serve.server.pool.backend import Backend, Deployment, LoadError, ModelPlan, Pool
 from v2serve.server.pool.children import Children
 
+from .budget import RAM
 from .machine import Machine
-from .model import Instance
+from .memory_use import Measurement, MemoryMeter
 from .model_plan import allowed_gpus, plan_model
 from .model_settings import ModelSettings, read_settings
+from .model_sizes import Files, gpu_name, survey
 from .requirements import install_requirements
 from .store import Source
 
 logger = logging.getLogger("v2serve")
 
 _TURN_SECONDS = 8
+_DEFAULT_SHARE_OF_MEMORY = 0.9
+
+
+class Prepared(NamedTuple):
+    """A model's private copy. It stays while the model is cold, so a change in the store never changes its answers."""
+
+    deployment: Deployment
+    scratch: Path
+    files: Files
 
 
 class Loader:
@@ -48,11 +61,21 @@ class Loader:
         self._stream_grace = options.stream_grace
         self._is_embedded = options.engine == "embedded"
         self._config = config
-        self._machine = machine
+        self.memory_limits = {RAM: options.max_memory or int(_DEFAULT_SHARE_OF_MEMORY * machine.memory)}
+        for gpu, size in enumerate(machine.gpu_memory[: allowed_gpus(machine, config)]):
+            self.memory_limits[gpu_name(gpu)] = min(
+                size, options.max_gpu_memory or int(_DEFAULT_SHARE_OF_MEMORY * size)
+            )
+        self._machine = replace(machine, memory=min(machine.memory, options.max_memory or machine.memory))
         self._limits = limits
+        self._meter = MemoryMeter()
         self._numbers = itertools.count()
         # Loading more at once than there are cores only risks the startup timeouts.
-        self._turns = asyncio.Semaphore(max(2, machine.cores))
+        self.parallel_loads = max(2, machine.cores)
+        self._turns = asyncio.Semaphore(self.parallel_loads)
+
+    async def measure(self, pools: list[Pool]) -> Measurement:
+        return await asyncio.to_thread(self._meter.measure, self._backend.shared_pids, [pool.pids for pool in pools])
 
     @property
     def gpus(self) -> int:
@@ -70,7 +93,7 @@ class Loader:
             timer.cancel()
             release()
 
-    async def load(self, source: Source, metrics: ModelMetrics) -> Instance | ModelPlan:
+    async def prepare(self, source: Source, metrics: ModelMetrics) -> Prepared | ModelPlan:
         """Returns only the plan if that has no workers. Raises LoadError."""
         number = next(self._numbers)
         scratch = self._children.scratch / f"m{number}"
@@ -92,17 +115,22 @@ class Loader:
             deployment = Deployment(
                 source.name, model, plan, metrics, scratch / "load-error.txt", packages, self._config.metrics.path
             )
+            files = await asyncio.to_thread(survey, source.name, model)
             model.tell_worker(self._worker_config(deployment, settings))
-            try:
-                async with self._turn():
-                    return Instance(await self._backend.load(deployment), plan, scratch)
-            except LoadError as error:
-                if model.requirements and not packages and "ModuleNotFoundError" in str(error):
-                    hint = "its requirements are installed only with install_py_dep_per_model=true in config.properties"
-                    raise LoadError(f"{error} ({hint})") from None
-                raise
+            return Prepared(deployment, scratch, files)
         except (ArchiveError, LoadError, OSError) as error:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+            raise LoadError(str(error)) from None
+
+    async def start(self, deployment: Deployment) -> Pool:
+        """Raises LoadError."""
+        try:
+            async with self._turn():
+                return await self._backend.load(deployment)
+        except (LoadError, OSError) as error:
+            if deployment.model.requirements and not deployment.packages and "ModuleNotFoundError" in str(error):
+                hint = "its requirements are installed only with install_py_dep_per_model=true in config.properties"
+                raise LoadError(f"{error} ({hint})") from None
             raise LoadError(str(error)) from None
 
     def _settings(self, model: UnpackedModel, source: Source) -> ModelSettings:

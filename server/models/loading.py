@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from v2serve.envelopes.errors import show
@@ -13,15 +14,18 @@ from v2serve.server.observe.metrics import Metrics
 from v2serve.server.pool.backend import SERVER_STOPPING, LoadError, ModelPlan
 
 from .catalogue import Catalogue
+from .instance import Instance
 from .loader import Loader
-from .model import Instance, Model
+from .model import Model
 from .model_config import config_of
+from .residency import Residency
 from .store import Source
 
 logger = logging.getLogger("v2serve")
 Result = TypeVar("Result")
 
 NO_WORKERS = "it was scaled to no workers"
+AT_THE_START = "at the start"
 _REPLACED = "it was replaced by a later load"
 _POLL_SECONDS = 0.02
 
@@ -31,6 +35,7 @@ class Loading:
 
     def __init__(self, catalogue: Catalogue, metrics: Metrics) -> None:
         self.loader: Loader | None = None
+        self.residency: Residency | None = None
         self.last_configs: dict[str, dict[str, Any]] = {}
         """Each stopped model's configuration, which a client may send back with its next load."""
         self._catalogue = catalogue
@@ -40,6 +45,10 @@ class Loading:
         self._retired: defaultdict[str, set[Instance]] = defaultdict(set)
         """What the change that holds each name's lock has retired so far."""
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    def open(self, loader: Loader, sizes_file: Path | None) -> None:
+        self.loader, self.residency = loader, Residency(loader, self._metrics, self._catalogue.used_by)
+        self.residency.sizes.open(sizes_file)
 
     def lock(self, name: str) -> asyncio.Lock:
         return self._locks[name]
@@ -55,6 +64,7 @@ class Loading:
                 yield
             finally:
                 retired = self._retired.pop(name, set())
+                self._catalogue.forget_unlisted(name)
         while any(not instance.pool.has_lasting_work for instance in retired & self._instances):
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -78,7 +88,7 @@ class Loading:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        closing = [instance.pool.close() for instance in self._instances]
+        closing = [self.residency.close()] if self.residency else []
         await asyncio.gather(*self._tasks, *closing, return_exceptions=True)
 
     async def replace(
@@ -125,9 +135,14 @@ class Loading:
         if isinstance(result, str):
             raise LoadError(result)
 
+    async def scale(self, model: Model, count: int) -> None:
+        """Raises LoadError."""
+        assert self.residency is not None and model.instance is not None
+        await self.residency.scale(model.instance, count)
+
     def stop(self, model: Model, reason: str) -> None:
         """The model takes no more requests. Its workers end once they have answered those that are open."""
-        if model.instance:
+        if model.info:
             self.last_configs[model.name] = config_of(model)
         instance, model.instance, model.failure = model.instance, None, reason
         if instance:
@@ -135,7 +150,7 @@ class Loading:
             self._retire(instance, model.source, reason, is_unload=True)
 
     async def _start(self, source: Source, cause: str) -> Instance | ModelPlan | str:
-        assert self.loader is not None
+        assert self.loader is not None and self.residency is not None
         started = time.monotonic()
         try:
             if source.is_gone:
@@ -143,24 +158,27 @@ class Loading:
                     f"version {source.version} is pinned, but the store no longer holds it: put its archive back "
                     f"and restart, load another version, or run `v2serve release {source.name}`"
                 )
-            result = await self.loader.load(source, self._metrics.of(source.name, source.version))
+            prepared = await self.loader.prepare(source, self._metrics.of(source.name, source.version))
+            if isinstance(prepared, ModelPlan):
+                return prepared
+            sessions = self._catalogue.sessions_of(source.name)
+            instance = await self.residency.add(prepared, sessions, is_optional=cause == AT_THE_START)
         except LoadError as error:
             logger.error("model %s did not load: %s", show(source.name), error, extra=_about(source))
             return str(error)
-        if isinstance(result, Instance):
-            self._instances.add(result)
-            result.version = source.version
-            if result.pool.info.sessions:
-                sessions = self._catalogue.sessions_of(source.name)
-                sessions.is_used, self._metrics.sessions[source.name] = True, sessions.table
+        self._instances.add(instance)
+        if instance.has_info:
             _log(source, f"loaded in {time.monotonic() - started:.1f} s, {cause}")
-        return result
+        else:
+            _log(source, "it loads on its first request, as the memory budget has no room for it now")
+        return instance
 
     def _retire(self, instance: Instance, source: Source, cause: str, is_unload: bool = False) -> None:
         async def retire() -> None:
+            assert self.residency is not None
             started = time.monotonic()
             try:
-                await instance.retire(cause)
+                await self.residency.retire(instance, cause)
             finally:
                 self._instances.discard(instance)
             if is_unload:
@@ -182,6 +200,7 @@ def _settle(model: Model, source: Source, result: Instance | ModelPlan | str) ->
     model.source, model.loading, model.is_parked = source, False, isinstance(result, ModelPlan)
     if isinstance(result, Instance):
         model.instance, model.plan, model.failure = result, result.plan, ""
+        model.is_unknown = not result.has_info
     elif isinstance(result, ModelPlan):
         model.instance, model.plan, model.failure = None, result, NO_WORKERS
     else:

@@ -19,6 +19,8 @@ class Machine:
     gpus: int
     gpu_problem: str = ""
     """Why the GPU that the machine has cannot be used."""
+    gpu_memory: tuple[int, ...] = ()
+    """The bytes of each GPU."""
 
     @classmethod
     def detect(cls, root: Path = Path("/")) -> "Machine":
@@ -54,15 +56,16 @@ def _numbers(*files: Path) -> list[int]:
     return numbers if all(number > 0 for number in numbers) else []
 
 
-def _usable_gpus(root: Path) -> tuple[int, str]:
+def _usable_gpus(root: Path) -> tuple[int, str, tuple[int, ...]]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_gpu(root):
-        return 0, ""
+        return 0, "", ()
     # Only torch knows what its build and the driver allow, and the front does not import it.
     done = _run(sys.executable, "-P", "-m", "v2serve.runtime.placement")
-    count, _, problem = done.stdout.strip().rpartition("\n")[2].partition(" ")
+    *_, sizes, last = ["", "", *done.stdout.strip().splitlines()]
+    count, _, problem = last.partition(" ")
     if count.isdecimal():
-        return int(count), problem
-    return 0, f"torch's check of it ended with status {done.returncode}: {done.stderr.strip()[-300:]}"
+        return int(count), problem, tuple(int(size) for size in sizes.split() if size.isdecimal())
+    return 0, f"torch's check of it ended with status {done.returncode}: {done.stderr.strip()[-300:]}", ()
 
 
 def _has_gpu(root: Path) -> bool:

@@ -2,59 +2,22 @@
 
 import asyncio
 import math
-import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from v2serve.envelopes.errors import Kind, V2Error
+from v2serve.envelopes.messages import ModelInfo
 from v2serve.server.ipc.messages import CANCELLED, Done, Failed
 from v2serve.server.limits import ALWAYS_ADMITTED, Allowance, Claim
 from v2serve.server.observe.meters import ModelMetrics
-from v2serve.server.pool.backend import ModelPlan, Pool, queue_full
+from v2serve.server.pool.backend import ModelPlan, queue_full
 from v2serve.server.pool.ticket import Ticket
 
-from .scheduling import run_scheduled
+from .instance import Instance
 from .sessions import ModelSessions
 from .store import Source
-
-
-@dataclass(eq=False)
-class Instance:
-    """The result of one load. A reload makes a new one, and retires the old."""
-
-    pool: Pool
-    plan: ModelPlan
-    scratch: Path
-    open_requests: int = 0
-    version: str = ""
-
-    async def run(self, ticket: Ticket) -> Done | Failed:
-        self.open_requests += 1
-        try:
-            if ticket.deadline < math.inf or self.plan.is_scheduled:
-                return await run_scheduled(ticket, self.pool, self.plan)
-            self.pool.submit(ticket)
-            return await ticket.future
-        except asyncio.CancelledError:
-            self.pool.cancel(ticket)
-            raise
-        finally:
-            self.open_requests -= 1
-
-    async def retire(self, cause: str) -> None:
-        """Ends the workers once they have answered their requests. Streams that outlast the grace are told `cause`."""
-        grace_ends_at = time.monotonic() + self.plan.stream_grace
-        try:
-            while self.open_requests or (self.pool.has_lasting_work and time.monotonic() < grace_ends_at):
-                if time.monotonic() >= grace_ends_at:
-                    self.pool.end_lasting_work(cause)
-                await asyncio.sleep(0.02)
-            self.pool.end_lasting_work(cause)  # sessions that have no open request
-        finally:
-            await self.pool.close()
-        await asyncio.to_thread(shutil.rmtree, self.scratch, ignore_errors=True)
 
 
 @dataclass(eq=False)
@@ -64,6 +27,8 @@ class Model:
     _metrics: ModelMetrics
     source: Source
     sessions: ModelSessions
+    find: "Callable[[str, str], Model]"
+    """Finds another model of the server by its name and version, or raises V2Error."""
     instance: Instance | None = None
     plan: ModelPlan | None = None
     """The plan of its last load, which may have had no workers."""
@@ -75,6 +40,9 @@ class Model:
     failure: str = ""
     allowance: Allowance = field(default_factory=Allowance)
     """The bytes that its large requests hold."""
+    is_unknown: bool = False
+    """Whether it may never have loaded. A route then awaits `learn`, before it asks what kind of handler this is."""
+    _learning: int = 0
 
     async def submit(self, ticket: Ticket) -> Done:
         """Runs a request within the limits, counts its outcome, and returns its reply or raises V2Error.
@@ -93,10 +61,15 @@ class Model:
             if ticket.receive or ticket.size > ALWAYS_ADMITTED:
                 claim = Claim(self.allowance, ticket.limits, partial(self._free_bytes, ticket.caller))
                 await self._admit(ticket, claim)
+            if self.is_unknown:
+                await self._learn(ticket.arrived_at, ticket.deadline)
             if self.sessions.is_used:
                 reply = await self.sessions.run(ticket, self)
             else:
-                reply = await self.loaded().run(ticket)
+                instance = self.loaded()
+                if instance.is_closed:
+                    instance = await self.opened(ticket.arrived_at, ticket.deadline)
+                reply = await instance.run(ticket)
             if reply.request_id:
                 request_id.id = reply.request_id
             if isinstance(reply, Failed):
@@ -120,6 +93,34 @@ class Model:
             metrics.count_request((status, ticket.version, time.monotonic() - ticket.arrived_at, ticket.waited, rows))
             if ticket.is_traced and ticket.waited:
                 _trace_stages(ticket, reply)
+
+    async def opened(self, arrived_at: float, deadline: float) -> Instance:
+        """Returns an instance that takes requests, once it has been loaded on demand. Use it before the next await."""
+        instance = self.loaded()
+        while instance.is_closed:
+            await instance.wait_until_open(self.name, min(deadline, arrived_at + (instance.plan.deadline or math.inf)))
+            instance = self.loaded()
+        return instance
+
+    async def learn(self, timeout: float | None = None) -> None:
+        """Loads the model if it has never loaded. A failure counts as that of a request."""
+        started = time.monotonic()
+        try:
+            await self._learn(started, math.inf if timeout is None else started + timeout)
+        except V2Error as error:
+            self._metrics.count_request((error.kind.http, "", time.monotonic() - started, 0.0, 0))
+            raise
+
+    async def _learn(self, arrived_at: float, deadline: float) -> None:
+        self._learning += 1
+        try:
+            if self.instance and not self.instance.has_info:
+                await self.opened(arrived_at, deadline)
+            else:  # Earlier callers have been woken, and must go on first: a session's requests keep their order.
+                await asyncio.sleep(0)
+        finally:
+            self._learning -= 1
+        self.is_unknown = self._learning > 0
 
     async def _admit(self, ticket: Ticket, claim: Claim) -> None:
         """Counts a large body against the allowance, and waits for it if it is still arriving."""
@@ -150,7 +151,17 @@ class Model:
 
     @property
     def ready(self) -> bool:
-        return self.instance is not None and self.instance.pool.ready
+        """A model that loads on demand is ready. A pipeline is ready when its models are."""
+        return self.instance is not None and not self.reason
+
+    @property
+    def info(self) -> ModelInfo | None:
+        """What it said of itself at its last load."""
+        return self.instance.pool.info if self.instance and self.instance.has_info else None
+
+    @property
+    def handler(self) -> str:
+        return self.instance.handler if self.instance else ""
 
     @property
     def is_stock(self) -> bool:
@@ -163,7 +174,8 @@ class Model:
 
     @property
     def workers(self) -> int:
-        return len(self.instance.pool.workers) if self.instance else 0
+        """How many it has, or will have once a request has loaded it."""
+        return len(self.instance.pool.workers or self.instance.plan.gpu_ids) if self.instance else 0
 
     @property
     def processes(self) -> dict[tuple[int, str], int]:
@@ -180,9 +192,30 @@ class Model:
     @property
     def reason(self) -> str:
         """Why the model is not ready."""
-        if self.instance is None:
-            return "it is loading" if self.loading else self.failure
-        return "" if self.ready else "its workers are restarting"
+        return self._reason(())
+
+    def _reason(self, callers: "tuple[Model, ...]") -> str:
+        instance = self.instance
+        if instance is None:
+            return "it is loading" if self.loading else self.failure or "it is not loaded"
+        if self in callers:
+            return f"the pipelines call each other in a cycle: {' -> '.join(model.name for model in (*callers, self))}"
+        if not instance.pool.ready:
+            return "its workers are restarting"
+        for name in instance.pool.info.uses:
+            try:
+                reason = self.find(*name_and_version(name))._reason((*callers, self))
+            except V2Error as error:
+                reason = error.message
+            if reason:
+                return f"it uses {name!r}, which is not ready: {reason}"
+        return instance.problem
+
+
+def name_and_version(used: str) -> tuple[str, str]:
+    """Reads one of a pipeline's `uses`."""
+    name, _, version = used.partition("/")
+    return name, version
 
 
 def _trace_stages(ticket: Ticket, reply: Done | Failed | None) -> None:

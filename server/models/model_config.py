@@ -13,8 +13,8 @@ ALWAYS = {"platform": "pytorch", "backend": "python", "model_transaction_policy"
 def config_of(model: Model) -> dict[str, Any]:
     """If the model batches, `dims` leave out the axis of rows."""
     instance = model.loaded()
-    info, plan, workers = instance.pool.info, instance.plan, instance.pool.workers
-    gpus = sorted({worker.gpu for worker in workers if worker.gpu is not None and info.device != "cpu"})
+    info, plan, workers = instance.pool.info, instance.plan, model.workers
+    gpus = sorted({gpu for gpu in plan.gpu_ids if gpu is not None and info.device != "cpu"})
 
     def tensor(spec: TensorMetadata) -> dict[str, Any]:
         datatype = "STRING" if spec["datatype"] == "BYTES" else spec["datatype"]
@@ -26,7 +26,7 @@ def config_of(model: Model) -> dict[str, Any]:
         "default_priority_level": plan.default_priority,
         "default_queue_policy": {"allow_timeout_override": plan.takes_timeout, "max_queue_size": plan.queue_size},
     }
-    group = {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": -(-len(workers) // (len(gpus) or 1)), "gpus": gpus}
+    group = {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": -(-workers // (len(gpus) or 1)), "gpus": gpus}
     config: dict[str, Any] = {
         "name": model.name,
         **ALWAYS,

@@ -7,7 +7,7 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import check_servable
 from v2serve.archives.reader import UnpackedModel
 from v2serve.archives.torchserve_settings import Place, check_refused
-from v2serve.common.settings import SessionLimits, truth, whole_number, word
+from v2serve.common.settings import SessionLimits, Unloading, truth, whole_number, word
 from v2serve.server.config.server_config import ServerConfig
 
 from .store import Source
@@ -59,6 +59,7 @@ def read_settings(model: UnpackedModel, source: Source, config: ServerConfig) ->
 
     try:
         session_limits = SessionLimits.parse(merged)
+        Unloading.parse(written)
     except ValueError as error:
         raise ArchiveError(f"{source.path.name}: {error}") from None
     return ModelSettings(

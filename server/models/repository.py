@@ -21,7 +21,8 @@ from .catalogue import Catalogue
 from .choices import NOTHING_CHOSEN, Choice, Edit
 from .load_config import LoadConfig, check_unload, read_load_config
 from .loader import Loader
-from .loading import Loading
+from .loading import AT_THE_START, Loading
+from .model import Model
 from .model_config import config_of
 from .state_file import Pins
 from .store import Source, Store
@@ -29,6 +30,7 @@ from .versions import Versions
 
 logger = logging.getLogger("v2serve")
 
+_SIZES_FILE = "model-sizes"
 _EXTENSIONS = (
     "binary_tensor_data",
     "model_repository",
@@ -55,8 +57,15 @@ class Repository(Catalogue):
     def server_metadata(self) -> dict[str, Any]:
         return {"name": "v2serve", "version": package_version("v2serve"), "extensions": self.extensions}
 
-    def model_metadata(self, name: str, version: str) -> dict[str, Any]:
-        info = self.find(name, version).loaded().pool.info
+    async def known(self, name: str, version: str) -> Model:
+        """Finds a model. One that has never loaded is loaded first, as only its workers know its signature."""
+        model = self.find(name, version)
+        if model.is_unknown:
+            await model.learn()
+        return model
+
+    async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
+        info = (await self.known(name, version)).loaded().pool.info
         signature = {"inputs": info.inputs, "outputs": info.outputs}
         return {"name": name, "versions": list(self._models[name]), "platform": "pytorch", **signature}
 
@@ -72,6 +81,11 @@ class Repository(Catalogue):
             for (name, version), (state, reason) in sorted(rows.items())
             if state == "READY" or not only_ready
         ]
+
+    @property
+    def memory(self) -> dict[str, dict[str, int]]:
+        """The budget of each device, and how much of it is used."""
+        return self._metrics.memory()
 
     def pinned(self) -> dict[str, Any]:
         """What the banner and `status` show of operators' choices."""
@@ -104,8 +118,8 @@ class Repository(Catalogue):
         for name in self.names_at_start:
             self.set_versions(name, chosen[name])
         self._required = set(self.names_at_start)
-        self.loading.loader = loader
-        await asyncio.gather(*(self._replace(name, chosen[name], "at the start") for name in self.names_at_start))
+        self.loading.open(loader, self.pins.file.path.with_name(_SIZES_FILE) if self.pins.file else None)
+        await asyncio.gather(*(self._replace(name, chosen[name], AT_THE_START) for name in self.names_at_start))
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> dict[str, str]:
         """Returns the fields that the reply gains, as `unload` and `release` do."""
@@ -178,7 +192,7 @@ class Repository(Catalogue):
         async with self.loading.changing(name):
             default = self.default_of(name)
             running = sorted((m for m in self.versions(name) if m.instance), key=lambda model: model is not default)
-            known = config_of(running[0]) if running else self.loading.last_configs.get(name)
+            known = config_of(running[0]) if running and running[0].info else self.loading.last_configs.get(name)
             config = read_load_config(name, parameters, known, self.loading.loader.gpus)
             if config.is_scheduling and "schedule_policy" not in self.extensions:
                 raise InvalidRequest("config: priority_levels and allow_timeout_override need the embedded engine")

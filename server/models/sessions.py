@@ -27,7 +27,8 @@ from .marks import GRPC_CODECS, mark_in_body, mark_in_headers, usual_mark
 from .scheduling import whole_body
 
 if TYPE_CHECKING:
-    from .model import Instance, Model
+    from .instance import Instance
+    from .model import Model
 
 Key = tuple[bytes, str]
 """The key of the caller that began a session, and the session's id."""
@@ -52,7 +53,7 @@ class ModelSessions:
         """A gRPC request is in line before this first suspends, so the requests of a stream keep their order."""
         mark = ticket.mark or usual_mark(ticket) or await self._find_mark(ticket, model.loaded())
         if mark is None:
-            return await model.loaded().run(ticket)
+            return await (await model.opened(ticket.arrived_at, ticket.deadline)).run(ticket)
         key = (ticket.caller_key, mark.id)
         try:
             if key in self._lines:
@@ -61,6 +62,9 @@ class ModelSessions:
                 self._lines[key] = {ticket: None}
             session = self.table.open.get(key)
             if session is None or mark.starts or ticket.version or not session.resume(time.monotonic()):
+                # While a model is drained, its open sessions go on, and only new ones wait.
+                if session is None or mark.starts or session.home is not model.instance:
+                    await model.opened(ticket.arrived_at, ticket.deadline)
                 session = self._enter(key, mark, ticket, model)
                 if session is None:
                     return await model.loaded().run(ticket)

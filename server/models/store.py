@@ -16,6 +16,8 @@ from v2serve.archives.upload import CONFIG_PATH, MODELS_FOLDER
 from v2serve.archives.writer import Recipe
 from v2serve.server.config.server_config import NamedModel
 
+_NOTES = ("README", "LICENSE", "NOTICE")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -101,7 +103,7 @@ class Store:
         entered = {self.path, self._root(), *(parent for source in sources for parent in source.path.parents)}
 
         def visit(path: Path) -> list[Path]:
-            if path in used or path.name == "lost+found":
+            if path in used or path.name == "lost+found" or (path != self.path and _is_note(path)):
                 return []
             is_entered = path in entered and path.is_dir()
             return [found for entry in _entries(path) for found in visit(entry)] if is_entered else [path]
@@ -140,6 +142,11 @@ class Store:
 def _is_plain_model(path: Path) -> bool:
     """A folder that holds archives is a store, whatever else lies in it."""
     return is_pretrained(path) and not any(map(is_model, [path, *_entries(path)]))
+
+
+def _is_note(path: Path) -> bool:
+    """Nobody would expect such a file to be served."""
+    return path.is_file() and path.stem.upper() in _NOTES and path.suffix.lower() in ("", ".md", ".rst", ".txt")
 
 
 def _why_skipped(path: Path, sources: list[Source]) -> str:

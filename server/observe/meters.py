@@ -11,10 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, repeat
 from operator import add, itemgetter, sub
+from typing import Any
 
 from v2serve.envelopes.errors import Kind
+from v2serve.envelopes.sessions import SessionTable
 from v2serve.envelopes.stats import STAGES
 from v2serve.server.ipc.messages import CANCELLED, Recorded, Stats
+
+from .call_times import CallTimes
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -146,10 +150,20 @@ class ModelMetrics:
         self.forward_requests = Histogram(_COUNTS)
         self.real_cells = self.padding_cells = self.restarts = self.feeder_restarts = self.in_flight = 0
         self.totals = Totals()
+        self.calls: defaultdict[str, CallTimes] = defaultdict(CallTimes)
+        """A pipeline's calls, by the entry in its `uses`."""
         self.busy: defaultdict[tuple[int, str], Busy] = defaultdict(Busy)
         """The work of each worker and role."""
         self.gpu_bytes: dict[int, dict[str, int]] = {}
         """The GPU memory of each worker, by kind."""
+        self.loads, self.load_seconds = 0, 0.0
+        self.evictions = {"memory": 0, "idle": 0}
+        self.is_listed = True
+        """A version that has gone still counts in its model's sums, so that they never fall."""
+        self.memory: Callable[[], Mapping[str, int]] = dict
+        """Returns the bytes that it takes on each device. It has none while it is not loaded."""
+        self.sessions: Callable[[], SessionTable[Any] | None] = lambda: None
+        """Returns the table of a model that has kept sessions. All its versions share that."""
         self.queued: Callable[[], int] = lambda: 0
         self.processes: Callable[[], dict[tuple[int, str], int]] = dict
         """Returns how many processes there are now, by worker and role."""

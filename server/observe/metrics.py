@@ -1,6 +1,6 @@
 """Prometheus metrics, by model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -8,7 +8,8 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from v2serve.envelopes.sessions import Ending, SessionTable
+from v2serve.envelopes.sessions import Ending
+from v2serve.server.ipc.messages import Recorded
 
 from .meters import BUSY_SECONDS, OUTCOMES, Histogram, ModelMetrics
 from .torchserve_metrics import TorchServeMetrics
@@ -20,8 +21,8 @@ _BY_VERSION = "version_"
 class Metrics(Collector):
     def __init__(self) -> None:
         self._models: dict[tuple[str, str], ModelMetrics] = {}
-        self.sessions: dict[str, SessionTable[Any]] = {}
-        """The table of each model that has kept sessions, by the model's name."""
+        self.memory: Callable[[], dict[str, dict[str, int]]] = dict
+        """Returns the budget of each device, and how much of it is used."""
         self.torchserve = TorchServeMetrics()
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -29,8 +30,22 @@ class Metrics(Collector):
 
     def of(self, name: str, version: str) -> ModelMetrics:
         if (name, version) not in self._models:
-            self._models[name, version] = ModelMetrics(partial(self.torchserve.record, name))
+            self._models[name, version] = ModelMetrics(partial(self._record, name, version))
         return self._models[name, version]
+
+    def keep_only(self, name: str, versions: Collection[str]) -> None:
+        """With no versions, nothing of the model is left."""
+        for (model, version), metrics in list(self._models.items()):
+            if model == name:
+                metrics.is_listed = version in versions
+                if not versions:
+                    del self._models[name, version]
+        if not versions:
+            self.torchserve.forget(name)
+
+    def _record(self, name: str, version: str, recorded: Sequence[Recorded]) -> None:
+        if (name, version) in self._models:  # A removed model's workers may report once more.
+            self.torchserve.record(name, recorded)
 
     def text(self) -> bytes:
         return generate_latest(self.registry) + self.torchserve.text(self._models).encode(errors="replace")
@@ -62,6 +77,7 @@ class Metrics(Collector):
             yield counter(
                 "feeder_restarts", "Feeders that died or hung, and were replaced.", lambda m: m.feeder_restarts
             )
+        yield from self._of_memory()
         yield from self._of_workers()
         yield from self._of_sessions()
         shares = GaugeMetricFamily(
@@ -76,16 +92,30 @@ class Metrics(Collector):
             )
         yield shares
 
+    def _of_memory(self) -> Iterator[Metric]:
+        counter, gauge = (partial(self._family, "", kind) for kind in (CounterMetricFamily, GaugeMetricFamily))
+        yield gauge("model_memory_bytes", "What the model takes.", lambda m: {"cpu": 0, **m.memory()}, "device")
+        yield gauge("model_loaded", "How many of its versions have workers.", lambda m: int(bool(m.memory())))
+        yield counter("model_loads", "Loads that succeeded.", lambda m: m.loads)
+        yield counter("model_load_seconds", "The time that those took.", lambda m: m.load_seconds)
+        yield counter("model_evictions", "Unloads for memory, or for idleTimeout.", lambda m: m.evictions, "cause")
+        for kind, text in {"budget": "The memory budget.", "used": "What the server and its models take."}.items():
+            family = GaugeMetricFamily(f"v2serve_memory_{kind}_bytes", text, labels=["device"])
+            for device, figures in self.memory().items():
+                family.add_metric([device], figures[kind])
+            yield family
+
     def _of_sessions(self) -> Iterator[Metric]:
         now_open = GaugeMetricFamily("v2serve_sessions_open", "Sessions that are open.", labels=["model"])
         closed = CounterMetricFamily("v2serve_sessions_closed", "Sessions, by their end.", labels=["model", "ending"])
         refused = CounterMetricFamily("v2serve_sessions_refused", "Starts refused at the limit.", labels=["model"])
-        for name, table in self.sessions.items():
+        tables = {name: table for (name, _), metrics in self._models.items() if (table := metrics.sessions())}
+        for name, table in tables.items():
             now_open.add_metric([name], len(table.open))
             refused.add_metric([name], table.counts["refused"])
             for ending in Ending:
                 closed.add_metric([name, ending.value], table.counts[ending])
-        if self.sessions:
+        if tables:
             yield from (now_open, closed, refused)
 
     def _of_workers(self) -> Iterator[Metric]:
@@ -121,6 +151,8 @@ class Metrics(Collector):
     def _sums(self, read: Callable[[ModelMetrics], Any], by_version: bool) -> dict[tuple[str, ...], Any]:
         sums: dict[tuple[str, ...], Any] = {}
         for (name, version), metrics in self._models.items():
+            if by_version and not metrics.is_listed:
+                continue
             model_labels, values = (name, version) if by_version else (name,), read(metrics)
             if isinstance(values, dict):
                 series = {(*model_labels, label): value for label, value in values.items()}

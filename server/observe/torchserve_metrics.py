@@ -7,7 +7,7 @@ import logging
 import re
 import shutil
 import socket
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -49,7 +49,8 @@ class TorchServeMetrics:
         """The count of responses, by the first digit of their status."""
         self._host = socket.gethostname()
         self._families: dict[str, _Family] = {}
-        self._series: Counter[str] = Counter()
+        self._series: defaultdict[str, set[tuple[str, tuple[str, ...]]]] = defaultdict(set)
+        """The series that each model has written to, by their name and labels. Models may share one."""
         self._reported: set[tuple[str, str]] = set()
         self._server_names = {name for name, _ in self._of_the_server({})}
 
@@ -63,6 +64,13 @@ class TorchServeMetrics:
             problem = self._add(model, kind, name, labels or list(given), [*given.values(), self._host], metric.value)
             if problem:
                 self._report(model, name, problem)
+
+    def forget(self, model: str) -> None:
+        for name, key in self._series.pop(model, set()).difference(*self._series.values()):
+            del self._families[name].series[key]
+            if not self._families[name].series:
+                del self._families[name]
+        self._reported = {reported for reported in self._reported if reported[0] != model}
 
     def text(self, models: Mapping[tuple[str, str], ModelMetrics]) -> str:
         listed, families = self.config.server, dict(self._families)
@@ -82,10 +90,10 @@ class TorchServeMetrics:
             is_named_well = all(map(_NAME.fullmatch, [name, *labels])) and name not in self._server_names
             if not is_named_well or len({*labels, "Hostname", "le"}) != len(labels) + 2:
                 return "its name, or a dimension's, is taken or is not valid in Prometheus"
-            if self._series[model] >= MAX_SERIES or max(map(len, values)) > _MAX_LABEL_LENGTH:
+            if len(self._series[model]) >= MAX_SERIES or max(map(len, values)) > _MAX_LABEL_LENGTH:
                 return f"a model has at most {MAX_SERIES} series, with labels of {_MAX_LABEL_LENGTH} characters"
-            self._series[model] += 1
             self._families[name], family.series[key] = family, Histogram(_BUCKETS) if kind == "histogram" else 0.0
+        self._series[model].add((name, key))
         so_far = family.series[key]
         if isinstance(so_far, Histogram):
             so_far.observe(value)
@@ -104,7 +112,8 @@ class TorchServeMetrics:
             series: defaultdict[tuple[str, ...], float] = defaultdict(float)
             for (model, _), metrics in models.items():
                 for version, sums in metrics.as_asked.items():
-                    series[model, version or "default", self._host] += read(sums)
+                    if metrics.is_listed or not version:
+                        series[model, version or "default", self._host] += read(sums)
             yield name, _Family("counter", _BY_MODEL, dict(series))
         counts = {"2": self.responses[2], "4": self.responses[4]}
         for digit, count in (counts | {"5": sum(self.responses) - sum(counts.values())}).items():

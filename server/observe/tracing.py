@@ -42,9 +42,10 @@ class Tracer:
 class Trace:
     """One call's trace. It has spans only if the call reaches a model, so probes leave none."""
 
-    def __init__(self, tracer: trace.Tracer, headers: Mapping[bytes, bytes]) -> None:
+    def __init__(self, tracer: trace.Tracer, headers: Mapping[bytes, bytes], parent: trace.Span | None = None) -> None:
         self._tracer = tracer
         self._headers = headers
+        self._parent = parent
         self._span: trace.Span | None = None
         self._epoch = time.time() - time.monotonic()
 
@@ -54,8 +55,8 @@ class Trace:
             carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in self._headers.items()}
             self._span = self._tracer.start_span(
                 f"infer {model}",
-                propagate.extract(carrier, Context()),
-                trace.SpanKind.SERVER,
+                trace.set_span_in_context(self._parent) if self._parent else propagate.extract(carrier, Context()),
+                trace.SpanKind.INTERNAL if self._parent else trace.SpanKind.SERVER,
                 {"v2serve.model": model, "v2serve.version": version},
                 start_time=self._nanoseconds(arrived_at),
             )
@@ -69,10 +70,16 @@ class Trace:
             span = self._tracer.start_span(name, within, attributes=attributes, start_time=self._nanoseconds(start))
             span.end(self._nanoseconds(end))
 
+    def for_call(self) -> "Trace":
+        """Returns the trace of a call that this request's pipeline makes."""
+        return Trace(self._tracer, {}, self._span)
+
     def end(self, method: str, path: str, status: int, request_id: str) -> None:
         if self._span is None:
             return
-        if method == "gRPC":
+        if self._parent:
+            self._span.set_attribute("v2serve.status", status)
+        elif method == "gRPC":
             self._span.set_attributes({"rpc.system": "grpc", "rpc.method": path, "rpc.grpc.status_code": status})
         else:
             self._span.set_attributes(

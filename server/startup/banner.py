@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from v2serve.common.sizes import budget_lines
 from v2serve.server.logs import show_always
 from v2serve.server.models.model import Model
 from v2serve.server.models.pin_report import pinned_lines
@@ -26,6 +27,8 @@ def print_banner(
     for model in models:
         if model.failure and not model.is_parked:
             lines.append(f"{model.name} did not load: {model.failure}")
+        if model.instance and model.reason:
+            lines.append(f"{model.name} is not ready: {model.reason}")
         if model.instance:
             info = model.instance.pool.info
             examples[model.name] = info.example
@@ -38,7 +41,8 @@ def print_banner(
         lines += ["", *pinned]
 
     grpc = [f"{at} (TLS)" if at.tls else str(at) for role, at in addresses.items() if "grpc" in role.lower()]
-    lines += ["", f"Engine   {backend}", f"REST     {rest.url}", f"gRPC     {' and '.join(grpc)}"]
+    lines += ["", f"Engine   {backend}", *budget_lines(repository.memory)]
+    lines += [f"REST     {rest.url}", f"gRPC     {' and '.join(grpc)}"]
     if "management" in addresses:
         lines.append(f"Manage   {addresses['management'].url}/models")
     lines.append(f"Metrics  {addresses['metrics'].url}/metrics" if "metrics" in addresses else "Metrics  off")
@@ -59,11 +63,14 @@ def _table(models: list[Model]) -> str:
     table = Table(*columns, box=None, pad_edge=False)
     for model in models:
         cells: list[object] = ["no workers" if model.is_parked else "failed"]
-        if model.instance:
+        if model.instance and model.instance.is_cold:
+            cells = ["on demand"]
+        elif model.instance:
             info, plan = model.instance.pool.info, model.instance.plan
             devices = Counter("cpu" if info.device == "cpu" else f"cuda:{index}" for index in plan.gpu_ids)
             workers = ", ".join(f"{count} on {device}" for device, count in devices.items())
-            cells = ["ready", workers, info.precision or "its own", plan.feeders, plan.threads or "", plan.batch_size]
+            state = "ready" if model.ready else "not ready"
+            cells = [state, workers, info.precision or "its own", plan.feeders, plan.threads or "", plan.batch_size]
         table.add_row(*(Text(str(cell)) for cell in (model.name, model.version, *cells)))
     console = Console(highlight=False, markup=False, emoji=False, width=1000)  # A narrower table would cut names short.
     with console.capture() as drawn:

@@ -51,6 +51,8 @@ async def _predict(repository: Repository, codec: str, call: Call) -> bytes | No
     body = await joined(await call.receive_only())
     head = read_head(body, repository.limits.of_a_request)
     model = _find(repository, head)
+    if model.is_unknown:
+        await model.learn(call.timeout)
     headers = handler_headers.on_grpc(model, call)
     ticket = ticket_for_body(call, body, repository.limits, codec, headers, head.model_version, _Messages(call))
     if head.sequence_id or model.sessions.is_used:
@@ -68,6 +70,8 @@ async def _predict_in_stream(repository: Repository, call: Call, body: Buffer, o
     try:
         head = read_head(body, limits.of_a_request)
         model, session_id = _find(repository, head), head.sequence_id
+        if model.is_unknown:
+            await model.learn()
         mark = _mark(model, session_id, body, limits)
         if mark is None:
             raise V2Error(Kind.INTERNAL, "Parameter sequenceId is required.")  # TorchServe's code and words

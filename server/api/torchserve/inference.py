@@ -88,6 +88,8 @@ class TorchServeApi:
 
     async def _predict(self, request: HttpRequest, route: str, name: str, version: str, more: str) -> HttpResponse:
         model, explains = find(self._repository, name, version), route == "explanations"
+        if model.is_unknown:
+            await model.learn(request.timeout)
         if explains and model.instance and not model.is_stock:
             raise TorchServeError(400, "BadRequest", f"model {name!r} gives no explanations")
         headers = {"url_path": more, "explain": str(explains)}
@@ -99,6 +101,8 @@ class TorchServeApi:
         if not name and len(at_start) != 1:
             raise TorchServeError(400, "BadRequest", "Parameter model_name is required.")
         model = find(self._repository, name or at_start[0], version)
+        if model.is_unknown:
+            await model.learn(request.timeout)
         return await self._answer(request, model, version, {}, with_query=True)
 
     async def _answer(

@@ -29,6 +29,8 @@ class KServeV1Api:
 
     async def _predict(self, request: HttpRequest, name: str, action: str) -> HttpResponse:
         model = self._repository.find(name)
+        if model.is_unknown:
+            await model.learn(request.timeout)
         if action == "explain" and model.instance and not model.is_stock:
             return json_response({"error": f"model {name!r} gives no explanations"}, 501)
         headers = handler_headers.on_v2(model, request) | {"explain": str(action == "explain")}

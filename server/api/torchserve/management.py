@@ -83,8 +83,11 @@ class ManagementApi:
         query, repository = self._allow(request, changes=False), self._repository
         model = find(repository, name, "" if version == "all" else version)
         versions = repository.versions(name) if version == "all" else [model]
+        is_customized = version != "all" and _flag(query, "customized", False)
+        if is_customized and model.is_unknown:
+            await model.learn()
         described = list(map(self._described, versions))
-        if version != "all" and _flag(query, "customized", False) and model.is_stock:
+        if is_customized and model.is_stock:
             headers = handler_headers.as_sent(request) | {"describe": "True"}
             reply = await model.submit(ticket_for_body(request, b"", repository.limits, "describe", headers))
             with suppress(ValueError):

@@ -144,7 +144,7 @@ class Registry:
             model.is_parked = True
             self._loading.stop(model, NO_WORKERS)
         elif model.instance:
-            await model.instance.pool.scale(count)
+            await self._loading.scale(model, count)
             logger.info("model %s %s: scaled to %d workers, as a client asked", model.name, model.version, count)
         else:
             await self._loading.start(model, source, "as a client scaled it")

@@ -1,6 +1,6 @@
 """Triton's extensions that have calls of their own: configuration, statistics, and those that are refused by name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -32,8 +32,8 @@ class TritonApi:
 
     def routes(self) -> list[Route]:
         return [
-            Route("GET", f"{MODEL_PATH}/config", partial(_over_rest, self._config)),
-            Route("GET", f"{MODEL_PATH}/stats", partial(_over_rest, self._statistics)),
+            Route("GET", f"{MODEL_PATH}/config", self._config_over_rest),
+            Route("GET", f"{MODEL_PATH}/stats", self._statistics_over_rest),
             Route("GET", "/v2/models/stats", self._all_statistics),
             *(Route("", path, partial(_refuse_route, name)) for name, (path, _, _) in _REFUSED.items()),
         ]
@@ -41,7 +41,7 @@ class TritonApi:
     def methods(self) -> dict[str, Method]:
         refused = {method: name for name, (_, methods, _) in _REFUSED.items() for method in methods}
         answered = {
-            "ModelConfig": lambda asked, call: {"config": self._config(call.headers, asked.name, asked.version)},
+            "ModelConfig": self._config_over_grpc,
             "ModelStatistics": lambda asked, call: self._statistics(call.headers, asked.name, asked.version),
         }
         return {
@@ -49,8 +49,17 @@ class TritonApi:
             **small_methods(answered),
         }
 
-    def _config(self, headers: Mapping[bytes, bytes], name: str, version: str) -> dict[str, Any]:
-        config = config_of(self._repository.find(name, version))
+    async def _config_over_rest(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
+        return json_response(await self._config(request.headers, name, version))
+
+    async def _config_over_grpc(self, asked: Any, call: Call) -> dict[str, Any]:
+        return {"config": await self._config(call.headers, asked.name, asked.version)}
+
+    async def _statistics_over_rest(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
+        return json_response(self._statistics(request.headers, name, version))
+
+    async def _config(self, headers: Mapping[bytes, bytes], name: str, version: str) -> dict[str, Any]:
+        config = config_of(await self._repository.known(name, version))
         return perf_analyzer.adapt_config(config) if perf_analyzer.is_caller(headers) else config
 
     def _statistics(self, headers: Mapping[bytes, bytes], name: str, version: str) -> dict[str, Any]:
@@ -61,14 +70,8 @@ class TritonApi:
 
     async def _all_statistics(self, request: HttpRequest) -> HttpResponse:
         if self._repository.versions("stats"):  # A model named "stats" has its metadata at this path.
-            return json_response(self._repository.model_metadata("stats", ""))
+            return json_response(await self._repository.model_metadata("stats", ""))
         return json_response(self._statistics(request.headers, "", ""))
-
-
-async def _over_rest(
-    answer: Callable[..., dict[str, Any]], request: HttpRequest, name: str, version: str
-) -> HttpResponse:
-    return json_response(answer(request.headers, name, version))
 
 
 async def _refuse_route(extension: str, request: HttpRequest) -> HttpResponse:

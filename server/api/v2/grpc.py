@@ -60,6 +60,8 @@ class GrpcApi:
         del pieces  # they would double the memory of a joined body
         name, version = _route_of(body, limits)
         model = self._repository.find(name, version)
+        if model.is_unknown:
+            await model.learn(call.timeout)
         ticket = ticket_for_body(call, body, limits, "grpc", handler_headers.on_grpc(model, call), version)
         return (await model.submit(ticket)).body
 

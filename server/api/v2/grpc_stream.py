@@ -120,6 +120,8 @@ async def _infer(repository: Repository, call: Call, body: Buffer, outlet: Outle
     try:
         head = read_head([body], repository.limits.of_a_request)
         model = repository.find(head.model_name, head.model_version)
+        if model.is_unknown:
+            await model.learn()
         ticket = ticket_in_stream(call, body, model, repository.limits, "grpc_stream", head.model_version, outlet)
         return (await model.submit(ticket)).body
     except V2Error as error:

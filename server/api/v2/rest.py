@@ -43,6 +43,8 @@ class RestApi:
         if b"accept" in request.headers and prefers_events(request.headers[b"accept"]):
             return await self._stream(request, name, version, "rest_stream")
         model = self._repository.find(name, version)
+        if model.is_unknown:
+            await model.learn(request.timeout)
         headers = handler_headers.on_v2(model, request)
         reply = await model.submit(ticket_for_upload(request, self._repository.limits, "rest", headers, version))
         encoding = request.headers.get(b"accept-encoding")
@@ -52,6 +54,8 @@ class RestApi:
 
     async def _stream(self, request: HttpRequest, name: str, version: str, codec: str) -> HttpResponse:
         model, events = self._repository.find(name, version), Events(request)
+        if model.is_unknown:
+            await model.learn(request.timeout)
         headers = handler_headers.on_v2(model, request)
         ticket = ticket_for_upload(request, self._repository.limits, codec, headers, version, events)
         try:
@@ -88,7 +92,7 @@ class RestApi:
         return json_response({"name": name, "ready": False, "error": reason}, 503)
 
     async def _model_metadata(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        return json_response(self._repository.model_metadata(name, version))
+        return json_response(await self._repository.model_metadata(name, version))
 
     async def _index(self, request: HttpRequest) -> HttpResponse:
         body = await self._read_whole(request, 1 << 16)

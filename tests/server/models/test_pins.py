@@ -5,53 +5,30 @@ import json
 import random
 import subprocess
 import sys
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
+from support.played_models import PlayedLoader, put
 from v2serve.envelopes.errors import V2Error
-from v2serve.envelopes.messages import ModelInfo
 from v2serve.server.api.torchserve.registry import Registry
 from v2serve.server.config.server_config import listed_models
 from v2serve.server.models import state_file
 from v2serve.server.models.choices import Choice, Registration, Scale
-from v2serve.server.models.model import Instance
 from v2serve.server.models.repository import Repository
 from v2serve.server.models.state_file import StateFile
 from v2serve.server.models.store import Store
 from v2serve.server.observe.metrics import Metrics
 from v2serve.server.options import Options, StartError
-from v2serve.server.pool.backend import LoadError, ModelPlan, WorkerState
 
 
-class PlayedRunner:
-    info, ready, has_lasting_work = ModelInfo(batched=True), True, False
-
-    def __init__(self, running, count):
-        self.running, self.workers = running, [WorkerState(0, 0, True, 0, None)] * count
-        running.add(self)
-
-    async def scale(self, count):
-        if count == 13:
-            raise LoadError("out of memory")
-        self.workers = self.workers[:1] * count
-
-    def end_lasting_work(self, cause):
-        pass
-
-    async def close(self):
-        self.running.discard(self)
-
-
-class Played:
+class Played(PlayedLoader):
     """A server's models, with no ports and no processes."""
 
-    gpus = 0
-
     def __init__(self, folder, models=None, **options):
-        self.folder, self.store, self.running, self.models = folder, Store(folder / "store"), set(), models
+        super().__init__()
+        self.folder, self.store, self.models = folder, Store(folder / "store"), models
         options = Options(**{"model_control": True, "state_dir": folder / "state", **options})
         self.repository = Repository(self.store, Metrics(), None, options)
         self.registry = Registry(self.repository, self.store)
@@ -60,15 +37,6 @@ class Played:
         sources = self.store.named(listed_models(self.models)) if self.models else self.store.at_start()
         yield from self.repository.open(self, sources, not self.models).__await__()
         return self
-
-    async def load(self, source, metrics):
-        await asyncio.sleep(0)
-        if "broken" in source.path.name:
-            raise LoadError("it is broken")
-        count = source.overrides.get("workers_each") or source.initial_workers or 1
-        count = count if source.workers is None else source.workers
-        plan = ModelPlan([None] * count, 0, 1, source.overrides.get("batchSize", 1), 1, 0, 1, 1, 1, None)
-        return Instance(PlayedRunner(self.running, count), plan, self.folder / "none") if count else plan
 
     async def configure(self, name="m", versions=None, **config):
         if versions:
@@ -90,12 +58,6 @@ class Played:
             star = "*" if model is self.repository.default_of(model.name) else ""
             found[f"{model.name} {model.version}{star}"] = (model.workers, model.plan and model.plan.batch_size)
         return found
-
-
-def put(folder, name, version, file=None):
-    (folder / "store").mkdir(exist_ok=True)
-    with zipfile.ZipFile(folder / "store" / (file or f"{name}-{version}.mar"), "w") as archive:
-        archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"model": {"modelName": name, "modelVersion": version}}))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from v2serve.common.request_ids import RequestId
 from v2serve.envelopes.messages import ModelInfo
 from v2serve.envelopes.sessions import Mark
 from v2serve.server.ipc.messages import CANCELLED, Cancel, Credit, Done, Failed, Forget, Submit
-from v2serve.server.models.model import Instance
+from v2serve.server.models.instance import Instance
 from v2serve.server.models.sessions import ModelSessions
 from v2serve.server.pool.backend import ModelPlan
 from v2serve.server.pool.dispatch import Consumer, Dispatcher
@@ -66,6 +66,9 @@ class Played:
         self.instance, self.sessions = Instance(pool, plan, Path()), ModelSessions("m")
 
     def loaded(self):
+        return self.instance
+
+    async def opened(self, arrived_at, deadline):
         return self.instance
 
     def send(self, mark, text=b"x"):
