@@ -30,7 +30,7 @@ TORCHSERVE_DEFAULTS = {"batchSize": DEFAULT_BATCH_SIZE, "maxBatchDelay": 1, "min
 
 _COUNTS = counts(Place.MODEL) | {"feeders": 0, "priorityLevels": 0, "defaultPriorityLevel": 1}
 _CALLING_MODES = ("sequenceBatching", "continuousBatching")
-_SWITCHES = ("json_output", "allowTimeoutOverride", "retry", "keepLoaded", *_CALLING_MODES)
+_SWITCHES = ("json_output", "allowTimeoutOverride", "retry", "keepLoaded", "shareWeights", *_CALLING_MODES)
 _KNOWN = list(dict.fromkeys((*_COUNTS, *_SWITCHES, "batching", "precision", "idleTimeout", *SETTINGS[Place.MODEL])))
 
 

@@ -10,6 +10,35 @@ from pathlib import Path
 import psutil
 
 
+def memory_of(pid: int) -> int:
+    """Returns a tree's bytes in RAM, with each shared page and each mapped file counted once, whoever else maps it."""
+    return anonymous_memory_of(pid) + mapped_files_of(pid)
+
+
+def anonymous_memory_of(pid: int) -> int:
+    total = 0
+    for member in _tree(pid):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            lines = Path(f"/proc/{member.pid}/smaps_rollup").read_text().splitlines()
+            total += sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+    return total
+
+
+def mapped_files_of(pid: int) -> int:
+    files: dict[str, int] = {}
+    for member in _tree(pid):
+        with suppress(psutil.NoSuchProcess):
+            for mapped in member.memory_maps():
+                if mapped.path.startswith("/") and not mapped.path.startswith(("/dev/", "/memfd:")):
+                    files[mapped.path] = max(files.get(mapped.path, 0), mapped.rss - mapped.anonymous)
+    return sum(files.values())
+
+
+def _tree(pid: int) -> list[psutil.Process]:
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
 class ProcessTree:
     def __init__(self, command: list[object], folder: Path, env: dict[str, str] | None = None) -> None:
         self.log = folder / "log.txt"
@@ -36,25 +65,13 @@ class ProcessTree:
         assert "did not load" not in log, log
 
     def members(self) -> list[psutil.Process]:
-        root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
+        return _tree(self.process.pid)
 
     def cpu_seconds(self) -> float:
         return sum(sum(member.cpu_times()[:2]) for member in self.members())
 
     def memory(self) -> int:
-        """Returns the bytes in RAM, with each shared page and each mapped file counted once, whoever else maps it."""
-        private = 0
-        files: dict[str, int] = {}
-        for member in self.members():
-            rollup = dict(
-                line.split(":") for line in Path(f"/proc/{member.pid}/smaps_rollup").read_text().splitlines()[1:]
-            )
-            private += sum(int(rollup[key].split()[0]) for key in ("Pss_Anon", "Pss_Shmem")) * 1024
-            for mapped in member.memory_maps():
-                if mapped.path.startswith("/") and not mapped.path.startswith(("/dev/", "/memfd:")):
-                    files[mapped.path] = max(files.get(mapped.path, 0), mapped.rss - mapped.anonymous)
-        return private + sum(files.values())
+        return memory_of(self.process.pid)
 
     def wait_until_idle(self) -> None:
         """Requests that a load generator left behind must not be charged to the next run."""

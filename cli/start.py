@@ -68,6 +68,9 @@ def server_options(
     model_control: Annotated[
         bool, Option("--model-control", help="Let clients load and unload the store's models.")
     ] = False,
+    install_requirements: Annotated[
+        bool, Option("--install-requirements", help="Install each archive's requirements.txt with pip before it loads.")
+    ] = False,
     max_memory: Annotated[
         int | None,
         _size(
@@ -155,6 +158,7 @@ def server_options(
         model_control=model_control,
         workers=workers,
         required_gpus=require_gpus,
+        install_requirements=install_requirements,
         max_memory=max_memory,
         max_gpu_memory=max_gpu_memory,
         max_request_bytes=max_request_bytes,

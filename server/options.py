@@ -25,6 +25,7 @@ class Options:
     model_control: bool = False
     workers: int | None = None
     required_gpus: int | None = None
+    install_requirements: bool = False
     max_memory: int | None = None
     max_gpu_memory: int | None = None
     max_request_bytes: int | None = None

@@ -61,6 +61,7 @@ class Loader:
         self._stream_grace = options.stream_grace
         self._is_embedded = options.engine == "embedded"
         self._config = config
+        self._installs = options.install_requirements or config.install_requirements
         self.memory_limits = {RAM: options.max_memory or int(_DEFAULT_SHARE_OF_MEMORY * machine.memory)}
         for gpu, size in enumerate(machine.gpu_memory[: allowed_gpus(machine, config)]):
             self.memory_limits[gpu_name(gpu)] = min(
@@ -110,7 +111,7 @@ class Loader:
                 await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
                 return plan
             packages = None
-            if model.requirements and self._config.install_requirements:
+            if model.requirements and self._installs:
                 packages = await install_requirements(model.requirements, scratch / "packages", self._children)
             deployment = Deployment(
                 source.name, model, plan, metrics, scratch / "load-error.txt", packages, self._config.metrics.path
@@ -128,9 +129,9 @@ class Loader:
             async with self._turn():
                 return await self._backend.load(deployment)
         except (LoadError, OSError) as error:
-            if deployment.model.requirements and not deployment.packages and "ModuleNotFoundError" in str(error):
-                hint = "its requirements are installed only with install_py_dep_per_model=true in config.properties"
-                raise LoadError(f"{error} ({hint})") from None
+            if deployment.model.requirements and not self._installs and "ModuleNotFoundError" in str(error):
+                cure = "--install-requirements, or install_py_dep_per_model=true in config.properties"
+                raise LoadError(f"{error} (its requirements are installed only with {cure})") from None
             raise LoadError(str(error)) from None
 
     def _settings(self, model: UnpackedModel, source: Source) -> ModelSettings:

@@ -66,7 +66,9 @@ class Repository(Catalogue):
 
     async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
         info = (await self.known(name, version)).loaded().pool.info
-        signature = {"inputs": info.inputs, "outputs": info.outputs}
+        signature: dict[str, Any] = {"inputs": info.inputs, "outputs": info.outputs}
+        if info.equal_to_the_bit is not None:
+            signature["properties"] = {"equal_to_the_bit": "true" if info.equal_to_the_bit else "false"}
         return {"name": name, "versions": list(self._models[name]), "platform": "pytorch", **signature}
 
     async def index(self, only_ready: bool) -> list[dict[str, str]]:

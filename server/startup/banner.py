@@ -34,6 +34,9 @@ def print_banner(
             examples[model.name] = info.example
             if info.unbatched_reason:
                 lines.append(f"{model.name} {model.version} gets a forward for each request: {info.unbatched_reason}")
+            if info.equal_to_the_bit is not None:
+                equality = "to the bit" if info.equal_to_the_bit else "within rounding"
+                lines.append(f"{model.name} {model.version}: answers alone and in a batch are equal {equality}")
     if gpu_problem:
         lines.append(f"THE GPU IS NOT USED: {gpu_problem}")
     pinned = pinned_lines(repository.pinned(), local_url)
