@@ -41,7 +41,7 @@ def server(tmp_path_factory):
 
 
 def ask(server, model, grow=0):
-    return server.infer(model, body(tensor("grow", [grow])))
+    return server.infer(model, body(tensor("n", [1]), grow=grow))
 
 
 def loads(server, model):
@@ -58,8 +58,8 @@ def test_cold_models_are_ready_and_asking_that_loads_none(server):
 
 
 def test_each_api_loads_a_model_that_has_never_loaded(server):
-    assert grpc_client.call(server, "ModelMetadata", name="meta").inputs[0].name == "grow"
-    assert server.get("/v2/models/config/config").json["input"][0]["name"] == "grow"
+    assert grpc_client.call(server, "ModelMetadata", name="meta").inputs[0].name == "n"
+    assert server.get("/v2/models/config/config").json["input"][0]["name"] == "n"
     assert server.request("POST", "/predictions/stock", b"x", {"X-Do": "text"}).body.decode() == "café\n"
     replies = grpc_client.call_torchserve(server, "Predictions", model_name="stock-grpc", input={"do": b"text"})
     assert replies == ["café\n".encode()]
@@ -83,7 +83,7 @@ def test_two_large_models_take_turns_and_are_counted_as_the_system_counts_them(s
     assert server.metric("memory_used_bytes") == pytest.approx(memory_of(server.process.pid), rel=0.1)
 
     before = loads(server, "b")
-    assert server.get("/v2/models/b").json["inputs"][0]["name"] == "grow" and loads(server, "b") == before
+    assert server.get("/v2/models/b").json["inputs"][0]["name"] == "n" and loads(server, "b") == before
     shown = v2serve("status", "--url", f"http://127.0.0.1:{server.http}", "--seconds", 0.1).stdout
     assert "on demand" in shown and " MB on cpu" in shown and "of 1000 MB on cpu" in shown
 
