@@ -15,7 +15,7 @@ from typing import Any
 
 from v2serve.envelopes.errors import Kind
 from v2serve.envelopes.sessions import SessionTable
-from v2serve.envelopes.stats import STAGES
+from v2serve.envelopes.stats import STAGES, TOKEN_KINDS
 from v2serve.server.ipc.messages import CANCELLED, Recorded, Stats
 
 from .call_times import CallTimes
@@ -149,6 +149,8 @@ class ModelMetrics:
         self.forward_rows = Histogram(_COUNTS)
         self.forward_requests = Histogram(_COUNTS)
         self.real_cells = self.padding_cells = self.restarts = self.feeder_restarts = self.in_flight = 0
+        self.tokens: dict[str, int] = {}
+        """Generation's tokens by kind. Other models have none."""
         self.totals = Totals()
         self.calls: defaultdict[str, CallTimes] = defaultdict(CallTimes)
         """A pipeline's calls, by the entry in its `uses`."""
@@ -197,6 +199,8 @@ class ModelMetrics:
         self.totals.add(stats.seconds, stats.forwards)
         if stats.recorded:
             self._record(stats.recorded)
+        if stats.tokens:
+            self.tokens = {kind: self.tokens.get(kind, 0) + stats.tokens.get(kind, 0) for kind in TOKEN_KINDS}
         if stats.first_chunks:
             self.first_chunk_seconds.observe_all(stats.first_chunks)
         if stats.later_chunks:

@@ -73,6 +73,12 @@ class Metrics(Collector):
             yield counter(
                 "forward_cells", "Tokens (or rows, if not ragged) computed: real, or padding.", _cells, "kind"
             )
+            yield counter(
+                "tokens",
+                "Tokens of prompts, those of them that were cached, and generated.",
+                lambda m: m.tokens,
+                "kind",
+            )
             yield counter("worker_restarts", "Workers that died or hung, and were restarted.", lambda m: m.restarts)
             yield counter(
                 "feeder_restarts", "Feeders that died or hung, and were replaced.", lambda m: m.feeder_restarts

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from v2serve.envelopes.codecs.openai.common import refuse
 from v2serve.envelopes.errors import V2Error
 from v2serve.server.api import handler_headers
+from v2serve.server.api.openai.names import find_model
 from v2serve.server.api.openai.routes import OpenAiApi
 from v2serve.server.api.routing import Route
 from v2serve.server.api.tickets import ticket_for_upload
@@ -43,8 +44,8 @@ class KServeV1Api:
 
     async def _model(self, request: HttpRequest, name: str) -> HttpResponse:
         try:
-            model = self._repository.find(name)
+            model = find_model(self._repository, name)
         except V2Error as error:  # OpenAI's form suits both, as KServe's client reads only the status
             return error_response(error, refuse(error))
-        fields = {"name": name, "ready": model.ready, **self._openai.describe(name)}
+        fields = {"name": model.name, "ready": model.ready, **self._openai.describe(model.name)}
         return json_response(fields) if model.ready else json_response(fields | {"error": model.reason}, 503)
