@@ -1,6 +1,7 @@
 """The YAML's `precision`, settled for one model on one device."""
 
 import json
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 from v2serve.common.settings import PRECISIONS, word
 
 from .torch_settings import TorchSettings
+
+logger = logging.getLogger("v2serve")
 
 _HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _AS_SAVED = {"float16": "fp16", "bfloat16": "bf16", "F16": "fp16", "BF16": "bf16"}
@@ -31,7 +34,10 @@ class Precision:
         if name not in PRECISIONS:
             raise ValueError(f"precision: expected one of {', '.join(PRECISIONS)}, got {name!r}")
         if not on_gpu:
-            return cls("fp32")
+            if name == "bf16" and not cpu_has_bf16():
+                logger.warning("running in fp32: `precision: bf16` needs instructions that this processor lacks")
+                return cls("fp32")
+            return cls("bf16" if name == "bf16" else "fp32")
         if name == "auto":
             return cls(saved_precision(_saved_dtype(model_dir)), on_gpu=True, follows_checkpoint=True)
         return cls(name, on_gpu=True, torch_settings=TorchSettings(tf32=name == "tf32"))
@@ -44,6 +50,12 @@ class Precision:
     def is_reduced(self) -> bool:
         """Whether it rounds more coarsely than FP32."""
         return self.name != "fp32"
+
+
+def cpu_has_bf16() -> bool:
+    """Without the instructions, torch emulates BF16, which is several times slower than FP32."""
+    listing = Path("/proc/cpuinfo")
+    return listing.exists() and not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(listing.read_text().split())
 
 
 def saved_precision(dtype: object) -> str:

@@ -33,7 +33,8 @@ class HalfLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, is_tied: bool = False) -> None:
         weight = weight.detach().contiguous()
         self.outputs, self.width = weight.shape
-        self._multiply, self._filler = torch.ops.quantized.linear_dynamic_fp16.default, _filler_rows()
+        # `_op` skips a check in Python that costs as much as a small product.
+        self._multiply, self._filler = torch.ops.quantized.linear_dynamic_fp16.default._op, _filler_rows()
         self._matrix = torch.ops.quantized.linear_prepack_fp16(weight, None if bias is None else bias.detach())
         self._table = weight.half() if is_tied else None
 

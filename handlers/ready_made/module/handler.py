@@ -16,17 +16,19 @@ from torch.utils._pytree import tree_map_only
 
 from v2serve.batching.fast_paths import give_up, passes_check, require_same
 from v2serve.batching.transfer import to_torch
+from v2serve.common.onnx_files import PYTORCH_WEIGHTS
 from v2serve.common.settings import truth
 from v2serve.handlers import Batch, Request, Spec
 from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
+from v2serve.handlers.ready_made.channels_last import with_channels_last
 from v2serve.handlers.ready_made.prepack import prepack
 from v2serve.handlers.ready_made.weights_only import check_script, is_trusted, load_checkpoint
 from v2serve.runtime.precision import Precision, saved_precision
 
+from .declared import read_specs
 from .exported import Exported, Run, name_outputs, spec_of
 from .row_counts import accepted_rows
 
-_WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
 _MAX_ROWS = 1 << 16
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _HOW_TO_DECLARE = "give --config a YAML like  handler: {inputs: {x: {datatype: FP32, shape: [-1, 4]}}}"
@@ -37,11 +39,10 @@ class ModuleHandler(ReadyMadeHandler):
     _exported: Exported | None
 
     def load(self) -> None:
-        options = read_options(
-            self.config, inputs={}, outputs=None, batched=True, init={}, model_class="", compile=None, prepack=True
-        )
+        speed: dict[str, Any] = {"compile": None, "prepack": True, "channels_last": True}
+        options = read_options(self.config, inputs={}, outputs=None, batched=True, init={}, model_class="", **speed)
         weights, model_file = _find_files(self.model_dir)
-        declared, outputs = _specs("inputs", options["inputs"]), options["outputs"] or {}
+        declared, outputs = read_specs("inputs", options["inputs"]), options["outputs"] or {}
         self._output_names = list(outputs)
         precision = self.runtime_settings.precision
         load_model = partial(self._load_model, weights, model_file, options)
@@ -54,7 +55,7 @@ class ModuleHandler(ReadyMadeHandler):
             self.inputs, self.batched = declared, options["batched"]
             self._by_keyword = _takes_by_keyword(self.model, list(declared))
         if isinstance(outputs, Mapping) and outputs:
-            self.outputs = _specs("outputs", outputs)
+            self.outputs = read_specs("outputs", outputs)
         self._rows = self._accepted_rows() if self.batched else range(1, 4)
         if precision.half:
             # The outputs are probed first, so that clients get the datatypes that the model was made with.
@@ -64,8 +65,11 @@ class ModuleHandler(ReadyMadeHandler):
             arguments = options["compile"] if isinstance(options["compile"], dict) else {}
             self.model = torch.compile(self.model, **arguments)
             self._run = self._bind()
-        elif options["prepack"] and not isinstance(self.model, torch.jit.ScriptModule):
-            prepack(self.model)
+        else:
+            if options["channels_last"] and self.retry and not precision.half:
+                self._try_channels_last()
+            if options["prepack"] and not isinstance(self.model, torch.jit.ScriptModule):
+                prepack(self.model)
         self.outputs = self.outputs or self._probe_outputs()
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
@@ -112,6 +116,16 @@ class ModuleHandler(ReadyMadeHandler):
         elif any(weight.dtype == half for weight in self.model.parameters()):
             return  # it was saved in this precision, and takes FP32 inputs only under autocast
         precision.name = "fp32"
+
+    def _try_channels_last(self) -> None:
+        if self.device.type != "cpu" or not any(weight.ndim == 4 for weight in self.model.parameters()):
+            return
+        generator = torch.Generator().manual_seed(0)
+        trials = [self._trial(rows) for rows in self._rows[:2]]
+        for inputs in trials:
+            for value in filter(torch.is_floating_point, inputs.values()):
+                value.mul_(torch.rand(value.shape, generator=generator))  # equal values would hide a wrong order
+        self._run = with_channels_last(self.model, self._run, trials)
 
     def _bind(self) -> Run:
         return self._exported.bind(self.model, self._output_names) if self._exported else self._run_module
@@ -210,18 +224,6 @@ def _takes_by_keyword(model: Any, inputs: list[str]) -> bool:
     return False
 
 
-def _specs(role: str, section: Mapping[str, Any]) -> dict[str, Spec]:
-    specs = {}
-    for name, fields in section.items():
-        try:
-            specs[name] = Spec(**fields)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"handler.{role}.{name}: expected a datatype and a shape, got {fields!r} ({error})"
-            ) from None
-    return specs
-
-
 def _find_files(folder: Path) -> tuple[Path, Path | None]:
     manifest = folder / "MAR-INF" / "MANIFEST.json"
     named = json.loads(manifest.read_bytes())["model"] if manifest.is_file() else {}
@@ -230,7 +232,7 @@ def _find_files(folder: Path) -> tuple[Path, Path | None]:
         model_file = folder / "model.py"
     if "serializedFile" in named:
         return folder / named["serializedFile"], model_file
-    found = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHTS)
+    found = sorted(path for path in folder.iterdir() if path.suffix in PYTORCH_WEIGHTS)
     if len(found) != 1:
         raise ValueError(f"expected --model to be one file of weights, found {[path.name for path in found]}")
     return found[0], model_file
