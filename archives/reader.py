@@ -117,7 +117,7 @@ def unpack(source: Path, folder: Path, links: bool = False) -> UnpackedModel:
         elif source.name.endswith(TAR_SUFFIXES):
             _untar(source, folder)
         else:
-            _extract(source, folder)
+            extract_zip(source, folder)
         return open_folder(folder)
     except (ArchiveError, ValueError) as error:
         raise ArchiveError(f"{source.name}: {error}") from None
@@ -133,11 +133,11 @@ def _copy(source: Path, folder: Path, links: bool) -> None:
         copy(file, target)
 
 
-def _extract(source: Path, folder: Path) -> None:
+def extract_zip(source: Path, folder: Path) -> None:
     try:
         with zipfile.ZipFile(source) as archive:
             for member in archive.infolist():
-                _check_inside(member.filename)
+                check_inside(member.filename)
                 if stat.S_ISLNK(member.external_attr >> 16):
                     raise ArchiveError(f"the path {member.filename!r} is a symbolic link, which may leave its folder")
             _check_room(sum(member.file_size for member in archive.infolist()), folder)
@@ -170,9 +170,9 @@ def _untar(source: Path, folder: Path) -> None:
         with gzip.open(source) as inflated, tarfile.open(fileobj=inflated, mode="r|") as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4 on.
             for member in archive:
-                _check_inside(member.name)
+                check_inside(member.name)
                 if member.islnk():
-                    _check_inside(member.linkname)
+                    check_inside(member.linkname)
                 if not (member.isfile() or member.isdir() or member.islnk()):
                     raise ArchiveError(f"the path {member.name!r} is a symbolic link or a device, not a file")
                 _check_room(member.size, folder)
@@ -193,7 +193,7 @@ def _check_room(size: int, folder: Path) -> None:
         raise ArchiveError(f"it unpacks to {size} bytes, and the temporary folder (TMPDIR) has {free} free")
 
 
-def _check_inside(name: str) -> None:
+def check_inside(name: str) -> None:
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts:
         raise ArchiveError(f"the path {name!r} leaves the archive's folder")
@@ -206,7 +206,7 @@ def open_folder(folder: Path) -> UnpackedModel:
         model = manifest["model"]
         paths = [model["handler"], *(model[key] for key in model if key.endswith("File") and model[key])]
         for path in paths:
-            _check_inside(path)
+            check_inside(path)
     except FileNotFoundError:
         raise ArchiveError(f"it has no {MANIFEST}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -80,7 +80,6 @@ def _starts_one_process(section: Any) -> bool:
 _PLUGINS = "Java plugins cannot run here, and one may decide who can call. Remove it, and use --api-key-file for keys"
 _ONE_PROCESS = "a model runs in one process here. Remove it if the model fits one device, or keep it on TorchServe"
 _LOGS = "the log goes to standard error, as --log-level and --log-format say"
-_NO_WORKFLOWS = "workflows are not served, and a call to one gets a 404"
 _PARALLEL_LEVEL = _refused("parallelLevel", _ONE_PROCESS, unless=_is_one_process)
 
 TABLE: dict[Place, list[Setting]] = {
@@ -149,7 +148,7 @@ TABLE: dict[Place, list[Setting]] = {
         _ignored("keystore_pass keystore_type", "no keystore is read"),
         _ignored("allowed_urls use_env_allowed_urls", "no URL is ever fetched: only the store's models are loaded"),
         _ignored("default_service_handler", "an archive that names no handler is refused at load"),
-        _ignored("workflow_store", _NO_WORKFLOWS),
+        _followed("workflow_store", "the folder of workflows. The default is the model store", is_deployment=True),
         _ignored(
             "grpc_management_address grpc_management_port grpc_management_max_connection_age_ms "
             "grpc_management_max_connection_age_grace_ms",
@@ -221,7 +220,7 @@ TABLE: dict[Place, list[Setting]] = {
         _refused("--stop", "the server stays in the foreground. Send it SIGTERM"),
         _refused("--version -v", "run v2serve --version"),
         _ignored("--start --foreground", "v2serve start always starts the server, in the foreground"),
-        _ignored("--workflow-store", _NO_WORKFLOWS),
+        _followed("--workflow-store", "as workflow_store"),
         _ignored("--log-config --cpp-log-config", _LOGS),
     ],
     Place.VARIABLE: [

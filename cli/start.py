@@ -144,7 +144,6 @@ def server_options(
     stop: Annotated[bool, _torchserve_flag("--stop")] = False,
     show_version: Annotated[bool, _torchserve_flag("--version", "-v")] = False,
     plugins_path: Annotated[str, _torchserve_flag("--plugins-path", "--ppath")] = "",
-    workflow_store: Annotated[str, _torchserve_flag("--workflow-store")] = "",
     log_config: Annotated[str, _torchserve_flag("--log-config", "--cpp-log-config")] = "",
 ) -> Options:
     return Options(
@@ -191,6 +190,9 @@ def start(
     model_store: Annotated[
         Path | None, Option(help="A folder of models, or one model.  [default: model_store]")
     ] = None,
+    workflow_store: Annotated[
+        Path | None, Option(help="A folder of TorchServe's workflows, to register.  [default: the model store]")
+    ] = None,
     models: Annotated[
         list[str] | None, Option(help="Load only these models, each FILE.mar or NAME=FILE.mar.  [default: all]")
     ] = None,
@@ -207,7 +209,12 @@ def start(
     listed = ",".join([*models, *(more_models or ())]) if models else None
     wait_for_store = os.environ.get("MODEL_INIT_MODE") == "async"
     options = replace(
-        options, model_store=model_store, models=listed, state_dir=state_dir, wait_for_store=wait_for_store
+        options,
+        model_store=model_store,
+        workflow_store=workflow_store,
+        models=listed,
+        state_dir=state_dir,
+        wait_for_store=wait_for_store,
     )
     try:
         serve(options)

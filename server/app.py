@@ -20,6 +20,7 @@ from v2serve.envelopes.limits import DEFAULT_MAX_STRINGS, DEFAULT_MAX_TENSORS
 from .api.auth import gate_for
 from .api.ports import Ports
 from .api.torchserve.registry import Registry
+from .api.torchserve.workflows import Workflows
 from .config.files import check_working_folder, log_what_is_ignored, read_named_config, read_store_config
 from .dev.store import DevStore
 from .limits import SizeLimits
@@ -112,7 +113,8 @@ class _Server:
         ports.withheld = withheld_apis(addresses, self._config)
         ports.exports_metrics = self._config.metrics_api
         if self._options.engine == "embedded":
-            ports.stand_in_for_torchserve(self._registry, management, lambda: self._config.envelope)
+            workflows = Workflows(self._repository, self._store, lambda: self._config)
+            ports.stand_in_for_torchserve(self._registry, workflows, management, lambda: self._config.envelope)
             self._repository.extensions.append("schedule_policy")
         listeners = Listeners(addresses, ports.port_for, allow_connections(self._options.max_connections))
         self._gate.start()

@@ -16,6 +16,7 @@ class Options:
     """None leaves a value to `config.properties`, and then to the default."""
 
     model_store: Path | None = None
+    workflow_store: Path | None = None
     ts_config: Path | None = None
     engine: str = "embedded"
     host: str | None = None

@@ -1,4 +1,4 @@
-"""The three workloads' models in plain torch. Every peer runs these, and every answer is checked against them."""
+"""The workloads' models in plain torch. Every peer runs these, and every answer is checked against them."""
 
 import os
 
@@ -15,6 +15,8 @@ def build_module(workload):
         return nn.Sequential(
             nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
         ).eval()
+    if workload == "link":  # Its output can be its input, so two of it make a chain.
+        return nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 256)).eval()
     return nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(3 * 8 * 8, 1000)).eval()
 
 

@@ -26,6 +26,7 @@ CODECS = {
     "torchserve_grpc": ("torchserve.predictions", "GRPC_CODEC"),
     "torchserve_grpc_stream": ("torchserve.predictions", "GRPC_STREAM_CODEC"),
     "describe": ("torchserve.predictions", "DESCRIBE_CODEC"),
+    "workflow": ("torchserve.workflow", "CODEC"),
     "v1": ("torchserve.kserve_v1", "CODEC"),
     "v1_b64": ("torchserve.kserve_v1", "B64_CODEC"),
     "embeddings": ("openai.embeddings", "CODEC"),

@@ -31,6 +31,15 @@ def as_sent(request: HttpRequest) -> dict[str, str]:
     return {name.decode("latin-1"): value.decode("latin-1").strip() for name, value in request.fields}
 
 
+def with_body_as_sent(request: HttpRequest) -> dict[str, str]:
+    """On TorchServe's routes, a stock handler gets a compressed body as it came, and all the headers."""
+    headers = as_sent(request)
+    if "content-encoding" in headers:  # The envelope would act on it in lower case.
+        headers["Content-Encoding"] = headers.pop("content-encoding")
+    request.headers.pop(b"content-encoding", None)
+    return headers
+
+
 def _passed_on(headers: dict[str, str]) -> dict[str, str]:
     """Keeps the headers that can cross TorchServe as headers again."""
     kept = {name: value for name, value in headers.items() if name.lower() not in _NOT_ON_V2 and _is_plain(value)}

@@ -23,6 +23,7 @@ from .torchserve.kserve_v1 import KServeV1Api
 from .torchserve.management import ManagementApi
 from .torchserve.registry import Registry
 from .torchserve.tokens import TokenApi
+from .torchserve.workflows import WorkflowInferenceApi, WorkflowManagementApi, Workflows
 from .triton.routes import TritonApi
 from .v2.grpc import STREAM_INFER, GrpcApi
 from .v2.reflection import reflection_methods
@@ -46,18 +47,21 @@ class Ports:
         self._routes = [*triton.routes(), *RestApi(repository, arriving, gate).routes(), *self._openai.routes()]
         self._routes += [*RerankApi(repository, arriving).routes(), *_for_operators(StatusApi(repository).routes())]
         self._methods = GrpcApi(repository).methods() | triton.methods()
-        self._management: tuple[Registry, Management] | None = None
+        self._management: tuple[Registry, Workflows, Management] | None = None
         self.withheld: dict[str, set[str]] = {}
         """The inference APIs ("rest", "grpc") that each role's port must not serve."""
         self.exports_metrics = True
 
-    def stand_in_for_torchserve(self, registry: Registry, management: Management, envelope: Callable[[], str]) -> None:
+    def stand_in_for_torchserve(
+        self, registry: Registry, workflows: Workflows, management: Management, envelope: Callable[[], str]
+    ) -> None:
         """`envelope` returns the `service_envelope`, which a store that appears late may yet set."""
         repository = self._repository
         first, last = KServeV1Api(repository, self._openai, envelope), TorchServeApi(repository, envelope)
-        self._routes = [*first.routes(), *self._routes, *last.routes()]
+        self._routes = [*first.routes(), *self._routes, *WorkflowInferenceApi(repository, workflows).routes()]
+        self._routes += last.routes()
         self._methods |= torchserve_methods(repository)
-        self._management = registry, management
+        self._management = registry, workflows, management
 
     def port_for(self, role: str) -> Port:
         port = self._metrics_port() if role == "metrics" else self._api_port(role)
@@ -91,9 +95,10 @@ class Ports:
         routes: list[Route] = []
         host: str | None = LOOPBACK  # The torchserve backend has no management API, but its tokens need renewing.
         if self._management:
-            registry, where = self._management
+            registry, workflows, where = self._management
             host = where.host if role in where.roles else None
-            routes = _for_operators(ManagementApi(self._repository, registry, host, where.is_elsewhere_too).routes())
+            models = ManagementApi(self._repository, registry, host, where.is_elsewhere_too)
+            routes = _for_operators([*models.routes(), *WorkflowManagementApi(models, workflows).routes()])
         if self._gate.tokens and host:
             routes += TokenApi(self._gate.tokens, host).routes()
         return routes

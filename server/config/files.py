@@ -77,6 +77,7 @@ def log_what_is_ignored(config: ServerConfig) -> None:
 def _flags(options: Options) -> dict[str, str]:
     flags = {
         "model_store": options.model_store,
+        "workflow_store": options.workflow_store,
         "load_models": options.models,
         "enable_model_api": options.enable_model_api,
         "disable_token_authorization": options.disable_token_auth,

@@ -68,6 +68,7 @@ class ServerConfig:
     install_requirements: bool = False
     hidden_variables: re.Pattern[str] | None = None
     model_store: Path | None = None
+    workflow_store: Path | None = None
     hosts: dict[str, str] = field(default_factory=dict)
     ports: dict[str, int] = field(default_factory=dict)
     address_problems: dict[str, str] = field(default_factory=dict)
@@ -146,6 +147,7 @@ def _read(path: Path | None, in_store: bool, flags: Mapping[str, str]) -> Server
         install_requirements=switches.get("install_py_dep_per_model", False),
         hidden_variables=_pattern(values, "blacklist_env_vars"),
         model_store=Path(values["model_store"]) if "model_store" in values else None,
+        workflow_store=Path(values["workflow_store"]) if "workflow_store" in values else None,
         hosts=hosts,
         ports=ports,
         address_problems=problems,

@@ -38,6 +38,8 @@ class Source:
     initial_workers: int | None = None
     """The workers of a registered version whose archive names no count. As in TorchServe, the default is none."""
     opener: Callable[[Path], UnpackedModel] | None = None
+    is_workflow_graph: bool = False
+    """TorchServe's list of models leaves it out, as it has no such model."""
 
     def open(self, folder: Path) -> UnpackedModel:
         """Makes the private folder that its workers load from."""
@@ -53,6 +55,12 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    @property
+    def folder(self) -> Path:
+        """Where archives are looked for by their file's name."""
+        root = self._root()
+        return root.parent if is_model(root) else root
 
     @property
     def config_file(self) -> Path | None:
@@ -113,7 +121,7 @@ class Store:
     def at(self, url: str, name: str) -> Source | None:
         """`url` is a path inside the store."""
         root = self._root()
-        path = (root.parent if is_model(root) else root) / url
+        path = self.folder / url
         if not os.path.exists(path):  # Unlike Path.exists, this accepts a name that is too long.
             return None
         if (is_model(root) and path != root) or not is_model(path) or peek(path)[0] is None:
@@ -153,7 +161,7 @@ def _why_skipped(path: Path, sources: list[Source]) -> str:
     if (path.parent / MODELS_FOLDER).is_dir() and path.name != MODELS_FOLDER:
         return f"only what is in {MODELS_FOLDER}/ beside it is served"
     if path.suffix == ".war":
-        return "workflows are not served"
+        return "as on TorchServe, a workflow is served once it is registered, with POST /workflows"
     if not path.exists():
         return "a link to nothing"
     if _is_plain_model(path) and any(is_model(source.path) for source in sources):

@@ -109,7 +109,7 @@ def test_whatever_is_skipped_is_named_with_the_reason(tmp_path):
     sources = Store(store.parent).scan()
     assert [(source.name, source.path.name) for source in sources] == [("m", "m.mar"), ("words", "words.mar")]
     assert Store(store.parent).skipped(sources) == [
-        "top/model-store/flow.war (workflows are not served)",
+        "top/model-store/flow.war (as on TorchServe, a workflow is served once it is registered, with POST /workflows)",
         "top/model-store/gone (a link to nothing)",
         "top/model-store/m (m.mar has the same name and version)",
         "top/model-store/m.tar.gz (m.mar has the same name and version)",

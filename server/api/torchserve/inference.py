@@ -24,7 +24,7 @@ _NO_CACHING = (
     b"Pragma: no-cache\r\nCache-Control: no-cache; no-store, must-revalidate, private\r\n"
     b"Expires: Thu, 01 Jan 1970 00:00:00 UTC\r\n"
 )
-_ANY_METHOD = "POST PUT GET DELETE PATCH"
+ANY_METHOD = "POST PUT GET DELETE PATCH"
 
 
 def torchserve_route(
@@ -76,9 +76,9 @@ class TorchServeApi:
 
     def routes(self) -> list[Route]:
         return [
-            torchserve_route(_ANY_METHOD, "/(predictions|explanations)/([^/]+)(?:/([^/]+)(?:/(.*?))?)?", self._predict),
+            torchserve_route(ANY_METHOD, "/(predictions|explanations)/([^/]+)(?:/([^/]+)(?:/(.*?))?)?", self._predict),
             torchserve_route("GET POST", "/ping", self._ping, Access.PING),
-            torchserve_route(_ANY_METHOD, "/invocations()()", self._invoke),
+            torchserve_route(ANY_METHOD, "/invocations()()", self._invoke),
             torchserve_route("POST", "/models/([^/]+)()/invoke", self._invoke),
             torchserve_route("POST PUT", "/(?!v2/|models/)([^/]+)(?:/([^/]+))?/predict", self._invoke),
         ]
@@ -110,11 +110,7 @@ class TorchServeApi:
     ) -> HttpResponse:
         codec = _ENVELOPE_CODECS.get(self._envelope(), "predictions") if model.is_stock else "predictions"
         if codec.startswith("predictions") and model.is_stock:
-            # A stock handler gets a compressed body as it came. The envelope would act on the header in lower case.
-            headers = handler_headers.as_sent(request)
-            if "content-encoding" in headers:
-                headers["Content-Encoding"] = headers.pop("content-encoding")
-            request.headers.pop(b"content-encoding", None)
+            headers = handler_headers.with_body_as_sent(request)
         else:
             headers = handler_headers.on_v2(model, request) | {"Content-Type": request.header(b"content-type") or ""}
         query, mark = request.target.partition("?")[2], None

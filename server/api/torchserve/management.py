@@ -56,13 +56,14 @@ class ManagementApi:
             torchserve_route("POST", "/models/([^/]+)/release", self._release, Access.CHANGE),
         ]
 
-    def _allow(self, request: HttpRequest, changes: bool = True) -> dict[str, Any]:
+    def allow(self, request: HttpRequest, changes: bool = True, needs_model_api: bool = True) -> dict[str, Any]:
         """Raises if the call is not allowed here, and otherwise returns its query."""
         local = request.connection.transport.get_extra_info("sockname")[0]
         is_at_home = bool(self._hosts & {local, "0.0.0.0", "::"})
         if not (is_at_home or self._is_elsewhere_too):
             raise TorchServeError(404, "ResourceNotFound", "the management API answers only at its management_address")
-        if changes and not (self._repository.model_control or (is_at_home and self._registry.is_enabled)):
+        is_enabled = self._registry.is_enabled or not needs_model_api
+        if changes and not (self._repository.model_control or (is_at_home and is_enabled)):
             problem = (
                 "changing models is off: give --model-control, or enable_model_api=true for the management_address"
             )
@@ -70,17 +71,13 @@ class ManagementApi:
         return dict(reversed(parse_qsl(request.target.partition("?")[2])))
 
     async def _list(self, request: HttpRequest) -> HttpResponse:
-        query = self._allow(request, changes=False)
-        limit, start = _number(query, "limit", _PAGE, None), max(0, _number(query, "next_page_token", 0, None))
-        end = start + (limit if 0 <= limit <= _PAGE else _PAGE)
-        names = sorted({model.name for model in self._repository.models})
-        page = [{"modelName": name, "modelUrl": self._repository.find(name).url} for name in names[start:end]]
-        if end <= len(names):
-            return java_response({"nextPageToken": str(end), "models": page})
-        return java_response({"models": page})
+        repository = self._repository
+        listed = {model.name for model in repository.models if not model.source.is_workflow_graph}
+        names, token = page(sorted(listed), self.allow(request, changes=False))
+        return java_response({**token, "models": [{"modelName": n, "modelUrl": repository.find(n).url} for n in names]})
 
     async def _describe(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        query, repository = self._allow(request, changes=False), self._repository
+        query, repository = self.allow(request, changes=False), self._repository
         model = find(repository, name, "" if version == "all" else version)
         versions = repository.versions(name) if version == "all" else [model]
         is_customized = version != "all" and _flag(query, "customized", False)
@@ -119,24 +116,10 @@ class ManagementApi:
         return fields
 
     async def _register(self, request: HttpRequest) -> HttpResponse:
-        fields = self._allow(request)
-        body = b"".join((await request.read(1 << 16))[0])
-        if (request.header(b"content-type") or "").lower().startswith("application/json") and body.strip():
-            try:
-                fields |= {name: value for name, value in json.loads(body).items() if value is not None}
-            except (ValueError, AttributeError, RecursionError):
-                raise TorchServeError(400, "BadRequest", "expected the body as a JSON object") from None
-        if not fields.get("url"):
-            raise TorchServeError(400, "BadRequest", "Parameter url is required.")
-        is_python = str(fields.get("runtime", "python")).lower() in ("python", "python3")
-        if fields.get("handler") or _flag(fields, "s3_sse_kms", False) or not is_python:
-            problem = "handler, s3_sse_kms and a runtime other than python are not supported"
-            raise TorchServeError(400, "BadRequest", problem)
-        given = {key: _number(fields, name, -1, None) for name, key in _SETTINGS.items()}
-        settings = {key: value for key, value in given.items() if value >= 0}
+        fields = await read_fields(request, self.allow(request))
         workers = _number(fields, "initial_workers", 0, MAX_WORKERS) if "initial_workers" in fields else None
         waits = _flag(fields, "synchronous", True) or not workers
-        entry = Registration(str(fields["url"]), settings, workers)
+        entry = Registration(str(fields["url"]), read_settings(fields), workers)
         model = await self._registry.register(str(fields.get("model_name", "")), entry, waits)
         if not waits:
             return self._changed(model.name, _PROCESSING, 202)
@@ -146,7 +129,7 @@ class ManagementApi:
         return self._changed(model.name, status)
 
     async def _scale(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        query = self._allow(request)
+        query = self.allow(request)
         least, version = _number(query, "min_worker", 1, MAX_WORKERS), version or query.get("model_version", "")
         most = _number(query, "max_worker", least, None)
         if most < least:
@@ -159,22 +142,51 @@ class ManagementApi:
         return self._changed(name, f"{status}, version: {version}" if version else status)
 
     async def _set_default(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        self._allow(request)
+        self.allow(request)
         await self._registry.set_default(find(self._repository, name, version))
         return self._changed(name, f'Default version successfully updated for model "{name}" to "{version}"')
 
     async def _unregister(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
-        self._allow(request)
+        self.allow(request)
         await self._registry.unregister(find(self._repository, name, version))
         return self._changed(name, f'Model "{name}" unregistered')
 
     async def _release(self, request: HttpRequest, name: str) -> HttpResponse:
-        self._allow(request)
+        self.allow(request)
         notes = await self._repository.release(name)
         return java_response({"status": f'Model "{name}" released', **notes})
 
     def _changed(self, name: str, status: str, code: int = 200) -> HttpResponse:
         return java_response({"status": status, **self._repository.pins.notes(name)}, code)
+
+
+def page(names: list[str], query: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """Returns the names that the query asks for, and the field that leads to the next ones."""
+    limit, start = _number(query, "limit", _PAGE, None), max(0, _number(query, "next_page_token", 0, None))
+    end = start + (limit if 0 <= limit <= _PAGE else _PAGE)
+    return names[start:end], {"nextPageToken": str(end)} if end <= len(names) else {}
+
+
+async def read_fields(request: HttpRequest, fields: dict[str, Any]) -> dict[str, Any]:
+    """Adds a registration's JSON body to the fields of its query, and checks them."""
+    body = b"".join((await request.read(1 << 16))[0])
+    if (request.header(b"content-type") or "").lower().startswith("application/json") and body.strip():
+        try:
+            fields |= {name: value for name, value in json.loads(body).items() if value is not None}
+        except (ValueError, AttributeError, RecursionError):
+            raise TorchServeError(400, "BadRequest", "expected the body as a JSON object") from None
+    if not fields.get("url"):
+        raise TorchServeError(400, "BadRequest", "Parameter url is required.")
+    is_python = str(fields.get("runtime", "python")).lower() in ("python", "python3")
+    if fields.get("handler") or _flag(fields, "s3_sse_kms", False) or not is_python:
+        problem = "handler, s3_sse_kms and a runtime other than python are not supported"
+        raise TorchServeError(400, "BadRequest", problem)
+    return fields
+
+
+def read_settings(fields: dict[str, Any]) -> dict[str, int]:
+    given = {key: _number(fields, name, -1, None) for name, key in _SETTINGS.items()}
+    return {key: value for key, value in given.items() if value >= 0}
 
 
 def _worker(state: WorkerState) -> dict[str, Any]:

@@ -98,9 +98,7 @@ class Registry:
         await self._loading.detached(self._unregister(model))
 
     async def _source_at(self, url: str, name: str) -> Source:
-        if "://" in url or url.startswith(("/", "file:")) or ".." in url.split("/"):
-            problem = f"only archives in the model store can be registered, by their file's name, and not {show(url)}"
-            raise TorchServeError(400, "DownloadArchive", f"{problem}: v2serve fetches no URL")
+        require_file_name(url, "model")
         try:
             source = await asyncio.to_thread(self._store.at, url, name)
             if source is None:
@@ -181,6 +179,12 @@ class Registry:
     def _refuse_default(self, model: Model) -> None:
         if model is self._repository.default_of(model.name) and len(self._repository.versions(model.name)) > 1:
             raise TorchServeError(403, "InvalidModelVersion", f"Cannot remove default version for model {model.name}")
+
+
+def require_file_name(url: str, store: str) -> None:
+    if "://" in url or url.startswith(("/", "file:")) or ".." in url.split("/"):
+        problem = f"only archives in the {store} store can be registered, by their file's name, and not {show(url)}"
+        raise TorchServeError(400, "DownloadArchive", f"{problem}: v2serve fetches no URL")
 
 
 def _conflict(source: Source) -> TorchServeError:

@@ -34,7 +34,7 @@ def server(tmp_path_factory):
     pack(store, "adder", "adder.py", waits)
     pack(store, "words", "words.py", {"minWorkers": 1})
     (config := folder / "config.properties").write_text(
-        "disable_token_authorization=true\nload_models=all\nworkflow_store=/w\n"
+        "disable_token_authorization=true\nload_models=all\nnumber_of_netty_threads=2\n"
     )
     with Server(store, "--ts-config", config, "--model-control", "--max-request-tensors", 50, workers=None) as running:
         yield running
@@ -45,7 +45,7 @@ def post(server, path, sent=b"x", headers=None):
 
 
 def test_the_log_has_the_handlers_lines_and_names_what_is_not_done(server):
-    for said in ("INFO probe is loading", "workflows are not served"):
+    for said in ("INFO probe is loading", "ignoring number_of_netty_threads"):
         assert said in server.log
 
 

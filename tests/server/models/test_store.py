@@ -47,7 +47,7 @@ def test_each_format_of_the_archiver_is_served(server):
 
 
 def test_what_is_skipped_is_named(server):
-    assert "skipping store/flow.war (workflows are not served)" in server.log
+    assert "skipping store/flow.war (as on TorchServe, a workflow is served once it is registered" in server.log
 
 
 def test_both_packed_versions_serve_and_the_higher_is_the_default(server):
