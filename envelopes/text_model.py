@@ -1,4 +1,4 @@
-"""What an embedding model or a reranker tells clients about how it reads text."""
+"""What a ready-made model of text tells clients about how it reads text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,15 +13,17 @@ class TextFacts(TypedDict):
     max_batch_tokens: int
     pooling: str | None
     labels: list[str]
+    has_chat_template: bool
 
 
 @dataclass(frozen=True)
 class TextModel:
-    tokenize: Tokenize
+    tokenize: Tokenize | None
     max_length: int | None
     pooling: str | None = None
     labels: tuple[str, ...] = ()
     """A reranker's classes."""
+    has_chat_template: bool = False
 
     def facts(self, max_batch_tokens: int) -> TextFacts:
         return {
@@ -29,4 +31,5 @@ class TextModel:
             "max_batch_tokens": max_batch_tokens,
             "pooling": self.pooling,
             "labels": list(self.labels),
+            "has_chat_template": self.has_chat_template,
         }
