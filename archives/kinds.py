@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from v2serve.common.archive_info import READY_MADE
+from v2serve.common.saved_models import ADAPTER_CONFIG, is_image_encoder
 
 from .errors import ArchiveError
 
 WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
 _PIPELINE_ARCHITECTURES = (
-    *("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM", "ForObjectDetection"),
+    *("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"),
     *("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
 )
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
 _POINTER = b"version https://git-lfs."
 _CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
@@ -23,14 +25,14 @@ _CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_fun
 class Guess(NamedTuple):
     kind: str
     evidence: str
-    task: str | None = None
-    """The task for the `pipeline` kind, where that kind would choose another by itself."""
 
 
 def is_pretrained(folder: Path) -> bool:
     """Whether transformers or sentence-transformers saved it, even if its files are damaged or some are missing."""
     with suppress(OSError, ArchiveError):
-        if (folder / "modules.json").is_file() or {"model_type", "architectures"} & _read(folder, "config.json").keys():
+        if (folder / "modules.json").is_file() or (folder / ADAPTER_CONFIG).is_file():
+            return True
+        if {"model_type", "architectures"} & _read(folder, "config.json").keys():
             return True
     with suppress(OSError):
         return (folder / "config.json").is_file() and any(path.suffix in WEIGHTS for path in folder.iterdir())
@@ -45,20 +47,30 @@ def guess_kind(folder: Path, file: str | None = None) -> Guess:
         return Guess("module", f"it is a {Path(file).suffix} file")
     if (folder / "modules.json").is_file():
         saved_as = _read(folder, "config_sentence_transformers.json").get("model_type") or "SentenceTransformer"
-        if saved_as not in ("SentenceTransformer", "CrossEncoder"):
+        if saved_as not in _SENTENCE_CLASSES:
             raise _unknown(f"a {saved_as}")
         return Guess("rerank" if saved_as == "CrossEncoder" else "embedding", f"it is a {saved_as}")
     config = _read(folder, "config.json")
+    if "pretrained_cfg" in config:
+        return _guess_for_timm(config)
     if config.get("model_type") or config.get("architectures"):
         return _guess_from_config(config, folder)
-    if "pretrained_cfg" in config:
-        raise _unknown("a model of timm's")
-    if (folder / "adapter_config.json").is_file():
-        raise _unknown("an adapter that is not merged into its base model")
+    if (folder / ADAPTER_CONFIG).is_file():
+        if _read(folder, ADAPTER_CONFIG).get("task_type") != "FEATURE_EXTRACTION":
+            raise _unknown("an adapter that is not merged into its base model, unless it is for embedding")
+        return Guess("embedding", "it is a PEFT adapter for feature extraction")
     weights = sorted(path.name for path in folder.iterdir() if path.suffix in WEIGHTS)
     if len(weights) != 1:
         raise _unknown(f"a folder with no config.json of transformers', and {', '.join(weights) or 'no weights'} in it")
     return Guess("module", f"it holds only {weights[0]}")
+
+
+def adapter_base(folder: Path) -> str:
+    """Returns the Hugging Face id or the path of the model that the folder's PEFT adapter adapts."""
+    base = _read(folder, ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not (base and isinstance(base, str)):
+        raise ArchiveError(f"the model's {ADAPTER_CONFIG} names no model: set its base_model_name_or_path")
+    return base
 
 
 def refuse_pointers(files: Iterable[Path]) -> None:
@@ -68,13 +80,21 @@ def refuse_pointers(files: Iterable[Path]) -> None:
         raise ArchiveError(f"{weights[0]} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
 
 
+def _guess_for_timm(config: dict[str, Any]) -> Guess:
+    """transformers can save such a model too, and then names one of its own two classes."""
+    has_no_classes = config.get("num_classes", config.get("num_labels")) == 0
+    if has_no_classes or config.get("architectures") == ["TimmWrapperModel"]:
+        return Guess("embedding", f"it is timm's {config.get('architecture')}, with no classifier")
+    return Guess("image", f"it is timm's {config.get('architecture')}")
+
+
 def _guess_from_config(config: dict[str, Any], folder: Path) -> Guess:
     listed = config.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
     name = architecture or f"{config.get('model_type')} model"
     evidence = f"it is a {name}"
     processor = _read(folder, "preprocessor_config.json") or _read(folder, "processor_config.json")
-    is_bare = not architecture or architecture.endswith(("Model", "ForPreTraining"))
+    is_bare = not architecture or architecture.endswith(("Model", "ForPreTraining", "VisionModelWithProjection"))
     if config.get("model_type") == "whisper" and (not architecture or architecture.endswith(_GENERATIVE)):
         return Guess("speech", evidence)
     if architecture.endswith("ForCTC"):
@@ -85,16 +105,18 @@ def _guess_from_config(config: dict[str, Any], folder: Path) -> Guess:
         return Guess("rerank", f"{evidence} that scores pairs")
     if architecture.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):
         return Guess("image", evidence)
+    if architecture.endswith("ForObjectDetection") and "text_config" not in config:  # others need a text to look for
+        return Guess("detection", evidence)
     if architecture.endswith(_PIPELINE_ARCHITECTURES):
         return Guess("pipeline", evidence)
     if architecture.endswith((*_GENERATIVE, "MTModel")):
         return Guess("generation", evidence)
+    if is_bare and {"text_config", "vision_config"} <= config.keys():
+        return Guess("embedding", f"{evidence}, with towers for text and for images")
     if not is_bare or "text_config" in config or (config.get("is_encoder_decoder") and "Encoder" not in architecture):
         raise _unknown(f"a {name}")
-    if processor:
-        if config.get("is_encoder_decoder"):
-            raise _unknown(f"a {name}")
-        return Guess("pipeline", evidence, "image-feature-extraction")
+    if processor and (config.get("is_encoder_decoder") or not is_image_encoder(folder)):
+        raise _unknown(f"a {name}")
     return Guess("embedding", evidence)
 
 

@@ -11,10 +11,11 @@ from itertools import takewhile
 from pathlib import Path
 
 from v2serve.common.archive_info import BATCH_CHECK_FILE
+from v2serve.common.saved_models import ADAPTER_BASE, ADAPTER_CONFIG
 
 from .errors import ArchiveError
 from .hub import download, is_hub_id
-from .kinds import WEIGHTS
+from .kinds import WEIGHTS, adapter_base, is_pretrained
 from .paths import real_path
 
 _BUNDLED = ("common", "envelopes", "batching", "runtime", "handlers")
@@ -80,21 +81,36 @@ class Staging:
                         self.add(found, found.name)
                         pending.append(found)
 
-    def add_model(self, model: str) -> str | None:
+    def add_model(self, model: str, under: str = "") -> str | None:
         """Adds a file, a folder's contents, or a Hugging Face model. Returns the file's name, if it is one."""
         path = Path(os.path.expanduser(model))
         if path.is_file():
             self.add(path, path.name)
             return path.name
         if path.is_dir():
-            self.add(path, "")
+            self.add(path, under)
         elif is_hub_id(model):
             snapshot, names = download(model)
             for name in names:
-                self.add(snapshot / name, name)
+                self.add(snapshot / name, os.path.join(under, name))
         else:
             raise ArchiveError(f"--model {model}: no such file or folder")
         return None
+
+    def add_adapter_bases(self) -> None:
+        """Adds the model that each PEFT adapter adapts, so that the archive works offline."""
+        for adapter in [Path(name).parent for name in self.origins if Path(name).name == ADAPTER_CONFIG]:
+            is_checkpoint = any(part.startswith("checkpoint-") for part in adapter.parts)
+            if is_checkpoint or (self.folder / adapter / ADAPTER_BASE).is_dir():
+                continue
+            base = adapter_base(self.folder / adapter)
+            path = Path(os.path.expanduser(base))
+            if not (is_pretrained(path) if path.exists() else is_hub_id(base)):
+                raise ArchiveError(
+                    f"the adapter's base model, {base}, is neither a model's folder nor a Hugging Face id: "
+                    f"correct base_model_name_or_path in its {ADAPTER_CONFIG}"
+                )
+            self.add_model(base, os.fspath(adapter / ADAPTER_BASE))
 
     def remove_code(self, names: set[str]) -> list[str]:
         """Takes out those of these files that Python could import, and returns their names."""

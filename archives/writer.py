@@ -166,17 +166,21 @@ def stage(recipe: Recipe, staging: Staging, say: Callable[[str], None]) -> str:
         home = staging.origins[str(serialized_file)].parent if is_part else None
         if home and is_pretrained(home):
             raise ArchiveError(f"{serialized_file} is only one of the model's files: give its folder, {home}")
-        handler, evidence, task = guess_kind(folder, serialized_file)
-        if task:
-            settings["handler"] = {"task": task, **settings.get("handler", {})}
+        handler, evidence = guess_kind(folder, serialized_file)
+        if handler in ("embedding", "detection") and {"task", "defaults"} & set(settings.get("handler") or ()):
+            handler, evidence = "pipeline", "its YAML has a pipeline's settings"
         say(f"using the {handler} handler, as {evidence}; --handler chooses another")
+    if handler in ("embedding", "rerank"):
+        staging.add_adapter_bases()
     # The folder is first on the worker's path, so a hub model's `transformers.py` would be run.
     wants_no_code = handler in READY_MADE and recipe.handler != "module" and not (recipe.model_file or serialized_file)
+    if recipe.trust_remote_code and handler != "module":
+        wants_no_code = False
     code = staging.remove_code(staging.origins.keys() - given_files - {_CUSTOM_GENERATE}) if wants_no_code else []
     if code:
         if handler == "module" and "model.py" in code:
             raise ArchiveError("the model has code of its own, model.py: to have it run, give --handler module")
-        say(f"leaving out {', '.join(code)}, as a ready-made handler runs none of a model's code")
+        say(f"leaving out {', '.join(code)}, as a ready-made handler runs none of a model's code unless trusted")
     if handler == "module":
         try:
             read_labels(folder)

@@ -9,7 +9,7 @@ from .worker_config import WorkerConfig
 INFO_FILE = "v2serve.json"
 BATCH_CHECK_FILE = "v2serve-batch-check.json"
 FORMAT_VERSION = 1
-READY_MADE = ("module", "embedding", "pipeline", "generation", "image", "rerank", "speech")
+READY_MADE = ("module", "embedding", "pipeline", "generation", "image", "detection", "rerank", "speech")
 
 
 @dataclass(frozen=True)

@@ -4,54 +4,131 @@ import io
 import math
 import threading
 import warnings
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from v2serve.handlers import InvalidRequest, Request
+from v2serve.handlers import InvalidRequest, Request, Spec
 from v2serve.runtime.truncation import note_cuts
 
+from .picture_repairs import load_repaired
 from .pretrained import require
 
 Image = require("PIL.Image", "image")
-ImageOps = require("PIL.ImageOps", "image")
+IcoImagePlugin = require("PIL.IcoImagePlugin", "image")
 
+FILES = Spec("BYTES", [-1], encoding="base64")
 DEFAULT_MAX_PIXELS = 50_000_000
+DEFAULT_MAX_IMAGES = 256
 # Processors scale the shorter side up, so a thin strip would become an enormous image.
 MAX_ASPECT_RATIO = 200
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# Pillow's other formats are rare, and some are not safe to open: for EPS it runs Ghostscript.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "QOI", "PCX", "PSD", "SGI", "TGA")
+_FORMAT_NAMES = "PNG, JPEG, WebP, GIF, BMP or TIFF file (or AVIF, JPEG 2000, Netpbm, QOI, PCX, PSD, SGI, TGA or ICO)"
+_ICON_START = b"\0\0\1\0"
 _TILE_SIDES = (322, 323)
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _MORE_FRAMES = "has more frames"
 # Two threads that overlap in `catch_warnings` would leave the whole process's warnings off.
 _warnings_lock = threading.Lock()
 
+Row = TypeVar("Row")
+
+
+def convert_images(request: Request, name: str, convert: Callable[[Any], Row], options: dict[str, Any]) -> list[Row]:
+    """Reads the input `name`, of files or of pixels. One image is held at a time, as it may be far larger than its row.
+
+    `options` has the handler's `max_pixels` and `max_images`.
+    """
+    given = request[name]
+    check_count(request, name, options["max_images"])
+    read: Callable[..., Any] = decode_image if given.dtype == object else from_pixels
+    rows, have_more_frames = [], []
+    for index, item in enumerate(given):
+        image = read(item, options["max_pixels"], f"input {name!r}, image {index}")
+        rows.append(convert(image))
+        have_more_frames.append(has_more_frames(image))
+    note_frames(request, have_more_frames)
+    return rows
+
+
+def check_count(request: Request, name: str, max_images: int) -> None:
+    if len(request[name]) > max_images:
+        raise InvalidRequest(f"input {name!r}: expected at most {max_images} images, got {len(request[name])}")
+
 
 def decode_image(encoded: bytes, max_pixels: int, label: str) -> Any:
     """Returns the first frame or page as an upright RGB image. Transparent parts become white."""
+    load = partial(_load, max_pixels=max_pixels, label=label)
     try:
         with _warnings_lock, warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-            check_size(image.width, image.height, max_pixels, label)  # from the header, before a pixel is decoded
-            tile = math.prod(image.tag_v2.get(side, 1) for side in _TILE_SIDES) if image.format == "TIFF" else 0
-            if tile > max(max_pixels, 1 << 20):
-                raise InvalidRequest(f"{label}: one of its tiles is more than the limit of {max_pixels} pixels")
-            # A camera's JPEG may hold previews, which are no loss.
-            has_more = image.format != "MPO" and getattr(image, "is_animated", False)
-            ImageOps.exif_transpose(image, in_place=True)
-            image.load()
-            image = to_rgb(image)
-            image.info[_MORE_FRAMES] = has_more
+            try:
+                stored = load(encoded)
+            except InvalidRequest:
+                raise
+            except Exception:
+                stored = load_repaired(encoded, load)
+                if stored is None:
+                    raise
+            image = to_rgb(_upright(stored))
+            image.info[_MORE_FRAMES] = _is_animated(stored, encoded)
     except InvalidRequest:
         raise
     except Image.DecompressionBombError:
         raise InvalidRequest(f"{label}: it has more than the limit of {max_pixels} pixels") from None
     except Image.UnidentifiedImageError:
         raise InvalidRequest(
-            f"{label}: expected a PNG, JPEG, WebP, GIF, BMP or TIFF file, got bytes that start {encoded[:8]!r}"
+            f"{label}: expected a {_FORMAT_NAMES} with a whole header, got bytes that start {encoded[:12]!r}"
         ) from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidRequest(f"{label}: the file is damaged: {error}") from None
     return image
+
+
+def _open(encoded: bytes) -> Any:
+    if encoded.startswith(_ICON_START):  # `Image.open` would decode an icon before its size is checked
+        return IcoImagePlugin.IcoFile(io.BytesIO(encoded)).frame(0)
+    return Image.open(io.BytesIO(encoded), formats=_FORMATS)
+
+
+def _load(encoded: bytes, max_pixels: int, label: str) -> Any:
+    image = _open(encoded)
+    check_size(image.width, image.height, max_pixels, label)  # from the header, before a pixel is decoded
+    tile = math.prod(image.tag_v2.get(side, 1) for side in _TILE_SIDES) if image.format == "TIFF" else 0
+    if tile > max(max_pixels, 1 << 20):
+        raise InvalidRequest(f"{label}: one of its tiles is more than the limit of {max_pixels} pixels")
+    image.load()
+    return image
+
+
+def _upright(image: Any) -> Any:
+    """Pillow's `exif_transpose` writes all the tags anew, and so fails on an odd one that does not matter here."""
+    turn = None
+    with suppress(Exception):  # a viewer also shows a picture as it is stored, if its EXIF cannot be read
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+    return image if turn is None else image.transpose(turn)
+
+
+def _is_animated(image: Any, encoded: bytes) -> bool:
+    if image.format in ("MPO", "PSD"):  # a camera's previews, and layers that are merged already, are no loss
+        return False
+    try:
+        # To find out, Pillow reads on in a GIF, which would change the loaded frame.
+        return bool(getattr(_open(encoded) if image.format == "GIF" else image, "is_animated", False))
+    except Exception:  # what follows the first frame is no picture
+        return False
 
 
 def has_more_frames(image: Any) -> bool:
@@ -94,5 +171,7 @@ def to_rgb(image: Any) -> Any:
         white = next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
         image = Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        with suppress(ValueError, TypeError):  # a table of transparent colours may not fit the picture
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image.info.pop("transparency", None)
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -12,16 +12,20 @@ from unittest.mock import patch
 
 import torch
 
+from v2serve.common.saved_models import ADAPTER_CONFIG
+
 from .tokens import try_backend
 from .weights_only import is_trusted, refusal
 
 # A tokenizer with no limit states at least this length.
 _NO_LIMIT = 1_000_000
-# Without this argument, transformers asks on standard input.
-_NO_CODE = {"trust_remote_code": False}
 _MAY_NAME_CODE = ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_")
 _CPU = torch.device("cpu")
 _patching = threading.Lock()
+
+
+class MissingWeights(ValueError):
+    """The model's files lack weights that the class needs."""
 
 
 def require(module: str, extra: str) -> Any:
@@ -35,7 +39,19 @@ def require(module: str, extra: str) -> Any:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def naming_extras() -> Iterator[None]:
+    """transformers finds out only during a load that a model needs timm, or its processor torchvision."""
+    try:
+        yield
+    except ImportError as error:
+        for module in ("timm", "torchvision"):
+            if module in str(error).lower():
+                require(module, "timm")
+        raise
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
     logging = require("transformers", "transformers").logging
     were_enabled = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -75,13 +91,33 @@ def custom_code_error(where: str) -> ValueError:
     )
 
 
-def _refuse_custom_code(folder: Path) -> None:
-    """transformers would run its own class in the place of the model's, with no warning."""
+def untrusted_code_error(where: str) -> ValueError:
+    return ValueError(
+        f"the model has code of its own ({where}). "
+        "If you trust its author with this machine, give `pack` or `serve` --trust-remote-code"
+    )
+
+
+def find_custom_class(folder: Path) -> str | None:
+    """Says where the model names a class of its own, if it does."""
     for name in (f"{prefix}config.json" for prefix in _MAY_NAME_CODE):
         for reference in _custom_classes(read_json(folder / name)):
-            raise custom_code_error(f"{reference}, in the auto_map of {name}")
+            return f"{reference}, in the auto_map of {name}"
+    return None
+
+
+def _refuse_custom_code(folder: Path) -> None:
+    """Without trust, transformers would run its own class in the place of the model's, with no warning."""
+    where = find_custom_class(folder)
+    if where and not is_trusted(folder):
+        raise untrusted_code_error(where)
     if (folder / "custom_generate").is_dir():
         raise custom_code_error("the folder custom_generate")
+
+
+def _trust(folder: Path) -> dict[str, bool]:
+    """Without this argument, transformers asks on standard input."""
+    return {"trust_remote_code": is_trusted(folder)}
 
 
 def _custom_classes(config: Any) -> Iterator[str]:
@@ -95,8 +131,9 @@ def _custom_classes(config: Any) -> Iterator[str]:
         yield from _custom_classes(part)
 
 
+@naming_extras()
 def read_config(folder: Path, **changes: Any) -> Any:
-    if (folder / "adapter_config.json").is_file():
+    if (folder / ADAPTER_CONFIG).is_file():
         raise ValueError("the model is a PEFT adapter: merge it into its base with merge_and_unload(), and save that")
     if not (folder / "config.json").is_file():
         raise ValueError(
@@ -106,10 +143,14 @@ def read_config(folder: Path, **changes: Any) -> Any:
     transformers = require("transformers", "transformers")
     # Its warnings would come with each request. `v2serve.load` sets the level back when the model is closed.
     transformers.logging.set_verbosity_error()
-    return transformers.AutoConfig.from_pretrained(folder, **changes | _NO_CODE)
+    config = transformers.AutoConfig.from_pretrained(folder, **changes | _trust(folder))
+    if config.model_type == "timm_wrapper" and config.model_args:
+        config.model_args.pop("num_classes", None)  # timm saves it here too, and transformers would pass it twice
+    return config
 
 
-@_no_progress_bars()
+@naming_extras()
+@no_progress_bars()
 def load_model(
     auto_class: str,
     folder: Path,
@@ -131,7 +172,7 @@ def load_model(
                 dtype=dtype,
                 output_loading_info=True,
                 weights_only=not is_trusted(folder),
-                **_NO_CODE | placement,
+                **_trust(folder) | placement,
             )
     except pickle.UnpicklingError:
         raise refusal(folder / "pytorch_model.bin", "it holds a pickle of more than tensors") from None
@@ -140,7 +181,7 @@ def load_model(
             raise
         raise ValueError(f"a {kind} cannot do {purpose}: choose another model or another handler") from None
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-        raise ValueError(
+        raise MissingWeights(
             f"a {kind} has no weights for {purpose} ({missing[0]} is missing): choose a model trained for it"
         )
     # transformers passes over a file that it cannot read, such as one with a byte order mark.
@@ -150,15 +191,22 @@ def load_model(
 
 
 def load_tokenizer(folder: Path, **changes: Any) -> Any:
-    tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(folder, **changes | _NO_CODE)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers builds such a one from no files at all
-        raise ValueError("the model has no tokenizer files: save the tokenizer into the same folder")
+    tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(
+        folder, **changes | _trust(folder)
+    )
+    check_tokenizer(tokenizer)
     try_backend(tokenizer)
     return tokenizer
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers builds such a one from no files at all
+        raise ValueError("the model has no tokenizer files: save the tokenizer into the same folder")
+
+
+@naming_extras()
 def load_image_processor(folder: Path) -> Any:
-    return require("transformers", "image").AutoImageProcessor.from_pretrained(folder, **_NO_CODE)
+    return require("transformers", "image").AutoImageProcessor.from_pretrained(folder, **_trust(folder))
 
 
 def context_length(config: Any, tokenizer: Any) -> int | None:

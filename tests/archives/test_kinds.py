@@ -42,8 +42,14 @@ def saved(folder, architecture=None, config=None, **files):
         ("BertForTokenClassification", {}, "pipeline"),
         ("DistilBertForQuestionAnswering", {}, "pipeline"),
         ("BertForMaskedLM", {}, "pipeline"),
-        ("DetrForObjectDetection", {"preprocessor_config": {"size": 1}}, "pipeline"),
-        ("Dinov2Model", {"preprocessor_config": {"size": 1}}, "pipeline"),
+        ("DetrForObjectDetection", {"preprocessor_config": {"size": 1}}, "detection"),
+        ("Dinov2Model", {"preprocessor_config": {"size": 1}}, "embedding"),
+        ("CLIPVisionModelWithProjection", {"preprocessor_config": {"size": 1}}, "embedding"),
+        ("CLIPModel", {"config": {"text_config": {}, "vision_config": {}}}, "embedding"),
+        ("TimmWrapperModel", {"config": {"pretrained_cfg": {}}}, "embedding"),
+        ("TimmWrapperForImageClassification", {"config": {"pretrained_cfg": {}}}, "image"),
+        ("BertModel", {"modules": [], "config_sentence_transformers": {"model_type": "SparseEncoder"}}, "embedding"),
+        (None, {"adapter_config": {"task_type": "FEATURE_EXTRACTION"}}, "embedding"),
         ("GPT2LMHeadModel", {}, "generation"),
         ("T5ForConditionalGeneration", {}, "generation"),
         ("MarianMTModel", {}, "generation"),
@@ -59,9 +65,9 @@ def test_the_kind_of_a_saved_model(tmp_path, architecture, more, kind):
     ("architecture", "more", "words"),
     [
         ("Wav2Vec2Model", {"preprocessor_config": {"sampling_rate": 16000}}, "only Whisper"),
-        ("CLIPModel", {"config": {"text_config": {}}}, "a CLIPModel: give --handler"),
+        ("OwlViTForObjectDetection", {"config": {"text_config": {}}}, "a OwlViTForObjectDetection: give --handler"),
         ("BertForMultipleChoice", {}, "a BertForMultipleChoice"),
-        ("BertModel", {"modules": [], "config_sentence_transformers": {"model_type": "SparseEncoder"}}, "a Sparse"),
+        ("BertModel", {"modules": [], "config_sentence_transformers": {"model_type": "Other"}}, "a Other"),
         (None, {"adapter_config": {}}, "adapter"),
         (None, {}, "no config.json.*no weights"),
     ],
@@ -82,6 +88,12 @@ def test_weights_alone_are_a_module_whose_code_runs_only_when_asked(tmp_path):
     with pytest.raises(ArchiveError, match=r"model\.py: to have it run, give --handler module"):
         opened("c")
     assert (opened("d", handler="module").folder / "model.py").is_file()
+
+
+def test_a_pipelines_settings_keep_a_detector_in_the_pipeline_handler(tmp_path):
+    folder = saved(tmp_path / "m", "DetrForObjectDetection")
+    (folder / "model-config.yaml").write_text("handler: {defaults: {threshold: 0.9}}")
+    assert open_in_place(Recipe(name="m", model=str(folder)), Staging(tmp_path / "a", True)).info.handler == "pipeline"
 
 
 def test_a_plain_folder_is_a_store_and_its_weights_are_not_copied(tmp_path, monkeypatch):

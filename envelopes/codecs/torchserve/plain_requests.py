@@ -79,7 +79,7 @@ def _request(values: dict[str, Any], parameters: dict[str, Any], info: ModelInfo
 def _input(name: str, value: Any, info: ModelInfo) -> tuple[str, Tensor]:
     specs = _specs(info)
     if name in _ANY_INPUT and name not in specs and specs:
-        name = _only_input(info)
+        name = "image" if _is_picture_for(info, value) else _only_input(info)
     spec = specs.get(name)
     if isinstance(value, Part):
         if spec and spec["datatype"] == "BYTES":
@@ -88,6 +88,17 @@ def _input(name: str, value: Any, info: ModelInfo) -> tuple[str, Tensor]:
             return name, Tensor(name, "BYTES", objects([value.data]))
         value = parse_json(value.data)
     return name, input_from(name, value, spec)
+
+
+def _is_picture_for(info: ModelInfo, value: Any) -> bool:
+    """Whether the model takes either a text or an image, as CLIP does, and this file is no text."""
+    if not ({"text", "image"} <= set(info.optional) and isinstance(value, Part)):
+        return False
+    try:
+        value.data.decode()
+    except UnicodeDecodeError:
+        return True
+    return value.content_type.startswith("image/")
 
 
 def _only_input(info: ModelInfo) -> str:

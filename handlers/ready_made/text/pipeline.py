@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from v2serve.common.saved_models import is_image_encoder
 from v2serve.envelopes.labels import name_classes
 from v2serve.handlers import Batch, Param, Request, Spec
 from v2serve.handlers.ready_made import pretrained
@@ -46,6 +47,8 @@ class PipelineHandler(ReadyMadeHandler):
         options = read_options(self.config, task="", defaults={}, generation_config={})
         config = pretrained.read_config(self.model_dir)
         self.name = _ALIASES.get(options["task"], options["task"]) or guess_task(config)
+        if self.name == "feature-extraction" and is_image_encoder(self.model_dir):
+            self.name = "image-feature-extraction"
         if self.name not in TASKS:
             raise ValueError(f"handler.task: expected one of {list(TASKS)}, got {self.name!r}")
         if self.name in getattr(config, "custom_pipelines", ()):

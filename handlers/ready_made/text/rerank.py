@@ -1,5 +1,6 @@
 """The `rerank` handler: a cross-encoder's score for a query with each document."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,6 @@ from v2serve.handlers.ready_made.pretrained import require
 from v2serve.runtime.truncation import note_cuts
 
 from .sentence_handler import SentenceHandler
-from .sentence_layers import activation
 from .special_tokens import read_columns
 from .token_lists import first_tokens
 
@@ -22,34 +22,25 @@ class RerankHandler(SentenceHandler):
     example = {"query": ["Where is Oslo?"], "document": ["Cats sleep all day.", "Oslo is the capital of Norway."]}
 
     def load(self) -> None:
-        labels = self._load_model(is_cross=True)
-        config = self.model.transformer.config
-        self._activation = activation(
-            self.model.saved.general.get("activation_fn")
-            or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-            or getattr(config, "sbert_ce_default_activation_function", None)
-            or ("torch.nn.Sigmoid" if labels == 1 else "torch.nn.Identity")
-        )
-        self.outputs = {"score": Spec("FP32", [-1] if labels == 1 else [-1, labels])}
-        self.params = {
-            "raw_scores": Param(False, per_row=True),
-            "max_tokens_per_doc": Param(None, type=int, per_row=True, minimum=1),
-            **self.params,
-        }
+        encoder = self._load_encoder(is_cross=True)
+        self.outputs = {"score": Spec("FP32", [-1] if encoder.width == 1 else [-1, encoder.width])}
+        self.params = {"raw_scores": Param(False, per_row=True), **encoder.params}
+        if encoder.tokenizer:
+            self.params["max_tokens_per_doc"] = Param(None, type=int, per_row=True, minimum=1)
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
-        columns, most = read_columns(request, "query", "document"), request.params["max_tokens_per_doc"]
+        columns, most = read_columns(request, "query", "document"), request.params.get("max_tokens_per_doc")
         # Clients send 4096 by default. The model's own length is mostly less, and cuts at the same end.
-        if most and (most < self.model.texts.max_length or request.params["truncation_direction"] == "left"):
-            columns["document"], cut = first_tokens(self.model.tokenizer, columns["document"], most, "document")
+        if most and (most < (self.encoder.max_length or math.inf) or request.params["truncation_direction"] == "left"):
+            columns["document"], cut = first_tokens(self.encoder.tokenizer, columns["document"], most, "document")
             note_cuts(request, cut, lambda row: f"input 'document': text {row} is longer than max_tokens_per_doc")
-        return self._prepare_rows(request, columns)
+        return self.encoder.prepare_texts(request, columns)
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
-        return dict(zip(("logits", "tokens"), self._run_rows(batch), strict=True))
+        return dict(zip(("logits", "tokens"), self.encoder.run(batch), strict=True))
 
     def finish(self, request: Request, outputs: dict[str, Any]) -> Response:
         logits: torch.Tensor = outputs["logits"]
-        scores = logits if request.params["raw_scores"] else self._activation(logits)
+        scores = logits if request.params["raw_scores"] else self.encoder.activation(logits)
         parameters = {"prompt_tokens": sum(outputs["tokens"].tolist())}
         return Response({"score": scores.squeeze(1)}, parameters)

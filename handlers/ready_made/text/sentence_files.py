@@ -1,10 +1,12 @@
-"""What sentence-transformers saves beside a model. Each setting is followed, has no effect, or is refused by name."""
+"""What sentence-transformers saves beside a model. A setting is followed, has no effect, or needs that library."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from v2serve.handlers.ready_made.pretrained import read_json
+from v2serve.common.archive_info import INFO_FILE
+from v2serve.common.saved_models import ADAPTER_CONFIG
+from v2serve.handlers.ready_made.pretrained import find_custom_class, read_json
 
 _SETTINGS_FILES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _OLD_NAMES = {"model_args": "model_kwargs", "tokenizer_args": "processor_kwargs", "config_args": "config_kwargs"}
@@ -19,10 +21,8 @@ _LOAD_ARGUMENTS = {"dtype", "torch_dtype", "attn_implementation", "add_pooling_l
 _USUAL_PROCESSING = {"truncation": (True, "longest_first"), "padding": (True, "longest"), "return_tensors": ("pt",)}
 
 
-def cannot_follow(what: str) -> ValueError:
-    return ValueError(
-        f"the model has {what}, which this handler cannot follow: write a handler that calls sentence-transformers"
-    )
+class NeedsLibrary(Exception):
+    """Only sentence-transformers itself can run the model. The message says what the model has."""
 
 
 class SavedSettings:
@@ -32,6 +32,8 @@ class SavedSettings:
         listed = read_json(folder / "modules.json") or []
         self.general = read_json(folder / "config_sentence_transformers.json") if listed else {}
         found = self.general.get("model_type", "SentenceTransformer")
+        if listed and model_type == "SentenceTransformer" and found in ("SparseEncoder", "MultiVectorEncoder"):
+            raise NeedsLibrary(f"the modules of a {found}")
         if listed and found != model_type:
             if model_type != "CrossEncoder" or found != "SentenceTransformer":
                 cure = "the rerank handler" if found == "CrossEncoder" else "a handler of your own"
@@ -40,7 +42,12 @@ class SavedSettings:
         self.is_plain = not listed
         (first, self.root), *self.modules = [_module(folder, entry) for entry in listed] or [("Transformer", folder)]
         if first != "Transformer":
-            raise cannot_follow(f"a {first} module in the place of a Transformer")
+            raise NeedsLibrary(f"a {first} module in the place of a Transformer")
+
+        if (self.root / ADAPTER_CONFIG).is_file():
+            raise NeedsLibrary("a PEFT adapter")
+        if find_custom_class(self.root):
+            raise NeedsLibrary("code of its own")
 
         files = (read_json(self.root / f"sentence_{name}_config.json") for name in _SETTINGS_FILES if listed)
         stored: dict[str, Any] = next(filter(None, files), {})
@@ -61,12 +68,14 @@ class SavedSettings:
 
 def _refuse_others(settings: Mapping[str, Any], known: set[str], section: str) -> None:
     if unknown := sorted(settings.keys() - known):
-        raise cannot_follow(f"the setting {section}{unknown[0]} = {settings[unknown[0]]!r}")
+        raise NeedsLibrary(f"the setting {section}{unknown[0]} = {settings[unknown[0]]!r}")
 
 
 def _module(folder: Path, listed: Mapping[str, Any]) -> tuple[str, Path]:
     if not listed["type"].startswith("sentence_transformers."):
-        raise cannot_follow(f"a module with code of its own, {listed['type']}")
+        raise NeedsLibrary(f"a module with code of its own, {listed['type']}")
     if Path(listed["path"]).is_absolute() or ".." in Path(listed["path"]).parts:
         raise ValueError(f"modules.json: expected a path within the model's folder, got {listed['path']!r}")
+    if Path(listed["path"]).parts and (folder / listed["path"] / INFO_FILE).exists():  # it could claim to be trusted
+        raise ValueError(f"{listed['path']} holds a {INFO_FILE}, which only `pack` writes: remove it")
     return listed["type"].rpartition(".")[2], folder / listed["path"]

@@ -11,7 +11,7 @@ import torch
 from v2serve.handlers.ready_made.pretrained import read_json
 
 from .packed_encoder import TokenRows
-from .sentence_files import cannot_follow
+from .sentence_files import NeedsLibrary
 
 TOKENS, SENTENCE, SCORES, LAST_LOGITS = "token_embeddings", "sentence_embedding", "scores", "causal_logits"
 
@@ -62,7 +62,7 @@ class Pooling(Layer):
         self.modes = [modes] if isinstance(modes, str) else modes
         self.includes_prompt = config.get("include_prompt", True)
         if unknown := [mode for mode in self.modes if mode not in _POOLINGS]:
-            raise cannot_follow(f"the pooling mode {unknown[0]!r}")
+            raise NeedsLibrary(f"the pooling mode {unknown[0]!r}")
 
     def forward(self, tokens: torch.Tensor, rows: TokenRows) -> torch.Tensor:
         return torch.cat([_POOLINGS[mode][1](tokens, rows) for mode in self.modes], -1)
@@ -116,7 +116,7 @@ def load_layers(modules: list[tuple[str, Path]]) -> list[Layer]:
         if name == "Dropout":  # dropout acts only in training
             continue
         if name not in _LAYERS:
-            raise cannot_follow(f"a {name} module")
+            raise NeedsLibrary(f"a {name} module")
         if name != "Normalize" and not (path / "config.json").is_file():  # pooling would fall back on the mean
             raise ValueError(
                 f"the model lacks {path.name}/config.json, which modules.json names: copy its subfolders too"
@@ -133,5 +133,5 @@ def load_layers(modules: list[tuple[str, Path]]) -> list[Layer]:
 def activation(name: str) -> torch.nn.Module:
     kind = pkgutil.resolve_name(name) if name.startswith("torch.nn.") else None
     if not isinstance(kind, type) or not issubclass(kind, torch.nn.Module):
-        raise cannot_follow(f"an activation that is not one of torch.nn's, {name}")
+        raise NeedsLibrary(f"an activation that is not one of torch.nn's, {name}")
     return kind()

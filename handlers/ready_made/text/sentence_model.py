@@ -9,7 +9,7 @@ import torch
 from v2serve.handlers.ready_made.pretrained import load_model, read_config
 
 from .packed_encoder import Attention, TokenRows, encode_packed
-from .sentence_files import SavedSettings, cannot_follow
+from .sentence_files import NeedsLibrary, SavedSettings
 from .sentence_layers import LAST_LOGITS, SCORES, SENTENCE, TOKENS, Layer, LogitScore, Normalize, Pooling, load_layers
 from .sentence_texts import SentenceTexts
 
@@ -52,6 +52,9 @@ class SentenceModel(torch.nn.Module):
     def _load_transformer(self, saved: SavedSettings, dtype: torch.dtype, device: torch.device, is_cross: bool) -> None:
         config = read_config(saved.root, **saved.arguments("config_kwargs"))
         kind = (config.architectures or [""])[0]
+        modalities = saved.settings.get("modality_config", {})
+        if hasattr(config, "vision_config") and not is_cross and (saved.is_plain or "image" in modalities):
+            raise NeedsLibrary("towers for text and for images")
         task = saved.settings.get("transformer_task", "feature-extraction")
         if is_cross and saved.is_plain:
             task = "text-generation" if kind.endswith("ForCausalLM") else "sequence-classification"
@@ -62,18 +65,18 @@ class SentenceModel(torch.nn.Module):
                 f"a {kind} is not an embedding model: choose one from sentence-transformers, or another handler"
             )
         if task not in _TASKS:
-            raise cannot_follow(f"the transformer_task {task!r}")
+            raise NeedsLibrary(f"the transformer_task {task!r}")
         auto_class, self._output, self._feature = _TASKS[task]
-        if modalities := saved.settings.get("modality_config"):
+        if modalities:
             way = modalities.get("message") or modalities.get("text") or {}
             readable = ("last_hidden_state", "pooler_output") if auto_class == "AutoModel" else ("logits",)
             if way.get("method") != "forward" or way.get("method_output_name") not in readable:
-                raise cannot_follow(f"the modality_config {modalities}")
+                raise NeedsLibrary(f"the modality_config {modalities}")
             self._output, self._feature = way["method_output_name"], saved.settings["module_output_name"]
         if auto_class == "AutoModel" and config.model_type in _ENCODER_ALONE:
             auto_class, config.is_encoder_decoder = "AutoModelForTextEncoding", False
         elif auto_class == "AutoModel" and config.is_encoder_decoder and config.model_type not in ("bart", "mbart"):
-            raise cannot_follow(f"the encoder of a {kind}")
+            raise NeedsLibrary(f"the encoder of a {kind}")
         if hasattr(config, "use_cache"):
             config.use_cache = False
         if task == "sequence-classification" and getattr(config, "pad_token_id", 0) is None:
@@ -84,7 +87,7 @@ class SentenceModel(torch.nn.Module):
         if unused and "add_pooling_layer" in inspect.signature(type(self.transformer)).parameters:
             self.transformer.pooler = None  # its result is never read
         if hasattr(self.transformer, "get_text_features"):
-            raise cannot_follow(f"a {kind}, whose text is one of several towers")
+            raise NeedsLibrary(f"a {kind}, whose text is one of several towers")
         self._has_head = self._output == "logits" and self._feature != LAST_LOGITS
         self.can_pack = self._output == "last_hidden_state" or self._has_head
 
@@ -92,10 +95,10 @@ class SentenceModel(torch.nn.Module):
         features = {self._feature}
         for layer in layers:
             if layer.source not in features:
-                raise cannot_follow(f"a {type(layer).__name__} module that reads {layer.source!r}")
+                raise NeedsLibrary(f"a {type(layer).__name__} module that reads {layer.source!r}")
             features.add(layer.target)
         if self._result not in features:
-            raise cannot_follow(f"modules that give {sorted(features)} and no {self._result!r}")
+            raise NeedsLibrary(f"modules that give {sorted(features)} and no {self._result!r}")
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, types: Any = None, skipped: Any = None) -> Any:
         """The rows are padded on the right. `skipped` is the length of each one's prompt."""

@@ -12,7 +12,7 @@ from .sentence_files import SavedSettings
 from .special_tokens import Template, TokenizedRows, fit
 
 # A model that states no length gets this one, as attention over a whole request could take all of the memory.
-_DEFAULT_LENGTH = 4096
+DEFAULT_LENGTH = 4096
 
 
 class SentenceTexts:
@@ -23,7 +23,7 @@ class SentenceTexts:
             _lower_case(tokenizer)
         stated = saved.processing.get("max_length") or arguments.get("model_max_length")
         stated = stated or saved.settings.get("max_seq_length") or context_length(transformer.config, tokenizer)
-        self.max_length: int = within_positions(transformer, stated) or _DEFAULT_LENGTH
+        self.max_length: int = within_positions(transformer, stated) or DEFAULT_LENGTH
 
         known = {} if in_pairs else {"query": "", "document": ""}
         self.prompts = known | {name: text or "" for name, text in (saved.general.get("prompts") or {}).items()}

@@ -22,19 +22,31 @@ class Pixels:
 
     def __init__(self, processor: Any, device: torch.device) -> None:
         self._processor = processor
+        self._timm = getattr(processor, "data_config", None)
         ways = {"resizing in Pillow alone": self._by_pillow} if _is_plain(processor) else {}
-        ways["images as uint8"] = self._by_processor
+        ways["images as uint8"] = self._by_timm if self._timm else self._by_processor
         passing = (way for name, way in ways.items() if passes_check(name, partial(self._check, way, device)))
         self.prepare: Callable[[Any], Array] = next(passing, self.processed)
 
     def processed(self, image: Any) -> Array:
-        array: Array = self._processor(images=image, return_tensors="pt")["pixel_values"][0].numpy()
+        array: Array = self._processor(images=self._in_its_mode(image), return_tensors="pt")["pixel_values"][0].numpy()
         return array
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         if pixels.dtype != torch.uint8:
             return pixels
         return torch.addcmul(self._shift, pixels.permute(0, 3, 1, 2).contiguous(), self._scale)
+
+    def _in_its_mode(self, image: Any) -> Any:
+        is_grey = self._timm and self._timm["input_size"][0] == 1
+        return image.convert("L") if is_grey else image
+
+    def _by_timm(self, image: Any) -> Array:
+        """timm's last two steps make a tensor and normalise it."""
+        image = self._in_its_mode(image)
+        for step in self._processor.val_transforms.transforms[:-2]:
+            image = step(image)
+        return np.atleast_3d(np.asarray(image))
 
     def _by_processor(self, image: Any) -> Array:
         (resized,) = self._processor(images=image, do_rescale=False, do_normalize=False)["pixel_values"]
@@ -66,11 +78,12 @@ class Pixels:
 
     def _check(self, way: Callable[[Any], Array], device: torch.device) -> None:
         processor = self._processor
-        mean, spread = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-        scale, shift = (
-            np.divide(processor.rescale_factor if processor.do_rescale else 1, spread),
-            -np.divide(mean, spread),
-        )
+        if self._timm:
+            factor, mean, spread = 1 / 255, self._timm["mean"], self._timm["std"]
+        else:
+            factor = processor.rescale_factor if processor.do_rescale else 1
+            mean, spread = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        scale, shift = np.divide(factor, spread), -np.divide(mean, spread)
         self._scale, self._shift = (
             torch.tensor(values, dtype=torch.float32, device=device).reshape(-1, 1, 1) for values in (scale, shift)
         )

@@ -45,7 +45,7 @@ def test_embedding(gpu, tmp_path, caplog, precision, tolerance, unpad):
     harness = Harness(
         EmbeddingHandler, folder, {"precision": precision, "batching": graphs, "handler": {"unpad": unpad}}, gpu
     )
-    assert (dtypes_of(harness.handler.model), harness.handler.unpadded) == ({DTYPES[precision]}, unpad)
+    assert (dtypes_of(harness.handler.model), harness.handler.encoder.unpadded) == ({DTYPES[precision]}, unpad)
     for _ in range(3):
         results = harness.infer_batch([{"inputs": {"text": TEXTS[n : n + 3]}} for n in range(0, len(TEXTS), 3)])
         np.testing.assert_allclose(
@@ -67,7 +67,7 @@ def test_reranking(gpu, tmp_path, caplog, unpad):
     for query in ("Where?", "A cat", "Why?"):  # a graph is recorded, checked and replayed
         inputs = {"query": [query], "document": TEXTS}
         np.testing.assert_allclose(harness.infer(inputs)["score"], plain.infer(inputs)["score"], atol=1e-3)
-    assert harness.handler.unpadded == unpad and "running without" not in caplog.text
+    assert harness.handler.encoder.unpadded == unpad and "running without" not in caplog.text
 
 
 @pytest.mark.slow

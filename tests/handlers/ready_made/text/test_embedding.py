@@ -134,7 +134,7 @@ def test_other_poolings_dense_layers_lengths_and_prompts(tmp_path, pooling):
         harness = Harness(
             EmbeddingHandler, tmp_path / "saved", {"handler": {"unpad": unpad}, "batching": {"max_tokens": 500}}
         )
-        assert harness.handler.unpadded == unpad
+        assert harness.handler.encoder.unpadded == unpad
         np.testing.assert_allclose(harness.infer({"text": texts})["embedding"], model.encode(texts), atol=1e-5)
         assert harness.infer({"text": np.array([], object)})["embedding"].shape[0] == 0
 

@@ -67,9 +67,9 @@ def same_vectors(folder, promptings=PROMPTINGS, packs=True):
 
     for unpad in (True, False)[: 1 + packs]:
         harness = Harness(EmbeddingHandler, folder, {"handler": {"unpad": unpad}})
-        assert harness.handler.unpadded == (unpad and packs)
+        assert harness.handler.encoder.unpadded == (unpad and packs)
         forwards = alone_and_together(harness, asked, check)
-        assert len(forwards) <= (1 if harness.handler.unpadded else 4), "only padding may split a batch"
+        assert len(forwards) <= (1 if harness.handler.encoder.unpadded else 4), "only padding may split a batch"
 
 
 def mean():
@@ -180,43 +180,32 @@ def test_bad_requests_for_vectors(tmp_path):
     assert "the prompt, once for each of 100 texts" in refusal(harness, good, many, prompt="a" * 100_000)
 
 
-def add_module(kind):
-    def change(folder):
-        listed = json.loads((folder / "modules.json").read_text())
-        listed.insert(kind not in ("StaticEmbedding", "Router", "WordEmbeddings", "BoW", "CLIPModel"), {})
-        listed[listed.index({})] = {"path": "", "type": kind if "." in kind else f"sentence_transformers.models.{kind}"}
-        (folder / "modules.json").write_text(json.dumps(listed))
+def add_custom_module(folder):
+    listed = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps([*listed, {"path": "", "type": "custom.Pooling"}]))
 
-    return change
+
+def claim_trust(folder):
+    listed = json.loads((folder / "modules.json").read_text())
+    (folder / listed[1]["path"] / "v2serve.json").write_text('{"format": 1, "handler": "module"}')
 
 
 def setting(file, **changes):
     return lambda folder: edit(folder / file, **changes)
 
 
-FOLLOWED = {"Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout"}
-OTHERS = sorted({name for name in modules.__all__ if name[0].isupper()} - FOLLOWED - {"Module", "InputModule"})
 REFUSALS = {
-    **{f"a {kind} module": add_module(kind) for kind in OTHERS},
-    "code of its own, custom.Pooling": add_module("custom.Pooling"),
+    "code of its own (custom.Pooling": add_custom_module,
     "code of its own (own.BertModel": setting("config.json", auto_map={"AutoModel": "own.BertModel"}),
     "code of its own (own.Words": setting("tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Words", None]}),
-    "pooling mode 'median'": setting("1_Pooling/config.json", pooling_mode="median"),
+    "only `pack` writes": claim_trust,
     "own.Swish": setting("2_Dense/config.json", activation_function="own.Swish"),
-    "reads 'absent'": setting("2_Dense/config.json", module_input_name="absent"),
-    "transformer_task 'fill-mask'": setting(SETTINGS, transformer_task="fill-mask"),
-    "modality_config": setting(SETTINGS, modality_config={"text": {"method": "get_text_features"}}),
-    "tokenizer_name_or_path": setting(SETTINGS, tokenizer_name_or_path="other"),
-    "model_kwargs.load_in_8bit": setting(SETTINGS, model_kwargs={"load_in_8bit": True}),
-    "processing_kwargs.padding": setting(SETTINGS, processing_kwargs={"text": {"padding": "max_length"}}),
-    "a SparseEncoder": setting(GENERAL, model_type="SparseEncoder"),
     "with the rerank handler": setting(GENERAL, model_type="CrossEncoder"),
     "lacks 1_Pooling/config.json": lambda folder: shutil.rmtree(folder / "1_Pooling"),
     "lacks 2_Dense/config.json": lambda folder: shutil.rmtree(folder / "2_Dense"),
     "names no Pooling": lambda folder: (folder / "modules.json").write_text(
         json.dumps(json.loads((folder / "modules.json").read_text())[:1])
     ),
-    "PEFT adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
 }
 
 
@@ -255,8 +244,8 @@ def same_scores(folder, promptings=({}, {"prompt": "Own, "}), packs=False):
 
     for unpad in (True, False)[: 1 + packs]:
         harness = Harness(RerankHandler, folder, {"handler": {"unpad": unpad}})
-        assert harness.handler.unpadded == (unpad and packs)
-        assert len(alone_and_together(harness, asked, check)) <= (1 if harness.handler.unpadded else 4)
+        assert harness.handler.encoder.unpadded == (unpad and packs)
+        assert len(alone_and_together(harness, asked, check)) <= (1 if harness.handler.encoder.unpadded else 4)
 
 
 @pytest.mark.parametrize(

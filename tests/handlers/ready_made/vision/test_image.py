@@ -88,7 +88,7 @@ def test_every_form_equals_the_model_on_the_picture_as_a_person_sees_it(server):
     [
         (encode(Image.new("1", (2000, 2000))), "limit of 1000000 pixels"),
         (encode(Image.new("1", (5000, 1))), "sides within"),
-        (encode(Image.new("L", (8, 8)), "PPM"), "PNG, JPEG, WebP, GIF, BMP or TIFF"),
+        (encode(Image.new("L", (8, 8)), "EPS"), "PNG, JPEG, WebP, GIF, BMP or TIFF"),
     ],
     ids=["pixels", "strip", "format"],
 )
@@ -171,6 +171,14 @@ def test_uint8_pixels_normalised_later_equal_the_processors_own(kind, options, w
         image = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
         result = pixels.normalize(torch.tensor(pixels.prepare(image)[None]))
         np.testing.assert_allclose(result, processor(image, return_tensors="np").pixel_values, atol=1e-5)
+
+
+def test_a_processor_that_keeps_proportions(tmp_path):
+    tiny_resnet(tmp_path)
+    transformers.BitImageProcessorPil(size={"shortest_edge": 32}, do_center_crop=False).save_pretrained(tmp_path)
+    harness, files = Harness(ImageHandler, tmp_path), [encode(picture(40, 30 + n % 2 * 20, n)) for n in range(3)]
+    alone = [harness.infer({"image": [file]})["score"][0] for file in files]
+    np.testing.assert_allclose(harness.infer({"image": files})["score"], alone, atol=1e-6)
 
 
 def test_a_processor_that_does_more_after_normalising_is_left_whole(caplog):
