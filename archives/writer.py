@@ -22,6 +22,7 @@ from .errors import ArchiveError
 from .finding_yaml import choose_yaml, is_yaml_name, yaml_beside
 from .kinds import guess_kind, is_pretrained, refuse_pointers
 from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
+from .origin import with_origin
 from .paths import real_path
 from .reader import MANIFEST, check_name, peek, version_order
 from .sources import Staging
@@ -211,7 +212,7 @@ def _write_metadata(
         requirements_file=recipe.requirements and "requirements.txt",
         config_file=CONFIG_FILE,
     )
-    return str(ModelExportUtils.generate_manifest_json(config))
+    return with_origin(str(ModelExportUtils.generate_manifest_json(config)), recipe.model)
 
 
 def _stage_handler(recipe: Recipe, staging: Staging) -> str | None:
