@@ -14,7 +14,7 @@ from .kinds import WEIGHTS
 
 _SCHEME = "hf://"
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
-_MODEL_SUFFIXES = (*WEIGHTS, ".py", ".onnx", ".gguf", ".mar", ".tar.gz", ".tgz")
+_MODEL_SUFFIXES = (*WEIGHTS, ".py", ".gguf", ".mar", ".tar.gz", ".tgz")
 
 
 def is_hub_id(model: str) -> bool:

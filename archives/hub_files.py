@@ -1,4 +1,4 @@
-"""Chooses which of a Hugging Face repository's files to download: all that PyTorch needs, and its weights only once.
+"""Chooses which of a Hugging Face repository's files to download: all that the model needs, and its weights only once.
 
 A file is left out only if its name shows that it is spare. Weights with other names stay, as a handler may load them.
 """
@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
 from typing import Any
+
+from v2serve.common.onnx_files import choose_graph
 
 from .kinds import WEIGHTS
 
@@ -57,7 +59,17 @@ def needed_files(listed: list[str], read_json: ReadJson) -> list[str]:
     if any("/" not in name and name.endswith(WEIGHTS) for name in needed):
         spare.update(name for name in names if any(fnmatch(name, pattern) for pattern in _LEFTOVERS))
         needed = {name for name in needed if not any(fnmatch(name, pattern) for pattern in _LEFTOVERS)}
-    return sorted(set(names) - spare | needed)
+    return sorted(set(names) - spare | needed | _graph_files(listed))
+
+
+def _graph_files(listed: list[str]) -> set[str]:
+    """Of a repository that holds only ONNX: one graph, and all beside it that does not belong to another graph."""
+    graph = choose_graph(listed)
+    if not graph:
+        return set()
+    others = tuple(name for name in listed if name.endswith(".onnx") and name != graph)
+    beside = [name for name in listed if posixpath.dirname(name) == posixpath.dirname(graph)]
+    return {name for name in beside if name.startswith(graph) or not name.startswith((*others, "."))}
 
 
 def _with_shards(entry: str, read_json: ReadJson) -> set[str]:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from v2serve.common.archive_info import READY_MADE
+from v2serve.common.onnx_files import PYTORCH_WEIGHTS
 from v2serve.common.saved_models import ADAPTER_CONFIG, is_image_encoder
 
 from .errors import ArchiveError
+from .onnx_graphs import served_graph, takes_text_or_images
 
-WEIGHTS = (".pt2", ".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".jit", ".ts")
+WEIGHTS = (*PYTORCH_WEIGHTS, ".onnx")
 _PIPELINE_ARCHITECTURES = (
     *("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"),
     *("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
@@ -43,8 +45,19 @@ def guess_kind(folder: Path, file: str | None = None) -> Guess:
     """`file` is the model's only file, if it was given as one."""
     if file:
         if Path(file).suffix not in WEIGHTS:
-            raise _unknown(f"{file}, as PyTorch's weights end in {', '.join(WEIGHTS)}")
+            raise _unknown(f"{file}, as a model's file ends in {', '.join(WEIGHTS)}")
         return Guess("module", f"it is a {Path(file).suffix} file")
+    graph = served_graph(folder)
+    if not graph:
+        return _guess_for_folder(folder)
+    with suppress(ArchiveError):
+        guess = _guess_for_folder(folder)
+        if guess.kind in ("embedding", "rerank", "image", "pipeline") and takes_text_or_images(graph, folder):
+            return Guess(guess.kind, f"{guess.evidence}, in {graph.relative_to(folder)}")
+    return Guess("module", f"it holds the graph {graph.relative_to(folder)}")
+
+
+def _guess_for_folder(folder: Path) -> Guess:
     if (folder / "modules.json").is_file():
         saved_as = _read(folder, "config_sentence_transformers.json").get("model_type") or "SentenceTransformer"
         if saved_as not in _SENTENCE_CLASSES:
@@ -59,7 +72,7 @@ def guess_kind(folder: Path, file: str | None = None) -> Guess:
         if _read(folder, ADAPTER_CONFIG).get("task_type") != "FEATURE_EXTRACTION":
             raise _unknown("an adapter that is not merged into its base model, unless it is for embedding")
         return Guess("embedding", "it is a PEFT adapter for feature extraction")
-    weights = sorted(path.name for path in folder.iterdir() if path.suffix in WEIGHTS)
+    weights = sorted(path.name for path in folder.iterdir() if path.suffix in PYTORCH_WEIGHTS)
     if len(weights) != 1:
         raise _unknown(f"a folder with no config.json of transformers', and {', '.join(weights) or 'no weights'} in it")
     return Guess("module", f"it holds only {weights[0]}")

@@ -15,7 +15,8 @@ from v2serve.common.saved_models import ADAPTER_BASE, ADAPTER_CONFIG
 
 from .errors import ArchiveError
 from .hub import download, is_hub_id
-from .kinds import WEIGHTS, adapter_base, is_pretrained
+from .kinds import WEIGHTS, adapter_base, is_pretrained, refuse_pointers
+from .onnx_graphs import external_data
 from .paths import real_path
 
 _BUNDLED = ("common", "envelopes", "batching", "runtime", "handlers")
@@ -86,6 +87,10 @@ class Staging:
         path = Path(os.path.expanduser(model))
         if path.is_file():
             self.add(path, path.name)
+            if path.suffix == ".onnx":
+                refuse_pointers([path])
+                for name in external_data(path):
+                    self.add(path.parent / name, name)
             return path.name
         if path.is_dir():
             self.add(path, under)

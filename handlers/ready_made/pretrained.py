@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 
+from v2serve.common.onnx_files import graph_in
 from v2serve.common.saved_models import ADAPTER_CONFIG
 
 from .tokens import try_backend
@@ -162,6 +163,9 @@ def load_model(
 ) -> Any:
     """Refuses a model that lacks weights for the purpose, where transformers would make up random ones."""
     config = config or read_config(folder)
+    if graph := graph_in(folder):
+        onnx = importlib.import_module("v2serve.handlers.ready_made.onnx.transformer")
+        return onnx.OnnxTransformer(config, graph, purpose, dtype, device).eval()
     kind = (config.architectures or [config.model_type])[0]
     try:
         auto = getattr(require("transformers", "transformers"), auto_class)

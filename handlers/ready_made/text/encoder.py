@@ -22,6 +22,7 @@ class Encoder:
 
     width: int
     """The length of an embedding, or a cross-encoder's count of labels."""
+    equal_to_the_bit = False
     normalizes = False
     """Whether the model ends by normalising. `run` leaves that step to the caller."""
     saved_dimensions: int | None = None

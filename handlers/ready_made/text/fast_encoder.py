@@ -10,11 +10,11 @@ from v2serve.batching.plan import round_width
 from v2serve.envelopes.text_model import TextModel
 from v2serve.handlers import Batch, Param, Request
 from v2serve.handlers.ready_made.padding import by_length, ignores_padding
-from v2serve.handlers.ready_made.prepack import prepack
+from v2serve.handlers.ready_made.prepack import prepack_pretrained
 from v2serve.runtime.truncation import TRUNCATE, note_cuts
 
 from .encoder import Encoder, too_long
-from .packed_encoder import TokenRows, packed_attention
+from .packed_encoder import TokenRows, keeps_its_bits, packed_attention
 from .sentence_layers import Pooling, activation
 from .sentence_model import SentenceModel
 from .token_lists import TokenLister
@@ -31,13 +31,14 @@ class FastEncoder(Encoder):
         self.model = model = SentenceModel(folder, dtype, device, is_cross)
         model.to(device).eval()
         if options["prepack"]:
-            prepack(model)
+            prepack_pretrained(model)
         longest, transformer = model.texts.max_length, model.transformer
         self.tokenizer, self.max_length = model.tokenizer, longest
         self.normalizes, self.saved_dimensions = model.normalizes, model.saved.general.get("truncate_dim")
         may_pack = options["unpad"] and model.can_pack
         self._attend = packed_attention(transformer.base_model, on_gpu) if may_pack else None
         self.unpadded = self._attend is not None
+        self.equal_to_the_bit = keeps_its_bits(model, self._attend)
         if self.unpadded and not on_gpu:
             fitting = _CPU_ACTIVATIONS // transformer.config.hidden_size
             self.batching = {"max_tokens": max(_MIN_CPU_TOKENS, fitting)}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from v2serve.handlers import Batch, Param, Request, Response, Spec
+from v2serve.handlers.ready_made.activations import fix_activations
 from v2serve.handlers.ready_made.pretrained import require
 from v2serve.runtime.truncation import note_cuts
 
@@ -23,6 +24,7 @@ class RerankHandler(SentenceHandler):
 
     def load(self) -> None:
         encoder = self._load_encoder(is_cross=True)
+        fix_activations(encoder.activation)
         self.outputs = {"score": Spec("FP32", [-1] if encoder.width == 1 else [-1, encoder.width])}
         self.params = {"raw_scores": Param(False, per_row=True), **encoder.params}
         if encoder.tokenizer:

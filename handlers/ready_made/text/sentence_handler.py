@@ -28,4 +28,5 @@ class SentenceHandler(ReadyMadeHandler):
             self.encoder = LibraryEncoder(*arguments, options, is_cross)
         self.model, self.batching = self.encoder.model, self.encoder.batching
         self.example_parameters, self.runtime_text = self.encoder.example_parameters, self.encoder.text_model
+        self.runtime_settings.equal_to_the_bit = self.encoder.equal_to_the_bit
         return self.encoder

@@ -86,6 +86,8 @@ class SentenceModel(torch.nn.Module):
         self.transformer = load_model(auto_class, saved.root, purpose, unused, dtype, config, device)
         if unused and "add_pooling_layer" in inspect.signature(type(self.transformer)).parameters:
             self.transformer.pooler = None  # its result is never read
+        if saved.is_plain and SENTENCE in getattr(self.transformer, "output_names", ()):
+            self._output = self._feature = SENTENCE  # an ONNX graph may hold its pooling
         if hasattr(self.transformer, "get_text_features"):
             raise NeedsLibrary(f"a {kind}, whose text is one of several towers")
         self._has_head = self._output == "logits" and self._feature != LAST_LOGITS

@@ -10,6 +10,7 @@ from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, InvalidRequest, Request, Spec
 from v2serve.handlers.ready_made import pictures
 from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
+from v2serve.handlers.ready_made.channels_last import with_channels_last
 from v2serve.handlers.ready_made.pretrained import load_image_processor, require
 from v2serve.runtime.truncation import TRUNCATE
 
@@ -35,6 +36,8 @@ class PixelsHandler(ReadyMadeHandler):
         self.example = {"pixels": grey}
         square = self._pixels.processed(pictures.from_pixels(grey[0], grey.size, ""))
         self._probe = torch.tensor(square[None], device=self.device, dtype=self.model.dtype)
+        noise = torch.randn(self._probe.shape, generator=torch.Generator().manual_seed(0)).to(self._probe)
+        self._run_model = with_channels_last(self.model, self._run, [noise])
         self.inputs = {
             "image": Spec("BYTES", [-1], optional=True, encoding="base64", any_name=True),
             "pixels": Spec("UINT8", [-1, -1, -1, -1], optional=True, any_name=True),
@@ -62,7 +65,7 @@ class PixelsHandler(ReadyMadeHandler):
 
     def _run_rows(self, batch: Batch) -> Any:
         def run(pixels: torch.Tensor) -> Any:
-            return self._run(self._pixels.normalize(pixels).to(self.model.dtype)).float()
+            return self._run_model(self._pixels.normalize(pixels).to(self.model.dtype)).float()
 
         if "pixel_values" in batch:
             return run(batch["pixel_values"])
