@@ -50,7 +50,7 @@ class Count(Handler):
     def forward(self, batch):
         for n in itertools.count():
             batch.done = batch["to"] == n
-            yield {"text": [f"{n} "] * batch.rows, "wide": np.full((batch.rows, batch.params["width"]), n, np.int32)}
+            yield {"text": [f"{n} "] * batch.rows, "wide": ["." * batch.params["width"]] * batch.rows}
 
 
 class Flow(Pipeline):

@@ -81,7 +81,7 @@ def test_calls_share_a_forward_with_each_other_and_with_direct_requests(server, 
     assert {answer["rows"].item() for answer in answers} == {6}
 
 
-@pytest.mark.parametrize(("values", "is_shared"), [(100, False), (100_000, True), (2_200_000, False)])
+@pytest.mark.parametrize(("values", "is_shared"), [(100, False), (100_000, True), (2_100_000, False)])
 def test_large_tensors_cross_in_shared_memory(server, values, is_shared):
     def ask(seed):
         x = np.random.default_rng(seed).integers(0, 99, (1, values)).astype("f4")
@@ -198,19 +198,19 @@ def test_an_endless_stream_ends_when_the_run_or_its_caller_leaves(server):
 
 
 def test_a_caller_that_does_not_read_pauses_the_inner_stream(server):
-    with closing(events(server, "/v2/models/relay/infer", body(tensor("to", [-1]), width=20_000), STREAM)) as chunks:
+    with closing(events(server, "/v2/models/relay/infer", body(tensor("to", [-1]), width=200_000), STREAM)) as chunks:
         next(chunks)
         seen = []
 
         def has_paused():
-            seen.append(server.metric("forward_rows_count", model="count"))
+            seen.append(count(server, "count", "forwards"))
             return len(seen) > 10 and seen[-10] == seen[-1]
 
         wait_until(has_paused, 60)
         assert flow(server)["y"].item() == 6
         number = 0
-        while server.metric("forward_rows_count", model="count") == seen[-1]:
-            for _ in range(50):
+        while count(server, "count", "forwards") == seen[-1]:
+            for _ in range(10):
                 number += 1
                 assert next(chunks)["outputs"][0]["data"] == [f"{number} "]
 
