@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from v2serve.common.archive_info import READY_MADE
+from v2serve.common.onnx_files import graph_in
 from v2serve.common.saved_models import is_image_encoder
 from v2serve.handlers.handler import Handler
 from v2serve.handlers.pipeline import Pipeline
@@ -38,6 +39,8 @@ def find_handler(reference: str, model_dir: Path, loader: Callable[[str, str], L
         path = _READY_MADE_MODULES[reference]
         if reference == "embedding" and is_image_encoder(model_dir):
             path = "vision.embedding"
+        if reference == "module" and graph_in(model_dir):
+            path = "onnx.handler"
         return _only_class(importlib.import_module(f"v2serve.handlers.ready_made.{path}"))
     file, _, name = reference.partition(":")
     module = _import(file, model_dir, loader)
