@@ -96,6 +96,7 @@ class Decisions:
     """These optional loads do not fit."""
     refuse: list[Entry] = field(default_factory=list)
     """These would not fit even if every model that may be unloaded were."""
+    is_exceeded: bool = False
     stalled: dict[Entry, list[Entry]] = field(default_factory=dict)
     """Each with the models whose lasting work keeps it out."""
 
@@ -176,6 +177,7 @@ class Budget:
         room = self._room(entry.used for entry in self.entries if entry.state is State.LOADED)
         excess = Sizes({device: -left for device, left in room.items() if left < 0})
         if excess:
+            decisions.is_exceeded = True
             victims = self._victims(excess, lambda entry: entry.used, set(), now)
             if victims is None:
                 victims = [e for e in self.entries if e.is_idle(now) and not e.is_kept and e.used & excess]

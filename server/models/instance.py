@@ -32,7 +32,6 @@ class Instance:
     """The bytes that it takes on each device."""
     requests: dict[Ticket, None] = field(default_factory=dict)
     """The open requests, the oldest first."""
-    used_at: float = 0.0
     has_info: bool = True
     """False until it has first had workers. Only they know its signature, and what kind of handler it has."""
     is_closed: bool = False
@@ -56,7 +55,6 @@ class Instance:
             raise
         finally:
             del self.requests[ticket]
-            self.used_at = time.monotonic()
 
     async def wait_until_open(self, name: str, deadline: float) -> None:
         """It also returns if the instance is retired meanwhile. Raises V2Error."""

@@ -24,7 +24,7 @@ class ModelUse(NamedTuple):
     """What unloading the model would free."""
     peak: int
     """That, and what its processes once held and have given back, as during the load."""
-    pids: list[int]
+    processes: list[psutil.Process]
     resident: int
     """The `resident_bytes` of those processes, just before they were measured."""
 
@@ -56,7 +56,8 @@ class MemoryMeter:
         """Each model is given by its topmost processes."""
         started = time.thread_time()
         parents, children = {}, defaultdict(list)
-        for process in psutil.Process().children(recursive=True):
+        descendants = {process.pid: process for process in psutil.Process().children(recursive=True)}
+        for process in descendants.values():
             with suppress(psutil.Error):
                 parents[process.pid] = process.ppid()
                 children[parents[process.pid]].append(process.pid)
@@ -73,10 +74,11 @@ class MemoryMeter:
             pids = list(dict.fromkeys(tops))
             for pid in pids:
                 pids += [child for child in children[pid] if child not in pids]
-            resident, processes = resident_bytes(pids), {pid: self._read(pid) for pid in pids}
+            handles = [descendants[pid] for pid in pids if pid in descendants]
+            resident, processes = resident_bytes(handles), {pid: self._read(pid) for pid in pids}
             size = sum(max(0, process.proportional - inherited(pid)) for pid, process in processes.items())
             size += _counted_once([process.files for process in processes.values()], of_libraries=False)
-            uses.append(ModelUse(size, size + sum(each.given_back for each in processes.values()), pids, resident))
+            uses.append(ModelUse(size, size + sum(each.given_back for each in processes.values()), handles, resident))
         self._files = {pid: files for pid, files in self._files.items() if pid in parents or pid in shared}
         server = _counted_once([files for _, files in self._files.values()], of_libraries=True)
         server += sum(process.proportional for process in shared.values())
@@ -103,12 +105,12 @@ class MemoryMeter:
             return _Process(private, 0, 0, {})
 
 
-def resident_bytes(pids: Iterable[int]) -> int:
+def resident_bytes(processes: Iterable[psutil.Process]) -> int:
     """This counts shared pages many times, but costs microseconds. It tells when to measure again."""
     total = 0
-    for pid in pids:
+    for process in processes:
         with suppress(psutil.Error):
-            total += psutil.Process(pid).memory_info().rss
+            total += process.memory_info().rss
     return total
 
 

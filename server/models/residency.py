@@ -24,8 +24,11 @@ from .sessions import ModelSessions
 logger = logging.getLogger("v2serve")
 
 _BUSY_POLL_SECONDS, _POLL_SECONDS = 0.01, 0.25
+# How often to look for growth, and how often while most of the budget is free.
+_WATCH_SECONDS, _RELAXED_WATCH_SECONDS = 0.25, 2
 _MOST_TIME_MEASURING = 0.02
 _SAVE_SECONDS = 5
+_A_DAY = 24 * 3600
 # The first load imports torch. Until then, this stands for what the server takes with no model.
 _SERVER_ESTIMATE = 400 * 10**6
 
@@ -42,7 +45,7 @@ class Residency:
         self._of_instance: dict[Instance, Resident] = {}
         self._outcomes: dict[Entry, asyncio.Future[None]] = {}
         """What the start, or an operator's change, waits for."""
-        self._has_loaded = False
+        self._has_loaded, self._watch_seconds = False, _WATCH_SECONDS
         self._changed, self._measuring = asyncio.Event(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._keep_deciding())
@@ -160,13 +163,12 @@ class Residency:
         loop = asyncio.get_running_loop()
         while True:
             self._changed.clear()
-            is_pressed = self._decide(time.monotonic())
-            timer = loop.call_later(_BUSY_POLL_SECONDS if is_pressed else _POLL_SECONDS, self._changed.set)
+            timer = loop.call_later(self._decide(time.monotonic()), self._changed.set)
             await self._changed.wait()
             timer.cancel()
 
-    def _decide(self, now: float) -> bool:
-        """Returns whether anything waits for models to become idle."""
+    def _decide(self, now: float) -> float:
+        """Returns the seconds after which it must be called again, if nothing changes."""
         server_bytes = self.server_bytes if self._has_loaded else min(_SERVER_ESTIMATE, self.limits[RAM] // 2)
         self._budget.limits = self.limits | {RAM: self.limits[RAM] - server_bytes}
         for resident in self._residents.values():
@@ -192,7 +194,13 @@ class Residency:
                 if not resident.instance.is_closed:
                     resident.let_in()
             self._limit_stall(resident, decisions.stalled.get(entry), now)
-        return bool(decisions.drain) or any(entry.state is State.WAITING for entry in self._budget.entries)
+        if decisions.drain or any(entry.state is State.WAITING for entry in self._budget.entries):
+            return _BUSY_POLL_SECONDS
+        if decisions.is_exceeded or any(resident.has_timer for resident in self._residents.values()):
+            return _POLL_SECONDS
+        for entry in self._budget.entries:  # The end of this work will not be seen, so it must not be timed.
+            entry.busy_since = None
+        return _A_DAY
 
     def _update(self, resident: Resident, now: float) -> None:
         entry, instance = resident.entry, resident.instance
@@ -290,7 +298,7 @@ class Residency:
             if not self.sizes.is_saved and started - saved_at > _SAVE_SECONDS:
                 saved_at = started
                 await asyncio.to_thread(self.sizes.save)
-            await asyncio.sleep(max(_POLL_SECONDS, cost / _MOST_TIME_MEASURING))
+            await asyncio.sleep(max(self._watch_seconds, cost / _MOST_TIME_MEASURING))
 
     async def _measure(self, residents: list[Resident]) -> float:
         """Returns the seconds of CPU that it took."""
@@ -303,6 +311,8 @@ class Residency:
                 self._has_loaded = True
         if self._has_loaded:
             self._budget.limits = self.limits | {RAM: self.limits[RAM] - self.server_bytes}
+        is_roomy = all(4 * figures["used"] < figures["budget"] for figures in self.figures().values())
+        self._watch_seconds = _RELAXED_WATCH_SECONDS if is_roomy else _WATCH_SECONDS
         self._changed.set()
         return cost
 

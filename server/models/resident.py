@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+import psutil
+
 from v2serve.common.settings import Unloading, max_wait_in
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ModelInfo
@@ -50,7 +52,7 @@ class Resident:
         """The workers that scaling is about to add."""
         self.stalled_since = math.inf
         self.failure, self.failures, self.retry_at = "", 0, 0.0
-        self._pids: list[int] = []
+        self._processes: list[psutil.Process] = []
         self._resident_bytes, self._measured_at = 0, 0.0
         self._files, self._sizes = prepared.files, sizes
         self._expected, self._most = Sizes(), Sizes()
@@ -72,7 +74,8 @@ class Resident:
         if self.holds or (instance.waiters and not instance.is_closed):  # Those callers are about to send.
             began.append(now)
         self.entry.note_work(min(began, default=None), now)
-        self.entry.used_at = now if began else max(self.entry.used_at, instance.used_at)
+        answered_at = now - max(0, time.time() - self.deployment.metrics.totals.last_at)
+        self.entry.used_at = now if began else max(self.entry.used_at, answered_at)
 
     def room_for(self, plan: ModelPlan) -> tuple[Sizes, Sizes]:
         """Returns how much more it will probably take with this plan's workers, and how much more at least."""
@@ -82,9 +85,11 @@ class Resident:
     def may_have_changed(self, now: float) -> bool:
         if not self.is_loaded:
             return False
-        if self._at_load is None or now - self._measured_at > _MEASURE_SECONDS or self._on_gpus() - self.entry.used:
+        if self._at_load is None or now - self._measured_at > _MEASURE_SECONDS:
             return True
-        return abs(resident_bytes(self._pids) - self._resident_bytes) > _BYTES_NOTICED
+        if self.deployment.plan.gpus and self._on_gpus() - self.entry.used:
+            return True
+        return abs(resident_bytes(self._processes) - self._resident_bytes) > _BYTES_NOTICED
 
     def start_counting(self) -> None:
         """Is called when its workers are new, or their number has changed."""
@@ -94,7 +99,7 @@ class Resident:
         """What it once took stays set aside, as a cache or a large batch will probably take it again."""
         entry, workers = self.entry, self.instance.pool.workers
         entry.used = self.instance.memory = Sizes({RAM: max(1, use.size)}) + self._on_gpus()
-        self._pids, self._resident_bytes, self._measured_at = use.pids, use.resident, time.monotonic()
+        self._processes, self._resident_bytes, self._measured_at = use.processes, use.resident, time.monotonic()
         self._most |= entry.used
         if self._at_load is None and all(worker.is_ready for worker in workers):
             self._at_load = entry.used, entry.used | Sizes({RAM: use.peak})
@@ -144,3 +149,7 @@ class Resident:
     @property
     def has_callers(self) -> bool:
         return any(not opened.done() for opened in self.instance.waiters)
+
+    @property
+    def has_timer(self) -> bool:
+        return bool(self.instance.problem) or (self.is_loaded and self.entry.idle_timeout < math.inf)
