@@ -27,6 +27,7 @@ def read(folder, spec, spec_file="spec.yaml"):
         archive.writestr("WAR-INF/MANIFEST.json", json.dumps(manifest))
         archive.writestr("spec.yaml", spec)
         archive.writestr("functions.py", "")
+    (folder / "scratch").mkdir()
     return read_workflow(folder / "flow.war", "", folder / "scratch")
 
 

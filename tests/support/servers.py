@@ -148,20 +148,8 @@ class Process:
         return self.request("POST", f"/v2/models/{model}/infer", body, headers)
 
 
-class Server(Process):
-    """`v2serve start`, with one worker for each model unless `workers` says otherwise."""
-
-    def __init__(self, store, *flags, engine="embedded", workers=1, wait=True, command=None, **options):
-        self.http, self.grpc, self.metrics = free_ports(3)
-        self.engine = engine
-        command = command or [V2SERVE, "start", "--engine", engine, "--drain-delay", 0]
-        ports = ["--http-port", self.http, "--grpc-port", self.grpc, "--metrics-port", self.metrics]
-        places = ["--host", "127.0.0.1", *ports, *(["--model-store", store] if store else [])]
-        super().__init__([*command, *places, *(["--workers", workers] if workers else []), *flags], **options)
-        self.wait_for(self.has_loaded if wait else lambda: self.get("/v2/health/live").status == 200)
-
-    def has_loaded(self):
-        return "Metrics  http" in self.log
+class V2Serve(Process):
+    """The calls that only v2serve answers."""
 
     def control(self, name, action, **parameters):
         return self.request("POST", f"/v2/repository/models/{name}/{action}", {"parameters": parameters})
@@ -187,7 +175,23 @@ class Server(Process):
         return results
 
 
-class InPlaceOfTorchServe(Process):
+class Server(V2Serve):
+    """`v2serve start`, with one worker for each model unless `workers` says otherwise."""
+
+    def __init__(self, store, *flags, engine="embedded", workers=1, wait=True, command=None, **options):
+        self.http, self.grpc, self.metrics = free_ports(3)
+        self.engine = engine
+        command = command or [V2SERVE, "start", "--engine", engine, "--drain-delay", 0]
+        ports = ["--http-port", self.http, "--grpc-port", self.grpc, "--metrics-port", self.metrics]
+        places = ["--host", "127.0.0.1", *ports, *(["--model-store", store] if store else [])]
+        super().__init__([*command, *places, *(["--workers", workers] if workers else []), *flags], **options)
+        self.wait_for(self.has_loaded if wait else lambda: self.get("/v2/health/live").status == 200)
+
+    def has_loaded(self):
+        return "Metrics  http" in self.log
+
+
+class InPlaceOfTorchServe(V2Serve):
     """`v2serve start` with the flags and the config.properties that `PlainTorchServe` has."""
 
     def __init__(self, store, **properties):

@@ -94,7 +94,7 @@ class Workflows:
             # TorchServe starts `max-workers`, and does nothing with `min-workers`.
             sources.append(replace(source, overrides=settings, is_registered=True, initial_workers=node.max_workers))
         graph = Source(workflow.graph_model, "1.0", workflow.path, opener=workflow.open_graph)
-        return [*sources, replace(graph, is_registered=True, is_workflow_graph=True)]
+        return [*sources, replace(graph, is_registered=True)]
 
     async def _load(self, workflow: Workflow, sources: list[Source]) -> None:
         repository = self._repository
@@ -123,9 +123,12 @@ class Workflows:
         self.registered[workflow.name] = workflow
 
     async def _unload(self, workflow: Workflow) -> None:
-        for name in (workflow.graph_model, *map(workflow.model_of, workflow.nodes)):
+        async def unload(name: str) -> None:
             async with self._repository.loading.changing(name):
                 await self._repository.unload_all(name, f"the workflow {workflow.name} was unregistered")
+
+        await unload(workflow.graph_model)
+        await asyncio.gather(*(unload(workflow.model_of(node)) for node in workflow.nodes))
 
 
 class WorkflowInferenceApi:

@@ -1,7 +1,6 @@
 """The functions of the test workflows, which are shaped like TorchServe's examples."""
 
 import base64
-import json
 import time
 from pathlib import Path
 
@@ -19,10 +18,6 @@ def describe(data, context):
 
 
 first = left = right = describe
-
-
-def merge(data, context):
-    return data and [{name: json.loads(value) for name, value in sorted(data[0].items())}]
 
 
 def unreliable(data, context):

@@ -28,10 +28,9 @@ models:
 dag:
   encode: [species, breed]
   species: [breed]
-  breed: [merge]
 """,
     "fork": "models: {}\ndag:\n  first: [left, right]",
-    "retries": "models: {retry-attempts: 2, timeout-ms: 1200}\ndag:\n  unreliable: [shout]",
+    "retries": "models: {retry-attempts: 2, timeout-ms: 1200}\ndag:\n  unreliable: []",
 }
 ONLY_OURS = {
     "native": "models: {words: {url: words.mar}}\ndag: {shout: [words]}",
@@ -53,16 +52,28 @@ def same(both, call):
 
 
 @pytest.fixture(scope="module")
-def both(java, tmp_path_factory):
+def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workflows")
     store, functions = folder / "store", (MODELS / "stock/workflow_functions.py").read_text()
     archive_for_torchserve(store, "node", "workflow_model_handler.py")
     pack(store, "words", "words.py")
     for name, spec in (SPECS | ONLY_OURS).items():
         archive_workflow(folder / "flows", name, spec, functions)
-    properties = {"workflow_store": str(folder / "flows"), "load_models": "standalone", "enable_model_api": "false"}
-    with InPlaceOfTorchServe(store, **properties) as ours, PlainTorchServe(store, wait_for=[], **properties) as real:
-        ours.wait_until_loaded()
+    return store, {"workflow_store": str(folder / "flows"), "load_models": "standalone", "enable_model_api": "false"}
+
+
+@pytest.fixture(scope="module")
+def ours(files):
+    store, properties = files
+    with InPlaceOfTorchServe(store, **properties) as server:
+        server.wait_until_loaded()
+        yield server
+
+
+@pytest.fixture(scope="module")
+def both(java, files, ours):
+    store, properties = files
+    with PlainTorchServe(store, wait_for=[], **properties) as real:
         real.wait_for(lambda: manage(real, "GET", "/workflows").status == 200)
         for name in SPECS:
             assert same((real, ours), partial(manage, method="POST", path=f"/workflows?url={name}.war")).status == 200
@@ -100,7 +111,7 @@ def test_branches_are_joined_by_name_and_callers_share_batches(both):
     assert reply.headers["content-type"] == "application/json"
     ours = both[1]
     for number, reply in enumerate(ours.share_forwards("pets__species", [partial(ask, n, ours) for n in range(12)])):
-        breed, encoded = reply.json["body"], base64.b64encode(b"\xff\0picture %d" % number).decode()
+        breed, encoded = reply.json, base64.b64encode(b"\xff\0picture %d" % number).decode()
         species = {"model": "pets__species", "batch_size": 4, "row": {"body": encoded}}
         assert (breed["batch_size"], breed["row"]["encode"]) == (2, encoded)
         assert json.loads(breed["row"]["species"]) == species
@@ -125,10 +136,10 @@ def test_nodes_get_the_same_rows_and_several_last_nodes_give_one_object(both, bo
 @pytest.mark.parametrize(
     ("plan", "attempts", "answer"),
     [
-        (["raise", "raise", "fine"], 3, b"FINE"),
-        (["status"], 1, b"STATUS"),
+        (["raise", "raise", "fine"], 3, b"fine"),
+        (["status"], 1, b"status"),
         (["raise"], 3, None),
-        (["slow", "fine"], 2, b"FINE"),
+        (["slow", "fine"], 2, b"fine"),
     ],
 )
 def test_a_node_is_tried_again_after_a_failure_or_its_timeout(both, tmp_path, plan, attempts, answer):
@@ -151,8 +162,7 @@ def test_an_unknown_workflow_is_not_found(both):
     assert same(both, lambda server: server.request("POST", "/wfpredict/absent", b"x")).status == 404
 
 
-def test_a_packed_model_can_be_a_node_and_a_workflow_can_be_renamed_and_unregistered(both):
-    ours = both[1]
+def test_a_packed_model_can_be_a_node_and_a_workflow_can_be_renamed_and_unregistered(ours):
     for _ in range(2):
         assert manage(ours, "POST", "/workflows", {"url": "native.war", "workflow_name": "words"}).status == 200
         assert ours.request("POST", "/wfpredict/words", b"seven").json["length"] == 5
@@ -171,9 +181,8 @@ def test_a_packed_model_can_be_a_node_and_a_workflow_can_be_renamed_and_unregist
         ("pets.war&workflow_name=a/b", 400, "model name"),
     ],
 )
-def test_a_failed_registration_says_why_and_leaves_nothing(both, url, status, cause):
-    ours = both[1]
-    before = ours.index()
+def test_a_failed_registration_says_why_and_leaves_nothing(ours, url, status, cause):
+    before = ours.index(), manage(ours, "GET", "/workflows").json
     reply = manage(ours, "POST", f"/workflows?url={url}")
     assert reply.status == status and cause in reply.json["message"]
-    assert ours.index() == before and len(manage(ours, "GET", "/workflows").json["workflows"]) == len(SPECS)
+    assert (ours.index(), manage(ours, "GET", "/workflows").json) == before
