@@ -262,6 +262,8 @@ class ModelInfo:
     sessions: bool = False
     is_continuous: bool = False
     """Whether a stock handler has `continuousBatching`."""
+    joins_last: list[str] = field(default_factory=list)
+    """The outputs of which only the last chunk counts."""
     uses: list[str] = field(default_factory=list)
     """The models that a pipeline may call, each as NAME or NAME/VERSION."""
 

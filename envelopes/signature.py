@@ -118,6 +118,7 @@ class Signature:
             parameters={name: param.maximum for name, param in self.params.items()},
             element_schemas={name: spec.element_schema() for name, spec in self.inputs.items()},
             parameter_schemas={name: param.schema() for name, param in self.params.items()},
+            joins_last=[name for name, spec in self.outputs.items() if spec.join == "last"],
             batched=self.batched,
         )
 

@@ -60,7 +60,7 @@ class SharedEngine:
         self.waiting: deque[Call] = deque()
         """Calls that the engine has no room for yet, oldest first."""
         self._engine = engine
-        self._info = info
+        self.info = info
         self._limits = limits
         self._sessions = sessions
         self._ids = itertools.count()
@@ -73,7 +73,7 @@ class SharedEngine:
     ) -> Call:
         """Raises InvalidRequest for what no client could send."""
         request = _make_request(inputs, parameters, outputs)
-        take_extensions(request, "", self._info)
+        take_extensions(request, "", self.info)
         if self._sessions:
             read_mark(request.parameters)
         return Call(next(self._ids), request, streams)

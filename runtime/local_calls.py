@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 
+from v2serve.envelopes.codecs.v2.calls import STREAM_CODEC_NAME, chunk_notes
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.messages import ActiveRequest, Reply, Request, Response
 
@@ -32,13 +33,18 @@ class _LocalCall:
         self._waiter: asyncio.Future[None] | None = None
         self._call = call = self._shared.make_call(request.inputs, request.parameters, (), streams)
         call.notify = self._notify
+        if streams:
+            call.codec = STREAM_CODEC_NAME
         driver.submit(call)
 
     async def next(self) -> Response | None:
         while not self._call.has_news:
             self._waiter = self._loop.create_future()
             await self._waiter
-        return self._shared.next_chunk(self._call)
+        response = self._shared.next_chunk(self._call)
+        if response and self._call.streams:
+            response.parameters = {**(response.parameters or {}), **chunk_notes(self._shared.info)}
+        return response
 
     def close(self) -> None:
         self._shared.cancel(self._call)

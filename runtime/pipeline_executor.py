@@ -12,6 +12,7 @@ from typing import Any
 from v2serve.batching.job import Job
 from v2serve.batching.scatter import pad_ragged
 from v2serve.common.logs import Current
+from v2serve.envelopes.codecs.v2.calls import LAST_PARAMETER, STREAM_CODEC_NAME
 from v2serve.envelopes.errors import Kind, V2Error
 from v2serve.envelopes.isolation import HANDLER_FAULTS
 from v2serve.envelopes.messages import (
@@ -155,6 +156,8 @@ class PipelineExecutor(Executor):
                 chunk.outputs = {name: replace(each, data=each.data.copy()) for name, each in chunk.outputs.items()}
                 if joined:
                     joined.add_chunk(chunk)
+                elif active.codec != STREAM_CODEC_NAME and chunk.parameters:  # only another pipeline needs this one
+                    chunk.parameters = {key: value for key, value in chunk.parameters.items() if key != LAST_PARAMETER}
                 self._chunks.append((active, None if joined else chunk))
                 self.stepped.wake()
                 await (run.resumed.wait() if run.resumed else asyncio.sleep(0))
@@ -186,15 +189,21 @@ class JoinedChunks(Kept):
 
     def __init__(self, job: Job, signature: Signature) -> None:
         super().__init__(job, signature, lambda request, outputs: Response(outputs))
+        self._joins_last: set[str] = set()
 
     def add_chunk(self, chunk: Response) -> None:
         parameters = dict(chunk.parameters or {})
+        self._joins_last.update(parameters.pop(LAST_PARAMETER, ()))
         named = parameters.pop(ROWS_PARAMETER, None)
         rows = list(map(int, named.split(",")) if named else range(_rows_of(chunk.outputs, self._signature)))
         if rows:
             self._rows = max(max(rows) + 1, self._rows if self.count else 0)
             self.add(rows, dict(chunk.outputs))
         self._parameters |= parameters
+
+    def _join(self, name: str, form: Tensor, only_last: bool) -> Any:
+        is_declared = name in self._signature.outputs
+        return super()._join(name, form, only_last if is_declared else name in self._joins_last)
 
 
 class _Running:

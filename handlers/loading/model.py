@@ -142,7 +142,7 @@ def load_pipeline(pipeline: Pipeline, context: Any, config: WorkerConfig, filled
     open_requests = (
         None if "batchSize" in filled_in else whole_number((context.model_yaml_config or {}).get("batchSize"))
     )
-    executor, info = open_pipeline(pipeline, context, open_requests, config.example_file)
+    executor, info = open_pipeline(pipeline, context, config.max_rows or open_requests, config.example_file)
     info = replace(info, scheduling=config.scheduling)
     return LoadedModel(
         Engine(executor), KServeV2Envelope(_never_called, info=info, **_request_limits(config)), pipeline

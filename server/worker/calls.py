@@ -12,7 +12,7 @@ from v2serve.common import shared_memory
 from v2serve.envelopes.client import readable
 from v2serve.envelopes.codecs import codec_named
 from v2serve.envelopes.codecs.json_writer import dumps
-from v2serve.envelopes.codecs.v2.calls import split_chunk
+from v2serve.envelopes.codecs.v2.calls import STREAM_CODEC_NAME, split_chunk
 from v2serve.envelopes.codecs.v2.raw import decode_raw
 from v2serve.envelopes.codecs.v2.rest import encode_tensor
 from v2serve.envelopes.errors import V2Error
@@ -81,7 +81,7 @@ class FrontCalls:
             }
         )
         headers = {JSON_LENGTH_HEADER: str(len(head))}
-        return self._start(caller, model, "call_stream" if streams else "rest", headers, [head, *pieces])
+        return self._start(caller, model, STREAM_CODEC_NAME if streams else "rest", headers, [head, *pieces])
 
     async def post(self, caller: ActiveRequest, model: str, codec: str, body: bytes, headers: dict[str, str]) -> Reply:
         call, pieces = self._start(caller, model, codec, headers, [body]), []

@@ -44,6 +44,7 @@ class Count(Handler):
     """Streams the numbers below `to`, for each row. A `to` of -1 never ends."""
 
     inputs = {"to": Spec("INT64", [-1])}
+    outputs = {"text": Spec("BYTES", [-1]), "wide": Spec("BYTES", [-1], join="last")}
     params = {"width": Param(1)}
     batching = {"check": False}
 

@@ -37,6 +37,7 @@ def test_an_archive_finds_its_models_beside_it_and_closes_them(store):
 def test_a_file_streams_through_pipelines_that_share_a_model(store):
     with v2serve.load(f"{MODELS}/flows.py:Relay", model_store=store) as model:
         assert [chunk.outputs["text"].item() for chunk in model.stream({"to": [3]})] == ["0 ", "1 ", "2 "]
+        assert model.infer({"to": [3]})["wide"].tolist() == ["."]
         endless = model.stream({"to": [-1]})
         assert next(endless).outputs["text"].item() == "0 "
     with pytest.raises(V2Error, match="has been closed"):

@@ -185,6 +185,7 @@ def test_a_stream_is_passed_on_or_joined(server):
     assert [chunk["outputs"][0]["data"] for chunk in chunks] == [["0 ", "0 "], ["1 "], ["2 "]]
     assert chunks[1]["parameters"] == {"chunk_rows": "0"}
     assert server.infer("relay", sent)["text"].tolist() == ["0 1 2 ", "0 "]
+    assert server.infer("relay", body(tensor("to", [3])))["wide"].tolist() == ["."]
     _, last = events(server, "/v2/models/relay/infer", body(tensor("to", [3]), fault="refuse"), STREAM)
     assert last == {"error": "the call to 'flow' failed: the call to 'scale' failed: no such x"}
 
@@ -235,4 +236,3 @@ def test_the_status_shows_where_the_time_goes(server):
     environment = os.environ | {"V2SERVE_API_KEY": KEYS[0]}
     shown = v2serve("status", "flow", f"--url=127.0.0.1:{server.http}", "--seconds=0.1", env=environment)
     assert re.search(r"ms \(\d+%\) waiting for scale/2.0: [\d.]+ calls of", shown.stdout), shown.stderr
-    print(shown.stdout)
