@@ -38,8 +38,6 @@ class Source:
     initial_workers: int | None = None
     """The workers of a registered version whose archive names no count. As in TorchServe, the default is none."""
     opener: Callable[[Path], UnpackedModel] | None = None
-    is_workflow_graph: bool = False
-    """TorchServe's list of models leaves it out, as it has no such model."""
 
     def open(self, folder: Path) -> UnpackedModel:
         """Makes the private folder that its workers load from."""

@@ -72,7 +72,8 @@ class ManagementApi:
 
     async def _list(self, request: HttpRequest) -> HttpResponse:
         repository = self._repository
-        listed = {model.name for model in repository.models if not model.source.is_workflow_graph}
+        # TorchServe lists a workflow's models, but not its functions.
+        listed = {model.name for model in repository.models if model.source.path.suffix != ".war"}
         names, token = page(sorted(listed), self.allow(request, changes=False))
         return java_response({**token, "models": [{"modelName": n, "modelUrl": repository.find(n).url} for n in names]})
 
