@@ -19,6 +19,8 @@ class ForkRequest(Struct, kw_only=True):
     environment: dict[str, str] = {}
     """The variables that the forker adds to its environment."""
     gpu_id: int | None = None
+    leaves_template: bool = False
+    """Whether the worker leaves a template once it has loaded. The last descriptor is then the template's control."""
 
 
 def request_fork(control: socket.socket, request: ForkRequest, descriptors: Sequence[int]) -> socket.socket:

@@ -6,7 +6,7 @@ from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import DEFAULT_BATCH_SIZE
 from v2serve.archives.reader import UnpackedModel
 from v2serve.common.archive_info import READY_MADE
-from v2serve.common.settings import whole_numbers
+from v2serve.common.settings import switch, whole_numbers
 from v2serve.server.config.server_config import ServerConfig
 from v2serve.server.pool.backend import ModelPlan
 
@@ -17,8 +17,10 @@ from .store import Source
 DEFAULT_QUEUE_SIZE = 1024
 DEFAULT_RESPONSE_TIMEOUT = 120
 DEFAULT_STARTUP_TIMEOUT = 600
-# Each worker holds its own weights. Past this many, spare cores become threads instead.
+# Past this many workers, spare cores become threads instead.
 MAX_DEFAULT_CPU_WORKERS = 4
+# A lone stream is as quick as its worker has threads, and each worker has a cache of its own.
+_CORES_FOR_GENERATION = 8
 MAX_DEFAULT_FEEDERS = 16
 GPU_BATCH_SIZE = 128
 _WORKER_BASE_BYTES = 400 << 20
@@ -63,12 +65,18 @@ def plan_model(
     if "batchSize" in model.info.filled_in:
         default_batch_size = GPU_BATCH_SIZE if feeders and gpus else DEFAULT_BATCH_SIZE
 
+    try:
+        shares_weights = model.settings.get("shareWeights") is None or switch(model.settings, "shareWeights")
+    except ValueError as error:
+        raise ArchiveError(f"{source.path.name}: {error}") from None
+
     plan = ModelPlan(
         feeders=feeders,
         gpu_ids=[],
         threads=None,
         gpus=[gpus[(first_gpu + index) % len(gpus)] for index in range(len(gpus))],
         cores=None if "OMP_NUM_THREADS" in os.environ else machine.cores,
+        shares_weights=shares_weights,
         batch_size=settings.batch_size or default_batch_size,
         batch_bytes=_GPU_BATCH_BYTES if gpus else _CPU_BATCH_BYTES,
         delay_ms=settings.delay_ms,
@@ -96,8 +104,11 @@ def _gpus(settings: ModelSettings, available: int, source: Source) -> list[int]:
 
 
 def _cpu_workers(model: UnpackedModel, machine: Machine) -> int:
+    # A handler's load may keep its workers from sharing the weights, so there must be room for a copy in each.
     weights = sum(file.stat().st_size for file in model.folder.rglob("*") if file.is_file())
     affordable = machine.memory // 2 // (2 * weights + _WORKER_BASE_BYTES)
     most = max(1, min(machine.cores, MAX_DEFAULT_CPU_WORKERS, affordable))
+    if model.info.handler == "generation":
+        most = max(1, min(most, machine.cores // _CORES_FOR_GENERATION))
     # This count leaves the fewest cores idle: six cores get three workers of two threads, not four of one.
     return max(range(1, most + 1), key=lambda count: (count * (machine.cores // count), count))

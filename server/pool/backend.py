@@ -30,6 +30,7 @@ class ModelPlan:
     feeders: int
     """How many feeders each worker has."""
     threads: int | None
+    """How many threads each worker has while no other model is busy."""
     batch_size: int
     batch_bytes: int
     delay_ms: int
@@ -42,6 +43,8 @@ class ModelPlan:
     """The GPUs that further workers would go to, in turn."""
     cores: int | None = None
     """The cores that the workers share out as threads."""
+    shares_weights: bool = True
+    """Whether CPU workers may be forked from the first one, in place of loading."""
     priority_levels: int = 0
     default_priority: int = 0
     takes_timeout: bool = False

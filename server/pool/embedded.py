@@ -15,6 +15,7 @@ from v2serve.server.ipc.messages import Message
 
 from .backend import SERVER_STOPPING, Deployment, LoadError, Pool, WorkerState, server_stopping
 from .children import Children, back_off
+from .core_shares import CoreShares
 from .dispatch import Consumer, Dispatcher
 from .fork_servers import ForkServers
 from .model_forker import Forker
@@ -33,6 +34,7 @@ _STABLE_SECONDS = 10
 _EXCUSED_SECONDS = 10
 _SCALED_DOWN = "it was scaled down"
 _POLL_SECONDS = 0.02
+_FORK_SECONDS = 2
 _QUEUE_CHECK_SECONDS = 0.25
 
 
@@ -41,6 +43,7 @@ class EmbeddedBackend:
         self._fork_servers = ForkServers(children)
         self.pools: list[EmbeddedPool] = []
         """Those that are still loading too."""
+        self._core_shares = CoreShares(lambda: self.pools)
         self.calls_for: Callable[[Deployment], Callable[[Consumer, Message], None]] | None = None
         """Makes the router of a pipeline's calls to other models."""
 
@@ -52,15 +55,17 @@ class EmbeddedBackend:
         pass
 
     async def load(self, deployment: Deployment) -> Pool:
-        pool = EmbeddedPool(deployment, Forker(deployment, self._fork_servers), self._on_closed)
+        pool = EmbeddedPool(deployment, Forker(deployment, self._fork_servers), self._core_shares, self._on_closed)
         self.pools.append(pool)
         if self.calls_for:
             pool.route_calls(self.calls_for(deployment))
         try:
             await pool.first_load
+            await pool.wait_for_forks()
         except BaseException:
             await pool.close()
             raise
+        self._core_shares.update()
         return pool
 
     async def stop(self) -> None:
@@ -69,6 +74,7 @@ class EmbeddedBackend:
     async def _on_closed(self, closed: "EmbeddedPool") -> None:
         """The fork servers for the server's own packages stay, so that the next load is quick."""
         self.pools = [pool for pool in self.pools if pool is not closed]
+        self._core_shares.update()
         await self._fork_servers.end_all_but({None, *(pool.packages for pool in self.pools)})
 
 
@@ -76,13 +82,19 @@ class EmbeddedPool:
     """One model's queue, and its workers."""
 
     def __init__(
-        self, deployment: Deployment, forker: Forker, on_closed: Callable[["EmbeddedPool"], Awaitable[None]]
+        self,
+        deployment: Deployment,
+        forker: Forker,
+        core_shares: CoreShares,
+        on_closed: Callable[["EmbeddedPool"], Awaitable[None]],
     ) -> None:
         self._deployment = deployment
         self.packages = deployment.packages
         self.info = ModelInfo()
         self._forker, self._on_closed = forker, on_closed
+        self._core_shares = core_shares
         self._plan = deployment.plan
+        self._threads = self._plan.threads
         self._loop = asyncio.get_running_loop()
         self.first_load: asyncio.Future[None] = self._loop.create_future()
         self._dispatcher = Dispatcher(deployment.name, self._plan, deployment.metrics.count_wait)
@@ -165,9 +177,30 @@ class EmbeddedPool:
                 raise LoadError(failures[0])
             await asyncio.sleep(_POLL_SECONDS)
         await self._dismiss_from(count)
-        if self._plan.threads:
+        self._core_shares.update()
+
+    async def wait_for_forks(self) -> None:
+        """Waits for the workers that are forked from the first one's template, which takes only a moment."""
+        give_up = time.monotonic() + _FORK_SECONDS
+        while self._forker.has_template and len(self._loaded) < len(self._supervisors) and time.monotonic() < give_up:
+            await asyncio.sleep(_POLL_SECONDS / 4)
+
+    @property
+    def most_threads(self) -> int:
+        return self._plan.threads or 0
+
+    @property
+    def is_computing(self) -> bool:
+        """Whether a CPU worker wants a core. One that waits for a reader, or for another model, does not."""
+        is_working = self._dispatcher.held and not self._plan.gpus
+        return bool(is_working) and any(worker.is_computing for worker in self._loaded)
+
+    def share_cores(self, models: int) -> None:
+        threads = max(1, self.most_threads // (1 if self._plan.gpus else models))
+        if self.most_threads and threads != self._threads:
+            self._threads = threads
             for worker in self._loaded:
-                worker.use_threads(self._plan.threads)
+                worker.use_threads(threads)
 
     def _add_workers(self, slots: range) -> None:
         for slot in slots:
@@ -290,13 +323,14 @@ class EmbeddedPool:
                 self._deployment, slot, number, gpu_id, self._dispatcher, self._take_more
             )
             try:
-                self.info = await worker.start(self._forker)
+                async with self._forker.starting_worker(gpu_id, len(self._supervisors)) as fork:
+                    self.info = await worker.start(fork)
                 self._queue = self._dispatcher.queue  # a model that keeps sessions has another kind
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
                 self._failed_slots.pop(slot, None)
-                if self._plan.threads and self._plan.threads != self._deployment.plan.threads:
-                    worker.use_threads(self._plan.threads)
+                if self._threads and self._threads != self._deployment.plan.threads:
+                    worker.use_threads(self._threads)
                 self._refusal = None
                 if lost_at:
                     seconds = loaded_at - lost_at

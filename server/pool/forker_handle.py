@@ -19,13 +19,14 @@ _following: set[asyncio.Task[int]] = set()
 
 
 class Parent:
-    """A fork server or a forker. Requests may be sent before it runs. Its control socket closes when it has ended."""
+    """A fork server, a forker or a template. It may be sent requests before it runs. Its socket closes at its end."""
 
     def __init__(self, control: socket.socket, origin: "Child | Parent | None") -> None:
         """If the process never starts, it is because `origin` has ended."""
         self._control, self._origin = control, origin
         self._process: psutil.Process | None = None
         self._is_killed = False
+        self._has_answered = asyncio.Event()
         self._status = _keep(asyncio.create_task(self._follow()))
 
     @property
@@ -44,6 +45,10 @@ class Parent:
         with theirs:
             request_fork(self._control, request, [theirs.fileno()]).close()
         return Parent(ours, self)
+
+    async def has_started(self) -> bool:
+        await self._has_answered.wait()
+        return self._process is not None
 
     async def wait(self) -> int:
         return await asyncio.shield(self._status)
@@ -74,7 +79,9 @@ class Parent:
             pid = await loop.sock_recv(self._control, 64)
             if pid:
                 self._process = psutil.Process(int(pid))
+                self._has_answered.set()
                 await loop.sock_recv(self._control, 1)
+        self._has_answered.set()
         if self._origin and not (self._process or self._is_killed):
             with suppress(TimeoutError):
                 return await asyncio.wait_for(self._origin.wait(), _EXIT_SECONDS)
@@ -92,6 +99,13 @@ class Forked:
     @property
     def pid(self) -> int:
         return self._process.pid if self._process else -1
+
+    @property
+    def is_computing(self) -> bool:
+        """Whether it runs or waits for a core, at this instant."""
+        with suppress(psutil.Error):
+            return self._process is not None and self._process.status() == psutil.STATUS_RUNNING
+        return False
 
     async def wait(self) -> int:
         return await asyncio.shield(self._status)

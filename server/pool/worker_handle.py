@@ -18,7 +18,7 @@ from .backend import Deployment, LoadError, WorkerState
 from .children import back_off, describe_exit
 from .dispatch import Consumer, Dispatcher
 from .forker_handle import Forked
-from .model_forker import Forker
+from .model_forker import Fork
 from .peer import Peer
 
 logger = logging.getLogger("v2serve")
@@ -55,12 +55,12 @@ class WorkerHandle:
         self._fork_requests: socket.socket | None = None
         self._feeders: list[asyncio.Task[None]] = []
 
-    async def start(self, forker: Forker) -> ModelInfo:
+    async def start(self, fork: Fork) -> ModelInfo:
         plan, peer, shared = self._deployment.plan, self._peer, shared_memory.slots()
         self._fork_requests, theirs = socket.socketpair()
         with theirs:
             others = [theirs.fileno(), self._begun.file.fileno(), *([shared.descriptor] if shared else [])]
-            process = await peer.start(lambda front: forker.fork(self._gpu_id, [front, *others]))
+            process = await peer.start(lambda front: fork([front, *others]))
         outcomes: list[asyncio.Future[Any]] = [self._loaded, peer.lost]
         await asyncio.wait(outcomes, timeout=plan.startup_timeout, return_when=asyncio.FIRST_COMPLETED)
         if not self._loaded.done():
@@ -95,6 +95,10 @@ class WorkerHandle:
         """How many requests the worker and its feeders hold, and have not begun."""
         held = sum(len(consumer.held) for consumer in self._consumers)
         return max(0, held - self._begun.read()) if held and not self._begun.file.closed else 0
+
+    @property
+    def is_computing(self) -> bool:
+        return self._peer.process is not None and self._peer.process.is_computing
 
     def use_threads(self, count: int) -> None:
         self._peer.send([Threads(count)])

@@ -27,6 +27,17 @@ def mark_descendants() -> None:
         _prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
 
 
+def has_descendants() -> bool:
+    """Whether this worker has started a process that still runs, even one that its forker has adopted."""
+    worker = psutil.Process()
+    for process in psutil.Process(os.getppid()).children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            is_its = process.ppid() == worker.pid or _descends_from(process, [worker.pid])
+            if is_its and process != worker and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
 def end_all_but(workers: Collection[int]) -> None:
     """Kills this process's descendants, except these workers and their descendants."""
     for _ in range(_MAX_ROUNDS):

@@ -15,7 +15,7 @@ from pathlib import Path
 from v2serve.server.ipc.forking import ForkRequest, announce
 from v2serve.server.logs import configure_logging, log_what_is_printed
 
-from .forker import WORKER_MODULE, be_forker
+from .forker import be_forker
 from .forking import fork_on_demand
 
 _PRELOAD_MODULE = "v2serve.server.worker.preload"
@@ -26,7 +26,6 @@ def main(control_descriptor: str) -> None:
     log_what_is_printed()
     if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe
         with suppress(Exception):  # each worker will meet the same error, and report it
-            importlib.import_module(WORKER_MODULE)
             importlib.import_module(_PRELOAD_MODULE).set_up_for_forks()
     gc.freeze()  # a collection would write to every object, and so copy the shared pages
     control, request = socket.socket(fileno=int(control_descriptor)), ForkRequest()

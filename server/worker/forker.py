@@ -1,21 +1,22 @@
 """The parent of one model's workers. It has the model's folder and environment, and runs none of the user's code."""
 
-import importlib
+import atexit
 import logging
 import os
 import socket
 import sys
+import threading
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+
+import psutil
 
 from v2serve.server.ipc.channel import Channel
 from v2serve.server.ipc.forking import announce
 from v2serve.server.ipc.messages import NotLoaded
 
 from .forking import fork_on_demand
-
-WORKER_MODULE = "v2serve.server.worker.main"
 
 
 def be_forker(control: socket.socket, folder: Path) -> None:
@@ -26,11 +27,21 @@ def be_forker(control: socket.socket, folder: Path) -> None:
     request, (front, *others) = fork_on_demand(control)
     channel = Channel(socket.socket(fileno=front))
     try:
-        worker = importlib.import_module(WORKER_MODULE).Worker(folder, request.gpu_id)
+        # These import torch, which may fail, and which the fork server has done only on Linux.
+        from .main import Worker
+        from .template import Template
+
+        template = Template(socket.socket(fileno=others.pop()), folder) if request.leaves_template else None
+        with template.loading() if template else nullcontext():
+            worker = Worker(folder, request.gpu_id)
+        forked = template.leave(worker, others) if template else None
     except Exception as error:
         traceback.print_exc()  # first, as the front ends a worker that has failed
         channel.send([NotLoaded(str(error))])
         raise SystemExit(1) from None
+    if forked:
+        front, *others = forked
+        channel = Channel(socket.socket(fileno=front))
     try:
         with suppress(EOFError, ConnectionError):
             worker.serve(channel, *others)
@@ -38,3 +49,13 @@ def be_forker(control: socket.socket, folder: Path) -> None:
         # The default report would not escape the error's text.
         logging.getLogger("v2serve").exception("a worker failed")
         os._exit(1)  # a handler's thread must not keep the process alive
+    _exit_quickly()
+
+
+def _exit_quickly() -> None:
+    """Python's own exit takes torch apart, which is slow and copies shared pages. Only threads and files need it."""
+    if threading.active_count() == 1 and all(file.fd <= 2 for file in psutil.Process().open_files()):
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)

@@ -34,7 +34,7 @@ from .link import Link
 from .loop import WorkerLoop
 from .report import Report
 from .runner import Runner
-from .threads import size_blas_threads
+from .threads import keep_threads, size_blas_threads
 
 logger = logging.getLogger("v2serve")
 
@@ -59,6 +59,8 @@ class Worker:
         context = make_context(folder, gpu_id, config.batch_size, HandlerMetrics(config.metrics_config))
         entry = importlib.import_module(ENTRY_MODULE).handle
         entry(None, context)
+        if config.threads and torch.get_num_threads() != config.threads:
+            keep_threads()
         self._model: LoadedModel = entry.model
         self._served = self._model.envelope.served(context)
         self._max_wait = self._model.stages.limits.max_wait if self._model.stages else _max_wait_in(context)

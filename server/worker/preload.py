@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,11 @@ from v2serve.handlers.loading.finding import find_handler
 
 
 def set_up_for_forks() -> None:
+    for module in (".main", ".template"):
+        importlib.import_module(module, __package__)
+    with suppress(ImportError):  # even a hidden progress bar would start a thread, and take a lock between processes
+        tqdm = importlib.import_module("tqdm.std")
+        tqdm.tqdm.monitor_interval, tqdm.TqdmDefaultWriteLock.mp_lock = 0, None
     Entry()  # it sets variables that transformers reads on import
     os.register_at_fork(after_in_child=_reseed)
 

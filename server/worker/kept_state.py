@@ -1,0 +1,75 @@
+"""Searches what a user's handler keeps after its load for things that are meant to differ between processes."""
+
+import gc
+import os
+import random
+import re
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+from types import ModuleType
+
+import numpy as np
+import torch
+
+_GENERATORS = (random.Random, np.random.BitGenerator, torch.Generator)
+_RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
+
+
+class KeptState:
+    """Make it before the load, to tell which temporary files are new."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._temporary = f"{folder}/", f"{tempfile.gettempdir()}/"
+        self._old_names: set[str] = set()
+        with suppress(OSError):
+            self._old_names.update(os.listdir(folder), os.listdir(self._temporary))
+
+    def obstacle(self, model: object) -> str:
+        """Names the first such thing that `model`, or one of the user's modules, refers to."""
+        modules = {name: module for name, module in sys.modules.items() if isinstance(module, ModuleType)}
+        files = {name: str(vars(module).get("__file__")) for name, module in modules.items()}
+        users = {name for name, file in files.items() if file.startswith(self._folder)}
+        # A number or a text may look like an id by chance, so it counts only if the code could have made one.
+        source = b"".join(Path(files[name]).read_bytes() for name in users if os.path.isfile(files[name]))
+        reads_pid, makes_uuids = b"getpid" in source, b"uuid" in source
+        pid = os.getpid()
+        holds_pid = re.compile(rf"(?<!\d){pid}(?!\d)").search
+
+        skipped = [vars(module) for name, module in modules.items() if name not in users]
+        # The global generators are seeded again at each fork.
+        skipped += [random.random.__self__, np.random.get_bit_generator(), torch.default_generator]  # type: ignore[attr-defined]
+        for value in _reachable([model, *(vars(modules[name]) for name in users)], skipped, users):
+            kind = type(value)
+            text = str(value) if issubclass(kind, (PurePath, uuid.UUID)) or kind is str else ""
+            if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
+                return "a random generator"
+            if text.startswith("/") and self._is_new_temporary_path(text):
+                return f"a temporary path ({text})"
+            if reads_pid and (value == pid if kind is int else holds_pid(text.removeprefix(self._folder))):
+                return "its process id"
+            if makes_uuids and _RANDOM_UUID.search(text):
+                return "a random UUID"
+        return ""
+
+    def _is_new_temporary_path(self, path: str) -> bool:
+        if path.startswith(self._folder + tempfile.gettempprefix()):
+            return path.removeprefix(self._folder).partition("/")[0] not in self._old_names
+        name = path.removeprefix(self._temporary).partition("/")[0]
+        return bool(name) and name not in self._old_names
+
+
+def _reachable(roots: list[object], skipped: list[object], users_modules: set[str]) -> Iterator[object]:
+    """It enters no module, and no class but the user's."""
+    seen = set(map(id, skipped))
+    while roots:
+        value = roots.pop()
+        if id(value) in seen or issubclass(type(value), ModuleType):
+            continue
+        seen.add(id(value))
+        if not issubclass(type(value), type) or getattr(value, "__module__", None) in users_modules:
+            yield value
+            roots += gc.get_referents(value)
