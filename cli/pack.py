@@ -1,6 +1,7 @@
 """`v2serve pack`."""
 
 import glob
+import json
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typer import Argument, BadParameter, Option
 
 from v2serve.archives import upload, writer
 from v2serve.archives.errors import ArchiveError
+from v2serve.archives.reader import MANIFEST
 from v2serve.common.archive_info import READY_MADE
 
 LOADED_SUFFIX = ".loaded"
@@ -97,10 +99,32 @@ def all_listed(extra_files: list[Path] | None) -> list[Path]:
     return [Path(path) for path in paths]
 
 
+def _with_requirements(folder: Path, load: bool) -> dict[str, str]:
+    """Installs them beside the staged folder, as a server would. Returns an environment in which they are found."""
+    from v2serve.server.models.requirements import Installation  # the other commands should not wait for this import
+
+    print("installing the requirements into a temporary folder, to check the handler with them", file=sys.stderr)
+    installation = Installation(folder / "requirements.txt", folder.with_name("packages"))
+    with installation.log.open("wb") as log:
+        pip = subprocess.run(
+            installation.command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=False
+        )
+    if pip.returncode and load:
+        raise ArchiveError(
+            f"{installation.failure()}\n(If they install only where the model is served, add --no-load.)"
+        )
+    if pip.returncode:
+        print(f"warning: {installation.failure()}", file=sys.stderr)
+    paths = [str(installation.packages), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def _check(folder: Path, load: bool) -> None:
+    has_requirements = json.loads((folder / MANIFEST).read_bytes())["model"].get("requirementsFile")
+    environment = _with_requirements(folder, load) if has_requirements else None
     report = folder.with_name("report.txt")
     command = [sys.executable, "-P", "-m", "v2serve.cli.check", str(folder), "load" if load else "import", str(report)]
-    status = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, check=False).returncode
+    status = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, check=False).returncode
     if report.exists():
         raise ArchiveError(report.read_text(encoding="utf-8"))
     if status and report.with_suffix(LOADED_SUFFIX).exists():

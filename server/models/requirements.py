@@ -1,6 +1,8 @@
 """Installs an archive's `requirements.txt` into scratch space."""
 
 import asyncio
+import hashlib
+import shutil
 import site
 import subprocess
 import sys
@@ -12,22 +14,51 @@ from v2serve.server.pool.backend import LoadError
 from v2serve.server.pool.children import Children
 
 
-async def install_requirements(requirements: Path, target: Path, children: Children) -> Path:
-    """Returns the folder of packages. pip sees what the server has, so it does not fetch torch a second time."""
-    await asyncio.to_thread(venv.create, target, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(target)}))
-    (packages / "server.pth").write_text("\n".join(site.getsitepackages()))
-    log = target / "pip.log"
-    pip_install = [sys.executable, "-m", "pip", "--python", str(target / "bin/python"), "install", "--no-cache-dir"]
-    with log.open("wb") as output:
-        pip = children.spawn(
-            [*pip_install, "-r", requirements], cwd=requirements.parent, stdout=output, stderr=subprocess.STDOUT
-        )
+class Installation:
+    """A virtual environment that sees what v2serve's has, so that pip does not fetch torch a second time."""
+
+    def __init__(self, requirements: Path, target: Path) -> None:
+        venv.create(target, symlinks=True)
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(target)}))
+        (self.packages / "server.pth").write_text("\n".join(site.getsitepackages()))
+        self.log = target / "pip.log"
+        pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", str(target / "bin/python")]
+        self.command = [*pip, "install", "--no-cache-dir", "-r", str(requirements)]
+        """Run it in the model's folder, with its output in `log`."""
+        self._name = requirements.name
+
+    def failure(self) -> str:
+        last_lines = " ".join(self.log.read_text(errors="replace").splitlines()[-3:])
+        return f"pip could not install {self._name}: {last_lines}"
+
+    def digest(self) -> str:
+        """Identifies the files that pip has added, by the hashes that it records. Empty if there are none."""
+        lines = [line for record in self.packages.glob("*/RECORD") for line in record.read_bytes().splitlines()]
+        # Scripts and the note of a package's origin hold the paths of this one installation.
+        files = sorted(line for line in lines if not line.startswith(b"../") and b"/direct_url.json," not in line)
+        return hashlib.sha256(b"\n".join(files)).hexdigest()[:32] if files else ""
+
+
+async def install_requirements(requirements: Path, target: Path, children: Children) -> Path | None:
+    """Returns the folder of packages, or None if the server has them all. `target` is used meanwhile.
+
+    Models with the same packages get the same folder, and so share a fork server.
+    """
+    installation = await asyncio.to_thread(Installation, requirements, target)
+    with installation.log.open("wb") as output:
+        pip = children.spawn(installation.command, cwd=requirements.parent, stdout=output, stderr=subprocess.STDOUT)
     try:
         status = await pip.wait()
     finally:
         await pip.end()
     if status:
-        last_lines = " ".join(log.read_text(errors="replace").splitlines()[-3:])
-        raise LoadError(f"pip could not install {requirements.name}: {last_lines}")
+        raise LoadError(installation.failure())
+    digest = await asyncio.to_thread(installation.digest)
+    if not digest:
+        return None
+    packages = children.scratch / f"packages-{digest}"
+    if packages.exists():
+        await asyncio.to_thread(shutil.rmtree, installation.packages)
+    else:
+        installation.packages.rename(packages)
     return packages

@@ -3,10 +3,11 @@
 import os
 import signal
 import stat
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from .threads import stop_openmp
 
 _THREAD_EXIT_SECONDS = 0.5
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
@@ -16,12 +17,12 @@ class Resources:
     """What the process has from the kernel. Make it before the load, to tell what the load has added."""
 
     def __init__(self) -> None:
-        self._descriptors, self._mappings = _descriptors(), _shared_mappings()
+        self._descriptors, self._mappings, self._threads = _descriptors(), _shared_mappings(), _threads()
         self._offsets: dict[int, int] = {}
         """Of the files that the load has left open for reading."""
 
     def obstacle(self) -> str:
-        """Names what the load has left that a fork would share or lose. Stop the libraries' thread pools first."""
+        """Names what the load has left that a fork would share or lose."""
         for descriptor in _descriptors() - self._descriptors:
             if not _is_only_read(descriptor):
                 return f"a file or a connection open ({os.readlink(f'/proc/self/fd/{descriptor}')})"
@@ -30,7 +31,7 @@ class Resources:
             return "shared memory, or a file mapped for writing"
         if any(signal.getitimer(timer)[0] for timer in _TIMERS):
             return "a timer set"
-        return "a thread running" if _has_threads() else ""
+        return "a thread running" if self._has_threads() else ""
 
     def reopen_files(self) -> None:
         """Gives a forked worker an offset of its own in each file, where the load left it."""
@@ -38,6 +39,20 @@ class Resources:
             with open(f"/proc/self/fd/{descriptor}", "rb", buffering=0) as file:
                 file.seek(offset)
                 os.dup2(file.fileno(), descriptor, os.get_inheritable(descriptor))
+
+    def _has_threads(self) -> bool:
+        """It first stops the pools that can start again. A thread that is ending is given a moment to do so."""
+        if _threads() - self._threads:
+            stop_openmp()
+            child = os.fork()  # OpenBLAS stops its threads at any fork
+            if child == 0:
+                os._exit(0)
+            with suppress(ChildProcessError):
+                os.waitpid(child, 0)
+        give_up = time.monotonic() + _THREAD_EXIT_SECONDS
+        while _threads() - self._threads and time.monotonic() < give_up:
+            time.sleep(0.005)
+        return bool(_threads() - self._threads)
 
 
 def _descriptors() -> set[int]:
@@ -57,19 +72,5 @@ def _shared_mappings() -> set[bytes]:
     return {addresses for addresses, rights, *_ in mappings if b"w" in rights and b"s" in rights}
 
 
-def _has_threads() -> bool:
-    """A thread that has been told to end is given a moment to do so."""
-    if _thread_count() > threading.active_count():
-        child = os.fork()  # OpenBLAS stops its threads at a fork, and starts them again at their next use
-        if child == 0:
-            os._exit(0)
-        with suppress(ChildProcessError):
-            os.waitpid(child, 0)
-    give_up = time.monotonic() + _THREAD_EXIT_SECONDS
-    while _thread_count() > 1 and time.monotonic() < give_up:
-        time.sleep(0.005)
-    return _thread_count() > 1
-
-
-def _thread_count() -> int:
-    return len(os.listdir("/proc/self/task"))
+def _threads() -> set[str]:
+    return set(os.listdir("/proc/self/task"))

@@ -34,7 +34,8 @@ class KeptState:
         files = {name: str(vars(module).get("__file__")) for name, module in modules.items()}
         users = {name for name, file in files.items() if file.startswith(self._folder)}
         # A number or a text may look like an id by chance, so it counts only if the code could have made one.
-        source = b"".join(Path(files[name]).read_bytes() for name in users if os.path.isfile(files[name]))
+        written = [*(Path(files[name]) for name in users), *Path(self._folder).glob("*.y*ml")]
+        source = b"".join(file.read_bytes() for file in written if file.is_file())
         reads_pid, makes_uuids = b"getpid" in source, b"uuid" in source
         pid = os.getpid()
         holds_pid = re.compile(rf"(?<!\d){pid}(?!\d)").search
@@ -47,7 +48,7 @@ class KeptState:
             text = str(value) if issubclass(kind, (PurePath, uuid.UUID)) or kind is str else ""
             if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
                 return "a random generator"
-            if text.startswith("/") and self._is_new_temporary_path(text):
+            if text.startswith("/") and self._is_new_temporary_path(text, source):
                 return f"a temporary path ({text})"
             if reads_pid and (value == pid if kind is int else holds_pid(text.removeprefix(self._folder))):
                 return "its process id"
@@ -55,11 +56,11 @@ class KeptState:
                 return "a random UUID"
         return ""
 
-    def _is_new_temporary_path(self, path: str) -> bool:
-        if path.startswith(self._folder + tempfile.gettempprefix()):
-            return path.removeprefix(self._folder).partition("/")[0] not in self._old_names
-        name = path.removeprefix(self._temporary).partition("/")[0]
-        return bool(name) and name not in self._old_names
+    def _is_new_temporary_path(self, path: str, source: bytes) -> bool:
+        """A name that the user has written down is the same in every worker anyway."""
+        home = self._folder if path.startswith(self._folder + tempfile.gettempprefix()) else self._temporary
+        name = path.removeprefix(home).partition("/")[0]
+        return bool(name) and name not in self._old_names and os.fsencode(f"{home}{name}") not in source
 
 
 def _reachable(roots: list[object], skipped: list[object], users_modules: set[str]) -> Iterator[object]:

@@ -3,7 +3,6 @@
 The other workers and all replacements are forked from it. So they share its weights, until they write to them.
 """
 
-import ctypes
 import logging
 import os
 import socket
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from v2serve.common.allocator import return_freed_memory
 from v2serve.common.archive_info import READY_MADE, ArchiveInfo
 from v2serve.server.ipc.forking import announce
 
@@ -18,7 +18,7 @@ from . import descendants
 from .fork_safety import Resources
 from .forking import fork_on_demand
 from .kept_state import KeptState
-from .threads import thread_pools_stopped
+from .threads import start_torch_pool
 
 logger = logging.getLogger("v2serve")
 
@@ -33,6 +33,7 @@ class Template:
         assert archive.serving is not None
         self._name = archive.serving.name
         self._control = control
+        start_torch_pool(archive.serving.threads)
         self._resources = Resources()
         runs_users_code = archive.handler not in READY_MADE or len(list(folder.glob("*.py"))) > 1
         self._kept_state = KeptState(folder) if runs_users_code else None
@@ -49,14 +50,13 @@ class Template:
 
     def leave(self, model: object, descriptors: Sequence[int]) -> list[int] | None:
         """Returns None in this worker, and its descriptors in each new one. `descriptors` are this worker's."""
-        with self._control, thread_pools_stopped():
+        with self._control:
             obstacle = self._obstacle(model)
             if obstacle:
                 logger.info("model %s: each worker loads its own copy, as the load leaves %s", self._name, obstacle)
                 self._control.shutdown(socket.SHUT_RDWR)  # the handler's subprocesses may hold it too
                 return None
-            with suppress(AttributeError):  # the template would keep what the load has freed
-                ctypes.CDLL(None).malloc_trim(0)
+            return_freed_memory()  # the template would keep what the load has freed
             if not _fork_sibling():
                 return None
             for descriptor in descriptors:
@@ -64,6 +64,7 @@ class Template:
             announce(self._control)
             _, passed = fork_on_demand(self._control)
             self._resources.reopen_files()
+            start_torch_pool()
             return passed
 
     def _obstacle(self, model: object) -> str:

@@ -1,8 +1,7 @@
 """How many threads a worker computes with, and how they are stopped for a fork."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
 from threadpoolctl import ThreadpoolController, threadpool_limits
@@ -29,16 +28,13 @@ def use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
-@contextmanager
-def thread_pools_stopped() -> Iterator[None]:
-    """OpenMP would wait for ever for threads that a fork has left behind. Each pool starts again at its next use."""
-    count = torch.get_num_threads()
-    torch.set_num_threads(1)
-    if len(os.listdir("/proc/self/task")) > 1:
-        for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
-            with suppress(AttributeError):
-                library.dynlib.omp_pause_resource_all(_OMP_PAUSE_HARD)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(count)
+def start_torch_pool(count: int | None = None) -> None:
+    """torch has a second pool, which it sizes once in each process. That one is safe to leave behind at a fork."""
+    torch.set_num_threads(count or torch.get_num_threads())
+
+
+def stop_openmp() -> None:
+    """OpenMP would wait for ever for threads that a fork has left behind. They start again at their next use."""
+    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        with suppress(AttributeError):
+            library.dynlib.omp_pause_resource_all(_OMP_PAUSE_HARD)
