@@ -290,4 +290,4 @@ def _as_failure(status: int, body: bytes) -> Failed:
     error = json.loads(body)["error"]
     if isinstance(error, str):
         return Failed(0, status, error)
-    return Failed(0, status, error["message"], field=error["param"])
+    return Failed(0, status, error["message"], field=error["param"], code=error["code"])
