@@ -9,7 +9,7 @@ import yaml
 from v2serve.archives import writer
 from v2serve.archives.errors import ArchiveError
 from v2serve.common.archive_info import BATCH_CHECK_FILE
-from v2serve.server.dev.store import DevStore
+from v2serve.server.dev.target import Target
 
 TEN, TWO = "handler: {scale: 10}", "handler: {scale: 2}"
 
@@ -71,12 +71,12 @@ def test_an_unclear_yaml_is_refused(files, recipe):
 
 
 def test_serve_applies_and_watches_the_yaml_beside_the_handler(tmp_path):
-    bench = DevStore("m", tmp_path / "code/h.py", writer.Recipe(name="m", handler="code/h.py"), True, False)
-    assert "handler" not in bench.scan()[0].open(tmp_path / "first").settings
-    before = bench._snapshot()
+    target = Target("m", tmp_path / "code/h.py", writer.Recipe(name="m", handler="code/h.py"), True)
+    assert "handler" not in target.source().open(tmp_path / "first").settings
+    before = target.snapshot()
     write({"code/model-config.yaml": TEN})
-    assert bench._snapshot().keys() - before.keys() == {tmp_path / "code/model-config.yaml"}
-    assert bench.scan()[0].open(tmp_path / "second").settings["handler"] == {"scale": 10}
+    assert target.snapshot().keys() - before.keys() == {tmp_path / "code/model-config.yaml"}
+    assert target.source().open(tmp_path / "second").settings["handler"] == {"scale": 10}
 
 
 def test_only_the_checks_own_record_is_packed():

@@ -52,8 +52,8 @@ def scaled(server):
     return server.infer("scaler", body(tensor("x", [10])))["y"][0]
 
 
-def run_printed_request(server):
-    (line,) = re.findall(r"^  (curl .*)", server.log, re.MULTILINE)
+def run_printed_request(server, model=".*"):
+    (line,) = re.findall(rf"^  (curl .*/{model}/infer .*)", server.log, re.MULTILINE)
     printed = subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout
     return {output["name"]: output["data"] for output in json.loads(printed)["outputs"]}
 
@@ -68,12 +68,14 @@ def project(tmp_path):
 
 def test_edits_are_loaded_and_one_that_fails_leaves_the_old_code_serving(project):
     (handler := project / "scaler.py").write_text(SCALER.replace("import factor", "import factor("))
-    with serve(handler, "--reload") as server, ThreadPoolExecutor(1) as pool:
+    archive = pack(project.parent / "store", "words", "words.py")
+    with serve(handler, f"other={archive}", "--reload") as server, ThreadPoolExecutor(1) as pool:
         assert "SyntaxError" in server.log and server.get("/v2/health/ready").status == 503
+        assert len(run_printed_request(server)["length"]) == 1
         (project / "saved.tmp").write_text(SCALER)
         (project / "saved.tmp").replace(handler)  # as editors save
-        server.wait_for(lambda: "Try:" in server.log, 60)
-        assert scaled(server) == 21 and len(run_printed_request(server)["y"]) == 1
+        server.wait_for(lambda: "scaler/infer" in server.log, 60)
+        assert scaled(server) == 21 and len(run_printed_request(server, "scaler")["y"]) == 1
         answers, done = [], threading.Event()
 
         def keep_asking():
@@ -94,6 +96,7 @@ def test_edits_are_loaded_and_one_that_fails_leaves_the_old_code_serving(project
             done.set()
         asking.result()
         assert list(dict.fromkeys(answers)) == [21, 31, 35]
+        assert server.log.count("model other 1.0: loaded") == 1 and server.get("/v2/health/ready").status == 200
     assert sorted(path.name for path in project.iterdir()) == ["factor.py", "offset.txt", "scaler.py"]
 
 
@@ -190,6 +193,11 @@ def test_each_kind_is_guessed_and_answers_the_request_that_is_printed(tmp_path):
         ("store/m.mar --config m.yaml", "is packed"),
         ("store/m.mar --model store", "is a model"),
         ("scaler.py --name ../up", "model name"),
+        ("scaler.py store/m.mar --name a", "NAME=TARGET"),
+        ("scaler.py factor.py --config m.yaml", "describes one model"),
+        ("scaler.py scaler=store/m.mar", "would be named 'scaler'"),
+        ("a=scaler.py --name b", "names the model"),
+        ("scaler.py b=absent.py", "absent.py: no such file"),
         ("scaler.py --debug --workers 2", "one worker"),
     ],
 )
