@@ -18,6 +18,7 @@ class Resources:
 
     def __init__(self) -> None:
         self._descriptors, self._mappings, self._threads = _descriptors(), _shared_mappings(), _threads()
+        self._timers = _timers()
         self._offsets: dict[int, int] = {}
         """Of the files that the load has left open for reading."""
 
@@ -29,7 +30,7 @@ class Resources:
             self._offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
         if _shared_mappings() - self._mappings:
             return "shared memory, or a file mapped for writing"
-        if any(signal.getitimer(timer)[0] for timer in _TIMERS):
+        if _timers() - self._timers:
             return "a timer set"
         return "a thread running" if self._has_threads() else ""
 
@@ -74,3 +75,7 @@ def _shared_mappings() -> set[bytes]:
 
 def _threads() -> set[str]:
     return set(os.listdir("/proc/self/task"))
+
+
+def _timers() -> set[int]:
+    return {timer for timer in _TIMERS if signal.getitimer(timer)[0]}

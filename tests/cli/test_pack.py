@@ -182,3 +182,21 @@ def test_a_flipped_bit_is_noticed(tmp_path):
     archive.write_bytes(archive.read_bytes().replace(b"class Words", b"class Wards"))
     with pytest.raises(ArchiveError, match=r"words\.mar: the archive is damaged"):
         unpack(archive, tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_the_handler_is_checked_with_its_requirements_which_stay_out_of_this_environment(tmp_path):
+    with zipfile.ZipFile(tmp_path / "factor-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("factor.py", "FACTOR = 7\n")
+        wheel.writestr("factor-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: factor\nVersion: 1\n")
+        wheel.writestr("factor-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("factor-1.dist-info/RECORD", "")
+    (tmp_path / "h.py").write_text(f"import factor\nassert factor.FACTOR == 7\n{HEAD}{FORWARD}")
+    (tmp_path / "good.txt").write_text(f"--no-index\r\n{wheel.filename}\r\n", encoding="utf-16")
+    (tmp_path / "bad.txt").write_text("--no-index\nfactor\n")
+    done = v2serve("pack", "m", "--handler", "h.py", "--requirements", "good.txt", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    with zipfile.ZipFile(tmp_path / "model_store/m.mar") as archive:
+        assert "requirements.txt" in archive.namelist() and "factor.py" not in archive.namelist()
+    done = v2serve("pack", "n", "--handler", "h.py", "--requirements", "bad.txt", cwd=tmp_path)
+    assert done.returncode == 1 and "No matching distribution found for factor" in done.stderr

@@ -146,7 +146,7 @@ def test_the_death_of_a_template_or_of_the_fork_server_costs_no_other_model_a_wo
 
 
 def test_no_process_of_a_model_outlives_its_unload(server):
-    home = workers(server, "plain")[0].cwd()
-    family = [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == home]
+    forker = min(workers(server, "plain"), key=lambda worker: len(worker.parents())).parent()
+    home, family = forker.cwd(), [forker, *forker.children(recursive=True)]
     assert len(family) == 4 and server.request("DELETE", "/models/plain").status == 200
     assert not any(map(is_running, family)) and not Path(home).exists()
