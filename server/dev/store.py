@@ -105,7 +105,7 @@ class DevStore(Store):
             name, versions = target.name, _versions(repository, target)
             if any(model.is_stock for model in versions):
                 show_always(f"\n{name} declares no inputs. Send it a file: curl -T FILE to /predictions/{name}")
-            elif any(model.instance for model in versions) and not _example(repository, target):
+            elif any(model.info for model in versions) and not _example(repository, target):
                 show_always(
                     f"\nNo request in JSON is known to work for {name}. One is shown once it has such an `example`."
                 )
@@ -136,4 +136,4 @@ def _versions(repository: Repository, target: Target) -> list[Model]:
 
 
 def _example(repository: Repository, target: Target) -> str | None:
-    return next((model.instance.pool.info.example for model in _versions(repository, target) if model.instance), None)
+    return next((model.info.example for model in _versions(repository, target) if model.info), None)

@@ -10,14 +10,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from v2serve.archives.context import make_context
 from v2serve.archives.entry_module import ENTRY_MODULE
 from v2serve.common.archive_info import READY_MADE, ArchiveInfo
-from v2serve.common.settings import BatchLimits, whole_number
+from v2serve.common.settings import max_wait_in
 from v2serve.common.shared_memory import Reader
 from v2serve.handlers.loading.model import LoadedModel
 from v2serve.runtime import Engine
@@ -39,13 +39,6 @@ from .threads import keep_threads, size_blas_threads
 logger = logging.getLogger("v2serve")
 
 
-def _max_wait_in(context: Any) -> int:
-    """A stock handler's YAML may use the key `batching` for something else."""
-    section = context.model_yaml_config.get("batching")
-    given = whole_number(section.get("max_wait")) if isinstance(section, dict) else None
-    return given or BatchLimits.max_wait
-
-
 class Worker:
     def __init__(self, folder: Path, gpu_id: int | None) -> None:
         archive = ArchiveInfo.read(folder)
@@ -63,7 +56,9 @@ class Worker:
             keep_threads()
         self._model: LoadedModel = entry.model
         self._served = self._model.envelope.served(context)
-        self._max_wait = self._model.stages.limits.max_wait if self._model.stages else _max_wait_in(context)
+        self._max_wait = (
+            self._model.stages.limits.max_wait if self._model.stages else max_wait_in(context.model_yaml_config)
+        )
         self._slots: Reader | None = None
         # Only a user's Handler is given the arrays themselves, and might write to them.
         self._may_write = self._model.handler is not None and archive.handler not in READY_MADE
