@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice, pairwise
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -14,8 +14,9 @@ from benchmarks.servers import pack, start_v2serve
 from devtools import made_up
 from devtools.made_up import WORDS
 from devtools.ports import free_ports
-from v2serve.handlers.ready_made.generation.decoding import checked_pool
-from v2serve.handlers.ready_made.generation.kv_cache import all_at_once
+from v2serve.handlers.ready_made.generation.attention import Span
+from v2serve.handlers.ready_made.generation.cache_checks import checked_pool
+from v2serve.handlers.ready_made.generation.kv_cache import PooledModel
 from v2serve.runtime import placement
 
 from .load import drive, whole_request
@@ -37,7 +38,10 @@ def measure(folder: Path, small: bool) -> list[str]:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32 if small else torch.bfloat16)
     model.eval().save_pretrained(folder / "llama")
     made_up.word_tokenizer(config.vocab_size).save_pretrained(folder / "llama")
-    bare = _bare_rate(model, transfer, tokens, seconds / 5)
+    pool = checked_pool(model, transfer.is_gpu)
+    bare = CLIENTS / _step_seconds(pool, transfer, [_PROMPT_TOKENS + tokens // 2] * CLIENTS, seconds / 5)
+    short, uneven = (_step_seconds(pool, transfer, [first, *[40] * 127], seconds / 10) for first in (40, 4090))
+    pool.resize(0)
 
     settings = {"precision": "auto"} | ({"minWorkers": 1, "feeders": 1} if small else {})
     place, ports = folder / "generation", free_ports(3)
@@ -61,6 +65,8 @@ def measure(folder: Path, small: bool) -> list[str]:
         f"step's {bare:.0f} (target 90%), with the load generator {loads[0].generator_busy:.0%} busy",
         f"With prompts of 1 to {longest_prompt} tokens, and two streams in three sampling: {mixed_rate:.0f} tokens a "
         f"second, and a median of {loads[1].p50_ms:.0f} ms for an answer (it was {loads[0].p50_ms:.0f})",
+        f"With {type(pool.for_steps).__name__}, a step of 128 short rows takes {short * 1000:.2f} ms, and "
+        f"{uneven * 1000:.2f} ms if one of them has 4,090 tokens",
         *(line for line in log.splitlines() if "running without" in line),
     ]
 
@@ -93,15 +99,16 @@ def _check_seeds(port: int) -> None:
 
 
 @torch.inference_mode()
-def _bare_rate(model: torch.nn.Module, transfer: placement.Transfer, tokens: int, seconds: float) -> float:
-    """Every row is half way through its answer. No prompt is read, and no token leaves the device."""
-    pool, length = checked_pool(model), _PROMPT_TOKENS + tokens // 2
-    pool.resize(CLIENTS * length)
-    starts = 1 + length * torch.arange(CLIENTS, device=transfer.device)
-    ids, positions = torch.zeros_like(starts), torch.full_like(starts, length - 1)
+def _step_seconds(pool: PooledModel, transfer: placement.Transfer, lengths: list[int], seconds: float) -> float:
+    """Times a step of rows with these lengths. No prompt is read, and no token leaves the device."""
+    ends = list(accumulate((-(-length // pool.block_size) for length in lengths), initial=1))
+    spans = [Span(range(*edges), length - 1, 1) for edges, length in zip(pairwise(ends), lengths, strict=True)]
+    pool.resize(ends[-1])
+    ids = torch.zeros(len(spans), dtype=torch.int64, device=transfer.device)
+    layout = [torch.tensor(array, device=transfer.device) for array in pool.layout(spans, pool.for_steps)]
 
     def step() -> torch.Tensor:
-        return pool.forward(ids, positions, starts, all_at_once(positions, starts, length), 0).argmax(1)
+        return pool.forward(ids, spans, pool.for_steps, layout, 0).argmax(1)
 
     chosen = step()
     run, chosen = transfer.record(step) if transfer.is_gpu else (step, chosen)
@@ -111,4 +118,4 @@ def _bare_rate(model: torch.nn.Module, transfer: placement.Transfer, tokens: int
             run()
         chosen.cpu()
         steps += 10
-    return CLIENTS * steps / (time.perf_counter() - started)
+    return (time.perf_counter() - started) / steps

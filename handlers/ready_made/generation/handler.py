@@ -13,14 +13,12 @@ from v2serve.handlers.ready_made.base import ReadyMadeHandler
 
 from .answer_format import read_format
 from .beams import Beams
-from .decoding import Decoder
 from .detokenizer import Vocabulary
 from .generations import NO_STEP, Generation, OutputBuilder, Step
 from .grammars import Matcher
 from .language_model import GPU_ROWS, LanguageModel
 from .parameters import check_parameters, declare_parameters
 from .rows import RowMaker
-from .static_batches import StaticBatcher
 
 # With nothing else to do, a step waits this long for a grammar, and then lets the worker read its socket.
 _COMPILE_WAIT_SECONDS = 0.005
@@ -49,14 +47,10 @@ class GenerationHandler(ReadyMadeHandler):
         self._vocabulary = Vocabulary(lm.tokenizer)
         self._rows = RowMaker(lm, self._vocabulary)
         self._compiling: dict[int, tuple[Generation, Future[Any]]] = {}
-        builder, transfer = OutputBuilder(self._vocabulary), self.runtime_settings.transfer
-        self._decoder: Decoder | StaticBatcher
-        if lm.pool:
-            self._decoder = Decoder(lm.pool, transfer, builder, lm.options["prompt_piece"], lm.options["cuda_graphs"])
-            if transfer.is_gpu:
-                self.batching = {**self.batching, "max_rows": GPU_ROWS}
-        else:
-            self._decoder = StaticBatcher(lm.model, builder, lm.pad, lm.can_pad, lm.context)
+        builder = OutputBuilder(self._vocabulary)
+        self._decoder = lm.make_decoder(builder)
+        if lm.pool and self.runtime_settings.transfer.is_gpu:
+            self.batching = {**self.batching, "max_rows": GPU_ROWS}
         self._decoder_rows: set[int] = set()
         self._beams = Beams(builder, self._vocabulary)
         self._is_beams_turn = False

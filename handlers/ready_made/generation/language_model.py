@@ -6,35 +6,43 @@ from typing import Any
 
 import torch
 
-from v2serve.batching.fast_paths import passes_check
-from v2serve.handlers import InvalidRequest
 from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
-from v2serve.handlers.ready_made.padding import ignores_left_padding
-from v2serve.handlers.ready_made.prepack import keep_few_kernels, prepack
+from v2serve.handlers.ready_made.padding import has_ropes_by_length, ignores_left_padding
+from v2serve.handlers.ready_made.prepack import keep_few_kernels, prepack_pretrained
 from v2serve.handlers.ready_made.pretrained import context_length, load_model, load_tokenizer, read_config
-from v2serve.handlers.ready_made.prompts import Prompts
 from v2serve.handlers.ready_made.saved_generation import SavedGeneration
 
-from .decoding import checked_pool
+from .blocks import Blocks
+from .cache_checks import checked_pool, has_same_bits
+from .decoding import Decoder
+from .generations import OutputBuilder
 from .kv_cache import PooledModel
+from .llama_layers import llama_layers
+from .scheduler import Scheduler
+from .static_batches import StaticBatcher
 
 GPU_ROWS = 128
 _ON_A_CPU = {"cache_mb": 2048, "prompt_piece": 128}
 _ON_A_GPU = {"cache_mb": 8192, "prompt_piece": 1024}
+# This limits the prompts and the answers of a model that states no context, unless a setting does.
+_DEFAULT_TOKENS = 4096
 
 
 class LanguageModel:
     def __init__(self, handler: ReadyMadeHandler) -> None:
         self._yaml, folder = handler.config, handler.model_dir
+        self._transfer = handler.runtime_settings.transfer
         self.options = options = read_options(
             self._yaml,
-            max_new_tokens=256,
+            max_new_tokens=_DEFAULT_TOKENS,
             default_max_new_tokens=32,
-            max_prompt_tokens=4096,
+            max_prompt_tokens=_DEFAULT_TOKENS,
+            prefix_cache=True,
+            prefix_cache_tokens=8192,
             prepack=True,
             cuda_graphs=True,
             generation_config={},
-            **(_ON_A_GPU if handler.runtime_settings.transfer.is_gpu else _ON_A_CPU),
+            **(_ON_A_GPU if self._transfer.is_gpu else _ON_A_CPU),
         )
         config = read_config(folder)
         self.is_causal = not config.is_encoder_decoder
@@ -44,16 +52,8 @@ class LanguageModel:
         self.model = load_model(
             auto_class, folder, "text generation", dtype=handler.weights_dtype(), device=handler.device
         )
-        if options["prepack"]:
-            keep_few_kernels()
-            prepack(self.model)
         self.tokenizer = tokenizer = load_tokenizer(folder)
         self.context = context_length(config, tokenizer) or sys.maxsize
-        # A causal model's prompt shares the context with at least one token of the answer.
-        room = self.context - int(self.is_causal)
-        self.max_prompt: int = min(options["max_prompt_tokens"], room)
-        self.prompt_setting = "max_prompt_tokens" if self.max_prompt < room else None
-        """The setting that limits a prompt, unless the model's context does."""
 
         self.saved = saved = SavedGeneration(self.model, options["generation_config"])
         ends = tokenizer.eos_token_id if saved.config.eos_token_id is None else saved.config.eos_token_id
@@ -62,29 +62,26 @@ class LanguageModel:
         self.pad = next(token for token in (tokenizer.pad_token_id, *sorted(self.end_tokens), 0) if token is not None)
         # Each row applies the saved config for itself, as `generate` would let a batch's padding count.
         self.model.generation_config = saved.bare_config(self.pad)
-        self._prompts = Prompts(tokenizer)
-        self._known_tokens = self.model.get_input_embeddings().weight.shape[0]
-        self.pool: PooledModel | None = None
-        if self.is_causal:
-            self._make_pool()
+        self.pool = self._pack_and_pool()
+        handler.runtime_settings.equal_to_the_bit = bool(
+            self.pool and not self._transfer.is_gpu and has_same_bits(self.pool)
+        )
+        self._max_tokens = self.context
+        """The most tokens of a prompt and its answer together."""
+        if self.pool:
+            self.pool.resize(self._cache_blocks(self.pool))
+            # An answer's last token needs no cell.
+            self._max_tokens = min(self.context, self.pool.blocks * self.pool.block_size + 1)
+        # A causal model's prompt shares the context with at least one token of the answer.
+        limits = {
+            None: self.context - int(self.is_causal),
+            "cache_mb": self._max_tokens - int(self.is_causal),
+            "max_prompt_tokens": self._limit("max_prompt_tokens"),
+        }
+        self.prompt_setting = min(limits, key=limits.__getitem__)
+        """The setting that limits a prompt, unless the model's context does."""
+        self.max_prompt = limits[self.prompt_setting]
         self.can_pad = bool(self.pool) or not self.is_causal or ignores_left_padding(self.model, tokenizer, self.pad)
-
-    def read_prompts(self, texts: list[str], params: Mapping[str, Any]) -> list[list[int]]:
-        """Each text's token ids. A prompt that the model could never answer is refused."""
-        prompts = self._prompts.read(texts, params["prompt_format"], self.max_prompt)
-        if not all(prompts) and self.tokenizer.bos_token_id is None:
-            raise InvalidRequest(f"input 'text': text {prompts.index([])} is empty, and this model needs a prompt")
-        prompts = [prompt or [self.tokenizer.bos_token_id] for prompt in prompts]
-        for index, prompt in enumerate(prompts):
-            if not 0 <= min(prompt) <= max(prompt) < self._known_tokens:
-                raise InvalidRequest(f"input 'text': text {index} has a token outside the model's {self._known_tokens}")
-            needed = len(prompt) + self.budget(params, prompt) - 1
-            if self.pool and needed > self.pool.cells:
-                raise InvalidRequest(
-                    f"text {index} and its answer may take {needed} tokens, and the whole cache holds "
-                    f"{self.pool.cells}: ask for fewer, or raise the model's setting cache_mb"
-                )
-        return prompts
 
     def budget(self, params: Mapping[str, Any], prompt: list[int]) -> int:
         """The limit on an answer's tokens. The request outranks the YAML, and the YAML outranks the saved config."""
@@ -92,21 +89,47 @@ class LanguageModel:
         if not wanted and self._yaml.get("default_max_new_tokens") is None:
             wanted = self.saved.max_new_tokens(prompt)
         wanted = wanted or max(self.options["default_max_new_tokens"], params["min_new_tokens"] or 0)
-        room = self.context - (len(prompt) if self.is_causal else 1)
-        return int(min(wanted, self.options["max_new_tokens"], room))
+        room = self._max_tokens - (len(prompt) if self.is_causal else 1)
+        return int(min(wanted, self._limit("max_new_tokens"), room))
 
-    def _make_pool(self) -> None:
-        def check() -> None:
-            self.pool = checked_pool(self.model)
+    def make_decoder(self, builder: OutputBuilder) -> Decoder | StaticBatcher:
+        pool, options = self.pool, self.options
+        if not pool:
+            return StaticBatcher(self.model, builder, self.pad, self.can_pad, self.context)
+        max_idle = -(-options["prefix_cache_tokens"] // pool.block_size)
+        if self._transfer.is_gpu and not self._is_set("prefix_cache_tokens"):  # its memory is taken anyway
+            max_idle = pool.blocks
+        blocks = Blocks(pool.blocks, max_idle if options["prefix_cache"] else 0)
+        scheduler = Scheduler(blocks, pool.block_size, options["prompt_piece"])
+        return Decoder(pool, scheduler, self._transfer, builder, options["cuda_graphs"])
 
-        if not passes_check("continuous batching", check) or not self.pool:
-            return
-        size = self.options["cache_mb"] << 20
-        if self._yaml.get("cache_mb") is not None:
-            self.pool.resize(size // self.pool.bytes_for_each_token)
-            return
-        if self.model.device.type == "cuda":
-            size = min(size, torch.cuda.mem_get_info(self.model.device)[0] // 2)
-        # By default the longest request fits, and the cache is no larger than a full batch can use.
-        longest = min(self.max_prompt + self.options["max_new_tokens"], self.context)
-        self.pool.resize(min(max(size // self.pool.bytes_for_each_token, longest), 2 * GPU_ROWS * longest))
+    def _pack_and_pool(self) -> PooledModel | None:
+        model, layers, is_gpu = self.model, None, self._transfer.is_gpu
+        if self.options["prepack"] and not is_gpu:
+            keep_few_kernels()
+            # Joined layers would slow down transformers' own forward, which these two cases use.
+            if (self.saved.config.num_beams or 1) == 1 and not has_ropes_by_length(model.config.get_text_config()):
+                layers = llama_layers(model)
+            prepack_pretrained(model)
+        return checked_pool(model, is_gpu, layers) if self.is_causal else None
+
+    def _is_set(self, setting: str) -> bool:
+        return self._yaml.get(setting) is not None
+
+    def _limit(self, setting: str) -> int:
+        applies = self._is_set(setting) or self.context == sys.maxsize
+        return int(self.options[setting]) if applies else sys.maxsize
+
+    def _cache_blocks(self, pool: PooledModel) -> int:
+        block_bytes = pool.block_size * pool.bytes_for_each_token
+        blocks: int = (self.options["cache_mb"] << 20) // block_bytes
+        if not self._is_set("cache_mb"):
+            # By default the longest request fits, and the cache is no larger than two full batches can use.
+            tokens = min(self._limit("max_prompt_tokens") + self._limit("max_new_tokens"), self.context)
+            longest = -(-tokens // pool.block_size)
+            blocks = min(max(blocks, longest), 2 * GPU_ROWS * longest)
+            if self.model.device.type == "cuda":
+                blocks = min(blocks, torch.cuda.mem_get_info(self.model.device)[0] // 2 // block_bytes)
+        if not blocks:
+            raise ValueError(f"handler.cache_mb: one block of this model's cache needs {block_bytes / 2**20:.1f} MB")
+        return blocks

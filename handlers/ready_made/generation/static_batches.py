@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -31,6 +32,7 @@ class StaticBatcher:
         self._running: list[Generation] = []
         self._scores: Generator[torch.Tensor, list[int] | None, None] | None = None
         self._tokens: list[int] | None = None
+        self._steps_left = 0
 
     def add(self, generation: Generation) -> None:
         self._waiting[generation.id] = generation
@@ -45,41 +47,52 @@ class StaticBatcher:
             self._scores, self._running = None, []
 
     def step(self) -> Step:
+        if self._scores and not self._steps_left:  # the rows that have not ended go on in the next batch
+            self._scores.close()
+            self._scores = None
+            self._waiting = {row.id: row for row in self._running if not row.is_over} | self._waiting
         if self._scores is None:
             self._running, self._tokens = self._next_batch(), None
-            self._scores = pausing(self._generate)
+            # A finished row is still stepped, so the batch must end before its longest row passes the context.
+            room = self._context - max(len(_text(generation)) for generation in self._running)
+            self._steps_left = min(room, max(row.budget - row.count for row in self._running))
+            self._scores = pausing(partial(self._generate, self._steps_left))
+        self._steps_left -= 1
         chosen = choose(self._scores.send(self._tokens), [generation.sampler for generation in self._running])
         self._tokens = chosen[0].tolist()
         return self._builder.build(self._running, [from_torch(tensor) for tensor in chosen])
 
     def _next_batch(self) -> list[Generation]:
-        """A finished row is still stepped, so the longest prompt and the largest budget must fit the context."""
         batch: list[Generation] = []
         for generation in self._waiting.values():
-            lengths = [len(member.prompt) for member in (*batch, generation)]
-            budget = max(member.budget for member in (*batch, generation))
-            fits = max(lengths) * len(lengths) <= _MAX_TOKENS and max(lengths) + budget <= self._context
+            lengths = [len(_text(member)) for member in (*batch, generation)]
+            fits = max(lengths) * len(lengths) <= _MAX_TOKENS
             if not batch or (fits and (self._can_pad or len(set(lengths)) == 1)):
                 batch.append(generation)
         return [self._waiting.pop(generation.id) for generation in batch]
 
-    def _generate(self, ask: Callable[[torch.Tensor], list[int]]) -> None:
+    def _generate(self, steps: int, ask: Callable[[torch.Tensor], list[int]]) -> None:
         def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             tokens = torch.tensor(ask(scores), device=scores.device)
             return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
-        width = max(len(generation.prompt) for generation in self._running)
-        ids = torch.full((len(self._running), width), self._pad)
+        texts = list(map(_text, self._running))
+        width = max(map(len, texts))
+        ids = torch.full((len(texts), width), self._pad)
         mask = torch.zeros_like(ids)
-        for row, generation in enumerate(self._running):
-            real = slice(width - len(generation.prompt), None) if self._causal else slice(len(generation.prompt))
-            ids[row, real], mask[row, real] = torch.tensor(generation.prompt), 1
+        for row, text in enumerate(texts):
+            real = slice(width - len(text), None) if self._causal else slice(len(text))
+            ids[row, real], mask[row, real] = torch.tensor(text), 1
         self._model.generate(
             input_ids=ids.to(self._model.device),
             attention_mask=mask.to(self._model.device),
-            max_new_tokens=max(generation.budget for generation in self._running),
+            max_new_tokens=steps,
             logits_processor=require("transformers", "transformers").LogitsProcessorList([force]),
         )
+
+
+def _text(generation: Generation) -> list[int]:
+    return generation.prompt + generation.tokens
 
 
 def pausing(run: Callable[[Callable[[Any], Any]], None]) -> Generator[Any, Any, None]:

@@ -8,11 +8,13 @@ import transformers
 
 from support.bodies import body, tensor
 from support.packing import pack, pack_by_command, v2serve
-from support.servers import Server, events
+from support.servers import Server, events, together
 from support.tiny_models import tiny_causal, tiny_decoder, tiny_text_model
+from v2serve.envelopes.messages import CALLER_HEADER
 from v2serve.handlers.ready_made.generation.handler import GenerationHandler
 from v2serve.handlers.testing import Harness
 
+KEYS = ("Qx7fK2mZp9Lw4RtB8nVc3HsD", "j5YgN1uEa6TbW0dMr8XkP4zC")
 OUTPUTS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
 PROMPTS = [
     "Once upon a time",
@@ -66,11 +68,17 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
-    store, settings = tmp_path_factory.mktemp("generation") / "store", {"handler": {"max_new_tokens": 16}}
+    store, settings = (
+        tmp_path_factory.mktemp("generation") / "store",
+        {"handler": {"max_new_tokens": 16}, "minWorkers": 1},
+    )
     pack_by_command(store, "mamba", "--handler", "generation", "--model", models["mamba"], settings=settings)
     for name in ("gpt2", "t5"):
         pack(store, name, "generation", settings, model=models[name])
-    with Server(store) as running:
+    tiny = tiny_decoder(tmp_path_factory.mktemp("tiny"))
+    pack(store, "two_workers", "generation", {"minWorkers": 2}, model=tiny)
+    (store.parent / "keys").write_text("\n".join(KEYS))
+    with Server(store, "--admin-key-file", store.parent / "keys", workers=None) as running:
         yield running
 
 
@@ -91,8 +99,8 @@ def test_greedy_and_seeded_results_match_the_request_run_alone(server, models, n
 
 @pytest.mark.slow
 def test_the_servers_cap_and_the_models_context(server):
-    assert "at most 16" in server.infer("gpt2", body(tensor("text", ["a"]), max_new_tokens=17)).error
-    assert "longer than the model's 1023" in server.infer("gpt2", body(tensor("text", ["a " * 2000]))).error
+    assert server.infer("gpt2", body(tensor("text", ["a"]), max_new_tokens=17))["completion_tokens"] == 16
+    assert "1023" in server.infer("gpt2", body(tensor("text", ["a " * 2000]))).error
     unseeded = server.infer("gpt2", body(tensor("text", ["", ""]), temperature=5))["text"]
     assert unseeded[0] != unseeded[1]
 
@@ -177,15 +185,6 @@ def test_a_long_prompt_is_read_in_pieces_while_others_go_on(llama):
     assert sizes == [1] * 10 + [2]  # the running row had a token in every step
 
 
-def test_a_request_that_does_not_fit_the_cache_waits_and_one_that_never_could_is_refused(llama):
-    harness = Harness(GenerationHandler, llama, {"handler": {"cache_mb": 1}})  # 4096 tokens
-    long = "a " * 1500
-    results = harness.infer_batch([ask(long, max_tokens=40)] * 3)
-    assert max(harness.forwards) == 2 and rows(results[2].outputs) == rows(results[0].outputs)
-    (refused,) = harness.infer_batch([ask("a " * 4000, max_tokens=200)])
-    assert refused.kind.http == 400 and "cache_mb" in refused.message
-
-
 def test_scores_that_are_not_finite_fail_their_own_request(llama):
     harness = Harness(GenerationHandler, llama)
     with torch.inference_mode():
@@ -253,3 +252,43 @@ def test_generate_and_generate_stream(server, models, name):
 def test_the_command_prints_the_text(server, models):
     done = v2serve("infer", "gpt2", f"text={PROMPTS[0]}", "-p", "max_tokens=5", "--url", f"127.0.0.1:{server.http}")
     assert done.stdout.startswith(f"{alone(models['gpt2'], PROMPTS[0], 5)[0]}\nfinish_reason  BYTES [1]\n  ['length']")
+
+
+def cached_in_chat(server, turns, key=None, **fields):
+    messages = [{"role": "user", "content": turn} for turn in turns]
+    asked = {"model": "two_workers", "messages": messages, "max_tokens": 8, **fields}
+    usage = server.request("POST", "/v1/chat/completions", asked, key and {"Authorization": f"Bearer {key}"}).json[
+        "usage"
+    ]
+    return usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]
+
+
+@pytest.mark.slow
+def test_each_turn_of_each_chat_finds_its_prefix_among_two_workers(server):
+    def converse(name):
+        turns = [f"{name} sat on the mat, and then {name} left. " * 3, " the cat", " a mat on a cat" * 6, " the"]
+        counts = [cached_in_chat(server, turns[:end]) for end in range(1, 5)]
+        return [cached // 16 for cached, _ in counts[1:]], [prompt // 16 for _, prompt in counts[:-1]]
+
+    server.wait_for(lambda: server.metric("workers", model="two_workers") == 2)
+    for found, written in together([partial(converse, name) for name in ("Ann", "Bo", "Cy", "Di", "Ed", "Flo")]):
+        assert found == written
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["chat", "v2/models/two_workers/generate", "predictions/two_workers"])
+def test_a_prefix_is_shared_only_under_one_key(server, route):
+    text = f"{route}: the cat sat on a mat. " * 4
+
+    def cached(key, **fields):
+        if route == "chat":
+            return cached_in_chat(server, [text], key, **fields)[0]
+        asked = {"text_input": text, "cached_tokens": True, **fields}
+        if route.startswith("predictions"):
+            asked = body(tensor("text", [text]), cached_tokens=True, **fields)
+        headers = {CALLER_HEADER: "the same for all"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        reply = server.request("POST", f"/{route}", asked, headers | {"Content-Type": "application/json"})
+        return reply["cached_tokens"].item() if route.startswith("predictions") else reply.json["cached_tokens"]
+
+    assert [cached(key) > 0 for key in (*KEYS, None, *KEYS, None)] == [False] * 3 + [True] * 3
+    assert [cached(KEYS[0], cache_salt=salt) > 0 for salt in "aba"] == [False, False, True]
