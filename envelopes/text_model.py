@@ -13,6 +13,7 @@ class TextFacts(TypedDict):
     max_batch_tokens: int
     pooling: str | None
     labels: list[str]
+    lists_tokens: bool
     has_chat_template: bool
 
 
@@ -31,5 +32,6 @@ class TextModel:
             "max_batch_tokens": max_batch_tokens,
             "pooling": self.pooling,
             "labels": list(self.labels),
+            "lists_tokens": self.tokenize is not None,
             "has_chat_template": self.has_chat_template,
         }

@@ -35,6 +35,8 @@ CODECS = {
     "transcriptions": ("openai.audio", "TRANSCRIPTIONS_CODEC"),
     "translations": ("openai.audio", "TRANSLATIONS_CODEC"),
     "rerank": ("openai.rerank", "CODEC"),
+    "embed": ("openai.tei", "EMBED_CODEC"),
+    "tokenize": ("openai.tei", "TOKENIZE_CODEC"),
 }
 
 

@@ -14,6 +14,8 @@ from v2serve.server.transport.http1 import HttpPort
 from .auth import Access, Gate
 from .openai.rerank import RerankApi
 from .openai.routes import OpenAiApi
+from .openai.tei import TeiApi
+from .openapi.route import OpenApiDescription
 from .prometheus import MetricsApi
 from .routing import Route, Router
 from .status import StatusApi
@@ -46,6 +48,8 @@ class Ports:
         triton = TritonApi(repository)
         self._routes = [*triton.routes(), *RestApi(repository, arriving, gate).routes(), *self._openai.routes()]
         self._routes += [*RerankApi(repository, arriving).routes(), *_for_operators(StatusApi(repository).routes())]
+        self._description = OpenApiDescription(repository, gate)
+        self._routes += [*TeiApi(repository, arriving).routes(), *self._description.routes()]
         self._methods = GrpcApi(repository).methods() | triton.methods()
         self._management: tuple[Registry, Workflows, Management] | None = None
         self.withheld: dict[str, set[str]] = {}
@@ -62,6 +66,7 @@ class Ports:
         self._routes += last.routes()
         self._methods |= torchserve_methods(repository)
         self._management = registry, workflows, management
+        self._description.has_torchserve_routes = True
 
     def port_for(self, role: str) -> Port:
         port = self._metrics_port() if role == "metrics" else self._api_port(role)

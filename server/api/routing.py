@@ -95,7 +95,7 @@ def _refuse_method(route: Route) -> Callable[[HttpRequest], Awaitable[HttpRespon
 def _refuse_token(request: HttpRequest, error: InvalidToken) -> HttpResponse:
     """The refusal has TorchServe's form on every route. V2's and OpenAI's clients also get the `error` they read."""
     fields = {"code": error.status, "type": "InvalidKeyException", "message": error.message}
-    if request.target.startswith(("/v", "/openai/", "/rerank")):
+    if request.target.startswith(("/v", "/openai/", "/rerank", "/tei/", "/embed", "/tokenize", "/info")):
         fields["error"] = f"{error.message}: {error.cure}"
     return HttpResponse(error.status, as_java_writes(fields))
 

@@ -12,7 +12,7 @@ from v2serve.envelopes.codecs.json_writer import dumps, encode_data
 from v2serve.envelopes.datatypes import cast, objects
 from v2serve.envelopes.errors import show
 from v2serve.envelopes.limits import active_limits
-from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
+from v2serve.envelopes.messages import Answer, Buffer, ModelInfo, Reply, Request, Tensor
 
 from .common import MAX_INPUTS, has_tensors, notes_of, read_fields, refuse, refuse_unsupported
 
@@ -34,10 +34,19 @@ _OTHER_NAMES = {
 }
 
 
+def is_embedder(info: ModelInfo) -> bool:
+    return has_tensors(info, {"text"}, {"embedding"})
+
+
+def require_embedder(model: Served) -> None:
+    if not is_embedder(model.info):
+        needs = "input 'text' and output 'embedding'"
+        raise BadField("model", f"model {model.name!r} is no embedding model: it needs {needs}")
+
+
 def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Request, Encoder]:
-    fields, name, info = read_fields(body, model, "input"), model.name, model.info
-    if not has_tensors(info, {"text"}, {"embedding"}):
-        raise BadField("model", f"model {name!r} is no embedding model: it needs input 'text' and output 'embedding'")
+    fields, info = read_fields(body, model, "input"), model.info
+    require_embedder(model)
     encoding = fields.get("encoding_format") or "float"
     if encoding not in ("float", "base64"):
         raise BadField("encoding_format", f'expected "encoding_format" float or base64, got {show(encoding)}')

@@ -3,7 +3,6 @@
 import json
 import re
 import uuid
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +13,13 @@ from v2serve.envelopes.codecs.json_fields import BadField, parse_fields, read_fi
 from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.datatypes import objects, widen
 from v2serve.envelopes.errors import BadOutput, V2Error, http_status, show
-from v2serve.envelopes.messages import Answer, Buffer, Reply, Request, Tensor
+from v2serve.envelopes.messages import Answer, Buffer, ModelInfo, Reply, Request, Tensor
 
 from .common import (
     MAX_INPUTS,
     check_model_name,
     find_model_name,
+    has_tensors,
     notes_of,
     parse_to_route,
     refuse,
@@ -27,15 +27,13 @@ from .common import (
     scan,
 )
 
-Specs = Iterable[Mapping[str, Any]]
-
 _TEXTS_FIELD = re.compile(rb'"(texts)"[ \t\r\n]{0,256}+:')
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("max_tokens_per_doc", "max_chunks_per_doc", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("max_chunks_per_doc", "truncate_prompt_tokens"), ()),
     "rank_fields": (["text"],),
 }
 _READ_HERE = {"model", "query", "documents", "texts", "top_n", "return_documents", "return_text", *_UNSUPPORTED}
-_IS_EMPTY = "got none"
+IS_EMPTY = "got none"
 _TEI_ERRORS = {400: (422, "validation"), 500: (424, "backend"), 503: (429, "overloaded")}
 
 
@@ -47,15 +45,13 @@ def read_route(body: Buffer) -> tuple[str | None, bool]:
     return find_model_name(body), bool(scan(_TEXTS_FIELD, body))
 
 
-def is_reranker(inputs: Specs, outputs: Specs) -> bool:
-    return {spec["name"] for spec in inputs} >= {"query", "document"} and any(
-        spec["name"] == "score" for spec in outputs
-    )
+def is_reranker(info: ModelInfo) -> bool:
+    return has_tensors(info, {"query", "document"}, {"score"})
 
 
 def refuse_as_tei(error: V2Error) -> Reply:
     status = http_status(error)
-    if status == 400 and error.message.endswith(_IS_EMPTY):
+    if status == 400 and error.message.endswith(IS_EMPTY):
         kind = "empty"
     elif status in _TEI_ERRORS:
         status, kind = _TEI_ERRORS[status]
@@ -70,6 +66,8 @@ def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Reques
         check_model_name(fields, model)
     _require_reranker(model)
     refuse_unsupported(fields, _UNSUPPORTED)
+    if "max_tokens_per_doc" not in model.info.parameters:
+        refuse_unsupported(fields, {"max_tokens_per_doc": ()})
     is_tei = "texts" in fields
     if is_tei and "documents" in fields:
         raise BadField("texts", 'expected either "documents" or "texts", got both')
@@ -96,7 +94,7 @@ def decode(body: Buffer, headers: dict[str, str], model: Served) -> tuple[Reques
 
 
 def _require_reranker(model: Served) -> None:
-    if not is_reranker(model.info.inputs, model.info.outputs):
+    if not is_reranker(model.info):
         needs = "inputs 'query' and 'document', and output 'score'"
         raise BadField("model", f"model {model.name!r} is no reranker: it needs {needs}")
     shape = next(spec["shape"] for spec in model.info.outputs if spec["name"] == "score")
@@ -109,7 +107,7 @@ def _documents(field: str, given: Any) -> list[str]:
     if not isinstance(given, list) or not 0 < len(given) <= MAX_INPUTS:
         got = f"got {len(given) if isinstance(given, list) else show(given)}"
         if given == []:
-            got = _IS_EMPTY
+            got = IS_EMPTY
         raise BadField(field, f'expected "{field}" as a list of 1 to {MAX_INPUTS}, {got}')
     texts: list[Any] = [document.get("text") if isinstance(document, dict) else document for document in given]
     for index, text in enumerate(texts):

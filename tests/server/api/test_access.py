@@ -37,6 +37,7 @@ USES = [
     *("GET /v2", "GET /v2/models/lab", "GET /v2/models/lab/config", "GET /v2/models/stats", "GET /v2serve/status"),
     *("POST /v2/repository/index", "POST /v1/embeddings", "POST /openai/v1/chat/completions", "GET /v1/models"),
     *("POST /v1/models/lab:predict", "POST /predictions/lab", "GET /invocations", "GET /models", "GET /nowhere"),
+    *("POST /embed", "POST /tokenize", "GET /info", "GET /tei/lab/info", "POST /tei/lab/rerank", "GET /openapi.json"),
 ]
 CHANGES = [
     *("POST /v2/repository/models/absent/load", "POST /v2/repository/models/absent/unload", "POST /models?url=absent"),
@@ -124,7 +125,7 @@ def test_every_grpc_method_needs_its_key_but_the_probes(server):
 
 
 def test_probes_and_metrics_are_open(server):
-    for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/lab/ready", "/ping", "/"):
+    for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/lab/ready", "/ping", "/", "/health"):
         assert server.request("GET", path, headers={"Authorization": ""}).status == 200
     assert "lab" not in server.request("GET", "/v2/models/absent/ready", headers={"Authorization": ""}).error
     for path in ("/metrics", "/v2/health/ready"):  # with no certificate either

@@ -11,13 +11,15 @@ import openai
 import pytest
 import torch
 import transformers
+from openai.types.audio import TranscriptionVerbose, TranslationVerbose
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from support import ROOT
 from support.bodies import body, multipart, tensor
+from support.openapi import send_examples
 from support.packing import pack
 from support.servers import Server
-from support.sounds import RATE, WHISPER, as_file, spoken, tone
+from support.sounds import RATE, WHISPER, as_file, as_recorded, spoken, tone
 from support.tiny_models import from_the_hub
 
 pytestmark = pytest.mark.slow
@@ -130,7 +132,8 @@ def test_every_form_of_reranking_shares_forwards_and_gives_the_librarys_scores(s
         ({"documents": ["a"] * 2049}, 400, "1 to 2048, got 2049"),
         ({"documents": ["a", {"title": "b"}]}, 400, "documents[1]"),
         ({"top_n": -1}, 400, '"top_n"'),
-        ({"max_tokens_per_doc": 9}, 400, "not supported"),
+        ({"max_tokens_per_doc": 0}, 400, "at least 1"),
+        ({"max_chunks_per_doc": 9}, 400, "not supported"),
         ({"truncate": False}, 400, "text 3 is longer than the model's 512 tokens"),
     ],
 )
@@ -158,6 +161,107 @@ def test_refusals_in_teis_form(server):
     ]:
         answer = server.request("POST", "/rerank", {"query": QUERY, "texts": DOCUMENTS, **fields})
         assert (answer.status, answer.json["error_type"], type(answer.error)) == (status, kind, str)
+
+
+def test_haystacks_reranker_and_its_limit_on_documents(server, logits, monkeypatch):
+    monkeypatch.setenv("HAYSTACK_TELEMETRY_ENABLED", "False")  # it is read at the import
+    from haystack import Document
+    from haystack.utils import Secret
+    from haystack_integrations.components.rankers.cohere import CohereRanker
+
+    def scores(texts, **options):
+        url, key = f"http://127.0.0.1:{server.http}", Secret.from_token("unused")
+        ranker = CohereRanker("rerank", api_key=key, api_base_url=url, **options)
+        ranked = ranker.run(QUERY, [Document(content=text) for text in texts])["documents"]
+        return [next(found.score for found in ranked if found.content == text) for text in texts]
+
+    np.testing.assert_allclose(scores(DOCUMENTS), torch.tensor(logits).sigmoid(), rtol=1e-3)
+    assert scores(DOCUMENTS[:2], max_tokens_per_doc=3) == pytest.approx(scores(["Cats sleep all", "Oslo has 720"]))
+    sent = {"query": QUERY, "documents": ["a b c", "a b c d"], "max_tokens_per_doc": 3}
+    assert server.request("POST", "/v2/rerank", sent).json["truncated_rows"] == "1"
+
+
+def test_llamaindexs_client_for_tei(server, embedder):
+    from llama_index.embeddings.text_embeddings_inference import TextEmbeddingsInference
+
+    url = f"http://127.0.0.1:{server.http}"
+    plain, named = (TextEmbeddingsInference(MINILM, base_url) for base_url in (url, f"{url}/tei/embed"))
+    calls = [partial(client.get_text_embedding_batch, DOCUMENTS) for client in (plain, named) * 3]
+    for vectors in server.share_forwards("embed", calls):
+        np.testing.assert_allclose(vectors, embedder.encode(DOCUMENTS), atol=1e-5)
+    np.testing.assert_allclose(plain.get_query_embedding(QUERY), embedder.encode(QUERY), atol=1e-5)
+
+
+def test_each_field_of_teis_embed(server, embedder):
+    def embed(inputs, **fields):
+        return server.request("POST", "/embed", {"inputs": inputs, **fields})
+
+    short = embedder.encode([QUERY], prompt_name="query", truncate_dim=8, normalize_embeddings=True)
+    np.testing.assert_allclose(embed(QUERY, prompt_name="query", dimensions=8, truncate=None).json, short, atol=1e-5)
+    assert np.linalg.norm(embed(QUERY, normalize=False).json) > 2
+    cut = embed(["cat " * 300 + "dog " * 254], truncation_direction="Left")
+    np.testing.assert_allclose(cut.json, embedder.encode(["dog " * 254]), atol=1e-5)
+    assert (cut.headers["x-truncated"], cut.headers["x-compute-tokens"]) == ("true", "256")
+    for inputs, fields, status, words in [
+        ([], {}, 400, "got none"),
+        (None, {}, 422, '"inputs" as a string'),
+        (["a"] * 2049, {}, 422, "got 2049"),
+        ([101, 102], {}, 422, "token ids are not supported"),
+        ("\ud800", {}, 422, "lone surrogate"),
+        (DOCUMENTS, {"truncate": False}, 422, "text 3 is longer"),
+        ("a", {"dimensions": 385}, 422, "at most 384"),
+        ("a", {"normalize": "no"}, 422, "true or false"),
+        ("a", {"pooling": "cls"}, 422, '"pooling" is not supported'),
+        ("a", {"model": "rerank"}, 422, "no embedding model"),
+        ("a", {"model": "absent"}, 404, "no model named"),
+        ("a" * (17 << 20), {}, 413, "bytes"),
+    ]:
+        answer = embed(inputs, **fields)
+        assert answer.status == status and words in answer.error and answer.json["error_type"]
+
+
+def test_teis_tokenize_info_and_health(server, embedder):
+    def tokenize(inputs, path="/tokenize", **fields):
+        return server.request("POST", path, {"inputs": inputs, **fields})
+
+    texts = ["Été à Oslo's fjords", DOCUMENTS[3]]
+    listed = tokenize(texts).json
+    assert [[token["id"] for token in row] for row in listed] == embedder.tokenizer(texts)["input_ids"]
+    assert listed[0][0] == {"id": 101, "text": "[CLS]", "special": True, "start": None, "stop": None}
+    assert [texts[0].encode()[token["start"] : token["stop"]].decode() for token in listed[0][1:-1]] == [
+        token["text"] for token in listed[0][1:-1]
+    ]
+    (bare,) = tokenize("a", add_special_tokens=False, prompt_name="query").json
+    assert [token["text"] for token in bare] == ["query", ":", "a"]
+    assert tokenize(texts, "/tei/rerank/tokenize").json == listed
+    refused = [tokenize("a", prompt_name="other"), tokenize("a", model="whisper"), tokenize("a " * (1 << 18))]
+    assert [answer.status for answer in refused] == [422, 422, 413]
+
+    info, reranker = (server.get(f"{path}/info").json for path in ("", "/tei/rerank"))
+    shown = [info[name] for name in ("model_id", "model_dtype", "model_type", "max_input_length")]
+    assert shown == ["embed", "float32", {"embedding": {"pooling": "mean"}}, 256]
+    assert (reranker["model_id"], reranker["max_input_length"], [*reranker["model_type"]]) == (MARCO, 512, ["reranker"])
+    assert [server.get(f"{path}/health").status for path in ("", "/tei/embed", "/tei/absent")] == [200, 200, 503]
+
+
+def test_the_examples_in_the_description(server):
+    answers = send_examples(server)
+    assert len(answers["/embed", "embed"].json[0]) == 384
+    assert answers["/v1/audio/translations", "whisper"].json["usage"]["seconds"] == 1
+    assert {("/rerank", "rerank"), ("/tokenize", "embed"), ("/predictions/whisper", "whisper")} <= answers.keys()
+
+
+def test_verbose_json_of_a_browsers_recording_has_openais_types(client):
+    file = as_recorded(spoken(SENTENCE, 48_000), "webm", "libopus", to_pipe=True)
+    options = {"model": "whisper", "file": ("a.webm", file), "response_format": "verbose_json"}
+    raw = client.audio.transcriptions.with_raw_response.create(
+        **options, language="en-US", timestamp_granularities=["word", "segment"]
+    )
+    reply = TranscriptionVerbose.model_validate_json(raw.text, strict=True)
+    assert " ".join(word.word for word in reply.words) == reply.text and "open the door" in reply.text
+    assert -1 < reply.segments[0].avg_logprob < 0 < reply.segments[0].no_speech_prob < 0.5
+    raw = client.audio.translations.with_raw_response.create(**options)
+    assert TranslationVerbose.model_validate_json(raw.text, strict=True).language == "english"
 
 
 def test_transcriptions_share_steps_and_a_damaged_file_fails_alone(server, client):
@@ -222,7 +326,8 @@ def test_silence_is_empty_in_every_format(client):
         ([], 'one "model" field'),
         ([("model", b"whisper"), ("file", b"another")], 'one "file", got 2'),
         ([("model", b"whisper"), ("response_format", b"diarized_json")], "one of ['json', 'text'"),
-        ([("model", b"whisper"), *(("timestamp_granularities[]", item) for item in (b"word", b"segment"))], "'word'"),
+        ([("model", b"whisper"), *(("timestamp_granularities[]", item) for item in (b"word", b"segment"))], "of words"),
+        ([("model", b"whisper"), ("timestamp_granularities[]", b"letter")], "'letter'"),
         ([("model", b"whisper"), ("stream", b"true"), ("response_format", b"srt")], "a stream has no times"),
         ([("model", b"whisper"), ("temperature", b"warm")], "'temperature'"),
         ([("model", b"whisper"), ("prompt", b"\xff")], "as UTF-8 text"),

@@ -33,6 +33,7 @@ FOR_INFERENCE = [
     *("GET /v2", "GET /v2/models/lab", "GET /v2/models/lab/config", "GET /v2/models/stats", "POST /v1/embeddings"),
     *("POST /openai/v1/chat/completions", "GET /v1/models", "POST /v1/models/lab:predict", "POST /rerank"),
     *("POST /invocations", "POST /models/lab/invoke", "POST /explanations/lab", "GET /ping"),
+    *("POST /embed", "POST /tokenize", "GET /tei/lab/info", "GET /openapi.json"),
 ]
 FOR_READING = ["GET /v2serve/status", "POST /v2/repository/index", "GET /models", "GET /models/lab"]
 FOR_CHANGES = [

@@ -1,0 +1,1 @@
+"""`/openapi.json`, which describes the routes of the loaded models."""
