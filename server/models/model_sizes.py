@@ -21,6 +21,9 @@ logger = logging.getLogger("v2serve")
 CUDA_CONTEXT_BYTES = 500 * 10**6
 """What CUDA takes on the GPU for each process. A container cannot read the real figure."""
 _CUDA_HOST_BYTES = 1000 * 10**6
+SERVER_BYTES = 400 * 10**6
+"""What the server will take with no model, once a first load has imported torch."""
+_TRANSFORMERS_BYTES = 200 * 10**6
 _PROCESS_BYTES = 25 * 10**6
 _ANY_GPU = "gpu"
 _MOST_REMEMBERED = 4096
@@ -33,6 +36,7 @@ class Files(NamedTuple):
     weights: int
     """The bytes that a load will probably read."""
     least_weights: int
+    uses_transformers: bool = False
 
 
 class Measured(msgspec.Struct, frozen=True):
@@ -43,6 +47,8 @@ class Measured(msgspec.Struct, frozen=True):
     load_peak: dict[str, int]
     most: dict[str, int]
     """The most that it took until it was unloaded, caches included."""
+    server: int
+    """What the server took beside it, with the libraries that it needs."""
 
 
 class Forecast(NamedTuple):
@@ -66,7 +72,8 @@ def survey(name: str, model: UnpackedModel) -> Files:
                 digest.update(file.read_bytes())
             by_suffix[file.suffix] += size
             largest = max(largest, size)
-    return Files(digest.hexdigest()[:24], max(by_suffix.values(), default=0), largest)
+    uses_transformers = (model.folder / "config.json").exists()
+    return Files(digest.hexdigest()[:24], max(by_suffix.values(), default=0), largest, uses_transformers)
 
 
 class ModelSizes:
@@ -81,15 +88,20 @@ class ModelSizes:
         self._path = path
         self._measured = self._read()
 
-    def forecast(self, files: Files, plan: ModelPlan) -> Forecast:
+    def forecast(self, files: Files, plan: ModelPlan, server_bytes: int) -> Forecast:
+        """`server_bytes` is what the server takes now. The model may make it import more."""
         measured = self._measured.get(_key(files, plan))
         if measured:
-            steady = _placed(measured.most, plan)
-            return Forecast(steady | _placed(measured.load_peak, plan), _placed(measured.loaded, plan), steady)
-        need, least, _ = self.estimate(files, plan)
+            steady, least = _placed(measured.most, plan), _placed(measured.loaded, plan)
+            need = steady | _placed(measured.load_peak, plan)
+            need[RAM] += max(0, measured.server - server_bytes)
+            return Forecast(need, least, steady)
+        need, least, steady = self.estimate(files, plan)
+        if files.uses_transformers:
+            need[RAM] += max(0, SERVER_BYTES + _TRANSFORMERS_BYTES - server_bytes)
         if self._errors:  # A store's models tend to be alike.
             need[RAM] += max(0, int(median(self._errors.values())))
-        return Forecast(need, least, Sizes())
+        return Forecast(need, least, steady)
 
     @staticmethod
     def estimate(files: Files, plan: ModelPlan) -> Forecast:
@@ -105,11 +117,13 @@ class ModelSizes:
             least[RAM] += files.least_weights
         return Forecast(need, least, Sizes())
 
-    def remember(self, files: Files, plan: ModelPlan, loaded: Sizes, load_peak: Sizes, most: Sizes) -> None:
+    def remember(
+        self, files: Files, plan: ModelPlan, loaded: Sizes, load_peak: Sizes, server: int, most: Sizes
+    ) -> None:
         key = _key(files, plan)
         if key not in self._measured:
             self._errors[key] = load_peak[RAM] - self.estimate(files, plan).need[RAM]
-        measured = Measured(_unplaced(loaded), _unplaced(load_peak), _unplaced(most))
+        measured = Measured(_unplaced(loaded), _unplaced(load_peak), _unplaced(most), server)
         if measured != self._measured.get(key):
             self._measured[key] = self._unsaved[key] = measured
 

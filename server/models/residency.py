@@ -17,7 +17,7 @@ from v2serve.server.pool.children import back_off
 from .budget import RAM, Budget, Entry, Sizes, State
 from .instance import Instance
 from .loader import Loader, Prepared
-from .model_sizes import ModelSizes
+from .model_sizes import SERVER_BYTES, ModelSizes
 from .resident import Resident
 from .sessions import ModelSessions
 
@@ -29,8 +29,6 @@ _WATCH_SECONDS, _RELAXED_WATCH_SECONDS = 0.25, 2
 _MOST_TIME_MEASURING = 0.02
 _SAVE_SECONDS = 5
 _A_DAY = 24 * 3600
-# The first load imports torch. Until then, this stands for what the server takes with no model.
-_SERVER_ESTIMATE = 400 * 10**6
 
 
 class Residency:
@@ -169,7 +167,7 @@ class Residency:
 
     def _decide(self, now: float) -> float:
         """Returns the seconds after which it must be called again, if nothing changes."""
-        server_bytes = self.server_bytes if self._has_loaded else min(_SERVER_ESTIMATE, self.limits[RAM] // 2)
+        server_bytes = self.server_bytes if self._has_loaded else min(SERVER_BYTES, self.limits[RAM] // 2)
         self._budget.limits = self.limits | {RAM: self.limits[RAM] - server_bytes}
         for resident in self._residents.values():
             self._update(resident, now)
@@ -214,7 +212,7 @@ class Residency:
             is_asked_for = entry in self._outcomes and not self._outcomes[entry].done()
             is_wanted = is_asked_for or (resident.has_callers and not resident.is_retired)
             if is_wanted or instance.problem:
-                resident.forecast()
+                resident.forecast(self.limits[RAM] - self._budget.limits[RAM])
                 instance.problem = resident.failure if now < resident.retry_at else self._never_fits(resident)
             if is_wanted and now < resident.retry_at and not is_asked_for:
                 resident.turn_away(resident.failure)
@@ -307,7 +305,7 @@ class Residency:
             self.server_bytes, uses, cost = await self._loader.measure(pools)
         for resident, pool, use in zip(residents, pools, uses, strict=True):
             if resident.instance.pool is pool and not resident.instance.is_cold:
-                resident.count(use)
+                resident.count(use, self.server_bytes)
                 self._has_loaded = True
         if self._has_loaded:
             self._budget.limits = self.limits | {RAM: self.limits[RAM] - self.server_bytes}

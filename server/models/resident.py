@@ -56,11 +56,12 @@ class Resident:
         self._resident_bytes, self._measured_at = 0, 0.0
         self._files, self._sizes = prepared.files, sizes
         self._expected, self._most = Sizes(), Sizes()
-        self._at_load: tuple[Sizes, Sizes] | None = None
-        """Its size and its peak, once all its workers have loaded."""
+        self._at_load: tuple[Sizes, Sizes, int] | None = None
+        """Its size, its peak and the server's size, once all its workers have loaded."""
 
-    def forecast(self) -> None:
-        self.entry.need, self.entry.least, self._expected = self._sizes.forecast(self._files, self.deployment.plan)
+    def forecast(self, server_bytes: int) -> None:
+        forecast = self._sizes.forecast(self._files, self.deployment.plan, server_bytes)
+        self.entry.need, self.entry.least, self._expected = forecast
         self.entry.is_measured = bool(self._expected)
 
     def note_work(self, now: float) -> None:
@@ -95,14 +96,14 @@ class Resident:
         """Is called when its workers are new, or their number has changed."""
         self._most, self._at_load = Sizes(), None
 
-    def count(self, use: ModelUse) -> None:
+    def count(self, use: ModelUse, server_bytes: int) -> None:
         """What it once took stays set aside, as a cache or a large batch will probably take it again."""
         entry, workers = self.entry, self.instance.pool.workers
         entry.used = self.instance.memory = Sizes({RAM: max(1, use.size)}) + self._on_gpus()
         self._processes, self._resident_bytes, self._measured_at = use.processes, use.resident, time.monotonic()
         self._most |= entry.used
         if self._at_load is None and all(worker.is_ready for worker in workers):
-            self._at_load = entry.used, entry.used | Sizes({RAM: use.peak})
+            self._at_load = entry.used, entry.used | Sizes({RAM: use.peak}), server_bytes
         if self._at_load:
             entry.reserved = self._most | (self._expected & entry.reserved)
             self._sizes.remember(self._files, self.deployment.plan, *self._at_load, self._most)
