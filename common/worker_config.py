@@ -13,6 +13,8 @@ class WorkerConfig:
     name: str = ""
     on_cpu: bool = True
     threads: int | None = None
+    memory_bytes: int | None = None
+    """This worker's share of its device's memory budget, if its model were alone there."""
     packages: str | None = None
     """The folder that the archive's requirements were installed to."""
     metrics_config: str | None = None

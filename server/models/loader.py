@@ -150,11 +150,14 @@ class Loader:
 
     def _worker_config(self, deployment: Deployment, settings: ModelSettings) -> WorkerConfig:
         plan = deployment.plan
+        gpu = plan.gpu_ids[0]
+        budget = self.memory_limits.get(RAM if gpu is None else gpu_name(gpu))
         return replace(
             deployment.model.worker,
             name=deployment.name,
             on_cpu=not plan.gpus,
             threads=plan.threads,
+            memory_bytes=budget and budget // plan.gpu_ids.count(gpu),
             packages=str(deployment.packages) if deployment.packages else None,
             metrics_config=str(deployment.metrics_config) if deployment.metrics_config else None,
             error_file=str(deployment.error_file),
