@@ -16,6 +16,9 @@ _TRANSPARENT_COLOUR_BYTES = {0: 2, 2: 6}  # for grey and for RGB
 _START_OF_SCAN, _EXIF_SEGMENT = 0xDA, 0xE1
 # These are the application segments and comments, but for JFIF's and Adobe's, which say how colours are stored.
 _JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}
+_TIFF_BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
+_TIFF_TEXT_TYPES = (2, 7)  # ASCII, and bytes with no stated meaning
+_TIFF_JPEG_TABLES = 347
 
 Load = Callable[[bytes], Any]
 
@@ -29,6 +32,8 @@ def load_repaired(encoded: bytes, load: Load) -> Any:
             return _load_jpeg(encoded, load)
         if encoded[:4] + encoded[8:12] == b"RIFFWEBP":
             return _load_webp(encoded, load)
+        if encoded[:4] in _TIFF_BYTE_ORDERS:
+            return _load_tiff(encoded, load)
     return None
 
 
@@ -104,3 +109,15 @@ def _load_webp(encoded: bytes, load: Load) -> Any:
             break
         end += 8 + size + size % 2
     return load(b"RIFF" + struct.pack("<I", end - 8) + encoded[8:end].ljust(end - 8, b"\0"))
+
+
+def _load_tiff(encoded: bytes, load: Load) -> Any:
+    """Pillow reads no tag after one whose text lies outside the file. A count of 0 makes it pass over that tag."""
+    order, file = _TIFF_BYTE_ORDERS[encoded[:4]], bytearray(encoded)
+    (start,) = struct.unpack_from(f"{order}I", file, 4)
+    (tags,) = struct.unpack_from(f"{order}H", file, start)
+    for entry in range(start + 2, start + 2 + 12 * tags, 12):
+        tag, kind, size, place = struct.unpack_from(f"{order}HHII", file, entry)
+        if kind in _TIFF_TEXT_TYPES and tag != _TIFF_JPEG_TABLES and size > 4 and place + size > len(file):
+            struct.pack_into(f"{order}I", file, entry + 4, 0)
+    return load(bytes(file))

@@ -20,6 +20,7 @@ from v2serve.handlers.ready_made.weights_only import is_trusted, refusal
 
 EXTRA = "sentence-transformers"
 _LIBRARY_CLASS = re.compile(r"sentence_transformers(\.[A-Za-z]\w*)*\.[A-Z]\w*")
+_READER_FILE = re.compile(r".*(token|vocab|merges|processor|chat_template).*|.*\.model")
 _ACTIVATION_KEYS = ("activation_function", "activation_fn", "sbert_ce_default_activation_function")
 
 
@@ -93,4 +94,13 @@ def _with_packed_bases(folder: Path) -> Iterator[Path]:
             copy.unlink()
             base = {"base_model_name_or_path": str(copy.with_name(ADAPTER_BASE))}
             copy.write_text(json.dumps(read_json(file) | base), encoding="utf-8")
+            _link_tokenizer(copy.with_name(ADAPTER_BASE), copy.parent)
         yield linked
+
+
+def _link_tokenizer(base: Path, adapter: Path) -> None:
+    """PEFT saves an adapter with no tokenizer, and the library would not look for its base model's."""
+    if not any(_READER_FILE.fullmatch(file.name) for file in adapter.iterdir()):
+        for file in base.iterdir():
+            if _READER_FILE.fullmatch(file.name):
+                (adapter / file.name).symlink_to(file)

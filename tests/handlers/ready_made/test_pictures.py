@@ -40,6 +40,12 @@ def with_chunk(name, data, at=33, checksum=None):
     return PNG[:at] + struct.pack(">I4s", len(data), name) + data + struct.pack(">I", checksum) + PNG[at:]
 
 
+def with_lost_description():
+    file = encode(IMAGE, "TIFF", description="a picture")
+    at = file.index(struct.pack("<HHI", 270, 2, 10)) + 8
+    return file[:at] + struct.pack("<I", len(file)) + file[at + 4 :]
+
+
 SIDEWAYS = (0x0112, 3, 1, b"\6\0\0\0")
 HUGE = b"note\0\0" + zlib.compress(bytes(5 << 20))
 ODD = {
@@ -63,6 +69,7 @@ ODD = {
     "a PNG that is cut in its text": (with_chunk(b"tEXt", b"a\0" + b"b" * 99, at=-12)[:-50], PNG),
     "a WebP's broken EXIF": (encode(IMAGE, "WEBP", lossless=True, exif=b"nonsense"), WEBP),
     "a WebP that is cut in its XMP": (encode(IMAGE, "WEBP", lossless=True, xmp=b"x" * 99)[:-50], WEBP),
+    "a TIFF whose description is lost": (with_lost_description(), PNG),
     "a GIF with no ending": (GIF[:-1], GIF),
     "half a header after the GIF": (GIF[:-1] + b",\0\0", GIF),
 }

@@ -124,6 +124,8 @@ def test_an_adapter_is_packed_with_its_base(tmp_path):
     model.save(str(tmp_path / "adapter"), create_model_card=False)
     expected = SentenceTransformer(str(tmp_path / "adapter"), device="cpu").encode(TEXTS)
     assert abs(expected - plain).max() > 0.01
+    for file in (tmp_path / "adapter").glob("tokenizer*"):  # PEFT alone saves none
+        file.unlink()
     archive = pack(tmp_path / "store", "tuned", None, model=str(tmp_path / "adapter"))
     shutil.rmtree(base)
     with v2serve.load(archive) as served:

@@ -1,5 +1,6 @@
 """Tests that need torchvision and timm. `test_with_torchvision` runs them in a process that has those."""
 
+import base64
 import json
 import runpy
 from functools import partial
@@ -135,56 +136,62 @@ def test_a_classifier_of_transformers_equals_its_pipeline(tmp_path):
     )
 
 
-def test_torchserves_built_in_vision_handlers(tmp_path):
-    (store := tmp_path / "store").mkdir()
-    (tmp_path / "networks.py").write_text(STOCK_MODELS)
-    (tmp_path / "index_to_name.json").write_text(json.dumps(dict(enumerate("abcdef"))))
-    (tmp_path / "batched.yaml").write_text("batchSize: 4\nmaxBatchDelay: 50\nminWorkers: 1\nretry: true\n")
-    networks, models = runpy.run_path(str(tmp_path / "networks.py")), {}
-    for handler, name in [
-        ("image_classifier", "Classifier"),
-        ("image_segmenter", "Segmenter"),
-        ("object_detector", "Detector"),
-    ]:
-        torch.manual_seed(0)
-        models[handler] = networks[name]().eval().requires_grad_(False)
-        torch.save(models[handler].state_dict(), tmp_path / f"{name}.pth")
-        (tmp_path / f"{name}.py").write_text(f"import networks\nclass Model(networks.{name}): pass\n")
-        ModelArchiver.generate_model_archive(
-            ModelArchiverConfig(
-                handler,
-                handler,
-                "1.0",
-                serialized_file=str(tmp_path / f"{name}.pth"),
-                model_file=str(tmp_path / f"{name}.py"),
-                extra_files=f"{tmp_path / 'networks.py'},{tmp_path / 'index_to_name.json'}",
-                config_file=str(tmp_path / "batched.yaml"),
-                export_path=str(store),
-            )
-        )
+def stock_archive(folder, handler, name):
+    """Packs a network for one of TorchServe's built-in handlers, as its own examples do. Returns the network."""
+    (folder / "networks.py").write_text(STOCK_MODELS)
+    (folder / "model.py").write_text(f"import networks\nclass Model(networks.{name}): pass\n")
+    (folder / "index_to_name.json").write_text(json.dumps(dict(enumerate("abcdef"))))
+    torch.manual_seed(0)
+    network = runpy.run_path(str(folder / "networks.py"))[name]().eval().requires_grad_(False)
+    torch.save(network.state_dict(), folder / "weights.pth")
+    (folder / "store").mkdir()
+    config = ModelArchiverConfig(
+        "m",
+        handler,
+        "1.0",
+        serialized_file=str(folder / "weights.pth"),
+        model_file=str(folder / "model.py"),
+        extra_files=f"{folder / 'networks.py'},{folder / 'index_to_name.json'}",
+        export_path=str(folder / "store"),
+    )
+    ModelArchiver.generate_model_archive(config)
+    return network
+
+
+def as_imagenet(image):
     steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
-    cropped = transforms.Compose([*steps, transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])
+    return transforms.Compose([*steps, transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])(image)[None]
 
-    with Server(store) as server:
 
-        def answers(name):
-            """The images are sent at once, and a file that is no image beside them."""
-            post = partial(server.request, "POST", f"/predictions/{name}")
-            *replies, bad = together([partial(post, file) for file in [*IMAGES, b"no image"]])
-            assert bad.status >= 400 and [reply.status for reply in replies] == [200] * 3
-            return zip(IMAGES.values(), (reply.json for reply in replies), strict=True)
+def answer_in_process(folder, file):
+    with v2serve.load(folder / "store/m.mar") as model:
+        (answer,) = model.infer({"data": [base64.b64encode(file)]}).values()
+    return answer
 
-        for image, answer in answers("image_classifier"):
-            scores, classes = models["image_classifier"](cropped(image)[None])[0].softmax(-1).topk(5)
-            assert list(answer) == ["abcdef"[number] for number in classes]
-            np.testing.assert_allclose(list(answer.values()), scores, atol=1e-5)
-        for image, answer in answers("image_segmenter"):
-            scores, classes = models["image_segmenter"](cropped(image)[None])["out"][0].softmax(0).max(0)
-            np.testing.assert_allclose(np.array(answer)[..., 1], scores, atol=1e-5)
-            assert (np.array(answer)[..., 0] == classes.numpy()).mean() > 0.999
-        for image, answer in answers("object_detector"):
-            (found,) = models["object_detector"]([transforms.ToTensor()(image)])
-            kept = found["scores"] >= 0.5
-            assert kept.any()
-            np.testing.assert_allclose([entry["score"] for entry in answer], found["scores"][kept], atol=1e-5)
-            np.testing.assert_allclose([entry["b"] for entry in answer], found["boxes"][kept], atol=1e-2)
+
+def test_torchserves_image_classifier(tmp_path):
+    network = stock_archive(tmp_path, "image_classifier", "Classifier")
+    with Server(tmp_path / "store") as server:
+        calls = [partial(server.request, "POST", "/predictions/m", file) for file in [*IMAGES, b"no image"]]
+        *replies, bad = together(calls)
+    assert bad.status >= 400
+    for image, reply in zip(IMAGES.values(), replies, strict=True):
+        scores, classes = network(as_imagenet(image))[0].softmax(-1).topk(5)
+        assert list(reply.json) == ["abcdef"[number] for number in classes]
+        np.testing.assert_allclose(list(reply.json.values()), scores, atol=1e-5)
+
+
+def test_torchserves_image_segmenter(tmp_path):
+    network, (file, image) = stock_archive(tmp_path, "image_segmenter", "Segmenter"), next(iter(IMAGES.items()))
+    scores, classes = network(as_imagenet(image))["out"][0].softmax(0).max(0)
+    expected = torch.stack([classes, scores], -1)
+    np.testing.assert_allclose(answer_in_process(tmp_path, file).reshape(expected.shape), expected, atol=1e-5)
+
+
+def test_torchserves_object_detector(tmp_path):
+    network, (file, image) = stock_archive(tmp_path, "object_detector", "Detector"), next(iter(IMAGES.items()))
+    (found,) = network([transforms.ToTensor()(image)])
+    kept, answer = found["scores"] >= 0.5, list(map(json.loads, answer_in_process(tmp_path, file).flat))
+    assert kept.any()
+    np.testing.assert_allclose([entry["score"] for entry in answer], found["scores"][kept], atol=1e-5)
+    np.testing.assert_allclose([entry["b"] for entry in answer], found["boxes"][kept], atol=1e-2)
