@@ -21,13 +21,15 @@ from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
 from v2serve.handlers.loading.pipelines import not_run_note
 from v2serve.handlers.loading.warm_up import CODE_FAULTS, WARM_UP_NOTE
+from v2serve.server.worker.interpreter import exit_quickly
 
 from .pack import LOADED_SUFFIX
 
 _MOST_SECONDS = 120
 
 
-def main(folder: str, depth: str, report: str) -> None:
+def main() -> None:
+    folder, depth, report = sys.argv[1:]
     model_dir = Path(folder)
     sys.path.insert(0, folder)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -56,9 +58,10 @@ def main(folder: str, depth: str, report: str) -> None:
     except (Exception, SystemExit) as error:
         message = _refusal(error, model_dir, is_loading).replace(f"{folder}/", "")
         Path(report).write_text(message, encoding="utf-8", errors="backslashreplace")
-        sys.exit(1)
+        exit_quickly(1)
     for check in checks:
         store_outcome(model_dir, model_fingerprint, _check_batching(check, Path(report).with_suffix(LOADED_SUFFIX)))
+    exit_quickly(0)
 
 
 def _refusal(error: BaseException, model_dir: Path, is_loading: bool) -> str:
@@ -87,7 +90,3 @@ def _check_batching(check: Check, marker: Path) -> list[Finding]:
         message = f"the model {unbatched_message(finding.message)}" if finding.is_failure else finding.message
         print(f"warning: {message}.", file=sys.stderr)
     return findings
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

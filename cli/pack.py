@@ -17,6 +17,8 @@ from v2serve.archives.reader import MANIFEST
 from v2serve.common.archive_info import READY_MADE
 
 LOADED_SUFFIX = ".loaded"
+# Full collections take a third of the time of importing torch, so they are put off before that import.
+_RUN_CHECK = "import gc; gc.set_threshold(700, 10, 1000); from v2serve.cli.check import main; main()"
 
 HandlerOption = Annotated[
     str | None,
@@ -33,7 +35,11 @@ ConfigOption = Annotated[
     Path | None, Option(help="A YAML file of the model's settings.  [default: a model-config.yaml beside it]")
 ]
 TrustOption = Annotated[
-    bool, Option("--trust-remote-code", help="Let the model's file run code as it loads, such as a pickle.")
+    bool,
+    Option(
+        "--trust-remote-code",
+        help="Let the model run code of its own, such as a pickle or the Python files that come with it.",
+    ),
 ]
 ExtraFilesOption = Annotated[
     list[Path] | None, Option(metavar="PATHS", help="Files or folders to add, with commas between. May be repeated.")
@@ -123,7 +129,7 @@ def _check(folder: Path, load: bool) -> None:
     has_requirements = json.loads((folder / MANIFEST).read_bytes())["model"].get("requirementsFile")
     environment = _with_requirements(folder, load) if has_requirements else None
     report = folder.with_name("report.txt")
-    command = [sys.executable, "-P", "-m", "v2serve.cli.check", str(folder), "load" if load else "import", str(report)]
+    command = [sys.executable, "-P", "-c", _RUN_CHECK, str(folder), "load" if load else "import", str(report)]
     status = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, check=False).returncode
     if report.exists():
         raise ArchiveError(report.read_text(encoding="utf-8"))

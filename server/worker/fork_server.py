@@ -24,6 +24,7 @@ _PRELOAD_MODULE = "v2serve.server.worker.preload"
 def main(control_descriptor: str) -> None:
     configure_logging()
     log_what_is_printed()
+    gc.disable()  # the imports make many objects and little garbage
     if sys.platform == "linux":  # elsewhere, a fork after these imports is not safe
         with suppress(Exception):  # each worker will meet the same error, and report it
             importlib.import_module(_PRELOAD_MODULE).set_up_for_forks()
@@ -33,6 +34,7 @@ def main(control_descriptor: str) -> None:
         announce(control)
         request, (descriptor,) = fork_on_demand(control, supervises=False, prepare=_preload)
         control = socket.socket(fileno=descriptor)
+    gc.enable()
     os.environ.update(request.environment)
     be_forker(control, Path(os.fsdecode(request.folder)))
 

@@ -1,26 +1,23 @@
 """The parent of one model's workers. It has the model's folder and environment, and runs none of the user's code."""
 
-import atexit
 import logging
 import os
 import socket
 import sys
-import threading
 import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
-
-import psutil
+from typing import NoReturn
 
 from v2serve.server.ipc.channel import Channel
 from v2serve.server.ipc.forking import announce
 from v2serve.server.ipc.messages import NotLoaded
 
 from .forking import fork_on_demand
+from .interpreter import exit_quickly, no_full_collections
 
 
-def be_forker(control: socket.socket, folder: Path) -> None:
-    """Returns only in a worker, once that has finished."""
+def be_forker(control: socket.socket, folder: Path) -> NoReturn:
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     announce(control)
@@ -32,13 +29,13 @@ def be_forker(control: socket.socket, folder: Path) -> None:
         from .template import Template
 
         template = Template(socket.socket(fileno=others.pop()), folder) if request.leaves_template else None
-        with template.loading() if template else nullcontext():
+        with no_full_collections(), template.loading() if template else nullcontext():
             worker = Worker(folder, request.gpu_id)
         forked = template.leave(worker, others) if template else None
     except Exception as error:
         traceback.print_exc()  # first, as the front ends a worker that has failed
         channel.send([NotLoaded(str(error))])
-        raise SystemExit(1) from None
+        exit_quickly(1)
     if forked:
         front, *others = forked
         channel = Channel(socket.socket(fileno=front))
@@ -49,13 +46,4 @@ def be_forker(control: socket.socket, folder: Path) -> None:
         # The default report would not escape the error's text.
         logging.getLogger("v2serve").exception("a worker failed")
         os._exit(1)  # a handler's thread must not keep the process alive
-    _exit_quickly()
-
-
-def _exit_quickly() -> None:
-    """Python's own exit takes torch apart, which is slow and copies shared pages. Only threads and files need it."""
-    if threading.active_count() == 1 and all(file.fd <= 2 for file in psutil.Process().open_files()):
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+    exit_quickly(0)
