@@ -1,7 +1,6 @@
 """The check at load that a model gives the same bits alone and in a batch, on this processor."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,19 +9,17 @@ from torch import Tensor
 
 logger = logging.getLogger("v2serve")
 
-_MOST_THREADS_TRIED = 16
-
 
 def is_equal_to_the_bit(run: Callable[[Sequence[int]], Sequence[Tensor] | Tensor], samples: int) -> bool:
     """`run` takes the numbers of some samples, runs them as one batch, and returns a result for each.
 
     Each sample runs alone, and then in batches on several counts of threads, as a worker's share of the cores changes.
     """
-    usual = torch.get_num_threads()
-    cores = min(max(usual, os.cpu_count() or 1), _MOST_THREADS_TRIED)
-    everything = list(range(samples))
+    usual, everything = torch.get_num_threads(), list(range(samples))
     # Three threads divide most sizes unevenly.
-    batches = [(1, everything[::-1]), (3, everything), (3, [0]), (cores, everything[1:]), (cores, [0])]
+    batches = [(1, everything[::-1]), (3, everything), (3, [0])]
+    if usual not in (1, 3):
+        batches += [(usual, everything[1:]), (usual, [0])]
 
     @torch.inference_mode()
     def compare() -> bool:

@@ -5,8 +5,8 @@ the order of the inputs, whatever the count of rows. None of this is promised, s
 """
 
 import ctypes
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import Any
@@ -20,7 +20,10 @@ _TYPICAL_ROWS = 64
 _BLOCK_WIDTHS = (64, 48, 32, 24, 16, 8)
 # oneDNN adds up a long row in parts of one of these lengths.
 _PART_LENGTHS = (1024, 512, 2048, 4096, 256)
+# oneDNN's own kernel reads blocks of this width straight through.
+_NARROW = 16
 _PROBE_ROWS = 12
+_STATED_THREADS = 1024
 # Below this many weights, oneDNN's own call is as quick for one row.
 _MIN_STREAMED = 1 << 15
 
@@ -45,14 +48,18 @@ _plans: dict[tuple[int, ...], _Plan] = {}
 
 
 class PackedLinear:
-    """Keeps no reference to `weight`, an FP32 matrix of outputs by inputs. Raises if oneDNN's product is wrong."""
+    """Keeps no reference to `weight`, an FP32 matrix of outputs by inputs. Raises if oneDNN's product is wrong.
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    `narrow` asks for the layout that is best for many rows.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, narrow: bool = False) -> None:
         weight, self.bias = weight.detach().contiguous(), bias
         self.outputs, self.width = weight.shape
         self._multiply = torch.ops.mkldnn._linear_pointwise.default
-        self._matrix = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        key = *weight.shape, torch.get_num_threads()  # the layout may depend on the threads
+        with _narrow_blocks() if narrow else nullcontext():
+            self._matrix = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        key = *weight.shape, narrow, torch.get_num_threads()  # the layout may depend on the threads
         plan = _plans[key] = _plans.get(key) or self._try_shape(weight)
         self._min_rows = plan.min_rows
         self.blocks = self._as_blocks(plan.block_width) if plan.block_width else None
@@ -98,7 +105,7 @@ class PackedLinear:
         return torch.frombuffer(memory, dtype=torch.float32).view(-(-self.outputs // block_width), -1, block_width)
 
     def _streamed(self, blocks: Any, part_length: int) -> Callable[[Tensor], Tensor]:
-        """One row's product is bound by memory, which oneDNN's kernel reads in strides.
+        """One row's product is bound by memory, and oneDNN's kernel reads a wide block in strides.
 
         `embedding_bag` reads it straight through. A bag is a block's lines, weighted by the row's values.
         """
@@ -130,7 +137,7 @@ class PackedLinear:
                 plan.min_rows = count + 1
                 break
         plan.block_width = next((width for width in _BLOCK_WIDTHS if self._holds(weight, width)), 0)
-        if plan.block_width and weight.numel() >= _MIN_STREAMED:
+        if plan.block_width > _NARROW and weight.numel() >= _MIN_STREAMED:
             blocks = self._as_blocks(plan.block_width)
             for length in (self.width, *(length for length in _PART_LENGTHS if length < self.width)):
                 if torch.equal(self._streamed(blocks, length)(rows[0]), together[0]):
@@ -143,6 +150,26 @@ class PackedLinear:
             pairs = zip(self._as_blocks(block_width), weight.split(block_width), strict=True)
             return all(torch.equal(block.T[: len(plain), : self.width], plain) for block, plain in pairs)
         return False
+
+
+@contextmanager
+def _narrow_blocks() -> Iterator[None]:
+    """With AVX2, blocks of 16 outputs multiply many rows a tenth faster than oneDNN's usual 64.
+
+    oneDNN chooses them only when it has more threads than blocks. So OpenMP states many, and may start none.
+    """
+    openmp, threads = ctypes.CDLL(torch._C.__file__), torch.get_num_threads()
+    if torch.backends.cpu.get_cpu_capability() != "AVX2" or not hasattr(openmp, "GOMP_parallel"):
+        yield
+        return
+    levels = openmp.omp_get_max_active_levels()
+    openmp.omp_set_max_active_levels(0)
+    openmp.omp_set_num_threads(_STATED_THREADS)
+    try:
+        yield
+    finally:
+        openmp.omp_set_num_threads(threads)
+        openmp.omp_set_max_active_levels(levels)
 
 
 @lru_cache(maxsize=32)

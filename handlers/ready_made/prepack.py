@@ -61,7 +61,7 @@ def _pack_layers(layers: Sequence[Any], files: list[range], is_tied: bool = Fals
     weights = [layer.weight.detach().T if _is_transposed(layer) else layer.weight.detach() for layer in layers]
     weight = torch.cat(weights) if len(layers) > 1 else weights[0]
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
-    packed = HalfLinear(weight, bias, is_tied) if fits_half(weight) else PackedLinear(weight, bias)
+    packed = HalfLinear(weight, bias, is_tied) if fits_half(weight) else PackedLinear(weight, bias, narrow=True)
 
     def read_back(span: slice, is_transposed: bool) -> Tensor:
         plain = packed.plain()[span]

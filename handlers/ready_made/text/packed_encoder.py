@@ -14,8 +14,10 @@ from v2serve.batching.fast_paths import passes_check, require_same
 from v2serve.handlers.ready_made.exactness import is_equal_to_the_bit
 
 _SAMPLE_LENGTHS = (2, 1, 3, 7, 18, 45, 110)
-# So many FP32 values fill the widest vector. Attention sizes its scratch memory by the queries that it takes at once.
-_ALIGNED, _QUERIES_AT_ONCE = 16, 32
+# So many FP32 values fill the processor's widest vector.
+_ALIGNED = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+# Attention sizes its scratch memory by the queries that it takes at once.
+_QUERIES_AT_ONCE = 32
 
 
 @dataclass
@@ -85,7 +87,7 @@ def _attend_aligned(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor)
     length = query.shape[2]
     if query.stride(2) % _ALIGNED:
         query, key, value = query.clone(), key.clone(), value.clone()
-    if length >= _QUERIES_AT_ONCE or length == _ALIGNED:
+    if length >= _QUERIES_AT_ONCE or length % _ALIGNED == 0:
         return scaled_dot_product_attention(query, key, value)
     return scaled_dot_product_attention(pad(query, (0, 0, 0, -length % _ALIGNED)), key, value)[:, :, :length]
 

@@ -4,6 +4,7 @@ import os
 import random
 import string
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def threads_put_back():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("kind", [PackedLinear, HalfLinear])
+@pytest.mark.parametrize("kind", [PackedLinear, partial(PackedLinear, narrow=True), HalfLinear])
 @pytest.mark.parametrize("shape", [(1, 384), (77, 45), (200, 576), (70, 2100)])
 @torch.inference_mode()
 def test_a_rows_product_has_the_same_bits_among_any_rows(kind, shape):
