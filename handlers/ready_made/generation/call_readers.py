@@ -111,8 +111,6 @@ class GrammarReader(CallReader):
             self._read_text(is_last)
         while self._is_calling and self._unread and (self._depth or self._read_head()):
             self._read_arguments()
-        if token in self._grammars.end_tokens and not self.call_count:  # it was JSON that began as a call does
-            self._text += self._unread.translate(self._as_text)
 
     def _read_text(self, is_last: bool) -> None:
         found, held = search(self._unread, self._triggers, 0)

@@ -30,10 +30,15 @@ class CallSyntax:
     between: str | None
     """None if the model makes one call at a time."""
 
+    @property
+    def marker(self) -> str | None:
+        """The tag that opens a call. Llama 3 has none."""
+        found = _MARKER.match(self.opening)
+        return found[0] if found else None
+
     def triggers(self, names: Iterable[str]) -> list[str]:
-        """The texts that begin a call. With no marker, as for Llama 3, only a tool's name tells a call from JSON."""
-        marker = _MARKER.match(self.opening)
-        return [marker[0]] if marker else [self.opening + name + self.middle for name in names]
+        """The texts that begin a call. With no marker, only a tool's name tells a call from JSON."""
+        return [self.marker] if self.marker else [self.opening + name + self.middle for name in names]
 
     def write(self, calls: Iterable[dict[str, Any]]) -> str:
         written = [call["name"] + self.middle + json.dumps(call["arguments"], ensure_ascii=False) for call in calls]
@@ -108,8 +113,8 @@ def _calls_grammar(
     else:
         # The text is free until a trigger, and may hold any other special token, such as that of a model's thoughts.
         triggers = syntax.triggers(arguments)
-        if syntax.opening.startswith(triggers[0]):
-            following = [f"{literal(syntax.opening.removeprefix(triggers[0]))} call"]
+        if syntax.marker:
+            following = [f"{literal(syntax.opening.removeprefix(syntax.marker))} call"]
         else:
             following = [f"arguments_{index}" for index in range(len(triggers))]
         ways = []

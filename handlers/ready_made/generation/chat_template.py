@@ -42,7 +42,10 @@ class ChatTemplate:
         """The syntax that a grammar holds the calls to. None if there are no tools, or transformers parses them."""
         if not wanted.tools or (self.response_template and not wanted.has_promises):
             return None
-        return self._syntax or DEFAULT_SYNTAX
+        may_be_json = wanted.schema is not None and not wanted.must_call
+        if self._syntax is None or (may_be_json and not self._syntax.marker):  # a call would look like the answer
+            return DEFAULT_SYNTAX
+        return self._syntax
 
     def render(self, chat: list[Any], wanted: AnswerFormat, params: Mapping[str, Any]) -> str:
         messages, tools = read_messages(chat), wanted.tools or None

@@ -55,7 +55,9 @@ class Grammars:
         if not end_tokens:
             raise InvalidRequest("this model cannot follow a schema or a tool's grammar, as it has no end token")
         try:
-            self._tokens = require("llguidance.hf", "transformers").from_tokenizer(tokenizer, eos_token=sorted(end_tokens))
+            self._tokens = require("llguidance.hf", "transformers").from_tokenizer(
+                tokenizer, eos_token=sorted(end_tokens)
+            )
         except ValueError as error:
             raise InvalidRequest(
                 f"this model's tokenizer cannot follow a schema or a tool's grammar: {error}"

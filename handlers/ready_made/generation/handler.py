@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from v2serve.envelopes.text_model import TextModel
 from v2serve.handlers import Batch, Ragged, Request, Spec
 from v2serve.handlers.ready_made.base import ReadyMadeHandler
 
@@ -44,8 +45,9 @@ class GenerationHandler(ReadyMadeHandler):
     def load(self) -> None:
         self.lm = lm = LanguageModel(self)
         self.params = declare_parameters(lm.saved.config)
+        self.runtime_text = TextModel(None, lm.context, has_chat_template=bool(lm.tokenizer.chat_template))
         self._vocabulary = Vocabulary(lm.tokenizer)
-        self._rows = RowMaker(lm, self._vocabulary)
+        self.rows = RowMaker(lm, self._vocabulary)
         self._compiling: dict[int, tuple[Generation, Future[Any]]] = {}
         builder = OutputBuilder(self._vocabulary)
         self._decoder = lm.make_decoder(builder)
@@ -57,10 +59,10 @@ class GenerationHandler(ReadyMadeHandler):
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         wanted = read_format(request.params)
-        check_parameters(request, wanted, self.lm.saved.config, self._rows.known_tokens)
-        if self._rows.needs_grammar(wanted):
-            self._rows.grammars()  # it refuses the request if this model cannot follow one
-        prompts = self._rows.read_prompts(request["text"].tolist(), wanted, request.params)
+        check_parameters(request, wanted, self.lm.saved.config, self.rows.known_tokens)
+        if self.rows.needs_grammar(wanted):
+            self.rows.grammars()  # it refuses the request if this model cannot follow one
+        prompts = self.rows.read_prompts(request["text"].tolist(), wanted, request.params)
         seed, samples = request.params["seed"], range(request.params["samples"])
         # The seeds are drawn here, so that a row which is retried after another's failure gives the same tokens.
         seeds = [secrets.randbits(63) if seed is None else (seed + n) % (1 << 64) for _ in prompts for n in samples]
@@ -74,10 +76,10 @@ class GenerationHandler(ReadyMadeHandler):
     def join(self, batch: Batch) -> None:
         requests = {id(request): request for request in batch.row_requests}
         formats = {key: read_format(request.params) for key, request in requests.items()}
-        grammars = {key: self._rows.begin_compiling(wanted) for key, wanted in formats.items()}
+        grammars = {key: self.rows.begin_compiling(wanted) for key, wanted in formats.items()}
         columns = batch["ids"].tolist(), batch.mask("ids").tolist(), batch["seed"].tolist(), batch["sample"].tolist()
         for row_id, request, ids, mask, seed, sample in zip(batch.row_ids, batch.row_requests, *columns, strict=True):
-            generation, search = self._rows.make(row_id, request, formats[id(request)], list(compress(ids, mask)), seed)
+            generation, search = self.rows.make(row_id, request, formats[id(request)], list(compress(ids, mask)), seed)
             generation.is_first_sample = not sample
             grammar = grammars[id(request)]
             if search:

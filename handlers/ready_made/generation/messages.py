@@ -75,9 +75,9 @@ def with_instructions(messages: list[Message], wanted: AnswerFormat, has_system_
             "You can call these tools:",
             *(json.dumps(function, ensure_ascii=False) for function in described),
             "",
-            "To call a tool, reply in exactly this form:",
+            "When a tool can help, do not answer yourself. Your reply must then start with <tool_call>, like this:",
             DEFAULT_SYNTAX.write([{"name": "the tool's name", "arguments": {"an argument's name": "its value"}}]),
-            "Its result then comes in <tool_response> tags. Use that to answer.",
+            "Its result then comes in <tool_response> tags. Use that to answer in plain words.",
         ]
     )
     first, *rest = messages
