@@ -22,7 +22,7 @@ MAX_SEARCHES = 3
 class Search(pydantic.BaseModel):
     """Finds the documents that answer a question."""
 
-    query: str = pydantic.Field(max_length=80)
+    query: str = pydantic.Field(description="The question, word for word", max_length=80)
 
 
 def answer(url: str, question: str, model: str, say: Callable[[str], object]) -> str:

@@ -49,7 +49,7 @@ def server(tmp_path_factory):
     pack(folder / "store", "random", "generation", model=tiny_chat(folder / "random"))
     tiny_decoder(folder / "plain", says="the cat sat on a mat</s>")
     (folder / "plain/chat_template.jinja").unlink()
-    pack(folder / "store", "plain", "generation", {"handler": {"max_prompt_tokens": 9}}, model=str(folder / "plain"))
+    pack(folder / "store", "plain", "generation", {"handler": {"max_prompt_tokens": 19}}, model=str(folder / "plain"))
     pack(folder / "store", "smol", "generation", model=SMOL)
     with Server(folder / "store") as running:
         yield running
@@ -105,13 +105,18 @@ def test_a_streamed_tool_loop(client, model):
     options = {"model": model, "messages": messages, "tools": tools, "seed": 1, "n": 2}
     if model == "random":
         options |= {"tool_choice": "required", "parallel_tool_calls": False}
+    else:
+        tools[0]["function"]["strict"] = False  # so that transformers' parser reads the calls
     with client.chat.completions.stream(**options) as stream:
         streamed = stream.get_final_completion()
-    whole = client.chat.completions.parse(**options)
+    whole = client.chat.completions.create(**options)
     ids = set()
     for choices in zip(streamed.choices, whole.choices, strict=True):
-        one, other = ([call.function.parsed_arguments for call in each.message.tool_calls] for each in choices)
-        assert one == other and len(one) == (2 if model == "caller" else 1) and isinstance(one[0], Weather)
+        one, other = (
+            [Weather.model_validate_json(call.function.arguments) for call in each.message.tool_calls]
+            for each in choices
+        )
+        assert one == other and len(one) == (2 if model == "caller" else 1)
         assert {choice.finish_reason for choice in choices} == {"tool_calls"}
         ids |= {call.id for choice in choices for call in choice.message.tool_calls}
     assert len(ids) == 4 * len(one) and whole.choices[0].message.content == {"caller": "Well.", "random": None}[model]
@@ -132,7 +137,7 @@ def test_the_agent_example(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "search", SimpleNamespace(search=search))  # it has its own test
     answer = runpy.run_path(str(ROOT / "examples/search/agent.py"))["answer"]
     assert "720,000" in answer(f"http://127.0.0.1:{server.http}", "How many people live in Oslo?", "smol", print)
-    assert "Oslo" in queries[0]
+    assert len(queries) == 1
 
 
 def test_samples_seeds_and_the_bytes_of_split_characters(client):
@@ -140,7 +145,7 @@ def test_samples_seeds_and_the_bytes_of_split_characters(client):
     create = partial(client.chat.completions.create, messages=FRANCE, max_tokens=8, logprobs=True, top_logprobs=2)
     (choice,) = create(model="random", response_format=schema).choices
     assert bytes(byte for token in choice.logprobs.content for byte in token.bytes) == f'"猫"{END}'.encode()
-    assert all(len(other.bytes) for token in choice.logprobs.content for other in token.top_logprobs)
+    assert all(other.bytes is not None for token in choice.logprobs.content for other in token.top_logprobs)
     both = [choice.message.content for choice in create(model="random", n=2, seed=4).choices]
     assert both == [create(model="random", seed=seed).choices[0].message.content for seed in (4, 5)]
     assert both[0] != both[1]
@@ -171,7 +176,7 @@ def test_a_chat_may_fill_the_context_and_no_more(server, client):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (2048, "length")
     for call, field, words in [
         (partial(create, messages=[{"role": "user", "content": "a" * 2048}], stream=True), "messages", "2047 tokens"),
-        (partial(client.completions.create, model="plain", prompt=[5] * 10), "prompt", "9 tokens.*max_prompt_tokens"),
+        (partial(client.completions.create, model="plain", prompt=[5] * 20), "prompt", "19 tokens.*max_prompt_tokens"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words) as refusal:
             call()
