@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +16,7 @@ _FIELD = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 _MAPPED_FILE = re.compile(rb" (/.*)\n(?:.*\n){1,3}?Rss: +(\d+) kB\n(?:.*\n)+?Anonymous: +(\d+)")
 _SHARED_MEMORY = (b"/dev/", b"/memfd:", b"/SYSV")
 # Listing a process's mapped files is slow, so an earlier list serves until they have changed by this much.
-_FILE_BYTES_NOTICED = 2 << 20
+_FILE_BYTES_NOTICED = 16 << 20
 
 
 class ModelUse(NamedTuple):
@@ -40,8 +40,9 @@ class Measurement(NamedTuple):
 class _Process(NamedTuple):
     proportional: int
     """Its share of the memory that is not a file's."""
-    lent: int
-    """Its share of the anonymous pages that other processes map too."""
+    shared: int
+    """The anonymous memory that other processes map too."""
+    share_of_shared: int
     given_back: int
     files: dict[bytes, int]
 
@@ -61,48 +62,53 @@ class MemoryMeter:
             with suppress(psutil.Error):
                 parents[process.pid] = process.ppid()
                 children[parents[process.pid]].append(process.pid)
-        shared = {pid: self._read(pid) for pid in (os.getpid(), *shared_pids)}
 
-        def inherited(pid: int) -> int:
-            """A process's share of its fork server's pages stays when it ends, so that counts for the server."""
-            while pid in parents and pid not in shared:
-                pid = parents[pid]
-            return shared[pid].lent if pid in shared and pid != os.getpid() else 0
-
-        uses = []
-        for tops in models:
+        def with_descendants(tops: Sequence[int]) -> list[int]:
             pids = list(dict.fromkeys(tops))
             for pid in pids:
                 pids += [child for child in children[pid] if child not in pids]
+            return pids
+
+        shared = {pid: self._read(pid) for pid in (os.getpid(), *shared_pids)}
+        # A process's share of its fork server's pages stays when it ends, so that counts for the server.
+        inherited: Counter[int] = Counter()
+        for server_pid in sorted(shared_pids, key=lambda pid: parents.get(pid) in shared_pids):
+            forked, server = with_descendants([server_pid]), shared[server_pid]
+            for pid in set(forked) - set(shared):
+                inherited[pid] = min(server.share_of_shared, server.shared // len(forked))
+        uses = []
+        for pids in map(with_descendants, models):
             handles = [descendants[pid] for pid in pids if pid in descendants]
             resident, processes = resident_bytes(handles), {pid: self._read(pid) for pid in pids}
-            size = sum(max(0, process.proportional - inherited(pid)) for pid, process in processes.items())
+            size = sum(max(0, process.proportional - inherited[pid]) for pid, process in processes.items())
             size += _counted_once([process.files for process in processes.values()], of_libraries=False)
             uses.append(ModelUse(size, size + sum(each.given_back for each in processes.values()), handles, resident))
         self._files = {pid: files for pid, files in self._files.items() if pid in parents or pid in shared}
-        server = _counted_once([files for _, files in self._files.values()], of_libraries=True)
-        server += sum(process.proportional for process in shared.values())
-        server += sum(inherited(pid) for pid in parents if pid not in shared)
-        return Measurement(server, uses, time.thread_time() - started)
+        size = _counted_once([files for _, files in self._files.values()], of_libraries=True)
+        size += sum(process.proportional for process in shared.values()) + inherited.total()
+        return Measurement(size, uses, time.thread_time() - started)
 
     def _read(self, pid: int) -> _Process:
         folder = Path(f"/proc/{pid}")
         try:
             text = (folder / "smaps_rollup").read_bytes() + (folder / "status").read_bytes()
             found = {name.decode(): int(number) << 10 for name, number in _FIELD.findall(text)}
-            if pid not in self._files or abs(found["RssFile"] - self._files[pid][0]) > _FILE_BYTES_NOTICED:
-                self._files[pid] = found["RssFile"], _mapped_files((folder / "smaps").read_bytes())
+            listed_at, files = self._files.get(pid, (0, {}))
+            if abs(found["RssFile"] - listed_at) > _FILE_BYTES_NOTICED:
+                files = _mapped_files((folder / "smaps").read_bytes())
+                self._files[pid] = found["RssFile"], files
             return _Process(
                 proportional=found["Pss_Anon"] + found["Pss_Shmem"],
-                lent=max(0, found["Pss_Anon"] - found["Private_Dirty"]),
+                shared=max(0, found["Anonymous"] - found["Private_Dirty"]),
+                share_of_shared=max(0, found["Pss_Anon"] - found["Private_Dirty"]),
                 given_back=found["VmHWM"] - found["VmRSS"],
-                files=self._files[pid][1],
+                files=files,
             )
         except (OSError, KeyError):  # The process has ended, or the system is not Linux 5.3 or later.
             private = 0
             with suppress(psutil.Error):
                 private = psutil.Process(pid).memory_full_info().uss
-            return _Process(private, 0, 0, {})
+            return _Process(private, 0, 0, 0, {})
 
 
 def resident_bytes(processes: Iterable[psutil.Process]) -> int:

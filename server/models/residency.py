@@ -248,10 +248,14 @@ class Residency:
     async def _load(self, resident: Resident) -> None:
         entry, instance, deployment = resident.entry, resident.instance, resident.deployment
         is_on_demand = entry not in self._outcomes
+        is_known_to_fit = is_on_demand and entry.is_measured  # Its callers then need not wait for the measuring.
         try:
             instance.pool = await self._loader.start(deployment)
             resident.start_counting()
-            await self._measure([resident])
+            if is_known_to_fit:
+                entry.used = instance.memory = entry.least
+            else:
+                await self._measure([resident])
             if self._budget.lacking(entry.used, self._budget.kept()):
                 problem = self._shortage(entry.used, self._budget.kept(), is_estimate=False)
                 raise LoadError(problem)
@@ -273,6 +277,8 @@ class Residency:
         if is_on_demand:
             _log(resident, f"loaded in {seconds:.1f} s, for a request")
         self._conclude(resident)
+        if is_known_to_fit:
+            await self._measure([resident])
 
     def _unload(self, resident: Resident, kind: str, cause: str) -> None:
         pool = resident.go_cold()
