@@ -21,9 +21,9 @@ logger = logging.getLogger("v2serve")
 CUDA_CONTEXT_BYTES = 500 * 10**6
 """What CUDA takes on the GPU for each process. A container cannot read the real figure."""
 _CUDA_HOST_BYTES = 1000 * 10**6
-SERVER_BYTES = 400 * 10**6
-"""What the server will take with no model, once a first load has imported torch."""
-_TRANSFORMERS_BYTES = 200 * 10**6
+SERVER_BYTES = 280 * 10**6
+"""The least that the server takes with no model, once a first load has imported torch."""
+_TRANSFORMERS_BYTES = 280 * 10**6
 _PROCESS_BYTES = 25 * 10**6
 _ANY_GPU = "gpu"
 _MOST_REMEMBERED = 4096
