@@ -158,21 +158,9 @@ def start_llama_cpp(ports: list[int], folder: Path) -> ProcessTree:
         )
     template = folder / "chat.jinja"
     template.write_text(transformers.AutoTokenizer.from_pretrained(MODEL).chat_template)
-    flags = [
-        "--jinja",
-        "--chat-template-file",
-        template,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        ports[0],
-        "-np",
-        CLIENTS,
-        "-c",
-        8192,
-        "-t",
-        CORES,
-    ]
+    flags = ["--host", "127.0.0.1", "--port", ports[0], "-np", CLIENTS, "-c", 8192, "-t", CORES]
+    # Without a unified cache, a slot would not hold the long prefix.
+    flags += ["--kv-unified", "--jinja", "--chat-template-file", template]
     tree = ProcessTree([install_llama_cpp(), "-m", weights, *flags], folder)
     for _ in range(240):
         with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{ports[0]}/health"):

@@ -453,7 +453,7 @@ class Dispatcher:
             consumer.busy_since = time.monotonic()
         consumer.sent += len(tickets)
         self.last_delivery = len(tickets)
-        if self.affinity and self._has_several_workers:
+        if self.affinity:  # with one worker too, as more may come
             self.affinity.remember(consumer.worker, tickets)
         messages: list[Submit] = []
         for ticket in tickets:

@@ -21,10 +21,10 @@ def block_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
 class Blocks:
     """The blocks are numbered from 1. A block that no row uses is idle if it holds a prefix, and else it is free."""
 
-    def __init__(self, count: int, max_idle: int) -> None:
-        """On a CPU a block takes memory from its first use. So past `max_idle`, idle blocks go before unused ones."""
+    def __init__(self, count: int, working_set: int) -> None:
+        """On a CPU a block takes memory from its first use. So past the `working_set`, prefixes are evicted first."""
         self.count = count
-        self.max_idle = max_idle
+        self._working_set = working_set
         self.ever_used = 0
         self._users: Counter[int] = Counter()
         self._free: list[int] = []
@@ -32,6 +32,7 @@ class Blocks:
         """The least recently used comes first."""
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
+        self._evicted: OrderedDict[bytes, None] = OrderedDict()
 
     def available(self, beside: Iterable[int] = ()) -> int:
         """How many blocks could be taken, if those in `beside` were shared first."""
@@ -51,21 +52,32 @@ class Blocks:
             self._idle.pop(block, None)
             self._users[block] += 1
 
+    def note_misses(self, digests: Iterable[bytes]) -> None:
+        """A block that is wanted again after its eviction shows that more memory would be of use."""
+        for digest in digests:
+            if digest in self._evicted:
+                del self._evicted[digest]
+                self._working_set = max(self._working_set, self.ever_used) + 1
+
     def take(self) -> int:
         """One block must be available."""
         if self._free:
             block = self._free.pop()
-        elif self.ever_used < self.count and len(self._idle) <= self.max_idle:
+        elif self.ever_used < self.count and (self.ever_used < self._working_set or not self._idle):
             block = self.ever_used = self.ever_used + 1
         else:
             block, _ = self._idle.popitem(last=False)
+            if block in self._digests:
+                self._evicted[self._digests[block]] = None
+            if len(self._evicted) > self.count:
+                self._evicted.popitem(last=False)
             self.forget([block])
         self._users[block] = 1
         return block
 
     def publish(self, block: int, digest: bytes) -> None:
         """Offers a full block for reuse, unless another holds the same prefix."""
-        if self.max_idle and digest not in self._by_digest:
+        if digest not in self._by_digest:
             self._by_digest[digest], self._digests[block] = block, digest
 
     def forget(self, blocks: Iterable[int]) -> None:

@@ -7,6 +7,7 @@ attention is ours.
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -94,10 +95,10 @@ class PooledModel:
         self.block_size = for_prompts.block_size
         self.resize(0)
 
-    @property
-    def bytes_for_each_token(self) -> int:
-        """The size is known only after a forward."""
-        return sum(pool[0].nbytes for pair in self.pools for pool in pair)
+    @cached_property
+    def block_bytes(self) -> int:
+        """It must first be read after a forward, and before a `resize`."""
+        return self.block_size * sum(pool[0].nbytes for pair in self.pools for pool in pair)
 
     def resize(self, blocks: int) -> None:
         """Empties the cache. The next forward allocates it, and on a CPU a page takes memory once it is written."""

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
 from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
 from v2serve.handlers.ready_made.padding import has_ropes_by_length, ignores_left_padding
 from v2serve.handlers.ready_made.prepack import keep_few_kernels, prepack_pretrained
@@ -26,6 +28,8 @@ _ON_A_CPU = {"cache_mb": 2048, "prompt_piece": 128}
 _ON_A_GPU = {"cache_mb": 8192, "prompt_piece": 1024}
 # This limits the prompts and the answers of a model that states no context, unless a setting does.
 _DEFAULT_TOKENS = 4096
+# On a CPU the cache starts by keeping prefixes in this much memory, or in a third of the weights' size.
+_MIN_WORKING_BYTES = 180 << 20
 
 
 class LanguageModel:
@@ -38,7 +42,6 @@ class LanguageModel:
             default_max_new_tokens=32,
             max_prompt_tokens=_DEFAULT_TOKENS,
             prefix_cache=True,
-            prefix_cache_tokens=8192,
             prepack=True,
             cuda_graphs=True,
             generation_config={},
@@ -69,7 +72,7 @@ class LanguageModel:
         self._max_tokens = self.context
         """The most tokens of a prompt and its answer together."""
         if self.pool:
-            self.pool.resize(self._cache_blocks(self.pool))
+            self.pool.resize(self._cache_blocks(self.pool, _memory_budget(folder)))
             # An answer's last token needs no cell.
             self._max_tokens = min(self.context, self.pool.blocks * self.pool.block_size + 1)
         # A causal model's prompt shares the context with at least one token of the answer.
@@ -96,11 +99,12 @@ class LanguageModel:
         pool, options = self.pool, self.options
         if not pool:
             return StaticBatcher(self.model, builder, self.pad, self.can_pad, self.context)
-        max_idle = -(-options["prefix_cache_tokens"] // pool.block_size)
-        if self._transfer.is_gpu and not self._is_set("prefix_cache_tokens"):  # its memory is taken anyway
-            max_idle = pool.blocks
-        blocks = Blocks(pool.blocks, max_idle if options["prefix_cache"] else 0)
-        scheduler = Scheduler(blocks, pool.block_size, options["prompt_piece"])
+        working_set = pool.blocks
+        if not self._transfer.is_gpu:
+            weights = sum(weight.nbytes for weight in self.model.parameters())
+            working_set = max(_MIN_WORKING_BYTES, weights // 3) // pool.block_bytes
+        blocks = Blocks(pool.blocks, working_set)
+        scheduler = Scheduler(blocks, pool.block_size, options["prompt_piece"], options["prefix_cache"])
         return Decoder(pool, scheduler, self._transfer, builder, options["cuda_graphs"])
 
     def _pack_and_pool(self) -> PooledModel | None:
@@ -120,16 +124,26 @@ class LanguageModel:
         applies = self._is_set(setting) or self.context == sys.maxsize
         return int(self.options[setting]) if applies else sys.maxsize
 
-    def _cache_blocks(self, pool: PooledModel) -> int:
-        block_bytes = pool.block_size * pool.bytes_for_each_token
+    def _cache_blocks(self, pool: PooledModel, memory_budget: int) -> int:
+        block_bytes = pool.block_bytes
         blocks: int = (self.options["cache_mb"] << 20) // block_bytes
         if not self._is_set("cache_mb"):
             # By default the longest request fits, and the cache is no larger than two full batches can use.
             tokens = min(self._limit("max_prompt_tokens") + self._limit("max_new_tokens"), self.context)
             longest = -(-tokens // pool.block_size)
-            blocks = min(max(blocks, longest), 2 * GPU_ROWS * longest)
+            affordable = memory_budget // 3 // block_bytes
+            blocks = min(max(min(blocks, affordable), longest), 2 * GPU_ROWS * longest)
+            if self._transfer.is_gpu:  # there the whole cache takes memory from the start
+                blocks = min(blocks, affordable)
             if self.model.device.type == "cuda":
                 blocks = min(blocks, torch.cuda.mem_get_info(self.model.device)[0] // 2 // block_bytes)
         if not blocks:
             raise ValueError(f"handler.cache_mb: one block of this model's cache needs {block_bytes / 2**20:.1f} MB")
         return blocks
+
+
+def _memory_budget(folder: Path) -> int:
+    """The bytes that a server allows this worker on its device."""
+    file = folder / INFO_FILE
+    serving = ArchiveInfo.parse(file.read_text(encoding="utf-8")).serving if file.is_file() else None
+    return (serving and serving.memory_bytes) or sys.maxsize

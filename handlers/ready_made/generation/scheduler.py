@@ -19,7 +19,7 @@ class Row:
     blocks: list[int] = field(default_factory=list)
     """Is empty while the row waits."""
     digests: list[bytes] = field(default_factory=list)
-    """One for each full block of `tokens`."""
+    """One for each full block of `tokens`, if prefixes are reused."""
     computed: int = 0
     """How many of its tokens have their keys and values in its blocks."""
     published: int = 0
@@ -40,13 +40,14 @@ class Row:
 class Scheduler:
     """The oldest row always goes on. When blocks run out, the newest gives up its own, and is computed again later."""
 
-    def __init__(self, blocks: Blocks, block_size: int, piece: int) -> None:
+    def __init__(self, blocks: Blocks, block_size: int, piece: int, reuses_prefixes: bool) -> None:
         """`piece` limits the prompt tokens in one step."""
         self.blocks = blocks
         self.rows: dict[int, Row] = {}
         """The oldest comes first."""
         self._size = block_size
         self._piece = piece
+        self._reuses_prefixes = reuses_prefixes
 
     def add(self, generation: Generation) -> None:
         row = self.rows[generation.id] = Row(generation, list(generation.prompt), len(generation.prompt))
@@ -77,6 +78,8 @@ class Scheduler:
             row.published += 1
 
     def _extend_digests(self, row: Row) -> None:
+        if not self._reuses_prefixes:
+            return
         for start in range(len(row.digests) * self._size, len(row.tokens) - self._size + 1, self._size):
             previous = row.digests[-1] if row.digests else scope_digest(*row.generation.cache_scope)
             row.digests.append(block_digest(previous, row.tokens[start : start + self._size]))
@@ -91,13 +94,14 @@ class Scheduler:
             reusable = row.digests[: (row.length - 1) // self._size]  # the last token is read for its logits
             found = self.blocks.find(reusable)
             halfway = max((len(found) + len(reusable)) // 2, len(found) + _MIN_AWAITED_BLOCKS - 1)
-            if self.blocks.max_idle and halfway < len(reusable) and reusable[halfway] in being_computed:
+            if halfway < len(reusable) and reusable[halfway] in being_computed:
                 continue
             needed = -(-row.length // self._size) - len(found)
             # Each running row is left a block to grow into, or this one would soon be preempted.
             if needed + len(running) > self.blocks.available(beside=found):
                 return
             self.blocks.share(found)
+            self.blocks.note_misses(reusable[len(found) :])
             row.blocks = found + [self.blocks.take() for _ in range(needed)]
             row.published, row.computed = len(found), len(found) * self._size
             if not row.has_started:

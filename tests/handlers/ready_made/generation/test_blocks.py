@@ -35,7 +35,21 @@ def test_old_prefixes_are_evicted_before_more_memory_is_touched():
     blocks = Blocks(1000, 10)
     for name in range(100):
         cache_prefix(blocks, f"{name} ", 4)
-    assert blocks.ever_used <= 14 and [len(found(blocks, f"{name} ")) for name in (0, 98, 99)] == [0, 4, 4]
+    assert blocks.ever_used == 10 and [len(found(blocks, f"{name} ")) for name in (0, 98, 99)] == [0, 4, 4]
+
+
+def test_the_cache_grows_for_prefixes_that_are_wanted_again_after_their_eviction():
+    scheduler, cached = Scheduler(Blocks(1000, 10), 2, 99, True), []
+    for number in range(18):
+        prompt = [number % 6] * 9
+        generation = SimpleNamespace(id=number, prompt=prompt, budget=1, cache_scope=(), is_over=False)
+        scheduler.add(generation)
+        scheduler.next_step()
+        scheduler.rows[number].computed = len(prompt)
+        scheduler.publish(scheduler.rows[number])
+        scheduler.remove(number)
+        cached.append(generation.cached_tokens)
+    assert cached[:7] == [0] * 7 and cached[12:] == [8] * 6 and scheduler.blocks.ever_used <= 30
 
 
 def test_scopes_that_join_to_the_same_text_differ():
@@ -48,7 +62,7 @@ def test_scopes_that_join_to_the_same_text_differ():
 def test_each_row_finds_just_its_own_history_in_its_cells_and_ends(seed):
     """Each cell is given the scope and the tokens that its keys would depend on."""
     pick, size, cells, done = random.Random(seed), 2, {}, 0
-    scheduler = Scheduler(Blocks(pick.randint(20, 40), pick.choice([0, 3, 40])), size, pick.randint(1, 9))
+    scheduler = Scheduler(Blocks(pick.randint(20, 40), pick.choice([0, 3, 40])), size, pick.randint(1, 9), seed > 2)
     unsent = list(range(30))
     for _ in range(5000):
         if unsent and pick.random() < 0.3:

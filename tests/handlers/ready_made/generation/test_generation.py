@@ -270,7 +270,6 @@ def test_each_turn_of_each_chat_finds_its_prefix_among_two_workers(server):
         counts = [cached_in_chat(server, turns[:end]) for end in range(1, 5)]
         return [cached // 16 for cached, _ in counts[1:]], [prompt // 16 for _, prompt in counts[:-1]]
 
-    server.wait_for(lambda: server.metric("workers", model="two_workers") == 2)
     for found, written in together([partial(converse, name) for name in ("Ann", "Bo", "Cy", "Di", "Ed", "Flo")]):
         assert found == written
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from contextlib import nullcontext
 
 import numpy as np
@@ -11,6 +12,8 @@ import transformers
 
 from support.paged_attention import paged_attention_on_the_cpu
 from support.tiny_models import tiny_decoder
+from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
+from v2serve.common.worker_config import WorkerConfig
 from v2serve.envelopes import V2Error
 from v2serve.handlers.ready_made.generation import attention
 from v2serve.handlers.ready_made.generation.attention import BlockwiseAttention, Span, TiledAttention
@@ -123,6 +126,17 @@ def test_a_limit_of_ours_names_its_setting(wide, setting, value, limit, count):
     assert harness.infer(**ask(made_up_ids(0, limit)))["completion_tokens"] == count
     with pytest.raises(V2Error, match=f"{limit}.*{setting}"):
         harness.infer(**ask(made_up_ids(0, limit + 1)))
+
+
+@pytest.mark.parametrize(("gpu_id", "tokens"), [(None, 2048), (0, 512)])
+def test_the_default_cache_follows_the_memory_budget(tmp_path, request, wide, gpu_id, tokens):
+    """On a CPU it still holds the context, as only what is used takes memory."""
+    folder = shutil.copytree(wide, tmp_path / "model")
+    (folder / INFO_FILE).write_text(ArchiveInfo("generation", serving=WorkerConfig(memory_bytes=6 << 20)).dumps())
+    if gpu_id is not None:
+        request.getfixturevalue("stand_in")
+    pool = Harness(GenerationHandler, folder, gpu_id=gpu_id).handler.lm.pool
+    assert pool.blocks * pool.block_size == tokens
 
 
 def test_whole_blocks_of_a_prompt_and_of_its_answer_are_reused_under_one_salt(llama):
