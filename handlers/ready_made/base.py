@@ -9,6 +9,8 @@ from v2serve.common.settings import refuse_unknown_keys, truth, whole_number
 from v2serve.handlers.handler import Handler
 from v2serve.runtime.torch_settings import TorchSettings, drop_broken_native_jit
 
+IMAGE_LIMITS = {"max_pixels": 50_000_000, "max_images": 256}
+"""The default settings of a handler that reads images."""
 _READERS: dict[type, Callable[[Any], Any]] = {int: whole_number, bool: truth}
 
 

@@ -11,18 +11,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from v2serve.handlers import InvalidRequest, Request, Spec
+from v2serve.handlers import InvalidRequest, Request
 from v2serve.runtime.truncation import note_cuts
 
+from .base import IMAGE_LIMITS
 from .picture_repairs import load_repaired
 from .pretrained import require
 
 Image = require("PIL.Image", "image")
 IcoImagePlugin = require("PIL.IcoImagePlugin", "image")
 
-FILES = Spec("BYTES", [-1], encoding="base64")
-DEFAULT_MAX_PIXELS = 50_000_000
-DEFAULT_MAX_IMAGES = 256
+DEFAULT_MAX_PIXELS = IMAGE_LIMITS["max_pixels"]
 # Processors scale the shorter side up, so a thin strip would become an enormous image.
 MAX_ASPECT_RATIO = 200
 # Pillow's other formats are rare, and some are not safe to open: for EPS it runs Ghostscript.

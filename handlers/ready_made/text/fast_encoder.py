@@ -75,7 +75,7 @@ class FastEncoder(Encoder):
         prompt = texts.prompt_of(request.params)
         rows = texts.read(columns, prompt)
         note_cuts(request, rows.cut, lambda row: too_long(columns, row, texts.max_length))
-        prepared = rows.prepared(name, self._pad, self.unpadded)
+        prepared: dict[str, Any] = rows.prepared(name, self._pad, self.unpadded)
         if self.model.skips_prompt:
             prepared["skipped"] = np.full(len(rows.ids), texts.prompt_length(prompt))
         return prepared

@@ -87,7 +87,7 @@ class LibraryEncoder(Encoder):
                 raise InvalidRequest(f"input {name!r}: text {row} has no tokens")
         cut = [row for row, count in enumerate(counts) if route.is_cut(count)]
         note_cuts(request, cut, lambda row: too_long(columns, row, route.limit))
-        tokens = np.array(counts, np.int64).clip(max=route.limit)
+        tokens = np.array([min(count, route.limit or count) for count in counts], np.int64)
         prepared: dict[str, Any] = {"text": objects(items), "tokens": tokens}
         if route.tokenizer:  # the library tokenises again, but these let the rows be batched by length
             prepared["lengths"] = Ragged([np.zeros(count, np.bool_) for count in tokens])
@@ -227,7 +227,8 @@ class LibraryEncoder(Encoder):
 
 
 def _normalizes_embedding(module: Any, normalize: type) -> bool:
-    return type(module) is normalize and module.module_input_name == module.module_output_name == "sentence_embedding"
+    names = {getattr(module, name, None) for name in ("module_input_name", "module_output_name")}
+    return type(module) is normalize and names == {"sentence_embedding"}
 
 
 def _check(transformer: Any) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 
-from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
+from v2serve.handlers.ready_made.base import IMAGE_LIMITS, ReadyMadeHandler, read_options
 from v2serve.handlers.ready_made.prepack import keep_few_kernels
 
 from .encoder import Encoder
@@ -15,7 +15,7 @@ logger = logging.getLogger("v2serve")
 
 class SentenceHandler(ReadyMadeHandler):
     def _load_encoder(self, is_cross: bool = False) -> Encoder:
-        options = read_options(self.config, prepack=True, unpad=True, max_pixels=50_000_000, max_images=256)
+        options = read_options(self.config, prepack=True, unpad=True, **IMAGE_LIMITS)
         keep_few_kernels()
         arguments = self.model_dir, self.weights_dtype(), self.device, self.runtime_settings.precision.on_gpu
         reason = None

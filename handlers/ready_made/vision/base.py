@@ -9,7 +9,7 @@ import torch
 from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, InvalidRequest, Request, Spec
 from v2serve.handlers.ready_made import pictures
-from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
+from v2serve.handlers.ready_made.base import IMAGE_LIMITS, ReadyMadeHandler, read_options
 from v2serve.handlers.ready_made.channels_last import with_channels_last
 from v2serve.handlers.ready_made.pretrained import load_image_processor, require
 from v2serve.runtime.truncation import TRUNCATE
@@ -25,9 +25,7 @@ class PixelsHandler(ReadyMadeHandler):
     params = {"truncate": TRUNCATE}
 
     def load(self) -> None:
-        self.options = read_options(
-            self.config, max_pixels=pictures.DEFAULT_MAX_PIXELS, max_images=pictures.DEFAULT_MAX_IMAGES
-        )
+        self.options = read_options(self.config, **IMAGE_LIMITS)
         self.model = self._load_model(self.weights_dtype())
         if self.runtime_settings.precision.on_gpu:
             self.batching = {"max_rows": 256}

@@ -9,7 +9,7 @@ import torch
 from v2serve.envelopes.datatypes import Array, objects
 from v2serve.handlers import Batch, Param, Ragged, Request, Spec
 from v2serve.handlers.ready_made import pictures
-from v2serve.handlers.ready_made.base import ReadyMadeHandler, read_options
+from v2serve.handlers.ready_made.base import IMAGE_LIMITS, ReadyMadeHandler, read_options
 from v2serve.handlers.ready_made.pretrained import load_image_processor, load_model, require
 from v2serve.runtime.truncation import TRUNCATE
 
@@ -23,12 +23,12 @@ _OBJECTS = {"label": Spec("BYTES", [-1, -1]), "score": Spec("FP32", [-1, -1]), "
 
 
 class DetectionHandler(ReadyMadeHandler):
-    inputs = {"image": pictures.FILES}
+    inputs = {"image": Spec("BYTES", [-1], encoding="base64")}
     outputs = _OBJECTS | {f"{name}_lengths": Spec("INT64", [-1]) for name in _OBJECTS}
     params = {"threshold": Param(0.5, per_row=True, minimum=0, maximum=1), "truncate": TRUNCATE}
 
     def load(self) -> None:
-        self.options = read_options(self.config, max_pixels=pictures.DEFAULT_MAX_PIXELS, max_images=_MAX_IMAGES)
+        self.options = read_options(self.config, **IMAGE_LIMITS | {"max_images": _MAX_IMAGES})
         self.batching = {"max_rows": _GPU_ROWS if self.runtime_settings.precision.on_gpu else _CPU_ROWS}
         self.model = load_model(
             "AutoModelForObjectDetection",

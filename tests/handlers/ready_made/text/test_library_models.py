@@ -16,7 +16,7 @@ from sentence_transformers.sentence_transformer import modules
 import v2serve
 from support.batch_checks import alone_and_together, cut_rows, refusal
 from support.packing import pack
-from support.tiny_models import encode, letter_tokenizer, picture, tiny_text_model
+from support.tiny_models import encode, from_the_hub, letter_tokenizer, picture, tiny_text_model
 from v2serve.envelopes.codecs.torchserve.plain_requests import from_raw
 from v2serve.handlers.handler import describe
 from v2serve.handlers.ready_made.text.embedding import EmbeddingHandler
@@ -132,6 +132,17 @@ def test_an_adapter_is_packed_with_its_base(tmp_path):
         np.testing.assert_allclose(served.infer({"text": TEXTS})["embedding"], expected, atol=2e-4)
     with pytest.raises(Exception, match="correct base_model_name_or_path"):
         v2serve.load(tmp_path / "adapter")
+
+
+@pytest.mark.slow
+def test_an_adapter_of_a_model_on_the_hub(tmp_path):
+    base = "sentence-transformers/all-MiniLM-L6-v2"
+    library = SentenceTransformer(from_the_hub(base), device="cpu")
+    library.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False))
+    library.save(str(tmp_path), create_model_card=False)
+    edit(tmp_path / "adapter_config.json", base_model_name_or_path=base)
+    with v2serve.load(tmp_path) as served:
+        np.testing.assert_allclose(served.infer({"text": TEXTS})["embedding"], library.encode(TEXTS), atol=1e-5)
 
 
 def tiny_clip(folder):
