@@ -87,7 +87,7 @@ def test_images_cross_as_uint8(gpu, tmp_path, monkeypatch):
 def test_pipelines(gpu, tmp_path, task, head):
     made_up.bert(tmp_path, SIZES)
     getattr(transformers, f"BertFor{head}Classification")(transformers.BertConfig(**SIZES)).save_pretrained(tmp_path)
-    plain, half = (Harness(PipelineHandler, tmp_path, {"precision": "bf16"}, gpu_id) for gpu_id in (None, gpu))
+    plain, half = Harness(PipelineHandler, tmp_path), Harness(PipelineHandler, tmp_path, {"precision": "bf16"}, gpu)
     assert (half.handler.name, dtypes_of(half.handler.model)) == (task, {torch.bfloat16})
     np.testing.assert_allclose(*(harness.infer({"text": TEXTS[:3]})["score"] for harness in (half, plain)), atol=2e-2)
 

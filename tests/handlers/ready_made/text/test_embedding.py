@@ -9,6 +9,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer, FNetConfig, FNetModel
 
 from support.bodies import body, tensor
+from support.grpc_client import call
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server
 from support.tiny_models import tiny_text_model
@@ -47,6 +48,22 @@ def server(engine, store):
 def client(server):
     with openai.OpenAI(base_url=f"http://127.0.0.1:{server.http}/v1", api_key="unused", max_retries=0) as opened:
         yield opened
+
+
+@pytest.mark.slow
+def test_the_metadata_and_the_banner_say_that_answers_are_equal_to_the_bit_and_they_are(server):
+    assert server.get("/v2/models/embed").json["properties"] == {"equal_to_the_bit": "true"}
+    assert call(server, "ModelMetadata", name="embed").properties == {"equal_to_the_bit": "true"}
+    assert "properties" not in server.get("/v2/models/words").json
+    server.wait_for(lambda: "embed 1.0: answers alone and in a batch are equal to the bit" in server.log)
+
+    def vector(text):
+        return server.infer("embed", body(tensor("text", [text])))["embedding"]
+
+    alone = [vector(text) for text in TEXTS]
+    np.testing.assert_array_equal(
+        server.share_forwards("embed", [partial(vector, text) for text in TEXTS * 4]), alone * 4
+    )
 
 
 @pytest.mark.slow
