@@ -33,6 +33,13 @@ def blocks(page, language, section=None):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
+def example(kind, language):
+    """The blocks on a ready-made kind, which has a page or a section."""
+    if (ROOT / f"docs/{kind}.md").exists():
+        return blocks(f"docs/{kind}.md", language)
+    return blocks("docs/ready-made.md", language, kind)
+
+
 def shell(line, cwd=ROOT):
     done = subprocess.run(["sh", "-ec", line], cwd=cwd, env=ACTIVATED, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -97,7 +104,7 @@ def hub_models(tmp_path_factory):
     """One server with the model that each kind's example serves, under the example's name."""
     store = tmp_path_factory.mktemp("hub")
     for kind in HUB_KINDS:
-        serve = blocks("docs/ready-made.md", "sh", kind)[0].splitlines()[-1]
+        serve = example(kind, "sh")[0].splitlines()[-1]
         model, name = re.fullmatch(r"v2serve serve (\S+) --name (\S+)", serve).groups()
         (store / name).symlink_to(from_the_hub(model))
     with Server(store) as server:
@@ -175,9 +182,9 @@ def test_the_request_to_a_hub_model(kind, hub_models, tmp_path):
         pytest.skip("needs espeak-ng")
     if kind == "image":
         shutil.copy(files("matplotlib") / "mpl-data/sample_data/grace_hopper.jpg", tmp_path)
-    start, curl = blocks("docs/ready-made.md", "sh", kind)
+    start, curl, *_ = example(kind, "sh")
     shell("\n".join(start.splitlines()[:-1]), tmp_path)
-    reply, shown = ask(hub_models, curl, tmp_path), json.loads(blocks("docs/ready-made.md", "json", kind)[0])
+    reply, shown = ask(hub_models, curl, tmp_path), json.loads(example(kind, "json")[0])
     assert reply | {"id": "any"} == roughly(shown) | {"id": "any"}
 
 
