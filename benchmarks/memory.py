@@ -43,8 +43,8 @@ def tiny_recipe(kind: str, folder: Path) -> dict[str, str]:
         torch.export.save(program, folder / "tiny.pt2")
         return {"handler": "module", "model": str(folder / "tiny.pt2")}
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "day"]
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=32, **sizes)
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.BertConfig(vocab_size=len(words), **sizes)
     transformers.BertModel(config).save_pretrained(folder / "bert")
     transformers.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(folder / "bert")
     return {"handler": "embedding", "model": str(folder / "bert")}

@@ -9,13 +9,17 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path, PurePath
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 
 _GENERATORS = (random.Random, np.random.BitGenerator, torch.Generator)
+# A load may remove some modules, and so have added more than their count says.
+_REMOVED_MODULES = 200
 _RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
 
 
@@ -24,13 +28,16 @@ class KeptState:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._temporary = f"{folder}/", f"{tempfile.gettempdir()}/"
+        self._old_modules = len(sys.modules)
         self._old_names: set[str] = set()
         with suppress(OSError):
             self._old_names.update(os.listdir(folder), os.listdir(self._temporary))
 
     def obstacle(self, model: object) -> str:
         """Names the first such thing that `model`, or one of the user's modules, refers to."""
-        modules = {name: module for name, module in sys.modules.items() if isinstance(module, ModuleType)}
+        # Only the newest modules are looked at, as a reference to any object copies its page from the fork server's.
+        newest = islice(reversed(sys.modules.items()), max(0, len(sys.modules) - self._old_modules) + _REMOVED_MODULES)
+        modules = {name: module for name, module in newest if isinstance(module, ModuleType)}
         files = {name: str(vars(module).get("__file__")) for name, module in modules.items()}
         users = {name for name, file in files.items() if file.startswith(self._folder)}
         # A number or a text may look like an id by chance, so it counts only if the code could have made one.
@@ -40,9 +47,8 @@ class KeptState:
         pid = os.getpid()
         holds_pid = re.compile(rf"(?<!\d){pid}(?!\d)").search
 
-        skipped = [vars(module) for name, module in modules.items() if name not in users]
         # The global generators are seeded again at each fork.
-        skipped += [random.random.__self__, np.random.get_bit_generator(), torch.default_generator]  # type: ignore[attr-defined]
+        skipped = [random.random.__self__, np.random.get_bit_generator(), torch.default_generator]  # type: ignore[attr-defined]
         for value in _reachable([model, *(vars(modules[name]) for name in users)], skipped, users):
             kind = type(value)
             text = str(value) if issubclass(kind, (PurePath, uuid.UUID)) or kind is str else ""
@@ -64,13 +70,20 @@ class KeptState:
 
 
 def _reachable(roots: list[object], skipped: list[object], users_modules: set[str]) -> Iterator[object]:
-    """It enters no module, and no class but the user's."""
+    """It enters no module and no class but the user's."""
     seen = set(map(id, skipped))
     while roots:
         value = roots.pop()
-        if id(value) in seen or issubclass(type(value), ModuleType):
-            continue
-        seen.add(id(value))
-        if not issubclass(type(value), type) or getattr(value, "__module__", None) in users_modules:
+        if id(value) not in seen and not _is_a_librarys(value, users_modules):
+            seen.add(id(value))
             yield value
             roots += gc.get_referents(value)
+
+
+def _is_a_librarys(value: Any, users_modules: set[str]) -> bool:
+    kind = type(value)
+    if kind is dict and "__loader__" in value:  # a function's globals
+        return value.get("__name__") not in users_modules
+    if issubclass(kind, type):
+        return getattr(value, "__module__", None) not in users_modules
+    return issubclass(kind, ModuleType)

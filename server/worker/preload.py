@@ -14,6 +14,17 @@ from v2serve.common.archive_info import READY_MADE, ArchiveInfo
 from v2serve.handlers.entry import Entry
 from v2serve.handlers.loading.finding import find_handler
 
+# What torch imports as it opens a `.pt2`.
+_FOR_EXPORTED_MODELS = (
+    "torch._dynamo",
+    "torch.export.pt2_archive._package",
+    "torch.export._unlift",
+    "torch._functorch.aot_autograd",
+    "torch._inductor.sizevars",
+    "torch.fx.experimental.validator",
+    "sympy.tensor.tensor",
+)
+
 
 def set_up_for_forks() -> None:
     for module in (".main", ".template"):
@@ -27,8 +38,9 @@ def set_up_for_forks() -> None:
 
 def preload(folder: Path) -> None:
     if any(folder.glob("*.pt2")):
-        for module in ("torch._dynamo", "torch.export.pt2_archive._package"):
-            importlib.import_module(module)
+        for module in _FOR_EXPORTED_MODELS:
+            with suppress(ImportError):  # they differ between versions of torch
+                importlib.import_module(module)
     handler = ArchiveInfo.read(folder).handler
     if handler in READY_MADE:
         find_handler(handler, folder)
