@@ -3,7 +3,6 @@
 import io
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 from v2serve.handlers.ready_made.pretrained import require
@@ -25,39 +24,52 @@ _CODECS = [
 _OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none", "codec_whitelist": ",".join(_CODECS)}
 # These formats do not mark where their sound ends, so a tag or padding reaches the decoder.
 _UNFRAMED = ("mp3", "aac", "wav")
-_MAX_BAD_PACKETS = 4096
+_MAX_BAD_PACKETS, _MAX_LOG_LINES = 4096, 100_000
 # A WAV file from a pipe claims 2 or 4 GB, which is not its length.
 _MAX_WAV_BYTES = 10**9
 _MAX_OGG_PAGE = 255 * 255
 # Encoders differ by a frame or two in the length that they state, and round the times of frames.
 _LENGTH_TOLERANCE, _TIME_TOLERANCE = 0.25, 0.01
 
+Log = list[tuple[int, str, str]]
+"""Each line's level, source and text."""
+
 
 class Refused(Exception):
     """A file's fault, to which the caller adds the file's name."""
 
 
-class _LargeFile(io.BytesIO):
-    """FFmpeg passes over the length in a WAV file's header unless the file seems to be that long."""
+class _Reader(io.BytesIO):
+    def __init__(self, file: bytes, claimed_size: int = 0, is_seekable: bool = True) -> None:
+        super().__init__(file)
+        self._size, self._is_seekable = claimed_size or len(file), is_seekable
+        self.log: Log = []
+
+    def read(self, size: int | None = -1) -> bytes:
+        """FFmpeg may log a line for every few bytes of a damaged file, without returning. This makes it stop."""
+        return super().read(size) if len(self.log) <= _MAX_LOG_LINES else b""
+
+    def seekable(self) -> bool:
+        return self._is_seekable
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return super().seek(_MAX_WAV_BYTES + offset) if whence == io.SEEK_END else super().seek(offset, whence)
+        return super().seek(self._size + offset) if whence == io.SEEK_END else super().seek(offset, whence)
 
 
 class SoundFile:
     def __init__(self, file: bytes) -> None:
         self._file = file
         self._format = ""
-        self.stated_seconds = self._read_length(io.BytesIO(file))
+        self.stated_seconds = self._read_length(_Reader(file))
         """The length that the file gives for itself, or 0."""
-        if self._format == "wav":
-            self.stated_seconds = self._read_length(_LargeFile(file))
+        if self._format == "wav":  # FFmpeg passes over its header's length unless the file seems to be that long
+            self.stated_seconds = self._read_length(_Reader(file, claimed_size=_MAX_WAV_BYTES))
 
     def frames(self) -> Generator[Any, None, None]:
         """Yields PyAV's frames. Some damage shows only after the last."""
-        reader: Any = io.BytesIO(self._file)
+        reader = _Reader(self._file)
         if self._format == "ogg":  # FFmpeg drops an unfinished page unseen. Filled up, that page fails its checksum.
-            reader = SimpleNamespace(read=io.BytesIO(self._file + bytes(_MAX_OGG_PAGE)).read)
+            reader = _Reader(self._file + bytes(_MAX_OGG_PAGE), is_seekable=False)
         options = {"ignore_length": "1"} if self._format == "wav" and not self.stated_seconds else {}
         seconds = end = 0.0
         has_gap = False
@@ -75,7 +87,7 @@ class SoundFile:
         if max(seconds, end) < self.stated_seconds - _LENGTH_TOLERANCE:
             raise Refused("it is damaged: it ends before the length that its header gives")
 
-    def _read_length(self, reader: io.BytesIO) -> float:
+    def _read_length(self, reader: _Reader) -> float:
         with self._opened(reader) as (container, log):
             stream = container.streams.best("audio")
             if stream is None or any("Estimating duration" in line for _, _, line in log):
@@ -86,9 +98,9 @@ class SoundFile:
             return max(0.0, float(container.duration or 0) / int(av.time_base)) if is_only_sound else 0.0
 
     @contextmanager
-    def _opened(self, reader: Any, **options: str) -> Iterator[tuple[Any, list[tuple[int, str, str]]]]:
-        """Yields the container, and FFmpeg's log: each line's level, source and text."""
+    def _opened(self, reader: _Reader, **options: str) -> Iterator[tuple[Any, Log]]:
         with av.logging.Capture() as log:
+            reader.log = log
             try:
                 with av.open(reader, "r", container_options=_OPTIONS | options, metadata_errors="ignore") as container:
                     self._format = container.format.name
@@ -98,7 +110,12 @@ class SoundFile:
                 reasons = [line for source, line in errors if source.partition(",")[0] in _FORMATS]
                 if not (self._format or reasons or isinstance(error, EOFError)):
                     raise Refused(f"{_EXPECTED}, got bytes that start {self._file[:12]!r}") from None
-                raise Refused(f"it is damaged: {reasons[-1] if reasons else error.strerror}") from None
+                other = ", or joins recordings of different rates or codecs" if self._format == "ogg" else ""
+                raise Refused(f"it is damaged{other}: {reasons[-1] if reasons else error.strerror}") from None
+            except IndexError:  # PyAV raises this for a track that it did not see at the start
+                raise Refused("it is damaged, or a new track begins in the middle of it") from None
+        if len(log) > _MAX_LOG_LINES:
+            raise Refused(f"it is damaged: {log[-1][2].strip()}")
 
 
 def _decoded(container: Any) -> Iterator[Any]:

@@ -62,6 +62,12 @@ def test_a_recording_with_a_hole_is_refused_each_time(name):
             decode(file[: len(file) // 2])
 
 
+def test_endless_damage_is_not_read_to_its_end():
+    broken_clusters = b"\x1f\x43\xb6\x75\x81\0" * 10**7
+    with pytest.raises(InvalidRequest, match="it is damaged"):
+        decode(as_recorded(tone(1), "webm", "libopus", to_pipe=True) + broken_clusters)
+
+
 def test_nothing_that_an_upload_names_is_opened(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "secret.mp3").write_bytes(as_file(tone(1), kind="MP3"))
