@@ -54,9 +54,11 @@ def _fetch(hub: ModuleType, model_id: str, revision: str | None) -> tuple[Path, 
     missing = sorted(set(names) - set(listed))
     if missing:
         raise ValueError(f"its settings name the weights {missing[0]}, which it does not hold")
-    others = sorted({name.partition("/")[0] for name in set(listed) - set(names) if not name.startswith(".")})
+    used_folders, spare = {name.partition("/")[0] for name in names}, set(listed) - set(names)
+    tops = {name: name.partition("/")[0] for name in spare if not name.startswith(".")}
+    others = sorted({name if top in used_folders else top for name, top in tops.items()})
     if others:
-        print(f"leaving out what PyTorch does not need of {model_id}: {', '.join(others)}", file=sys.stderr)
+        print(f"leaving out what is not needed of {model_id}: {', '.join(others)}", file=sys.stderr)
     # The commit is that of a file, as in transformers: a mirror's index may name one that it does not hold.
     first = min(names, key=lambda name: (name != "config.json", name.endswith(WEIGHTS)))
     commit = fetch(first).parents[first.count("/")].name
