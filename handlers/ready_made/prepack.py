@@ -98,13 +98,13 @@ def _prepacked_linear(parameters: Mapping[str, Any]) -> Product:
         weight, bias = parameters["weight"], parameters["bias"]
         is_plain = type(input) is Tensor and input.dtype is torch.float32
         if is_plain and _in_inference() and not _in_autocast("cpu") and not _in_functorch():
-            quick = quick or _QuickLayer(weight)
-            if weight is quick.weight:
-                try:
+            try:
+                quick = quick or _QuickLayer(weight, bias)
+                if weight is quick.weight:
                     return quick.multiply(input, bias)
-                except (RuntimeError, TypeError, ValueError):
-                    # The input is sparse, nested or wrong, and torch's own error says so best.
-                    weight = weight.read_back() if type(weight) is ReleasedWeight else weight
+            except (RuntimeError, TypeError, ValueError, IndexError):
+                # The input is sparse, nested or wrong, and torch's own error says so best.
+                weight = weight.read_back() if type(weight) is ReleasedWeight else weight
         return torch.nn.functional.linear(input, weight, bias)
 
     return prepacked_linear
@@ -113,47 +113,57 @@ def _prepacked_linear(parameters: Mapping[str, Any]) -> Product:
 class _QuickLayer:
     """A user's layer. If the model reads or changes the weights itself, they come back, and the packed ones go."""
 
-    def __init__(self, weight: Any) -> None:
-        self.weight = weight
+    def __init__(self, weight: Any, bias: Tensor | None) -> None:
+        self.weight, self._width = weight, weight.shape[-1]
         self._packed: PackedLinear | None = None
-        self._matrix: Any = None
-        """What numpy multiplies a single row by. Without it, a lone request to a small model takes 15% longer."""
+        self._one_row: Product | None = None
         if not _suits(weight):
             return
         # Another tensor that shares the memory would keep it, and could change it unseen.
         is_shared = torch._C._storage_Use_Count(weight.untyped_storage()._cdata) > 2
-        if weight.numel() >= _MIN_WEIGHTS and not is_shared and passes_check("prepack for one layer", self._pack):
-            return
-        if _numpy_has_one_thread():
-            self._address, self._matrix = weight.data_ptr(), weight.detach().numpy().T
+        if weight.numel() >= _MIN_WEIGHTS and not is_shared:
+            passes_check("prepack for one layer", self._pack)
+        packed = self._packed
+        if _numpy_has_one_thread() and not (packed and packed.blocks is None):
+            matrix = packed.blocks[:, : self._width] if packed and packed.blocks is not None else weight.detach().T
+            # numpy's arrays hold the memory, so no other tensor can get these addresses.
+            self._addresses = bool(packed) or weight.data_ptr(), bias is None or bias.data_ptr()
+            self._one_row = _by_numpy(matrix, weight.shape[0], bias)
 
     def _pack(self) -> None:
         self._packed = packed = PackedLinear(self.weight, None)
-        if packed.blocks is not None and _numpy_has_one_thread():
-            self._matrix = packed.blocks[:, : packed.width].numpy()
         release(self.weight, packed.plain, packed.look_up)
 
     def multiply(self, rows: Tensor, bias: Tensor | None) -> Any:
-        packed, matrix = self._packed, self._matrix
-        if packed and type(self.weight) is not ReleasedWeight:
-            self._packed = self._matrix = packed = matrix = None
-        is_lone = matrix is not None and rows.numel() == matrix.shape[-2] == rows.shape[-1]
-        if is_lone and (packed or self._address == self.weight.data_ptr()):
-            return _by_numpy(rows, matrix, packed.outputs if packed else None, bias)
+        packed, weight = self._packed, self.weight
+        if packed and type(weight) is not ReleasedWeight:
+            self._packed = self._one_row = packed = None
+        if self._one_row and rows.numel() == self._width:
+            addresses = bool(packed) or weight.data_ptr(), bias is None or bias.data_ptr()
+            if addresses == self._addresses:
+                return self._one_row(rows)
         if packed:
             packed.bias = bias
             return packed(rows)
-        return torch.nn.functional.linear(rows, self.weight, bias)
+        return torch.nn.functional.linear(rows, weight, bias)
 
 
-@np.errstate(all="ignore")  # torch gives no warning of an overflow either
-def _by_numpy(row: Tensor, matrix: Any, outputs: int | None, bias: Tensor | None) -> Tensor:
-    """`matrix` is inputs by outputs, or a stack of such blocks whose last is padded beyond the `outputs`."""
-    array = row.numpy()
-    flat = np.ascontiguousarray(array.reshape(-1))
-    product = flat.dot(matrix) if outputs is None else (flat @ matrix).reshape(-1)[:outputs]
-    result = torch.from_numpy(product.reshape(*array.shape[:-1], -1))
-    return result if bias is None else result.add_(bias)
+def _by_numpy(weights: Tensor, outputs: int, bias: Tensor | None) -> Product:
+    """Multiplies one row. Without numpy, a lone request to a small model takes 15% longer.
+
+    `weights` is inputs by outputs, or a stack of such blocks, of which the last may be padded.
+    """
+    matrix, offset = weights.numpy(), None if bias is None else bias.detach().numpy()
+
+    @np.errstate(all="ignore")  # torch gives no warning of an overflow either
+    def one_row(row: Tensor) -> Tensor:
+        array = row.numpy()
+        result = (array.reshape(array.shape[-1]) @ matrix).ravel()[:outputs]
+        if offset is not None:
+            result += offset
+        return torch.from_numpy(result.reshape(*array.shape[:-1], outputs))
+
+    return one_row
 
 
 def _numpy_has_one_thread() -> bool:

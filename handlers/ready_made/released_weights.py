@@ -44,10 +44,10 @@ class ReleasedWeight(Parameter):
         return self
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.restore().__deepcopy__(memo)  # type: ignore[no-untyped-call]
+        return self.restore().__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.restore().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.restore().__reduce_ex__(protocol)
 
 
 def _restore_within(values: Any) -> None:

@@ -17,7 +17,7 @@ _FIRST_OUTPUTS = ("last_hidden_state", "logits", "start_logits", "image_embeds",
 _USUAL_NAMES = {"token_embeddings": "last_hidden_state"}
 
 
-class OnnxTransformer(transformers.PreTrainedModel):  # type: ignore[no-untyped-call]
+class OnnxTransformer(transformers.PreTrainedModel):  # type: ignore[misc]
     def __init__(self, config: Any, file: Path, purpose: str, dtype: torch.dtype, device: torch.device) -> None:
         config._attn_implementation = "eager"
         super().__init__(config)

@@ -152,6 +152,14 @@ def test_what_cannot_be_served_is_refused_with_its_cure(tmp_path, monkeypatch):
         guess_kind(tmp_path)
 
 
+def test_it_takes_the_workers_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    file, before = graph(tmp_path / "m.onnx", PRODUCT), set(os.listdir("/proc/self/task"))
+    session = Session(file, torch.device("cpu"))
+    assert len(set(os.listdir("/proc/self/task")) - before) == 2  # the caller is the third
+    assert session.run({"x": torch.from_numpy(ROWS)}, ["best"])["best"].shape == (5,)
+
+
 def test_a_server_answers_for_a_file(tmp_path):
     file = graph(tmp_path / "m.onnx", PRODUCT, save_as_external_data=True, location="m.data")
     request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [5, 4], "data": ROWS.tolist()}]}
