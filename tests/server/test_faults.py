@@ -183,7 +183,8 @@ def test_when_a_worker_cannot_come_back_nothing_hangs_and_it_recovers(server, fo
 def test_of_two_workers_one_that_cannot_load_takes_no_request_and_both_give_the_real_error(engine, tmp_path):
     trace, broken = tmp_path / "trace", tmp_path / "broken"
     trace.touch()
-    pack(tmp_path / "store", "lab", "lab.py", {"handler": {"trace": str(trace), "broken_if": str(broken)}, **NO_RETRY})
+    handler = {"trace": str(trace), "broken_if": str(broken)}
+    pack(tmp_path / "store", "lab", "lab.py", {"handler": handler, "shareWeights": False, **NO_RETRY})
     pack(tmp_path / "store", "scrambled", "lab.py", {"handler": {"broken_if": "/"}})
     with Server(tmp_path / "store", engine=engine, workers=2) as server:
         assert server.index()["scrambled"]["reason"] == "RuntimeError: the weights are scrambled"

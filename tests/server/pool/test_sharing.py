@@ -42,7 +42,7 @@ def server(folder):
         pack(store, name, "holder.py", settings | {"shareWeights": name != "apart", "batching": {"check": False}})
     pack(store, "bert", "embedding", {"minWorkers": 1}, model=tiny_bert(folder / "bert", "BertModel"))
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    with Server(store, "--enable-model-api", workers=None, env=environment | {"TMPDIR": str(folder)}) as server:
+    with Server(store, "--model-control", workers=None, env=environment | {"TMPDIR": str(folder)}) as server:
         assert "did not load" not in server.log
         yield server
 
@@ -148,5 +148,5 @@ def test_the_death_of_a_template_or_of_the_fork_server_costs_no_other_model_a_wo
 def test_no_process_of_a_model_outlives_its_unload(server):
     forker = min(workers(server, "plain"), key=lambda worker: len(worker.parents())).parent()
     home, family = forker.cwd(), [forker, *forker.children(recursive=True)]
-    assert len(family) == 4 and server.request("DELETE", "/models/plain").status == 200
-    assert not any(map(is_running, family)) and not Path(home).exists()
+    assert len(family) == 4 and server.control("plain", "unload").status == 200
+    wait_until(lambda: not any(map(is_running, family)) and not Path(home).exists(), 10)
