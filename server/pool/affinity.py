@@ -58,19 +58,29 @@ class Affinity:
         self._seen.pop(worker, None)
 
     def _preferred(self, ticket: Ticket, running: Mapping[int, Sequence[Ticket]]) -> list[int]:
-        """The workers that have seen about the most of this body."""
+        """The workers that have seen about the longest beginning of this body."""
         fragments, fewest = _fragments(ticket), min(map(len, running.values()))
         counted = set(fragments)
         for requests in running.values():
             if len(requests) - fewest >= _MAX_IMBALANCE:
                 # A prompt that is common to many is in the running requests too. A chat's history is not.
                 counted.difference_update(*map(_fragments, requests[-_MAX_IMBALANCE:]))
-        scores = {}
+        known = {}
         for worker in running:
             newer, older = self._seen.get(worker, (set(), set()))
-            scores[worker] = sum(map(fragments.__getitem__, (counted & newer) | (counted & older)))
-        best = max(scores.values())
-        return [worker for worker, score in scores.items() if best - score < _MIN_ADVANTAGE]
+            known[worker] = (counted & newer) | (counted & older)
+        disputed = set.union(*known.values()) - set.intersection(*known.values())
+        # Earlier text decides first, as what follows a difference cannot be reused.
+        scores = dict.fromkeys(running, 0)
+        for fragment in filter(disputed.__contains__, fragments):
+            for worker in scores:
+                if fragment in known[worker]:
+                    scores[worker] += fragments[fragment]
+            best = max(scores.values())
+            scores = {worker: score for worker, score in scores.items() if best - score < _MIN_ADVANTAGE}
+            if len(scores) == 1:
+                break
+        return list(scores)
 
 
 def _fragments(ticket: Ticket) -> dict[int, int]:

@@ -85,6 +85,13 @@ def test_each_chat_stays_with_its_worker_and_the_chats_spread_out(form, workers)
         (tickets[chat],) = pool.send(form(chats[chat]))
 
 
+def test_a_later_message_that_another_worker_has_seen_does_not_draw_a_chat_away():
+    pool, question = Pool(2), words("question", 200)
+    first, second = pool.send(as_chat([words(1, 20)]), as_chat([words(2, 20), question]))
+    homes = pool.answer(first), pool.answer(second)
+    assert pool.send(as_chat([words(1, 20), question]))[0].consumer is homes[0] is not homes[1]
+
+
 def test_a_request_waits_only_so_long_for_its_worker_and_holds_up_no_other():
     pool = Pool(2)
     home = pool.answer(*pool.send(as_chat([words(1, 50)])))

@@ -76,7 +76,7 @@ def server(models, tmp_path_factory):
     for name in ("gpt2", "t5"):
         pack(store, name, "generation", settings, model=models[name])
     tiny = tiny_decoder(tmp_path_factory.mktemp("tiny"))
-    pack(store, "two_workers", "generation", {"minWorkers": 2}, model=tiny)
+    pack(store, "two_workers", "generation", {"minWorkers": 2, "feeders": 1}, model=tiny)
     (store.parent / "keys").write_text("\n".join(KEYS))
     with Server(store, "--admin-key-file", store.parent / "keys", workers=None) as running:
         yield running
@@ -284,10 +284,10 @@ def test_a_prefix_is_shared_only_under_one_key(server, route):
             return cached_in_chat(server, [text], key, **fields)[0]
         asked = {"text_input": text, "cached_tokens": True, **fields}
         if route.startswith("predictions"):
-            asked = body(tensor("text", [text]), cached_tokens=True, **fields)
+            asked = {"text": text, "cached_tokens": True, **fields}
         headers = {CALLER_HEADER: "the same for all"} | ({"Authorization": f"Bearer {key}"} if key else {})
         reply = server.request("POST", f"/{route}", asked, headers | {"Content-Type": "application/json"})
-        return reply["cached_tokens"].item() if route.startswith("predictions") else reply.json["cached_tokens"]
+        return reply.json["cached_tokens"]
 
     assert [cached(key) > 0 for key in (*KEYS, None, *KEYS, None)] == [False] * 3 + [True] * 3
     assert [cached(KEYS[0], cache_salt=salt) > 0 for salt in "aba"] == [False, False, True]
