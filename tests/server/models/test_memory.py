@@ -53,7 +53,9 @@ def test_cold_models_are_ready_and_asking_that_loads_none(server):
     for name, row in server.index().items():
         assert row["state"] == "READY" and server.get(f"/v2/models/{name}/ready").status == 200
         assert grpc_client.call(server, "ModelReady", name=name).ready
-    assert server.get("/v2/health/ready").status == server.get("/ping").status == 200
+    assert server.get("/v2/health/ready").status == server.get("/ping").status == server.get("/health").status == 200
+    assert all(f"/v2/models/{name}/infer" in server.get("/openapi.json").json["paths"] for name in server.index())
+    assert server.request("POST", "/embed", {"inputs": "a"}).status == 422
     assert server.metric("model_loads_total") == 1
 
 
