@@ -12,7 +12,7 @@ def read_size(text: str) -> int:
         raise ValueError(f"expected a size like 1500MB, 1.5GB or 2Gi, got {text!r}")
     number, unit, is_binary = found.groups()
     power = "kmgt".index(unit.lower()) + 1 if unit else 0
-    size = round(float(number) * (1024 if is_binary else 1000) ** power)
+    size: int = round(float(number) * (1024 if is_binary else 1000) ** power)
     if size < 10**6:
         raise ValueError(f"{text!r} is only {size} bytes: give a size with its unit, like 1500MB or 2Gi")
     return size

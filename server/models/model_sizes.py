@@ -121,7 +121,9 @@ class ModelSizes:
         self, files: Files, plan: ModelPlan, loaded: Sizes, load_peak: Sizes, server: int, most: Sizes
     ) -> None:
         key = _key(files, plan)
-        if key not in self._measured:
+        if key in self._measured:  # A later load is measured while it serves, so it may have grown already.
+            loaded = loaded & _placed(self._measured[key].loaded, plan) or loaded
+        else:
             self._errors[key] = load_peak[RAM] - self.estimate(files, plan).need[RAM]
         measured = Measured(_unplaced(loaded), _unplaced(load_peak), _unplaced(most), server)
         if measured != self._measured.get(key):

@@ -27,7 +27,7 @@ _BUSY_POLL_SECONDS, _POLL_SECONDS = 0.01, 0.25
 # How often to look for growth, and how often while most of the budget is free.
 _WATCH_SECONDS, _RELAXED_WATCH_SECONDS = 0.25, 2
 _MOST_TIME_MEASURING = 0.02
-_SAVE_SECONDS = 5
+_SAVE_SECONDS, _REFRESH_SECONDS = 5, 5
 _A_DAY = 24 * 3600
 
 
@@ -101,6 +101,7 @@ class Residency:
                 async with self._room_for_workers(resident, after.plan):
                     await instance.pool.scale(count)
                     resident.deployment, instance.plan = after, after.plan
+                    resident.forecast(self.server_bytes)
                     resident.start_counting()
                     await self._measure([resident])
             else:
@@ -257,8 +258,7 @@ class Residency:
             else:
                 await self._measure([resident])
             if self._budget.lacking(entry.used, self._budget.kept()):
-                problem = self._shortage(entry.used, self._budget.kept(), is_estimate=False)
-                raise LoadError(problem)
+                raise LoadError(self._shortage(entry.used, self._budget.kept(), is_estimate=False))
         except Exception as error:  # Whatever it was, the callers must be told.
             await resident.go_cold().close()
             resident.failures += 1
@@ -294,15 +294,21 @@ class Residency:
         resident.change = self._spawn(close())
 
     async def _keep_measuring(self) -> None:
-        saved_at = 0.0
+        saved_at = refreshed_at = -math.inf
         while True:
             started = time.monotonic()
-            changed = [resident for resident in self._residents.values() if resident.may_have_changed(started)]
-            cost = await self._measure(changed) if changed or not self.server_bytes else 0
+            loaded = [resident for resident in self._residents.values() if resident.is_loaded]
+            due, cost = [resident for resident in loaded if resident.may_have_changed()], 0.0
+            # That misses the server's own growth, new processes, and writes to shared pages.
+            if started - refreshed_at > _REFRESH_SECONDS:
+                stalest = sorted(loaded, key=lambda resident: resident.measured_at)[:1]
+                refreshed_at, cost = started, await self._measure(list({*due, *stalest}))
+            elif due:
+                cost = await self._measure(due)
             if not self.sizes.is_saved and started - saved_at > _SAVE_SECONDS:
                 saved_at = started
                 await asyncio.to_thread(self.sizes.save)
-            await asyncio.sleep(max(self._watch_seconds, cost / _MOST_TIME_MEASURING))
+            await asyncio.sleep(max(self._watch_seconds, min(_RELAXED_WATCH_SECONDS, cost / _MOST_TIME_MEASURING)))
 
     async def _measure(self, residents: list[Resident]) -> float:
         """Returns the seconds of CPU that it took."""
@@ -310,7 +316,7 @@ class Residency:
             pools = [resident.instance.pool for resident in residents]
             self.server_bytes, uses, cost = await self._loader.measure(pools)
         for resident, pool, use in zip(residents, pools, uses, strict=True):
-            if resident.instance.pool is pool and not resident.instance.is_cold:
+            if resident.instance.pool is pool and not (resident.instance.is_cold or resident.is_retired):
                 resident.count(use, self.server_bytes)
                 self._has_loaded = True
         if self._has_loaded:
@@ -322,22 +328,22 @@ class Residency:
 
     def _never_fits(self, resident: Resident) -> str:
         entry, kept = resident.entry, self._budget.kept()
-        return (
-            self._shortage(entry.least, kept, not entry.is_measured) if self._budget.lacking(entry.least, kept) else ""
-        )
+        if not self._budget.lacking(entry.least, kept):
+            return ""
+        return self._shortage(entry.least, kept, not entry.is_measured)
 
     def _shortage(self, need: Sizes, beside: list[Entry], is_estimate: bool) -> str:
         device = next(iter(self._budget.lacking(need, beside)), RAM)
-        flag = "--max-memory" if device == RAM else "--max-gpu-memory"
+        flag, place = ("--max-memory", "") if device == RAM else ("--max-gpu-memory", f" on {device}")
+        source = " by its files" if is_estimate else ""
+        text = f"it needs {megabytes(need[device])}{source}{place}, but the budget is {megabytes(self.limits[device])}"
         takers = {"the server itself": self.limits[device] - self._budget.limits[device]}
         for entry in beside:
             takers[f"{entry.name} ({'keepLoaded' if entry.is_kept else 'in use'})"] = entry.reserved[device]
-        taken = ", and ".join(f"{name} takes {megabytes(size)}" for name, size in takers.items() if size)
-        return (
-            f"it needs {megabytes(need[device])}{' by its files' if is_estimate else ''}"
-            f"{'' if device == RAM else f' on {device}'}, but the budget is {megabytes(self.limits[device])}"
-            f"{f', of which {taken}' if taken else ''}: raise {flag}"
-        )
+        taken = [f"{name} takes {megabytes(size)}" for name, size in takers.items() if size]
+        if taken:
+            text += f", of which {', and '.join(taken)}"
+        return f"{text}: raise {flag}"
 
 
 def _log(resident: Resident, event: str) -> None:

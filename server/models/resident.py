@@ -20,8 +20,8 @@ from .memory_use import ModelUse, resident_bytes
 from .model_sizes import CUDA_CONTEXT_BYTES, ModelSizes, gpu_name
 from .sessions import ModelSessions
 
-# A model is measured again once its processes have grown or shrunk by this much, or after this long.
-_BYTES_NOTICED, _MEASURE_SECONDS = 2 << 20, 15
+# A model is measured again once its processes have grown or shrunk by this much.
+_BYTES_NOTICED = 2 << 20
 
 
 class Resident:
@@ -53,7 +53,7 @@ class Resident:
         self.stalled_since = math.inf
         self.failure, self.failures, self.retry_at = "", 0, 0.0
         self._processes: list[psutil.Process] = []
-        self._resident_bytes, self._measured_at = 0, 0.0
+        self._resident_bytes, self.measured_at = 0, 0.0
         self._files, self._sizes = prepared.files, sizes
         self._expected, self._most = Sizes(), Sizes()
         self._at_load: tuple[Sizes, Sizes, int] | None = None
@@ -83,12 +83,8 @@ class Resident:
         now, then = (self._sizes.estimate(self._files, each) for each in (self.deployment.plan, plan))
         return then.need - now.need, then.least - now.least
 
-    def may_have_changed(self, now: float) -> bool:
-        if not self.is_loaded:
-            return False
-        if self._at_load is None or now - self._measured_at > _MEASURE_SECONDS:
-            return True
-        if self.deployment.plan.gpus and self._on_gpus() - self.entry.used:
+    def may_have_changed(self) -> bool:
+        if self._at_load is None or (self.deployment.plan.gpus and self._on_gpus() - self.entry.used):
             return True
         return abs(resident_bytes(self._processes) - self._resident_bytes) > _BYTES_NOTICED
 
@@ -100,7 +96,7 @@ class Resident:
         """What it once took stays set aside, as a cache or a large batch will probably take it again."""
         entry, workers = self.entry, self.instance.pool.workers
         entry.used = self.instance.memory = Sizes({RAM: max(1, use.size)}) + self._on_gpus()
-        self._processes, self._resident_bytes, self._measured_at = use.processes, use.resident, time.monotonic()
+        self._processes, self._resident_bytes, self.measured_at = use.processes, use.resident, time.monotonic()
         self._most |= entry.used
         if self._at_load is None and all(worker.is_ready for worker in workers):
             self._at_load = entry.used, entry.used | Sizes({RAM: use.peak}), server_bytes

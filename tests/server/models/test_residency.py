@@ -144,6 +144,21 @@ async def test_an_idle_model_is_unloaded_but_not_one_with_a_request(tmp_path):
 
 
 @in_a_loop
+async def test_a_request_that_lasting_work_keeps_out_is_told_why(tmp_path):
+    server = await Played(tmp_path, a=BIG, b=BIG | {"batching": {"max_wait": 1}})
+    (pool,) = server.running
+    pool.has_lasting_work = True
+    long_open = SimpleNamespace(home=server.repository.find("a").instance, began_at=time.monotonic() - 100)
+    server.repository.sessions_of("a").table.open["id"] = long_open
+    waiting = asyncio.create_task(server.refusal("b"))
+    assert await server.ask("a") == "a 1.0"
+    assert "no room for 1 s (batching.max_wait)" in (await waiting).message
+    assert "a (in use) takes 600 MB" in waiting.result().message
+    pool.has_lasting_work = False
+    assert await server.ask("b") == "b 1.0"
+
+
+@in_a_loop
 async def test_what_an_operator_unloads_stays_unloaded_and_leaves_no_metrics(tmp_path):
     server = await Played(tmp_path, gone=BIG, never=BIG | {"load": gate()[1]})
     server.metrics.torchserve.record("gone", [Recorded("counter", "Calls", {"ModelName": "gone"}, 1)])
