@@ -92,12 +92,13 @@ def test_two_large_models_take_turns_and_are_counted_as_the_system_counts_them(s
 
 def test_a_model_that_grows_evicts_others_but_none_with_a_session_or_a_stream(server):
     stream = body(tensor("n", [10**9]), sequence_id=1, sequence_start=True)
-    assert server.infer("ticking", body(tensor("n", [1]), sequence_id=2, sequence_start=True, sequence_end=True))
+    for name in ("a", "meta", "ticking", "total"):  # Once they are measured, they fit together.
+        assert server.get(f"/v2/models/{name}").status == 200
     assert server.infer("total", body(tensor("n", [5]), sequence_id=9, sequence_start=True))["total"] == [5]
     with closing(events(server, "/v2/models/ticking/infer", stream, {"Accept": "text/event-stream"})) as chunks:
         assert next(chunks)
         assert ask(server, "a").status == 200 and ask(server, "meta", grow=400)["mb"] == [401]
         wait_until(lambda: server.metric("model_loaded", model="a") == 0)
-        assert server.metric("model_memory_bytes", model="meta") > 400 * MB
+        wait_until(lambda: server.metric("model_memory_bytes", model="meta") > 400 * MB)
         assert server.metric("model_loaded", model="ticking") == 1 and next(chunks)
     assert server.infer("total", body(tensor("n", [5]), sequence_id=9, sequence_end=True))["total"] == [10]
