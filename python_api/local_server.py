@@ -7,13 +7,14 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.model_yaml import as_file
+from v2serve.archives.reader import check_name
 
 AnyPath = str | PathLike[str]
 
@@ -30,15 +31,21 @@ def serve(
     name: str | None = None,
     handler: str | None = None,
     flags: Sequence[str] = (),
+    models: Mapping[str, AnyPath | type] | None = None,
 ) -> "Server":
     """Runs `v2serve serve` in a child process, and returns once the model answers. `flags` are further flags of it.
 
     `config` is the model's YAML, as a path or a dict. Use the result in a `with` block, or call its `close`.
+    `models` are further targets by name, such as those that a pipeline uses.
     """
+    if name is not None:
+        check_name(name)
     scratch = tempfile.TemporaryDirectory(prefix="v2serve-")
-    options = {"model": model, "config": as_file(config, Path(scratch.name)), "name": name, "handler": handler}
+    options = {"model": model, "config": as_file(config, Path(scratch.name)), "handler": handler}
     arguments = [f"--{option}={fspath(value)}" for option, value in options.items() if value is not None]
-    return Server([*arguments, *flags, "--", _as_argument(target)], scratch)
+    others = [f"{other}={_as_argument(each)}" for other, each in (models or {}).items()]
+    first = _as_argument(target) if name is None else f"{name}={_as_argument(target)}"
+    return Server([*arguments, *flags, "--", first, *others], scratch, others=models or ())
 
 
 class Server:
@@ -52,7 +59,9 @@ class Server:
     """As in 127.0.0.1:41235."""
     metrics_url: str
 
-    def __init__(self, arguments: list[str], scratch: "tempfile.TemporaryDirectory[str]") -> None:
+    def __init__(
+        self, arguments: list[str], scratch: "tempfile.TemporaryDirectory[str]", others: Container[str]
+    ) -> None:
         self._log = Path(scratch.name, "log")
         ours, theirs = socket.socketpair()
         command = [sys.executable, "-P", "-m", "v2serve.cli", "serve", f"--parent-socket={theirs.fileno()}"]
@@ -78,7 +87,7 @@ class Server:
             self.close()
             raise
         places = json.loads(announcement)
-        self.name, self.url = places["models"][0], places["http"]
+        self.name, self.url = next(name for name in places["models"] if name not in others), places["http"]
         self.grpc_address, self.metrics_url = places["grpc"], f"{places['metrics']}/metrics"
 
     @property
