@@ -25,7 +25,7 @@ def link_used_models(model: UnpackedModel, store: Path) -> None:
     if not _may_be_pipeline(model):
         return
     with tempfile.TemporaryDirectory(prefix="v2serve-") as scratch:
-        command = [sys.executable, "-P", "-B", "-m", __name__, model.folder, store.absolute(), scratch]
+        command = [sys.executable, "-P", "-B", "-m", __name__, str(model.folder), str(store.absolute()), scratch]
         try:
             subprocess.run(command, stdin=subprocess.DEVNULL, cwd=model.folder, timeout=_STARTUP_TIMEOUT, check=False)
         except subprocess.TimeoutExpired:

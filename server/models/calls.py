@@ -16,6 +16,7 @@ from v2serve.server.ipc.messages import (
     CallReply,
     CancelCall,
     ChunksRead,
+    Done,
     Failed,
     Message,
     ReplyChunk,
@@ -91,7 +92,7 @@ class CallRouter:
         self._pipeline = f"{deployment.name}/{deployment.model.version}"
         self._metrics = deployment.metrics
         self._loop = asyncio.get_running_loop()
-        self._parents: dict[asyncio.Future[object], _Parent] = {}
+        self._parents: dict[asyncio.Future[Done | Failed], _Parent] = {}
         """The requests that have made calls, by their tickets' futures."""
         self._calls: dict[tuple[Consumer, int], _Call] = {}
         self._outboxes: dict[Consumer, list[Message]] = {}
@@ -185,7 +186,7 @@ class CallRouter:
             raise V2Error(Kind.INTERNAL, f"pipelines cannot call each other in a cycle: {cycle}")
         return model
 
-    def _end_parent(self, future: "asyncio.Future[object]") -> None:
+    def _end_parent(self, future: "asyncio.Future[Done | Failed]") -> None:
         for call in list(self._parents.pop(future).calls):
             self._cancel(call)
             # The run may go on, as when it is on trial, and must not wait for ever.

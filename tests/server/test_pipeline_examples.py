@@ -92,7 +92,7 @@ def test_the_crops_of_all_callers_share_a_forward(server):
 @pytest.mark.slow
 def test_a_chats_tokens_are_passed_on_as_they_come(server):
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{server.http}/v1", api_key="none")
-    ask = partial(client.chat.completions.create, messages=[{"role": "user", "content": "the"}], temperature=0)
+    ask = partial(client.chat.completions.create, messages=[{"role": "user", "content": " the"}], temperature=0)
     direct, passed_on = (
         [(chunk.choices[0].delta.content, chunk.choices[0].finish_reason) for chunk in stream]
         for stream in (ask(model=name, max_tokens=24, stream=True) for name in ("chat", "assistant"))
