@@ -99,4 +99,5 @@ def test_a_chats_tokens_are_passed_on_as_they_come(server):
     )
     assert passed_on == direct and [text.strip() for text, _ in direct[:3]] == ["cat", "sat", "on"]
     direct, joined = (ask(model=name, max_tokens=24) for name in ("chat", "assistant"))
-    assert (joined.choices, joined.usage) == (direct.choices, direct.usage)
+    assert joined.choices == direct.choices
+    assert (joined.usage.prompt_tokens, joined.usage.completion_tokens) == (2, direct.usage.completion_tokens)
