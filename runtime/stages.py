@@ -89,7 +89,7 @@ class Stages:
                 return self._prepare_first(request)
             if not binding.is_as_declared:
                 inputs = self.signature.bind_inputs(request.inputs)
-                request = Request(inputs, request.id, request.parameters, request.outputs)
+                request = Request(inputs, request.id, request.parameters, request.outputs, caller=request.caller)
             request.params = binding.params.copy()
             if binding.key is None:
                 job = self._make_job(request)
