@@ -135,6 +135,7 @@ class Signature:
             if self.outputs and name not in self.outputs and name.removesuffix(LENGTHS_SUFFIX) not in self.outputs:
                 raise InvalidRequest(f"unknown output {show(name)}: the model gives {list(self.outputs)}")
         bound = Request(self.bind_inputs(request.inputs), request.id, request.parameters, request.outputs, {})
+        bound.caller = request.caller
         for name, param in self.params.items():
             bound.params[name] = param.read(name, bound)
         return bound
