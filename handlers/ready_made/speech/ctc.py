@@ -61,7 +61,7 @@ class Ctc:
         self.model = CtcModel(model, require("transformers", "speech").AutoFeatureExtractor.from_pretrained(folder))
         self.rate, hop = self.model.rate, self.model.hop
         self._window, self._margin = (round(n * self.rate / hop) * hop for n in (_WINDOW_SECONDS, _MARGIN_SECONDS))
-        self._frame_seconds = hop / self.rate
+        self._frame_seconds: float = hop / self.rate
         self._blank: int = tokenizer.pad_token_id
         pieces = tokenizer.get_vocab()
         delimiter = getattr(tokenizer, "word_delimiter_token", None)

@@ -116,6 +116,7 @@ def _for_its_kind(name: str, info: ModelInfo, example: dict[str, Any] | None) ->
         return Operation(path, summary, {"title": name, **body}, sent and {"model": name, **sent})
 
     declared, tei = schemas.parameters(info, info.scheduling), f"/tei/{name}"
+    fields: dict[str, Schema]
     if is_embedder(info):
         fields = {"input": _TEXTS, "encoding_format": {"enum": ["float", "base64"]}, **declared}
         yield named("/v1/embeddings", "Embed texts, as OpenAI does", fields, _fields(example, input="text"))

@@ -66,8 +66,9 @@ def plain_outputs(info: ModelInfo) -> Schema:
 def _tensor(spec: TensorMetadata, element: Schema) -> Schema:
     axes = [{"type": "integer", "minimum": 0} if length == -1 else {"const": length} for length in spec["shape"]]
     shape = list_of(INTEGER) | {"minItems": len(axes), "maxItems": len(axes)} | ({"prefixItems": axes} if axes else {})
-    fields = {"name": {"const": spec["name"]}, "datatype": {"const": spec["datatype"]}, "shape": shape}
-    return {"title": spec["name"], **object_of(fields | {"data": list_of(element)}, [*fields, "data"])}
+    fields: dict[str, Schema] = {"name": {"const": spec["name"]}, "datatype": {"const": spec["datatype"]}}
+    fields |= {"shape": shape, "data": list_of(element)}
+    return {"title": spec["name"], **object_of(fields, fields)}
 
 
 def _any_tensor(declared: list[Schema]) -> Schema:
