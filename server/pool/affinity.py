@@ -11,7 +11,8 @@ from itertools import chain
 from .ticket import Ticket
 
 # A fragment ends at a JSON string's quote or at a binary length. So a text is cut alike wherever it is in a body.
-_FRAGMENT = re.compile(rb'[^"\x00-\x1f]{4,64}')
+# Shorter ones are mostly the names of fields, which every body has.
+_FRAGMENT = re.compile(rb'[^"\x00-\x1f]{16,64}')
 _SALT = re.compile(rb"cache_salt\W{0,16}(\w[^\"]{0,255})")
 _MAX_SCANNED_BYTES = 256 << 10
 _MAX_FRAGMENTS = 8192
