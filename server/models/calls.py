@@ -72,6 +72,8 @@ class _Call:
     def send(self, chunk: ReplyChunk) -> None:
         self.count_answered()
         self.unsent_bytes += len(chunk.body)
+        if not self.parent.ticket.is_suspect:  # a request that reads a stream may never end either
+            self.parent.ticket.is_stream = True
         self._router.reply(self.consumer, CallReply(self.id, chunk.status, NO_BODY, is_chunk=True), chunk.body)
 
     def count_answered(self) -> None:
