@@ -1,5 +1,6 @@
 """Searches what a user's handler keeps after its load for things that are meant to differ between processes."""
 
+import ast
 import gc
 import os
 import random
@@ -20,6 +21,9 @@ import torch
 _GENERATORS = (random.Random, np.random.BitGenerator, torch.Generator)
 # A load may remove some modules, and so have added more than their count says.
 _REMOVED_MODULES = 200
+_LOAD_HOOKS = ("__init__", "initialize", "load")
+# These make ids, ports and seeds. numpy's and torch's draws are left out, as every layer starts with random weights.
+_DRAW = re.compile(r"(random|secrets)\.[a-z_]+|(os\.)?urandom|randint|randrange|getrandbits|token_(hex|bytes|urlsafe)")
 _RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
 
 
@@ -44,6 +48,8 @@ class KeptState:
         written = [*(Path(files[name]) for name in users), *Path(self._folder).glob("*.y*ml")]
         source = b"".join(file.read_bytes() for file in written if file.is_file())
         reads_pid, makes_uuids = b"getpid" in source, b"uuid" in source
+        if any(_draws_while_loading(file.read_bytes()) for file in written if file.suffix == ".py" and file.is_file()):
+            return "a value drawn at random"
         pid = os.getpid()
         holds_pid = re.compile(rf"(?<!\d){pid}(?!\d)").search
 
@@ -67,6 +73,22 @@ class KeptState:
         home = self._folder if path.startswith(self._folder + tempfile.gettempprefix()) else self._temporary
         name = path.removeprefix(home).partition("/")[0]
         return bool(name) and name not in self._old_names and os.fsencode(f"{home}{name}") not in source
+
+
+def _draws_while_loading(source: bytes) -> bool:
+    """Whether code that runs at the load makes such a call. After `random.seed`, workers never differed anyway."""
+    nodes: list[ast.AST] = [ast.parse(source)]
+    calls = set()
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, ast.Call):
+            calls.add(ast.unparse(node.func))
+        is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+        if not is_function or getattr(node, "name", "") in _LOAD_HOOKS:
+            nodes += ast.iter_child_nodes(node)
+    if "random.seed" in calls:
+        calls = {call for call in calls if not call.startswith("random.")}
+    return any(map(_DRAW.fullmatch, calls))
 
 
 def _reachable(roots: list[object], skipped: list[object], users_modules: set[str]) -> Iterator[object]:

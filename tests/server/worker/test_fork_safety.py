@@ -90,3 +90,21 @@ def test_what_is_meant_to_differ_between_workers_is_found(tmp_path, monkeypatch,
         (module if is_global else handler).kept = keep(stack)
         obstacle = state.obstacle(handler)
     assert named in obstacle and bool(obstacle) == bool(named)
+
+
+@pytest.mark.parametrize(
+    ("source", "draws"),
+    [
+        ("class H:\n  def load(self): self.id = random.randint(0, 9)", True),
+        ("TOKEN = secrets.token_hex()", True),
+        ("def load(): random.seed(0); return random.random()", False),
+        ("def load(): return np.random.rand(9), torch.rand(9), lambda: random.random()", False),
+        ("def forward(): return random.random()", False),
+    ],
+)
+def test_a_value_that_the_load_draws_is_meant_to_differ(tmp_path, monkeypatch, source, draws):
+    (tmp_path / "mine.py").write_text(source)
+    module = ModuleType("mine")
+    module.__file__ = str(tmp_path / "mine.py")
+    monkeypatch.setitem(sys.modules, "mine", module)
+    assert KeptState(tmp_path).obstacle(None) == ("a value drawn at random" if draws else "")
