@@ -5,6 +5,8 @@ Pack the two models that search.py names, and a third:
 v2serve pack chat --handler generation --model HuggingFaceTB/SmolLM2-135M-Instruct
 v2serve start &
 python examples/search/agent.py "How many people live in Oslo?"
+
+This model is small enough to run anywhere, and does little more than repeat what it found. A larger one answers better.
 """
 
 import argparse

@@ -43,11 +43,15 @@ TEMPLATES = {
 }
 _CALLS = {
     "tags": {
-        "open": "<tool_call>", "close": "</tool_call>", "content": "json",
+        "open": "<tool_call>",
+        "close": "</tool_call>",
+        "content": "json",
         "transform": {"type": "function", "function": "{content}"},
     },
     "xml": {
-        "open_pattern": r"<call=(?P<name>\w+)>", "close": "</call>", "content": "xml-inline",
+        "open_pattern": r"<call=(?P<name>\w+)>",
+        "close": "</call>",
+        "content": "xml-inline",
         "content_args": {"tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?)</>"},
         "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
     },

@@ -9,9 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-import numpy as np
-
-from v2serve.envelopes.datatypes import Array
 from v2serve.envelopes.errors import InvalidRequest
 from v2serve.handlers.ready_made.pretrained import require
 
@@ -87,9 +84,8 @@ class Matcher:
         self._matcher = compiled.deep_copy()
         self._end_tokens = end_tokens
 
-    def allowed(self, width: int) -> Array:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, count=width, bitorder="little")
+    def allowed(self) -> bytes:
+        return bytes(self._matcher.compute_bitmask())
 
     def add(self, token: int) -> None:
         matcher = self._matcher

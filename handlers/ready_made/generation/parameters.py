@@ -11,10 +11,10 @@ from v2serve.handlers.ready_made.prompts import FORMATS
 from v2serve.handlers.ready_made.saved_generation import refuse_other_fields
 
 from .answer_format import AnswerFormat
+from .sampling import MAX_ALTERNATIVES
 
 _MAX_STOPS, _MAX_STOP_LENGTH = 16, 4096
 _MAX_SAMPLES, _MAX_SAMPLED_ROWS = 128, 1024
-_MAX_ALTERNATIVES = 20
 _MAX_BIAS = 100
 _NOT_FOLLOWED = UNSUPPORTED | UNLESS_DECLARED | {"n": (1,), "best_of": (1,), "max_completion_tokens": ()}
 
@@ -54,7 +54,7 @@ def declare_parameters(saved: Any) -> dict[str, Param]:
         "prompt_format": Param("text", per_row=True, choices=FORMATS),
         "samples": Param(1, per_row=True, minimum=1, maximum=_MAX_SAMPLES),
         "logprobs": Param(False, per_row=True),
-        "top_logprobs": Param(0, per_row=True, minimum=0, maximum=_MAX_ALTERNATIVES),
+        "top_logprobs": Param(0, per_row=True, minimum=0, maximum=MAX_ALTERNATIVES),
         "logit_bias": Param({}, per_row=True),
         "skip_special_tokens": Param(True, per_row=True),
         "response_format": _JsonParam(None, type=str, per_row=True),

@@ -27,7 +27,7 @@ class RowMaker:
         self._vocabulary = vocabulary
         self._prompts = Prompts(lm.tokenizer)
         self.known_tokens: int = lm.model.get_input_embeddings().weight.shape[0]
-        self._grammars: Grammars | None = None
+        self._grammars: Grammars | str | None = None
         self._template: ChatTemplate | None = None
         if lm.tokenizer.chat_template:
             self._template = ChatTemplate(lm.tokenizer, lm.model.config, lm.chat_end_tokens)
@@ -35,7 +35,14 @@ class RowMaker:
                 self.grammars()  # later it would hold up the running streams
 
     def grammars(self) -> Grammars:
-        self._grammars = self._grammars or Grammars(self._lm.tokenizer, self._lm.chat_end_tokens)
+        """Raises InvalidRequest if the model cannot follow one. Finding that out is slow too, so it is remembered."""
+        if self._grammars is None:
+            try:
+                self._grammars = Grammars(self._lm.tokenizer, self._lm.chat_end_tokens)
+            except InvalidRequest as error:
+                self._grammars = error.message
+        if isinstance(self._grammars, str):
+            raise InvalidRequest(self._grammars)
         return self._grammars
 
     def read_prompts(self, texts: list[str], wanted: AnswerFormat, params: Mapping[str, Any]) -> list[list[int]]:

@@ -12,16 +12,19 @@ import torch
 from v2serve.envelopes.datatypes import Array
 from v2serve.handlers.ready_made.saved_generation import RowConfig
 
+MAX_ALTERNATIVES = 20
 # A draw picks a group of this many tokens, and then one token of the group.
 _GROUP = 256
 _MIN_TEMPERATURE = 1e-6
 # A draw divides by its noise, which therefore must not be zero.
 _MIN_NOISE = 1e-30
+# What each byte of a constraint's bits adds to the scores of its eight tokens.
+_MASKS = np.where(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), 0, -np.inf)
 
 
 class Constraint(Protocol):
-    def allowed(self, width: int) -> Array:
-        """A flag for each token that may come next."""
+    def allowed(self) -> bytes:
+        """A bit for each token that may come next, lowest first."""
 
     def add(self, token: int) -> None:
         """Raises V2Error if the token was not allowed."""
@@ -109,7 +112,8 @@ def choose(logits: torch.Tensor, samplers: Sequence[Sampler]) -> list[torch.Tens
     wanted = [sampler.alternatives for sampler in samplers if sampler.alternatives is not None]
     if not wanted:
         return [tokens, highest]
-    return [tokens, highest, *log_probabilities(logits, tokens, max(wanted))]
+    # The order of tied alternatives would depend on how many a neighbour asks for.
+    return [tokens, highest, *log_probabilities(logits, tokens, MAX_ALTERNATIVES if any(wanted) else 0)]
 
 
 def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor, alternatives: int) -> list[torch.Tensor]:
@@ -146,10 +150,13 @@ def _adjusted(logits: torch.Tensor, samplers: Sequence[Sampler]) -> torch.Tensor
         scores.view(-1).index_copy_(0, cells, torch.where(before < 0, before * factors, before / factors) + offsets)
     constraints = {row: sampler.constraint for row, sampler in enumerate(samplers) if sampler.constraint}
     if constraints:
-        allowed = np.ones(scores.shape, np.bool_)
+        size = -(-width // 8)
+        bits = np.full((len(samplers), size), 0xFF, np.int32)
         for row, constraint in constraints.items():
-            allowed[row] = constraint.allowed(width)
-        scores = torch.where(_send(allowed, np.bool_, scores), scores, -torch.inf)
+            # A model may have more scores than its tokenizer has tokens.
+            bits[row] = np.frombuffer(constraint.allowed().ljust(size, b"\0"), np.uint8, size)
+        masks = torch.nn.functional.embedding(_send(bits, np.int32, scores), _send(_MASKS, np.float32, scores))
+        scores += masks.flatten(1)[:, :width]
     for row, sampler in enumerate(samplers):
         if sampler.processors is not None:
             scores[row] = sampler.processors(_send([sampler.ids], np.int64, scores), scores[row : row + 1])[0]
