@@ -45,9 +45,8 @@ class CallSyntax:
         return self.opening + (self.between or "").join(written) + self.closing
 
 
-DEFAULT_SYNTAX = CallSyntax(
-    '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", '}\n</tool_call>\n<tool_call>\n{"name": "'
-)
+# The calls are one list. With a tag for each, a small model repeats its call until the context is full.
+DEFAULT_SYNTAX = CallSyntax('<tool_call>[{"name": "', '", "arguments": ', "}]</tool_call>", '}, {"name": "')
 
 
 def compile_format(grammars: Grammars, wanted: AnswerFormat, syntax: CallSyntax | None) -> Any:

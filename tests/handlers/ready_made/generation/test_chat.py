@@ -127,6 +127,16 @@ def test_a_streamed_tool_loop(client, model):
     assert model == "random" or last.choices[0].message.content == "Sunny"
 
 
+def test_a_model_whose_template_ignores_tools_makes_one_required_call(client):
+    asked, tools = (
+        [{"role": "user", "content": "What is the weather in Paris?"}],
+        [openai.pydantic_function_tool(Weather)],
+    )
+    options = {"tool_choice": "required", "temperature": 0, "max_tokens": 60}
+    (choice,) = client.chat.completions.parse(model="smol", messages=asked, tools=tools, **options).choices
+    assert [call.function.parsed_arguments for call in choice.message.tool_calls] == [Weather(city="Paris")]
+
+
 def test_the_agent_example(server, monkeypatch):
     queries = []
 

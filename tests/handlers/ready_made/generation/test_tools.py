@@ -58,7 +58,7 @@ def prompt_of(harness, *messages, **parameters):
         ("tags", f"<tool_call>{ONE}</tool_call> <tool_call>{TWO}</tool_call>", [FIRST, SECOND]),
         ("bare", ONE.replace("arguments", "parameters"), [FIRST]),
         ("ids", f'[CALLS][{ONE[:-1]}, "id": "abcDEF123"}}, {TWO[:-1]}, "id": "123456789"}}]', [FIRST, SECOND]),
-        ("none", f"<tool_call>\n{ONE}\n</tool_call>\n<tool_call>\n{TWO}\n</tool_call>", [FIRST, SECOND]),
+        ("none", f"<tool_call>[{ONE}, {TWO}]</tool_call>", [FIRST, SECOND]),
     ],
 )
 def test_calls_are_read_in_the_syntax_that_the_template_shows(model, template, said, calls):
@@ -71,7 +71,7 @@ def test_calls_are_read_in_the_syntax_that_the_template_shows(model, template, s
 
 @pytest.mark.parametrize(
     ("template", "said"),
-    [("ids", f'[CALLS][{TWO[:-1]}, "id": "123456789"}}]'), ("bare", f"<tool_call>\n{TWO}\n</tool_call>")],
+    [("ids", f'[CALLS][{TWO[:-1]}, "id": "123456789"}}]'), ("bare", f"<tool_call>[{TWO}]</tool_call>")],
 )
 def test_with_tools_and_a_schema_the_answer_is_either(model, template, said):
     harness, as_json = model(template), {"response_format": {"type": "json_object"}}
