@@ -39,7 +39,8 @@ class Span(NamedTuple):
         return self.before + self.tokens
 
     def cells(self, positions: Array, block_size: int) -> Array:
-        return np.asarray(self.blocks)[positions // block_size] * block_size + positions % block_size
+        cells: Array = np.asarray(self.blocks)[positions // block_size] * block_size + positions % block_size
+        return cells
 
 
 FILLER = Span([FILLER_BLOCK], 0, 1)
