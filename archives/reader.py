@@ -92,6 +92,15 @@ def is_model(path: Path) -> bool:
     return (path / MANIFEST).is_file() if path.is_dir() else path.name.endswith((".mar", *TAR_SUFFIXES))
 
 
+def refuse_workflow(path: str | Path) -> None:
+    name = Path(path).name
+    if name.endswith(".war"):
+        raise ArchiveError(
+            f"{name} is a TorchServe workflow, not a model. Put it in the model store with its models, run "
+            f"`v2serve start`, and register it at the management address: POST /workflows?url={name}"
+        )
+
+
 def peek(source: Path) -> tuple[str | None, str]:
     """Returns the model's name and version without unpacking it. Damage is left for `unpack` to report."""
     try:
@@ -110,6 +119,7 @@ def peek(source: Path) -> tuple[str | None, str]:
 
 def unpack(source: Path, folder: Path, links: bool = False) -> UnpackedModel:
     """Makes a private copy, as a handler may write to its folder and the source may change while it is served."""
+    refuse_workflow(source)
     try:
         folder.mkdir()
         if source.is_dir():

@@ -9,7 +9,7 @@ from .errors import ArchiveError
 from .hub import download, is_hub_id
 from .in_place import name_for, tidy_name
 from .kinds import is_pretrained
-from .reader import is_model, peek
+from .reader import is_model, peek, refuse_workflow
 from .upload import MODELS_FOLDER
 from .writer import HANDLER_FILE, Recipe
 
@@ -26,6 +26,7 @@ def resolve_target(target: str, given: Recipe) -> tuple[str, Path, Recipe | None
         return name_for(path), path, replace(given, handler=target, model=given.model and str(_fetch(given.model)))
     if given.model:
         raise ArchiveError(f"{target} is a model, so --model cannot name another")
+    refuse_workflow(target)
     path = _fetch(target)
     if is_model(path):
         if not (given.trust_remote_code or os.path.exists(os.path.expanduser(target))):

@@ -24,7 +24,7 @@ from .kinds import guess_kind, is_pretrained, refuse_pointers
 from .model_yaml import CONFIG_FILE, TORCHSERVE_DEFAULTS, read_checked_yaml
 from .origin import with_origin
 from .paths import real_path
-from .reader import MANIFEST, check_name, peek, version_order
+from .reader import MANIFEST, check_name, peek, refuse_workflow, version_order
 from .sources import Staging
 
 HANDLER_FILE = re.compile(r"(.*\.py)(:\w+)?", re.DOTALL)
@@ -216,6 +216,7 @@ def _write_metadata(
 
 
 def _stage_handler(recipe: Recipe, staging: Staging) -> str | None:
+    refuse_workflow(recipe.handler or recipe.model or recipe.name)
     if recipe.handler is None:
         if not recipe.model:
             raise ArchiveError("give --model, with a path or a Hugging Face id, or --handler, with your FILE.py")

@@ -10,7 +10,7 @@ from typing import Any
 from v2serve.archives.errors import ArchiveError
 from v2serve.archives.in_place import name_for, open_in_place, tidy_name
 from v2serve.archives.kinds import is_pretrained
-from v2serve.archives.reader import UnpackedModel, is_model, peek, unpack
+from v2serve.archives.reader import UnpackedModel, is_model, peek, refuse_workflow, unpack
 from v2serve.archives.sources import Staging
 from v2serve.archives.upload import CONFIG_PATH, MODELS_FOLDER
 from v2serve.archives.writer import Recipe
@@ -122,6 +122,7 @@ class Store:
         path = self.folder / url
         if not os.path.exists(path):  # Unlike Path.exists, this accepts a name that is too long.
             return None
+        refuse_workflow(path)
         if (is_model(root) and path != root) or not is_model(path) or peek(path)[0] is None:
             raise ArchiveError(f"{url} is not a model archive, or its manifest is damaged")
         return _source(path, name)

@@ -6,7 +6,11 @@ import zipfile
 import pytest
 
 from v2serve.archives.errors import ArchiveError
+from v2serve.archives.reader import unpack
+from v2serve.archives.targets import resolve_target
 from v2serve.archives.workflow import Node, read_workflow
+from v2serve.archives.writer import Recipe, pack
+from v2serve.server.models.store import Store
 
 SPEC = """models:
     early: {url: a.mar}
@@ -63,3 +67,17 @@ def test_the_spec_must_be_inside_the_archive(tmp_path):
     (tmp_path / "outside.yaml").write_text(SPEC)
     with pytest.raises(ArchiveError, match="leaves the archive's folder"):
         read(tmp_path, SPEC, "../outside.yaml")
+
+
+def test_a_workflow_in_the_place_of_a_model_is_told_where_it_goes(tmp_path):
+    file = read(tmp_path, SPEC).path
+    for use in (
+        lambda: resolve_target(str(file), Recipe(name="")),
+        lambda: pack(Recipe(name="flow", model=str(file)), tmp_path, print),
+        lambda: pack(Recipe(name="flow", handler=str(file)), tmp_path, print),
+        lambda: pack(Recipe(name="flow.war"), tmp_path, print),
+        lambda: unpack(file, tmp_path / "model"),
+        lambda: Store(tmp_path).at("flow.war", ""),
+    ):
+        with pytest.raises(ArchiveError, match=r"flow.war is a TorchServe workflow.*POST /workflows\?url=flow.war"):
+            use()
