@@ -28,7 +28,7 @@ class Catalogue:
         if self.draining or self._required is None:
             return False
         return all(
-            _is_up(model) or model.is_parked
+            self._is_up(model) or model.is_parked
             for name in self._required
             for model in self._models[name].values()
             if not (model.source.is_registered or model.source.is_gone)
@@ -37,7 +37,7 @@ class Catalogue:
     @property
     def is_healthy(self) -> bool:
         """Whether the server is ready, and no model that was loaded later has lost its workers."""
-        return self.ready and all(_is_up(model) for model in self._defaults.values() if model.instance)
+        return self.ready and all(self._is_up(model) for model in self._defaults.values() if model.instance)
 
     @property
     def models(self) -> list[Model]:
@@ -113,6 +113,12 @@ class Catalogue:
         default = next((source for source in sources if source.is_default), ordered[-1])
         self._defaults[name] = self._models[name][default.version]
 
+    def _is_up(self, model: Model) -> bool:
+        """A failed load on demand must not take the server out of service, as only a request would try it again."""
+        if model.ready or model.instance is None:
+            return model.ready
+        return any(instance.problem for instance in (model.instance, *self.used_by(model.instance)))
+
     def _new(self, source: Source) -> Model:
         sessions, metrics = self.sessions_of(source.name), self._metrics.of(source.name, source.version)
         model = Model(source.name, source.version, metrics, source, sessions, self.find)
@@ -128,8 +134,3 @@ class Catalogue:
             return 0
         waiting = model.instance.pool.waiting + len(model.instance.waiters)
         return waiting + (model.sessions.waiting if model is self.default_of(model.name) else 0)
-
-
-def _is_up(model: Model) -> bool:
-    """A failed load on demand must not take the server out of service, as only a request would try it again."""
-    return model.ready or bool(model.instance and model.instance.problem)

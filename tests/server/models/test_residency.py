@@ -218,6 +218,16 @@ async def test_a_pipeline_is_ready_when_its_models_are(tmp_path):
 
 
 @in_a_loop
+async def test_the_server_stays_ready_when_a_pipelines_model_fails_to_load_on_demand(tmp_path):
+    async def load(_):
+        raise LoadError("no luck")
+
+    server = await Played(tmp_path, a=BIG, b=BIG | {"load": load}, p={"uses": ["b"]})
+    assert "no luck" in (await server.refusal("b")).message
+    assert "no luck" in server.repository.find("p").reason and server.repository.ready
+
+
+@in_a_loop
 async def test_each_gpu_has_a_budget(tmp_path, stand_in, monkeypatch):
     """A byte on the stand-in counts as 10 MB, so the weights of each model take 640 MB."""
 
