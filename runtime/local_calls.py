@@ -13,7 +13,9 @@ from .runs import OpenCall
 
 
 class NoRoutes:
-    async def post(self, caller: ActiveRequest, model: str, codec: str, body: bytes, headers: dict[str, str]) -> Reply:
+    async def post(
+        self, caller: ActiveRequest, model: str, codec: str, body: bytes, headers: dict[str, str], timeout: float | None
+    ) -> Reply:
         raise V2Error(Kind.INTERNAL, "this pipeline calls its models as a route does, so it runs only on a server")
 
 

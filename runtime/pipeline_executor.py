@@ -36,6 +36,7 @@ from .runs import Models, Run, active_run, names_for
 
 # In this process, new requests are looked for this often while the open ones wait.
 _POLL_SECONDS = 0.002
+_TRIAL_REPORT_SECONDS = 0.25
 
 
 class PipelineExecutor(Executor):
@@ -81,6 +82,8 @@ class PipelineExecutor(Executor):
         self._runs[active] = run = Run(active, self.models, self._names, self._max_calls)
         task = self.stepped.loop.create_task(self._answer(run))
         self._tasks.add(task)
+        if active.on_trial:
+            self.stepped.loop.call_later(_TRIAL_REPORT_SECONDS, self._report_trial, active)
 
     def cancel(self, active: ActiveRequest) -> bool:
         """The request keeps its place until its `run` has left its `finally` blocks."""
@@ -121,6 +124,13 @@ class PipelineExecutor(Executor):
             current_stats().add_time("forward", self.stepped.run(SLICE_SECONDS, wait_seconds))
         finally:
             Current.request = None
+
+    def _report_trial(self, active: ActiveRequest) -> None:
+        """A run may wait for ever, and its trial keeps others out. So it passes for a stream, whose trial is cut."""
+        if active in self._runs:
+            self._chunks.append((active, None))
+            self.stepped.wake()
+            self.stepped.loop.call_later(_TRIAL_REPORT_SECONDS, self._report_trial, active)
 
     async def _answer(self, run: Run) -> None:
         active, run.task = run.active, asyncio.current_task()

@@ -31,7 +31,9 @@ class Models(Protocol):
 
     def start(self, caller: ActiveRequest, model: str, request: Request, streams: bool) -> OpenCall: ...
 
-    async def post(self, caller: ActiveRequest, model: str, codec: str, body: bytes, headers: dict[str, str]) -> Reply:
+    async def post(
+        self, caller: ActiveRequest, model: str, codec: str, body: bytes, headers: dict[str, str], timeout: float | None
+    ) -> Reply:
         """Returns what the route with this codec would answer, which may be an error."""
 
 
@@ -78,12 +80,17 @@ class Run:
             if call:
                 self._close(call)
 
-    async def post(self, name: str, codec: str, body: bytes, headers: Mapping[str, str]) -> Reply:
-        """Sends a body as a route would. The reply has the route's status and body, even for a failure."""
+    async def post(
+        self, name: str, codec: str, body: bytes, headers: Mapping[str, str], timeout: float | None = None
+    ) -> Reply:
+        """Sends a body as a route would. The reply has the route's status and body, even for a failure.
+
+        The `timeout` does not run while the model loads on demand.
+        """
         model = self._entry(name)
         async with self._places:
             self._require_open()
-            return await self._models.post(self.active, model, codec, body, dict(headers))
+            return await self._models.post(self.active, model, codec, body, dict(headers), timeout)
 
     def close(self) -> None:
         """Cancels the calls that are open, such as the rest of a `gather` that has failed, and any later ones."""

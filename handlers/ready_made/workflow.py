@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from v2serve.envelopes.codecs.descriptors import TORCHSERVE_PACKAGE, message_class
@@ -33,7 +34,6 @@ class Workflow(Pipeline):
         parents = {parent for node in self._nodes.values() for parent in node.parents}
         self._leaves = [name for name in self._nodes if name not in parents]
         self.uses = [node.model for node in self._nodes.values()]
-        self.max_calls = len(self._nodes)  # A node's timeout must not run while it waits for its turn.
 
     async def run(self, request: Request) -> dict[str, Any]:
         async def result_of(name: str) -> bytes:
@@ -60,14 +60,12 @@ class Workflow(Pipeline):
         """As in TorchServe, a status that a handler sets is no failure, and the caller is told only the node."""
         node, run = self._nodes[name], current_run()
         for attempt in range(1 + node.retries):
-            try:
-                async with asyncio.timeout(node.timeout):
-                    reply = await run.post(node.model, codec, body, run.active.headers)
-                if not reply.is_refusal:
-                    return reply.body
-                cause = f"{reply.status}: {json.loads(reply.body)['message']}"
-            except TimeoutError:
-                cause = f"no answer in {node.timeout:g} s (timeout-ms)"
+            reply = await run.post(node.model, codec, body, run.active.headers, node.timeout)
+            if not reply.is_refusal:
+                return reply.body
+            cause = f"{reply.status}: {json.loads(reply.body)['message']}"
+            if reply.status == HTTPStatus.GATEWAY_TIMEOUT:
+                cause += f" (timeout-ms is {1000 * node.timeout:.0f})"
             logger.warning("workflow node %s, attempt %d of %d: %r", node.model, attempt + 1, 1 + node.retries, cause)
         raise TorchServeError(500, "InternalServer", f"Error executing {name}")
 

@@ -230,6 +230,8 @@ class Call(_Message):
     size: int
     body: memoryview
     slot: int | None = None
+    timeout: float | None = None
+    """The seconds that the model has to answer, from when it is loaded."""
 
 
 class CallReply(_Message):

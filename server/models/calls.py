@@ -33,14 +33,15 @@ from .model import Model
 logger = logging.getLogger("v2serve")
 
 
-class _Line:
+class _ModelCalls:
     """One request's calls to one model."""
 
     open = 0
     opened_at = 0.0
     unanswered = 0
     """How many have been submitted, and have had neither a reply nor a chunk."""
-    moved: asyncio.Event | None = None
+    answered: asyncio.Event | None = None
+    """Exists while other calls wait for one of those."""
 
 
 class _Parent:
@@ -48,10 +49,22 @@ class _Parent:
 
     def __init__(self, ticket: Ticket, pipeline: str) -> None:
         self.ticket = ticket
-        self.path: tuple[str, ...] = (*(ticket.outlet.parent.path if type(ticket.outlet) is _Call else ()), pipeline)
-        """The pipelines that have led here, each as NAME/VERSION."""
+        self.path: dict[str, Ticket] = {pipeline: ticket}
+        """The pipelines that have led here, the outermost first. Each is NAME/VERSION, with its request."""
+        if type(ticket.outlet) is _Call:
+            self.path = ticket.outlet.parent.path | self.path
         self.calls: set[_Call] = set()
-        self.lines: defaultdict[str, _Line] = defaultdict(_Line)
+        self.by_model: defaultdict[str, _ModelCalls] = defaultdict(_ModelCalls)
+
+    def note_stream(self) -> None:
+        """A request that waits for a stream may never end either."""
+        for ticket in self.path.values():
+            if not ticket.is_suspect:
+                ticket.is_stream = True
+
+    def note_side_effects(self) -> None:
+        for ticket in self.path.values():
+            ticket.has_side_effects = True
 
 
 class _Call:
@@ -66,24 +79,23 @@ class _Call:
         self.consumer = consumer
         self.id = message.id
         self.parent = parent
-        self.line = parent.lines[message.model]
+        self.siblings = parent.by_model[message.model]
         self._router = router
 
     def send(self, chunk: ReplyChunk) -> None:
         self.count_answered()
         self.unsent_bytes += len(chunk.body)
-        if not self.parent.ticket.is_suspect:  # a request that reads a stream may never end either
-            self.parent.ticket.is_stream = True
+        self.parent.note_stream()
         self._router.reply(self.consumer, CallReply(self.id, chunk.status, NO_BODY, is_chunk=True), chunk.body)
 
     def count_answered(self) -> None:
-        line = self.line
+        siblings = self.siblings
         if self.is_unanswered:
             self.is_unanswered = False
-            line.unanswered -= 1
-        if line.moved:
-            line.moved.set()
-            line.moved = None
+            siblings.unanswered -= 1
+        if siblings.answered:
+            siblings.answered.set()
+            siblings.answered = None
 
 
 class CallRouter:
@@ -134,20 +146,25 @@ class CallRouter:
         self._calls[consumer, message.id] = call = _Call(self, consumer, message, parent)
         parent.calls.add(call)
         body = message.body if message.slot is None else consumer.lent[message.slot]
-        call.task = self._loop.create_task(self._run(call, message.model, _ticket(message, body, call)))
+        call.task = self._loop.create_task(
+            self._run(call, message.model, _ticket(message, body, call), message.timeout)
+        )
 
-    async def _run(self, call: _Call, entry: str, ticket: Ticket) -> None:
-        line, times = call.line, self._metrics.calls[entry]
-        if not line.open:
-            line.opened_at = ticket.arrived_at
-        line.open += 1
+    async def _run(self, call: _Call, entry: str, ticket: Ticket, timeout: float | None) -> None:
+        siblings, times = call.siblings, self._metrics.calls[entry]
+        if not siblings.open:
+            siblings.opened_at = ticket.arrived_at
+        siblings.open += 1
         status = CANCELLED
         try:
             model = await self._wait_for_room(call, entry, ticket)
+            if timeout is not None:
+                await model.opened(ticket.arrived_at, ticket.deadline)
+                ticket.deadline = min(ticket.deadline, time.monotonic() + timeout)
             if not (model.info and model.info.retry):
-                call.parent.ticket.has_side_effects = True
+                call.parent.note_side_effects()
             call.is_unanswered = True
-            line.unanswered += 1
+            siblings.unanswered += 1
             done = await model.submit(ticket)
             status = done.status
             self.reply(call.consumer, CallReply(call.id, done.status, NO_BODY, done.json_length, done.head), done.body)
@@ -167,24 +184,25 @@ class CallRouter:
             times.calls += 1
             times.seconds += now - ticket.arrived_at
             times.queue_seconds += ticket.waited
-            line.open -= 1
-            if not line.open:
-                times.waited_seconds += now - line.opened_at
+            siblings.open -= 1
+            if not siblings.open:
+                times.waited_seconds += now - siblings.opened_at
 
     async def _wait_for_room(self, call: _Call, entry: str, ticket: Ticket) -> Model:
         """A fan-out may fill only half of a model's queue. Beyond that, a request's calls go one at a time.
 
         A call waits only for another of the same request that is in that queue already, so this cannot deadlock.
         """
-        name, line, path = entry.partition("/")[0], call.line, call.parent.path
+        name, siblings, path = entry.partition("/")[0], call.siblings, call.parent.path
         model = self._catalogue.find(name, ticket.version)
-        while line.unanswered and _is_crowded(model, ticket):
-            line.moved = line.moved or asyncio.Event()
-            await line.moved.wait()
+        while siblings.unanswered and _is_crowded(model, ticket):
+            siblings.answered = siblings.answered or asyncio.Event()
+            await siblings.answered.wait()
             model = self._catalogue.find(name, ticket.version)
         called = f"{model.name}/{model.version}"
         if called in path:
-            cycle = " -> ".join(each.partition("/")[0] for each in (*path[path.index(called) :], called))
+            callers = list(path)
+            cycle = " -> ".join(each.partition("/")[0] for each in (*callers[callers.index(called) :], called))
             raise V2Error(Kind.INTERNAL, f"pipelines cannot call each other in a cycle: {cycle}")
         return model
 
@@ -230,6 +248,7 @@ def _ticket(message: Call, body: Buffer, call: _Call) -> Ticket:
         call,
         caller_key=parent.caller_key,
         deadline=parent.deadline,
+        on_stream=call.parent.note_stream,  # chunks that are joined never reach the outlet
     )
 
 

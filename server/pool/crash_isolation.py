@@ -86,6 +86,8 @@ class CrashIsolation:
     def end_trial(self, worker: int) -> None:
         ticket = self.trials.pop(worker)
         ticket.is_suspect, ticket.digests = False, None
+        if ticket.runs_again and ticket.has_side_effects:
+            ticket.fail(worker_lost(self._model_name))
 
     def move_suspects(self, worker: int, to_worker: int) -> None:
         if worker in self.suspects:

@@ -73,7 +73,9 @@ def _table(models: list[Model]) -> str:
             devices = Counter("cpu" if info.device == "cpu" else f"cuda:{index}" for index in plan.gpu_ids)
             workers = ", ".join(f"{count} on {device}" for device, count in devices.items())
             state = "ready" if model.ready else "not ready"
-            cells = [state, workers, info.precision or "its own", plan.feeders, plan.threads or "", plan.batch_size]
+            cells = [state, workers]
+            if not info.uses:  # A pipeline runs no forward.
+                cells += [info.precision or "its own", plan.feeders, plan.threads or "", plan.batch_size]
         table.add_row(*(Text(str(cell)) for cell in (model.name, model.version, *cells)))
     console = Console(highlight=False, markup=False, emoji=False, width=1000)  # A narrower table would cut names short.
     with console.capture() as drawn:

@@ -83,8 +83,10 @@ class FrontCalls:
         headers = {JSON_LENGTH_HEADER: str(len(head))}
         return self._start(caller, model, STREAM_CODEC_NAME if streams else "rest", headers, [head, *pieces])
 
-    async def post(self, caller: ActiveRequest, model: str, codec: str, body: bytes, headers: dict[str, str]) -> Reply:
-        call, pieces = self._start(caller, model, codec, headers, [body]), []
+    async def post(
+        self, caller: ActiveRequest, model: str, codec: str, body: bytes, headers: dict[str, str], timeout: float | None
+    ) -> Reply:
+        call, pieces = self._start(caller, model, codec, headers, [body], timeout), []
         try:
             while True:
                 reply = await call.receive()
@@ -121,10 +123,16 @@ class FrontCalls:
             self._send_large(message)
 
     def _start(
-        self, caller: ActiveRequest, model: str, codec: str, headers: dict[str, str], pieces: list[bytes]
+        self,
+        caller: ActiveRequest,
+        model: str,
+        codec: str,
+        headers: dict[str, str],
+        pieces: list[bytes],
+        timeout: float | None = None,
     ) -> "_OpenCall":
         number, size = next(self._numbers), sum(map(len, pieces))
-        message = Call(number, caller.id, model, codec, headers, caller.log_id, size, NO_BODY)
+        message = Call(number, caller.id, model, codec, headers, caller.log_id, size, NO_BODY, None, timeout)
         self.open[number] = call = _OpenCall(self, message)
         if self._slots and shared_memory.MIN_BYTES <= size <= shared_memory.SLOT_BYTES:
             call.unsent = pieces

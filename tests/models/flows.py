@@ -14,6 +14,12 @@ from v2serve.handlers import CallError, Handler, InvalidRequest, Param, Pipeline
 from v2serve.runtime.runs import current_run
 
 
+def exit_once(marker):
+    if not Path(marker).exists():
+        Path(marker).touch()
+        os._exit(1)
+
+
 class Scale(Handler):
     inputs = {"x": Spec("FP32", [-1, -1])}
     params = {"gate": Param(""), "fault": Param("", per_row=True)}
@@ -93,18 +99,29 @@ class Flow(Pipeline):
         return None
 
     async def add_up(self, x, params):
+        if params["gate"]:
+            exit_once(params["gate"])
         session = {"sequence_id": 7, "sequence_start": params["n"] == 1}
         total = await self.call("total", {"n": [params["n"]]}, session)
         if params["fault"] == "exit":
             os._exit(1)
+        if params["fault"] == "wait":
+            await asyncio.Event().wait()
         return {"total": total["total"]}
 
     async def die_once(self, x, params):
         answer = await self.chain(x, {"gate": "", "fault": ""})
-        if not Path(params["gate"]).exists():
-            Path(params["gate"]).touch()
-            os._exit(1)
+        exit_once(params["gate"])
         return answer
+
+    async def wait(self, x, params):
+        Path(f"{params['gate']}.reached").touch()
+        while not Path(params["gate"]).exists():
+            await asyncio.sleep(0.01)
+        return {"y": x}
+
+    async def join_endless(self, x, params):
+        return await self.call("count", {"to": [-1]})
 
     async def stray(self, x, params):
         return await self.call("elsewhere", {"x": x})
@@ -147,4 +164,7 @@ class Forward(Pipeline):
         self.uses = [self.config["to"]]
 
     async def run(self, request):
-        return await self.call(self.config["to"], request.inputs)
+        answer = await self.call(self.config["to"], request.inputs, request.parameters)
+        if request.parameters.get("fault") == "exit outside":
+            os._exit(1)
+        return answer

@@ -33,13 +33,13 @@ def server(tmp_path_factory):
     (folder / "keys").write_text("\n".join(KEYS))
     tracing = {"OTEL_TRACES_EXPORTER": "console", "OTEL_TRACES_SAMPLER": "parentbased_always_off"}
     environment = os.environ | tracing | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
-    flags = ["--model-control", "--api-key-file", folder / "keys"]
+    flags = ["--model-control", "--stream-grace=0.2", "--api-key-file", folder / "keys"]
     with WithKey(pack_flows(folder / "store"), *flags, env=environment) as running:
         yield running
 
 
-def flow(server, x=1.0, headers=None, **parameters):
-    return server.infer("flow", body(tensor("x", [[x]], "FP32"), **parameters), headers)
+def flow(server, x=1.0, headers=None, through="flow", **parameters):
+    return server.infer(through, body(tensor("x", [[x]], "FP32"), **parameters), headers)
 
 
 def status_of(server, name, version="1.0"):
@@ -149,16 +149,23 @@ def test_each_call_has_a_span_within_the_pipelines(server):
     assert nesting.count(("infer flow", "infer scale")) == nesting.count(("infer scale", "forward")) == 2
 
 
-def test_a_call_has_its_callers_key_and_one_with_side_effects_is_never_repeated(server):
+def test_a_call_has_its_callers_key_and_one_with_side_effects_is_never_repeated(server, tmp_path):
     assert [flow(server, do="add_up", n=n)["total"].item() for n in (1, 2)] == [1, 3]
     assert flow(server, headers={"Authorization": f"Bearer {KEYS[1]}"}, do="add_up", n=2).status in (400, 404)
     assert flow(server, do="add_up", n=10, fault="exit").status == 503
-    assert server.infer("total", body(tensor("n", [0]), sequence_id=7))["total"].item() == 13
+    assert flow(server, through="outer", do="add_up", n=100, fault="exit outside").status == 503
+    # This one makes its call only when it is run again, in a trial that is cut short.
+    assert flow(server, do="add_up", n=1000, gate=str(tmp_path / "died"), fault="wait").status == 503
+    assert server.infer("total", body(tensor("n", [0]), sequence_id=7))["total"].item() == 1113
 
 
-def test_a_request_outlives_the_pipelines_worker(server, tmp_path):
-    assert flow(server, do="die_once", gate=str(tmp_path / "died"))["y"].item() == 6
-    assert (tmp_path / "died").exists()
+def test_requests_outlive_the_pipelines_worker_and_one_that_waits_keeps_no_other_out(server, tmp_path):
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(flow, server, 5.0, do="wait", gate=str(tmp_path / "gate"))
+        wait_until((tmp_path / "gate.reached").exists)
+        assert flow(server, do="die_once", gate=str(tmp_path / "died"))["y"].item() == 6
+        (tmp_path / "gate").touch()
+    assert (tmp_path / "died").exists() and waiting.result()["y"].item() == 5
 
 
 def test_a_missing_model_a_stray_call_and_a_cycle_are_refused_by_name(server):
@@ -198,6 +205,18 @@ def test_an_endless_stream_ends_when_the_run_or_its_caller_leaves(server):
     wait_until(lambda: count(server, "count", "cancelled") == before + 2, 20)
 
 
+@pytest.mark.parametrize(("through", "do"), [("flow", "listen"), ("outer", "join_endless")])
+def test_a_reload_does_not_wait_for_a_request_that_waits_for_an_endless_stream(server, through, do):
+    before = count(server, "count", "forwards")
+    with ThreadPoolExecutor(1) as threads:
+        endless = threads.submit(flow, server, through=through, do=do, n=-1)
+        wait_until(lambda: count(server, "count", "forwards") > before)
+        assert server.control(through, "load").status == 200
+        assert flow(server, through=through)["y"].item() == 6
+    assert endless.result().status == 503 and f"'{through}' ended this stream" in endless.result().error
+    wait_until(lambda: server.metric("requests_in_flight", model="count") == 0)
+
+
 def test_a_caller_that_does_not_read_pauses_the_inner_stream(server):
     with closing(events(server, "/v2/models/relay/infer", body(tensor("to", [-1]), width=200_000), STREAM)) as chunks:
         next(chunks)
@@ -216,7 +235,9 @@ def test_a_caller_that_does_not_read_pauses_the_inner_stream(server):
                 assert next(chunks)["outputs"][0]["data"] == [f"{number} "]
 
 
-def test_a_stock_handler_is_called_with_tensors_or_as_its_route_would(server):
+def test_a_stock_handler_is_loaded_on_demand_and_called_with_tensors_or_as_its_route_would(server):
+    wait_until(lambda: server.metric("model_loaded", model="stock") == 0)
+    assert server.get("/v2/models/flow/ready").status == 200
     assert flow(server, do="ask_stock")["version"].item() == "1.0"
     for model, sent in [("stock", '{"a": 1}'), ("scale/1.0", '{"x": [[2]]}'), ("scale/1.0", '{"x": "a"}')]:
         routed = server.request("POST", f"/predictions/{model}", sent, {"Content-Type": "application/json"})
@@ -229,6 +250,7 @@ def test_a_stock_handler_is_called_with_tensors_or_as_its_route_would(server):
 
 
 def test_the_status_shows_where_the_time_goes(server):
+    assert re.search(r"^flow +1.0 +ready +1 on cpu *$", server.log, re.MULTILINE), "the banner gives a batch size"
     before = status_of(server, "flow")["calls"].get("scale/2.0", {"calls": 0})
     flow(server, do="fan_out", n=20)
     after = status_of(server, "flow")["calls"]["scale/2.0"]

@@ -9,7 +9,7 @@ def pack_flows(store):
     pack(store, "total", "totals.py")
     pack(store, "flow", "flows.py:Flow")
     pack(store, "relay", "flows.py:Relay")
-    archive_for_torchserve(store, "stock", "probe_handler.py")
-    for name, to in {"ping": "pong", "pong": "ping", "lonely": "absent"}.items():
+    archive_for_torchserve(store, "stock", "probe_handler.py", {"idleTimeout": 1})
+    for name, to in {"ping": "pong", "pong": "ping", "lonely": "absent", "outer": "flow"}.items():
         pack(store, name, "flows.py:Forward", {"handler": {"to": to}})
     return store

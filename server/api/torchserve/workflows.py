@@ -27,6 +27,8 @@ from .inference import ANY_METHOD, as_response, find, java_response, torchserve_
 from .management import ManagementApi, page, read_fields, read_settings
 from .registry import require_file_name
 
+_POLL_SECONDS = 0.02
+
 
 class Workflows:
     """As on TorchServe, a workflow is registered by a call, and is not kept over a restart."""
@@ -127,7 +129,11 @@ class Workflows:
             async with self._repository.loading.changing(name):
                 await self._repository.unload_all(name, f"the workflow {workflow.name} was unregistered")
 
+        graph = self._repository.default_of(workflow.graph_model)
+        instance = graph.instance if graph else None
         await unload(workflow.graph_model)
+        while instance and instance.requests:  # An unload does not wait for those that are in a node that streams.
+            await asyncio.sleep(_POLL_SECONDS)
         await asyncio.gather(*(unload(workflow.model_of(node)) for node in workflow.nodes))
 
 
