@@ -1,6 +1,7 @@
 """The `pipeline` handler: a Hugging Face pipeline, with the requests of a batch going through the model together."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -94,9 +95,22 @@ class PipelineHandler(ReadyMadeHandler):
             return self.task.name_results(results, request.params)
         return {"json": [json.dumps(row, ensure_ascii=False, default=lambda array: array.tolist()) for row in results]}
 
+    def _make_pipeline(self, **reader: Any) -> Any:
+        """transformers would log, as an error, that it does not know the class of an ONNX graph or of custom code."""
+
+        def is_useful(record: logging.LogRecord) -> bool:
+            return "Supported models are" not in record.getMessage()
+
+        logger = logging.getLogger("transformers.pipelines.base")
+        logger.addFilter(is_useful)
+        try:
+            return transformers.pipeline(self.name, model=self.model, device=self.device, **reader)
+        finally:
+            logger.removeFilter(is_useful)
+
     def _load_image_task(self) -> TaskRunner:
         processor = pretrained.load_image_processor(self.model_dir)
-        pipeline = transformers.pipeline(self.name, model=self.model, device=self.device, image_processor=processor)
+        pipeline = self._make_pipeline(image_processor=processor)
         return _RUNNERS[self.name](self.task, self.model, pipeline, tokenizer=None, context=None, can_pad=True)
 
     def _load_text_task(self) -> TaskRunner:
@@ -110,7 +124,7 @@ class PipelineHandler(ReadyMadeHandler):
         # transformers 5 has no pipeline for questions, and their padding side says which text comes first.
         if self.name != "question-answering":
             tokenizer.padding_side = "right"  # the text-generation pipeline turns it to the left itself
-            pipeline = transformers.pipeline(self.name, model=model, device=self.device, tokenizer=tokenizer)
+            pipeline = self._make_pipeline(tokenizer=tokenizer)
         # Generation pads on the left. An encoder-decoder classifier reads its end token, which the probe lacks.
         skips_probe = model.config.is_encoder_decoder or self.name == "text-generation"
         can_pad = skips_probe or ignores_padding(model, tokenizer.pad_token_id or 0)

@@ -1,13 +1,15 @@
 """The `embedding` handler for an image encoder: images in, a vector for each out."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from v2serve.common.onnx_files import graph_in
 from v2serve.handlers import Batch, Request
 from v2serve.handlers.ready_made import vectors
-from v2serve.handlers.ready_made.pretrained import MissingWeights, load_model, read_config
+from v2serve.handlers.ready_made.pretrained import MissingWeights, load_model, read_config, require
 
 from .base import PixelsHandler
 
@@ -46,8 +48,15 @@ class ImageEmbeddingHandler(PixelsHandler):
         hidden = output["last_hidden_state"]
         if hidden.ndim == 4:
             return hidden.mean((2, 3))
-        has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
-        return hidden[:, 0] if has_class_token else hidden.mean(1)
+        return hidden[:, 0] if self._has_class_token else hidden.mean(1)
+
+    @cached_property
+    def _has_class_token(self) -> bool:
+        model = self.model
+        if graph_in(self.model_dir):  # a graph does not show its parts, but transformers' class for it does
+            with torch.device("meta"):
+                model = require("transformers", "image").AutoModel.from_config(model.config, trust_remote_code=False)
+        return hasattr(getattr(model, "embeddings", None), "cls_token")
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         return {"embedding": self._run_rows(batch)}

@@ -165,6 +165,9 @@ def test_a_server_answers_for_a_file(tmp_path):
     request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [5, 4], "data": ROWS.tolist()}]}
     with v2serve.serve(file, config={"minWorkers": 2}) as server:
         outputs = httpx.post(f"{server.url}/v2/models/m/infer", json=request).json()["outputs"]
+        described = httpx.get(f"{server.url}/openapi.json").json()["paths"]["/v2/models/m/infer"]["post"]
+        example = described["requestBody"]["content"]["application/json"]["examples"]["m"]["value"]
+        assert httpx.post(f"{server.url}/v2/models/m/infer", json=example).json()["outputs"][0]["shape"][1] == 300
     assert outputs[1]["data"] == direct(file, {"x": ROWS})["best"].tolist()
 
 
@@ -223,6 +226,16 @@ def test_an_export_answers_as_its_original(tmp_path, kind):
             assert outputs[name].tolist() == values.tolist()
         else:
             np.testing.assert_allclose(outputs[name], values, atol=1e-4)
+
+
+def test_an_exported_image_encoder_gives_the_vector_of_its_original(tmp_path):
+    saved, sizes = tmp_path / "saved", {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.Dinov2Model(transformers.Dinov2Config(image_size=28, **sizes)).save_pretrained(saved)
+    transformers.ViTImageProcessorPil(size=28).save_pretrained(saved)
+    pixels = {"pixel_values": torch.randn(1, 3, 28, 28)}
+    folder = export(saved, tmp_path / "exported", "AutoModel", pixels, "last_hidden_state")
+    ours, original = (harness_for(each).infer({"image": [encode(picture(40, 30, 0))]}) for each in (folder, saved))
+    np.testing.assert_allclose(ours["embedding"], original["embedding"], atol=1e-4)
 
 
 def test_a_quantized_encoder_runs_each_text_alone_and_its_own_pooling_is_used(tmp_path):
