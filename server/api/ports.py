@@ -66,7 +66,7 @@ class Ports:
         self._routes += last.routes()
         self._methods |= torchserve_methods(repository)
         self._management = registry, workflows, management
-        self._description.has_torchserve_routes = True
+        self._description.workflows = workflows
 
     def port_for(self, role: str) -> Port:
         port = self._metrics_port() if role == "metrics" else self._api_port(role)

@@ -31,6 +31,8 @@ class Described(NamedTuple):
     is_default: bool
     info: ModelInfo | None
     """None if it has never loaded."""
+    is_only_embedder: bool
+    """Whether TEI's clients find it without its name."""
 
 
 @dataclass
@@ -52,7 +54,6 @@ class Operation:
 
 
 def operations_of(models: list[Described], has_torchserve_routes: bool) -> Iterator[Operation]:
-    embedders = [model for model in models if model.is_default and model.info and is_embedder(model.info)]
     for model in models:
         info = model.info or ModelInfo()
         example = unpack_example(info.packed_example)
@@ -63,11 +64,16 @@ def operations_of(models: list[Described], has_torchserve_routes: bool) -> Itera
             found += _without_tensors(model.name, info, example)
         if model.is_default and not info.sessions:
             found += _for_its_kind(model.name, info, example)
-        if embedders == [model]:  # TEI's clients find the only one without its name
+        if model.is_only_embedder:
             prefix = f"/tei/{model.name}"
             found += [replace(at, path=at.path.removeprefix(prefix)) for at in found if at.path.startswith(prefix)]
         for operation in found:
             yield replace(operation, model=model.name, lacks_example=_NO_EXAMPLE if model.info else _NEVER_LOADED)
+
+
+def workflow_operation(name: str) -> Operation:
+    path, note = f"/wfpredict/{name}", "The body goes to the workflow's first nodes as it is."
+    return Operation(path, "Run the workflow, as TorchServe does", {}, body_type="*/*", lacks_example=note, model=name)
 
 
 def _on_v2(model: Described, info: ModelInfo, example: dict[str, Any] | None) -> Iterator[Operation]:

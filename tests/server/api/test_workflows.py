@@ -166,6 +166,7 @@ def test_a_packed_model_can_be_a_node_and_a_workflow_can_be_renamed_and_unregist
     for _ in range(2):
         assert manage(ours, "POST", "/workflows", {"url": "native.war", "workflow_name": "words"}).status == 200
         assert ours.request("POST", "/wfpredict/words", b"seven").json["length"] == 5
+        assert "/wfpredict/words" in ours.get("/openapi.json").json["paths"]
         assert manage(ours, "DELETE", "/workflows/words").json == {"status": 'Workflow "words" unregistered'}
         assert ours.request("POST", "/wfpredict/words", b"seven").status == 404
         assert not [name for name in ours.index() if name.startswith(("words_", "words."))]
