@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import string
 from functools import cache
 
@@ -82,6 +83,23 @@ def tiny_resnet(folder, **processing):
     as_resnet_50 = {"size": {"shortest_edge": 224}, "crop_pct": 0.875, "resample": Image.Resampling.BICUBIC}
     as_resnet_50 |= {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
     transformers.ConvNextImageProcessorPil(**as_resnet_50 | processing).save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_ctc(folder, architecture="Wav2Vec2", **config):
+    torch.manual_seed(0)
+    vocabulary = {piece: id for id, piece in enumerate(["<pad>", "<unk>", "|", *string.ascii_uppercase[:5]])}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes |= {"vocab_size": len(vocabulary), "initializer_range": 0.5, "output_hidden_size": 16}
+    extractor = transformers.SeamlessM4TFeatureExtractor()
+    if architecture != "Wav2Vec2Bert":
+        sizes |= {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
+        extractor = transformers.Wav2Vec2FeatureExtractor()
+    kind = getattr(transformers, f"{architecture}ForCTC")
+    kind(kind.config_class(**sizes | config)).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
+    extractor.save_pretrained(folder)
     return str(folder)
 
 

@@ -106,7 +106,8 @@ class SpeechHandler(ReadyMadeHandler):
         return Whisper(self._load("AutoModelForSpeechSeq2Seq"), self.model_dir, beams, options["generation_config"])
 
     def _load_ctc(self, config: Any) -> Ctc:
-        if type(config) not in transformers.MODEL_FOR_CTC_MAPPING:
+        has_custom_class = "AutoModelForCTC" in (getattr(config, "auto_map", None) or {})
+        if not (has_custom_class or type(config) in transformers.MODEL_FOR_CTC_MAPPING):
             raise ValueError(f"the model is a {config.model_type}: this handler follows only Whisper and CTC models")
         self.options = options = read_options(self.config, **_LIMITS, num_beams=1, language="")
         if options["num_beams"] > 1:

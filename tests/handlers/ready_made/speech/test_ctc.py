@@ -1,37 +1,18 @@
 """CTC models give their library's text, alone and beside recordings of other lengths."""
 
 import json
-import string
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
 from support.batch_checks import alone_and_together, refusal
 from support.sounds import RATE, as_file, as_recorded, spoken, tone
-from support.tiny_models import from_the_hub
+from support.tiny_models import from_the_hub, tiny_ctc
 from v2serve.handlers.ready_made.speech.handler import SpeechHandler
 from v2serve.handlers.testing import Harness
 
 GOOD = {"audio": [as_file(tone(1))]}
-
-
-def tiny_ctc(folder, architecture="Wav2Vec2", **config):
-    torch.manual_seed(0)
-    vocabulary = {piece: id for id, piece in enumerate(["<pad>", "<unk>", "|", *string.ascii_uppercase[:5]])}
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    sizes |= {"vocab_size": len(vocabulary), "initializer_range": 0.5, "output_hidden_size": 16}
-    extractor = transformers.SeamlessM4TFeatureExtractor()
-    if architecture != "Wav2Vec2Bert":
-        sizes |= {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
-        extractor = transformers.Wav2Vec2FeatureExtractor()
-    kind = getattr(transformers, f"{architecture}ForCTC")
-    kind(kind.config_class(**sizes | config)).save_pretrained(folder)
-    (folder / "vocab.json").write_text(json.dumps(vocabulary))
-    transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
-    extractor.save_pretrained(folder)
-    return str(folder)
 
 
 def noise(seconds):

@@ -162,6 +162,7 @@ def test_clips_towers(tmp_path):
     folder = tiny_clip(tmp_path / "clip")
     harness, _ = same_vectors(folder)
     library, images = SentenceTransformer(str(folder), device="cpu"), [picture(40 + 9 * n, 50, n) for n in range(3)]
+    images.append(picture(40, 50, 3).resize((1000, 2)))
     seen = {encode(image): image for image in images}
     # The library would open this file, and give the picture's vector.
     images[0].save(path := tmp_path / "secret.png")
@@ -172,7 +173,7 @@ def test_clips_towers(tmp_path):
         np.testing.assert_allclose(reply.outputs["embedding"], library.encode(items, batch_size=1), atol=1e-5)
 
     asked = [({"image": list(seen)[:2]}, {}), ({"text": texts}, {}), ({"image": list(seen)[2:]}, {})]
-    assert alone_and_together(harness, asked, check)[0] == 3
+    assert alone_and_together(harness, asked, check)[0] == 4
     good = {"image": list(seen)[:1]}
     assert "image 0: expected a PNG" in refusal(harness, good, {"image": [b"nothing"]})
     assert "one of the inputs ['text', 'image']" in refusal(harness, good, good | {"text": ["a"]})
@@ -201,16 +202,6 @@ def test_a_multi_vector_encoder(tmp_path):
 
     asked = [({"text": TEXTS[n : n + 3]}, {"task": task}) for n in (0, 3) for task in ("query", "document")]
     alone_and_together(Harness(EmbeddingHandler, tmp_path / "saved"), asked, check)
-
-
-@pytest.fixture
-def private_module_cache(tmp_path, monkeypatch):
-    """transformers copies a model's code into its cache, and imports it from there."""
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    yield
-    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
-        del sys.modules[name]
 
 
 def with_own_code(folder, head, auto_map, **config):
