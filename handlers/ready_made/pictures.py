@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -17,16 +18,19 @@ from v2serve.runtime.truncation import note_cuts
 from .base import IMAGE_LIMITS
 from .picture_repairs import load_repaired
 from .pretrained import require
+from .strips import Process, check_sides, fit_strip
 
 Image = require("PIL.Image", "image")
 IcoImagePlugin = require("PIL.IcoImagePlugin", "image")
 
 DEFAULT_MAX_PIXELS = IMAGE_LIMITS["max_pixels"]
-# Processors scale the shorter side up, so a thin strip would become an enormous image.
-MAX_ASPECT_RATIO = 200
 # Pillow's other formats are rare, and some are not safe to open: for EPS it runs Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "QOI", "PCX", "PSD", "SGI", "TGA")
-_FORMAT_NAMES = "PNG, JPEG, WebP, GIF, BMP or TIFF file (or AVIF, JPEG 2000, Netpbm, QOI, PCX, PSD, SGI, TGA or ICO)"
+_FORMAT_NAMES = (
+    "PNG, JPEG, WebP, GIF, BMP or TIFF file (or HEIC, AVIF, JPEG 2000, Netpbm, QOI, PCX, PSD, SGI, TGA or ICO)"
+)
+# The first box of the file lists its brands, and these are HEVC's.
+_HEIC_START = re.compile(rb"....ftyp(?:....){0,8}he(?:i[cxms]|v[cx])", re.DOTALL)
 _ICON_START = b"\0\0\1\0"
 _TILE_SIDES = (322, 323)
 _ORIENTATION = 0x0112
@@ -46,9 +50,12 @@ _warnings_lock = threading.Lock()
 Row = TypeVar("Row")
 
 
-def convert_images(request: Request, name: str, convert: Callable[[Any], Row], options: dict[str, Any]) -> list[Row]:
+def convert_images(
+    request: Request, name: str, convert: Callable[[Any], Row], process: Process, options: dict[str, Any]
+) -> list[Row]:
     """Reads the input `name`, of files or of pixels. One image is held at a time, as it may be far larger than its row.
 
+    `process` is called only to try what the model does with thin pictures.
     `options` has the handler's `max_pixels` and `max_images`.
     """
     given = request[name]
@@ -56,8 +63,9 @@ def convert_images(request: Request, name: str, convert: Callable[[Any], Row], o
     read: Callable[..., Any] = decode_image if given.dtype == object else from_pixels
     rows, have_more_frames = [], []
     for index, item in enumerate(given):
-        image = read(item, options["max_pixels"], f"input {name!r}, image {index}")
-        rows.append(convert(image))
+        label = f"input {name!r}, image {index}"
+        image = read(item, options["max_pixels"], label)
+        rows.append(convert(fit_strip(image, process, label)))
         have_more_frames.append(has_more_frames(image))
     note_frames(request, have_more_frames)
     return rows
@@ -85,6 +93,8 @@ def decode_image(encoded: bytes, max_pixels: int, label: str) -> Any:
             image.info[_MORE_FRAMES] = _is_animated(stored, encoded)
     except InvalidRequest:
         raise
+    except ImportError as error:
+        raise InvalidRequest(f"{label}: send a JPEG, as the server cannot read this HEIC file: {error}") from None
     except Image.DecompressionBombError:
         raise InvalidRequest(f"{label}: it has more than the limit of {max_pixels} pixels") from None
     except Image.UnidentifiedImageError:
@@ -99,6 +109,8 @@ def decode_image(encoded: bytes, max_pixels: int, label: str) -> Any:
 def _open(encoded: bytes) -> Any:
     if encoded.startswith(_ICON_START):  # `Image.open` would decode an icon before its size is checked
         return IcoImagePlugin.IcoFile(io.BytesIO(encoded)).frame(0)
+    if _HEIC_START.match(encoded):
+        return require("pillow_heif", "heic").HeifImageFile(io.BytesIO(encoded))
     return Image.open(io.BytesIO(encoded), formats=_FORMATS)
 
 
@@ -158,8 +170,7 @@ def grey_png() -> bytes:
 def check_size(width: int, height: int, max_pixels: int, label: str) -> None:
     if width * height > max_pixels:
         raise InvalidRequest(f"{label}: {width} by {height} is more than the limit of {max_pixels} pixels")
-    if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
-        raise InvalidRequest(f"{label}: expected sides within {MAX_ASPECT_RATIO} to 1, got {width} by {height}")
+    check_sides(width, height, label)
 
 
 def to_rgb(image: Any) -> Any:

@@ -16,6 +16,7 @@ from v2serve.envelopes.text_model import TextModel
 from v2serve.handlers import Batch, InvalidRequest, Param, Ragged, Request
 from v2serve.handlers.ready_made.prepack import prepack
 from v2serve.handlers.ready_made.pretrained import check_tokenizer, require
+from v2serve.handlers.ready_made.strips import Process, by_processor, fit_strip
 from v2serve.handlers.ready_made.tokens import check_repeats, shorten
 from v2serve.runtime.truncation import TRUNCATE, note_cuts
 
@@ -94,8 +95,10 @@ class LibraryEncoder(Encoder):
         return prepared
 
     def prepare_images(self, request: Request) -> Mapping[str, Any]:
-        self._input_module(request.params["task"], "image")
-        sizes = self._pictures.convert_images(request, "image", lambda image: image.width * image.height, self._options)
+        process = self._image_process(request.params["task"])
+        sizes = self._pictures.convert_images(
+            request, "image", lambda image: image.width * image.height, process, self._options
+        )
         rows = objects(list(map(_Picture, request["image"], sizes)))
         return {"image": rows, "tokens": np.zeros(len(rows), np.int64)}
 
@@ -105,9 +108,10 @@ class LibraryEncoder(Encoder):
             self._set_truncation_side(batch.params)
             results = self._encode(batch["text"].tolist(), "text", task, prompt)
         else:
-            results, limit = [], self._options["max_pixels"]
+            results, limit, process = [], self._options["max_pixels"], self._image_process(task)
             for group in _within_pixels(batch["image"].tolist(), limit):
-                images = [self._pictures.decode_image(picture.file, limit, "input 'image'") for picture in group]
+                decoded = (self._pictures.decode_image(picture.file, limit, "input 'image'") for picture in group)
+                images = [fit_strip(image, process, "input 'image'") for image in decoded]
                 results += self._encode(images, "image", task, prompt)
         if self.is_multi_vector:
             return Ragged(results), batch["tokens"]
@@ -142,6 +146,10 @@ class LibraryEncoder(Encoder):
         if modality not in getattr(module, "modalities", ["text"]):
             raise InvalidRequest(f"parameter 'task': with {task!r} the model reads no {modality}")
         return module
+
+    def _image_process(self, task: str | None) -> Process:
+        processor = getattr(self._input_module(task, "image"), "processor", None)
+        return by_processor(getattr(processor, "image_processor", processor))
 
     def _tasks(self) -> list[str]:
         if self._router is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from v2serve.envelopes.datatypes import objects
 from v2serve.handlers import Batch, InvalidRequest, Ragged, Request, Spec
+from v2serve.handlers.ready_made.strips import by_processor, fit_strip
 from v2serve.handlers.ready_made.tokens import check_repeats, shorten, tokenize
 from v2serve.runtime.truncation import note_cuts
 
@@ -115,9 +116,10 @@ class Images(PipelineCall):
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
         pictures, images = self._pictures, []
-        limit = pictures.DEFAULT_MAX_PIXELS
+        limit, process = pictures.DEFAULT_MAX_PIXELS, by_processor(self.pipeline.image_processor)
         for index, encoded in enumerate(request["image"]):
-            images.append(pictures.decode_image(encoded, limit, f"input 'image', image {index}"))
+            label = f"input 'image', image {index}"
+            images.append(fit_strip(pictures.decode_image(encoded, limit, label), process, label))
             limit -= images[-1].width * images[-1].height  # all are held until the forward
         pictures.note_frames(request, [pictures.has_more_frames(image) for image in images])
         return {"items": images}

@@ -49,7 +49,7 @@ class PixelsHandler(ReadyMadeHandler):
         if name == "pixel_values":
             pictures.check_count(request, name, self.options["max_images"])
             return {"pixel_values": request[name]}
-        rows = pictures.convert_images(request, name, self._pixels.prepare, self.options)
+        rows = pictures.convert_images(request, name, self._pixels.prepare, self._pixels.processed, self.options)
         if len({row.shape for row in rows}) > 1:  # some processors keep an image's proportions
             return {"of_several_sizes": objects([{"pixels": row} for row in rows])}
         return {"pixel_values": np.stack(rows) if rows else self._probe[:0].float().cpu()}

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from v2serve.envelopes.datatypes import Array, objects
-from v2serve.handlers import Batch, Param, Ragged, Request, Spec
+from v2serve.handlers import Batch, InvalidRequest, Param, Ragged, Request, Spec
 from v2serve.handlers.ready_made import pictures
 from v2serve.handlers.ready_made.base import IMAGE_LIMITS, ReadyMadeHandler, read_options
 from v2serve.handlers.ready_made.pretrained import load_image_processor, load_model, require
+from v2serve.handlers.ready_made.strips import by_processor
 from v2serve.runtime.truncation import TRUNCATE
 
 from .sizes import run_by_size
@@ -41,7 +42,8 @@ class DetectionHandler(ReadyMadeHandler):
         self.example = {"image": [pictures.grey_png()]}
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
-        return {"images": objects(pictures.convert_images(request, "image", self._process, self.options))}
+        rows = pictures.convert_images(request, "image", self._process, by_processor(self._processor), self.options)
+        return {"images": objects(rows)}
 
     def forward(self, batch: Batch) -> Mapping[str, Any]:
         return {"found": objects(run_by_size(self._detect, batch["images"], self.device))}
@@ -59,7 +61,12 @@ class DetectionHandler(ReadyMadeHandler):
 
     def _process(self, image: Any) -> dict[str, Array]:
         """Each image is processed alone, so none is padded to another's size."""
-        inputs = self._processor(images=[image], return_tensors="pt")
+        try:
+            inputs = self._processor(images=[image], return_tensors="pt")
+        except (ValueError, RuntimeError) as error:  # a thin picture's shorter side may shrink to nothing
+            raise InvalidRequest(
+                f"the model cannot take an image of {image.width} by {image.height}: {error}"
+            ) from None
         return {"size": np.array([image.height, image.width])} | {name: inputs[name][0].numpy() for name in inputs}
 
     def _detect(self, size: torch.Tensor, pixel_values: torch.Tensor, **more: torch.Tensor) -> list[dict[str, Array]]:

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -107,6 +108,20 @@ def test_rarer_formats(kind):
     np.testing.assert_array_equal(decoded(file), by_pillow(file))
     with pytest.raises(InvalidRequest, match="limit of 100 pixels"):
         decoded(file, max_pixels=100)
+
+
+def test_a_phones_heic_is_read_upright_or_its_extra_is_named(monkeypatch):
+    pillow_heif, tags, file = pytest.importorskip("pillow_heif"), Image.Exif(), io.BytesIO()
+    tags[0x0112] = 6
+    pillow_heif.from_pillow(IMAGE).save(file, quality=-1, chroma=444, matrix_coefficients=0, exif=tags.tobytes())
+    heic = file.getvalue()
+    np.testing.assert_array_equal(decoded(heic), np.rot90(by_pillow(PNG), -1))
+    for damaged, most, words in [(heic, 100, "limit of 100 pixels"), (heic[:-500], 10_000, "damaged")]:
+        with pytest.raises(InvalidRequest, match=words):
+            decoded(damaged, most)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InvalidRequest, match=r"pip install '.\[heic\]'"):
+        decoded(heic)
 
 
 @pytest.mark.parametrize("file", [PNG, JPEG, PROGRESSIVE, WEBP, GIF], ids=["png", "jpeg", "progressive", "webp", "gif"])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 import v2serve
 from support import ROOT
@@ -69,6 +70,19 @@ def test_the_vector_of_each_kind_of_encoder(tmp_path, head, config, vector):
     assert len(harness.infer({"image": np.array([], object)})["embedding"]) == 0
 
 
+@pytest.mark.parametrize(
+    "processor",
+    [transformers.ViTImageProcessorPil(size=32), transformers.CLIPImageProcessorPil(size=32, crop_size=32)],
+    ids=["squeezed", "cropped"],
+)
+def test_a_thin_strip_gets_its_librarys_answer(tmp_path, processor):
+    model, noise = saved(tmp_path, "ViTModel", processor, **VIT), np.random.default_rng(0).bytes(3 * 2 * 1501)
+    strips = [Image.frombytes("RGB", size, noise) for size in [(1501, 2), (2, 1501)]]
+    vectors = Harness(ImageEmbeddingHandler, tmp_path).infer({"image": list(map(encode, strips))})["embedding"]
+    pixels = processor(strips, return_tensors="pt").pixel_values
+    np.testing.assert_allclose(vectors, model(pixels).pooler_output, atol=1e-4)
+
+
 def test_detections_are_the_pipelines_best_first(tmp_path):
     processor = transformers.YolosImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 64})
     config = (
@@ -96,6 +110,8 @@ def test_detections_are_the_pipelines_best_first(tmp_path):
     assert alone_and_together(harness, asked, check) == [4]
     assert {0, 6} <= counts
     assert "at most 32 images" in refusal(harness, {"image": files}, {"image": files * 11})
+    for width, words in [(900, "keeps a picture's proportions"), (150, "cannot take an image of 150 by 1")]:
+        assert words in refusal(harness, {"image": files}, {"image": [encode(Image.new("RGB", (width, 1)))]})
     assert harness.infer({"image": np.array([], object)})["box"].shape == (0, 0, 4)
 
 

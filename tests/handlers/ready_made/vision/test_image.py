@@ -87,7 +87,7 @@ def test_every_form_equals_the_model_on_the_picture_as_a_person_sees_it(server):
     ("file", "words"),
     [
         (encode(Image.new("1", (2000, 2000))), "limit of 1000000 pixels"),
-        (encode(Image.new("1", (5000, 1))), "sides within"),
+        (encode(Image.new("1", (70_000, 1))), "sides within"),
         (encode(Image.new("L", (8, 8)), "EPS"), "PNG, JPEG, WebP, GIF, BMP or TIFF"),
     ],
     ids=["pixels", "strip", "format"],
