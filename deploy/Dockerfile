@@ -21,7 +21,7 @@ COPY constraints.txt /src/
 RUN python -m venv /opt/venv
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps --constraint /src/constraints.txt $TORCH_SOURCE torch
 COPY . /src
-RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[image,speech,otel]'
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[transformers,image,speech,onnx,otel]'
 # These are TorchServe's Java half and torch's tests. torch/include stays, as torch.compile needs it.
 RUN cd /opt/venv/lib/python3.*/site-packages && rm -rf ts/frontend torch/test
 

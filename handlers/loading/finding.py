@@ -31,6 +31,8 @@ _READY_MADE_MODULES = {
     "speech": "speech.handler",
 }
 _STOCK_HANDLER_NEEDS = ("captum", "torchvision")
+# transformers imports torchvision if it is installed, and words the failure as that of one of its own classes.
+_OTHER_TORCHVISION = "operator torchvision::nms does not exist"
 
 
 def find_handler(reference: str, model_dir: Path, loader: Callable[[str, str], Loader] = CopyLoader) -> Any:
@@ -67,6 +69,8 @@ def built_in_module(reference: str, model_dir: Path) -> str | None:
 def explain(error: BaseException) -> str:
     """A failure to load, in one message."""
     text = "".join(traceback.format_exception_only(error)).strip()
+    if _OTHER_TORCHVISION in "".join(traceback.format_exception(error)):
+        return f"{text}: torchvision was built for another torch, so install the two together, from the same index"
     if isinstance(error, ModuleNotFoundError) and error.name:
         missing = error.name.partition(".")[0]
         text += f": install the package that provides {missing!r} where the model is served"

@@ -36,7 +36,7 @@ def require(module: str, extra: str) -> Any:
         raise ImportError(
             f"this handler needs {error.name or module}: install v2serve with its {extra!r} extra "
             f"(in a clone: pip install '.[{extra}]')"
-        ) from None
+        ) from error
 
 
 @contextmanager
