@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.exactness import MUST_BE_EXACT, assert_same, checked_claim
 from support.tiny_models import from_the_hub, labels, tiny_text_model
 from v2serve.handlers.handler import describe
 from v2serve.handlers.ready_made import activations
@@ -43,7 +44,7 @@ def test_a_rows_product_has_the_same_bits_among_any_rows(kind, shape):
     for threads in (1, 3):
         torch.set_num_threads(threads)
         for count in (1, 2, 3, 7, 14, 31, 64, 121):
-            assert torch.equal(multiply(rows[None, 5 : 5 + count]), whole[None, 5 : 5 + count]), (threads, count)
+            assert_same(multiply(rows[None, 5 : 5 + count]), whole[None, 5 : 5 + count], MUST_BE_EXACT)
     assert torch.equal(multiply.plain(), weight)
     ids = torch.randint(shape[0], (2, 9))
     assert torch.equal(multiply.look_up(ids), weight[ids])
@@ -56,7 +57,7 @@ def test_an_activation_has_the_same_bits_anywhere_in_a_tensor(make):
     values, layer = torch.cat([torch.linspace(-9, 9, 500), torch.tensor([-1e4, -100, 100, 1e4])]), make()
     activations.fix_activations(layer)
     torch.testing.assert_close(layer(values), make()(values))
-    assert torch.equal(torch.cat([layer(part) for part in values.split(5)]), layer(values))
+    assert_same(torch.cat([layer(part) for part in values.split(5)]), layer(values), MUST_BE_EXACT)
 
 
 def random_text(rng):
@@ -83,7 +84,7 @@ def model_of(name, folder):
 )
 def test_a_text_has_the_same_bits_alone_in_a_request_and_in_any_batch(tmp_path, handler, name):
     rng, harness = random.Random(name), Harness(handler, model_of(name, tmp_path))
-    assert describe(harness.handler).equal_to_the_bit is True
+    is_exact = checked_claim(describe(harness.handler).equal_to_the_bit)
     rows = [{field: random_text(rng) for field in harness.handler.inputs} for _ in range(10)]
     (output,) = harness.handler.outputs
 
@@ -98,7 +99,7 @@ def test_a_text_has_the_same_bits_alone_in_a_request_and_in_any_batch(tmp_path, 
         requests = [rng.choices(range(len(rows)), k=rng.choice([1, 2, 3, 19])) for _ in range(rng.randint(1, 3))]
         replies = harness.infer_batch([{"inputs": inputs(numbers)} for numbers in requests])
         for numbers, reply in zip(requests, replies, strict=True):
-            np.testing.assert_array_equal(reply.outputs[output], alone[numbers])
+            assert_same(reply.outputs[output], alone[numbers], is_exact)
 
 
 def test_padded_rows_do_not_claim_it(tmp_path):

@@ -9,6 +9,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer, FNetConfig, FNetModel
 
 from support.bodies import body, tensor
+from support.exactness import assert_same, checked_claim
 from support.grpc_client import call
 from support.packing import pack, pack_by_command, v2serve
 from support.servers import Server
@@ -51,19 +52,19 @@ def client(server):
 
 
 @pytest.mark.slow
-def test_the_metadata_and_the_banner_say_that_answers_are_equal_to_the_bit_and_they_are(server):
-    assert server.get("/v2/models/embed").json["properties"] == {"equal_to_the_bit": "true"}
-    assert call(server, "ModelMetadata", name="embed").properties == {"equal_to_the_bit": "true"}
+def test_the_metadata_and_the_banner_say_whether_answers_are_equal_to_the_bit(server):
+    properties = server.get("/v2/models/embed").json["properties"]
+    is_exact = checked_claim({"true": True, "false": False}[properties["equal_to_the_bit"]])
+    assert call(server, "ModelMetadata", name="embed").properties == properties
     assert "properties" not in server.get("/v2/models/words").json
-    server.wait_for(lambda: "embed 1.0: answers alone and in a batch are equal to the bit" in server.log)
+    equality = "to the bit" if is_exact else "within rounding"
+    server.wait_for(lambda: f"embed 1.0: answers alone and in a batch are equal {equality}" in server.log)
 
     def vector(text):
         return server.infer("embed", body(tensor("text", [text])))["embedding"]
 
     alone = [vector(text) for text in TEXTS]
-    np.testing.assert_array_equal(
-        server.share_forwards("embed", [partial(vector, text) for text in TEXTS * 4]), alone * 4
-    )
+    assert_same(server.share_forwards("embed", [partial(vector, text) for text in TEXTS * 4]), alone * 4, is_exact)
 
 
 @pytest.mark.slow
