@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -23,7 +24,11 @@ _GENERATORS = (random.Random, np.random.BitGenerator, torch.Generator)
 _REMOVED_MODULES = 200
 _LOAD_HOOKS = ("__init__", "initialize", "load")
 # These make ids, ports and seeds. numpy's and torch's draws are left out, as every layer starts with random weights.
-_DRAW = re.compile(r"(random|secrets)\.[a-z_]+|(os\.)?urandom|randint|randrange|getrandbits|token_(hex|bytes|urlsafe)")
+_DRAW = re.compile(
+    r"(random|secrets)\.[a-z_]+|(os\.)?urandom|(uuid\.)?uuid[14]|randint|randrange|getrandbits|token_(hex|bytes|urlsafe)"
+)
+_TEMPORARY_NAME = re.compile(r"(tempfile\.)?(mk[ds]?temp|TemporaryDirectory|NamedTemporaryFile)")
+_READS_PID = re.compile(rb"getpid|current_process|psutil")
 _RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
 
 
@@ -47,8 +52,9 @@ class KeptState:
         # A number or a text may look like an id by chance, so it counts only if the code could have made one.
         written = [*(Path(files[name]) for name in users), *Path(self._folder).glob("*.y*ml")]
         source = b"".join(file.read_bytes() for file in written if file.is_file())
-        reads_pid, makes_uuids = b"getpid" in source, b"uuid" in source
-        if any(_draws_while_loading(file.read_bytes()) for file in written if file.suffix == ".py" and file.is_file()):
+        reads_pid, makes_uuids = _READS_PID.search(source), b"uuid" in source
+        calls = _calls_at_load([file for file in written if file.suffix == ".py" and file.is_file()])
+        if _draws_at_random(calls):
             return "a value drawn at random"
         pid = os.getpid()
         holds_pid = re.compile(rf"(?<!\d){pid}(?!\d)").search
@@ -75,20 +81,37 @@ class KeptState:
         return bool(name) and name not in self._old_names and os.fsencode(f"{home}{name}") not in source
 
 
-def _draws_while_loading(source: bytes) -> bool:
-    """Whether code that runs at the load makes such a call. After `random.seed`, workers never differed anyway."""
-    nodes: list[ast.AST] = [ast.parse(source)]
-    calls = set()
+def _calls_at_load(files: list[Path]) -> list[ast.Call]:
+    """The calls at the top level and in the load's hooks, and those in any function that they call by its name."""
+    nodes: list[ast.AST] = [ast.parse(file.read_bytes()) for file in files]
+    functions: defaultdict[str, list[ast.AST]] = defaultdict(list)
+    for tree in nodes:
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                functions[node.name] += node.body
+    for hook in _LOAD_HOOKS:
+        nodes += functions.pop(hook, [])
+    calls = []
     while nodes:
         node = nodes.pop()
         if isinstance(node, ast.Call):
-            calls.add(ast.unparse(node.func))
-        is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
-        if not is_function or getattr(node, "name", "") in _LOAD_HOOKS:
+            calls.append(node)
+            nodes += functions.pop(ast.unparse(node.func).rpartition(".")[2], [])
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             nodes += ast.iter_child_nodes(node)
-    if "random.seed" in calls:
-        calls = {call for call in calls if not call.startswith("random.")}
-    return any(map(_DRAW.fullmatch, calls))
+    return calls
+
+
+def _draws_at_random(calls: list[ast.Call]) -> bool:
+    names = {call: ast.unparse(call.func) for call in calls}
+    is_seeded = "random.seed" in names.values()  # workers then never differed anyway
+    for call, name in names.items():
+        if _DRAW.fullmatch(name) and not (is_seeded and name.startswith("random.")):
+            return True
+        # Outside the temporary folder, a kept path does not show that its name is random.
+        if _TEMPORARY_NAME.fullmatch(name) and any(keyword.arg == "dir" for keyword in call.keywords):
+            return True
+    return False
 
 
 def _reachable(roots: list[object], skipped: list[object], users_modules: set[str]) -> Iterator[object]:

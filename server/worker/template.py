@@ -74,7 +74,7 @@ class Template:
                     return "a subprocess running"
                 return self._resources.obstacle() or self._kept_state.obstacle(model)
             return self._resources.obstacle()
-        except (OSError, LookupError, SyntaxError) as error:
+        except Exception as error:  # the model works without a template
             return f"something that could not be examined ({error})"
 
 
