@@ -104,7 +104,8 @@ class Loader:
             model = await asyncio.to_thread(source.open, scratch / "model")
             settings = self._settings(model, source)
             plan = plan_model(model, source, settings, self._config, self._machine, self._workers, number)
-            plan = replace(plan, stream_grace=self._stream_grace)
+            shares_weights = plan.shares_weights and self._is_embedded
+            plan = replace(plan, stream_grace=self._stream_grace, shares_weights=shares_weights)
             if settings.device_type == "gpu" and not plan.gpus:
                 logger.warning("model %s has deviceType: gpu, but there is none: it runs on the CPU", source.name)
             if not plan.gpu_ids:
@@ -112,7 +113,8 @@ class Loader:
                 return plan
             packages = None
             if model.requirements and self._installs:
-                packages = await install_requirements(model.requirements, scratch / "packages", self._children)
+                async with self._turn():  # A large store must not start all its pips at once.
+                    packages = await install_requirements(model.requirements, scratch / "packages", self._children)
             deployment = Deployment(
                 source.name, model, plan, metrics, scratch / "load-error.txt", packages, self._config.metrics.path
             )

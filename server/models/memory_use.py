@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +59,11 @@ class MemoryMeter:
         started = time.thread_time()
         parents, children = {}, defaultdict(list)
         descendants = {process.pid: process for process in psutil.Process().children(recursive=True)}
+        for pid in chain(shared_pids, *models):
+            if pid not in descendants:  # Its fork server has died, so it no longer descends from the front.
+                with suppress(psutil.Error):
+                    orphan = psutil.Process(pid)
+                    descendants |= {process.pid: process for process in (orphan, *orphan.children(recursive=True))}
         for process in descendants.values():
             with suppress(psutil.Error):
                 parents[process.pid] = process.ppid()

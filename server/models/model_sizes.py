@@ -105,7 +105,7 @@ class ModelSizes:
 
     @staticmethod
     def estimate(files: Files, plan: ModelPlan) -> Forecast:
-        """A load holds the weights twice for a moment. A model's CPU workers then share one copy."""
+        """A load holds the weights twice for a moment. A model's CPU workers then share one copy, if they may."""
         need, least = Sizes({RAM: _PROCESS_BYTES * (1 + len(plan.gpu_ids) * (1 + plan.feeders))}), Sizes({RAM: 1})
         for gpu in plan.gpu_ids:
             if gpu is not None:
@@ -113,7 +113,7 @@ class ModelSizes:
                 need[gpu_name(gpu)] += CUDA_CONTEXT_BYTES + files.weights * 5 // 4
                 least[gpu_name(gpu)] += CUDA_CONTEXT_BYTES + files.least_weights // 2  # in half precision
         if None in plan.gpu_ids:
-            need[RAM] += 2 * files.weights
+            need[RAM] += 2 * files.weights * (1 if plan.shares_weights else len(plan.gpu_ids))
             least[RAM] += files.least_weights
         return Forecast(need, least, Sizes())
 

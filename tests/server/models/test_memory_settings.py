@@ -1,6 +1,7 @@
 """Sizes on the command line, the YAML's keys for unloading, and the estimate from a model's files."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,8 @@ from v2serve.archives.model_yaml import check_servable, read_checked_yaml
 from v2serve.archives.reader import unpack
 from v2serve.common.settings import Unloading
 from v2serve.common.sizes import read_size
-from v2serve.server.models.model_sizes import survey
+from v2serve.server.models.model_sizes import Files, ModelSizes, survey
+from v2serve.server.pool.backend import ModelPlan
 
 
 def test_sizes():
@@ -45,6 +47,12 @@ def test_the_yamls_keys(tmp_path, text, expected):
 def test_a_misspelt_key_is_refused_in_an_archive_that_pack_did_not_check():
     with pytest.raises(ValueError, match="spell it keepLoaded"):
         check_servable({"keep_loaded": True})
+
+
+def test_workers_that_may_not_share_are_estimated_with_a_copy_each():
+    files, shared = Files("", 1000, 1000), ModelPlan([None] * 3, 0, 1, 1, 1, 0, 1, 1, 1, None)
+    apart = replace(shared, shares_weights=False)
+    assert ModelSizes.estimate(files, apart).need - ModelSizes.estimate(files, shared).need == {"cpu": 4000}
 
 
 def test_weights_in_two_formats_count_once_and_an_edit_is_noticed(tmp_path):
