@@ -329,7 +329,7 @@ class EmbeddedPool:
                 loaded_at = time.monotonic()
                 self._loaded.add(worker)
                 self._failed_slots.pop(slot, None)
-                if self._threads and self._threads != self._deployment.plan.threads:
+                if self._threads:  # a worker starts with the number that the model had before any scaling
                     worker.use_threads(self._threads)
                 self._refusal = None
                 if lost_at:
