@@ -119,9 +119,8 @@ def packed_attention(encoder: Any, on_gpu: bool) -> Attention | None:
     ways: dict[str, Attention] = {"flash attention over packed rows": _by_flash} if on_gpu and is_half else {}
     ways["packed rows"] = _by_gathering if on_gpu else _by_row
     offsets = [0, 3, 5, 11]
-    ids = torch.arange(
-        1, offsets[-1] + 1 + on_gpu, device=encoder.device
-    )  # a CUDA graph adds tokens that are in no row
+    count = offsets[-1] + on_gpu  # a CUDA graph adds tokens that are in no row
+    ids = torch.arange(1, count + 1, device=encoder.device) % encoder.config.vocab_size
     types = ids % encoder.config.type_vocab_size
 
     def check(attend: Attention) -> None:
