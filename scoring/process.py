@@ -26,6 +26,7 @@ from v2serve.handlers.loading.check_record import check_in_one_worker
 from v2serve.handlers.loading.finding import explain, find_handler, is_native
 from v2serve.handlers.loading.model import load_model
 from v2serve.in_process import UsedModels
+from v2serve.server.worker.interpreter import no_full_collections
 
 from .columns import deserialize, serialize
 from .errors import ScoreError
@@ -49,7 +50,8 @@ def main() -> None:
     pa.set_cpu_count(1)
     pa.array([0])  # the first call imports pandas, which would count as the time of the first rows
     try:
-        runner = _load(order, connection.send)
+        with no_full_collections():
+            runner = _load(order, connection.send)
         while runner:
             signal.alarm(0)
             reply = _answer(connection.recv(), runner)
@@ -117,7 +119,3 @@ def _end_as_orphan(folder: Path) -> None:
     """A parent that was killed, as Ray kills its actors, has left its private copy of the model behind."""
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # this process leads a group of its own, which holds what the handler started
-
-
-if __name__ == "__main__":
-    main()

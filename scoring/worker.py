@@ -19,6 +19,8 @@ from .messages import Answered, Load, Loaded, Refused, Score
 
 # Each crash costs a load, so the rows of a crash are cut into many pieces at once, and not halved.
 _SPLIT_WAYS = 128
+# Collections take a third of the time of importing torch, and find little.
+_RUN_PROCESS = "import gc; gc.disable(); from v2serve.scoring.process import main; gc.freeze(); gc.enable(); main()"
 
 
 @dataclass
@@ -108,7 +110,7 @@ class Worker:
             environment["TOKENIZERS_PARALLELISM"] = "false"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "v2serve.scoring.process", str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", _RUN_PROCESS, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,
