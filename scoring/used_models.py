@@ -19,13 +19,15 @@ from .errors import ScoreError
 USED_MODELS = "used_models"
 """The folder of the links. It is a model store."""
 _STARTUP_TIMEOUT = 600
+# With -m, Python would warn that the package has imported this module already.
+_RUN_MAIN = f"from {__name__} import main; main()"
 
 
 def link_used_models(model: UnpackedModel, store: Path) -> None:
     if not _may_be_pipeline(model):
         return
     with tempfile.TemporaryDirectory(prefix="v2serve-") as scratch:
-        command = [sys.executable, "-P", "-B", "-m", __name__, str(model.folder), str(store.absolute()), scratch]
+        command = [sys.executable, "-P", "-B", "-c", _RUN_MAIN, str(model.folder), str(store.absolute()), scratch]
         try:
             subprocess.run(command, stdin=subprocess.DEVNULL, cwd=model.folder, timeout=_STARTUP_TIMEOUT, check=False)
         except subprocess.TimeoutExpired:
@@ -73,7 +75,7 @@ def _link(folder: Path, store: Path, scratch: Path) -> None:
             wanted += _uses_of(used) if _may_be_pipeline(used) else []
 
 
-if __name__ == "__main__":
+def main() -> None:
     model_folder, model_store, scratch_folder = map(Path, sys.argv[1:])
     try:
         _link(model_folder, model_store, scratch_folder)
