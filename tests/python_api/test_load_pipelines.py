@@ -55,11 +55,14 @@ def test_score_runs_a_pipeline_of_pipelines_whose_models_are_in_its_fingerprint(
     store = tmp_path / "store"
     pack(store, "scale", "flows.py:Scale")
     pack(store, "inner", "flows.py:Forward", {"handler": {"to": "scale"}})
-    outer = pack(store, "outer", "flows.py:Forward", {"handler": {"to": "inner"}})
+    (tmp_path / "outer.yaml").write_text("handler: {to: inner}")
+    flags = ["--handler", f"{MODELS}/flows.py:Forward", "--config=outer.yaml", "--model-store=store"]
+    assert "`run` was not run, as it needs its models (inner)" in command("pack", "outer", *flags, cwd=tmp_path).stderr
+    outer = store / "outer.mar"
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"x": [n, 1]}) + "\n" for n in range(50)))
     arguments = ["score", outer, tmp_path / "rows.jsonl", "--out", tmp_path / "out", "--format=jsonl", "--column=x=x"]
     done = command(*arguments)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "runpy" not in done.stderr, done.stderr
     (part,) = (tmp_path / "out").glob("*.jsonl")
     assert [json.loads(line)["y"] for line in part.read_text().splitlines()] == [[2 * n, 2] for n in range(50)]
     assert "scale.mar" in (tmp_path / "out" / RECORD_FILE).read_text()

@@ -41,7 +41,7 @@ def server(tmp_path_factory):
     pack(store, "assistant", f"{folder}/page.py:Assistant")
     pack(store, "chat", "generation", model=tiny_decoder(folder / "chat", says="the cat sat on a mat</s>"))
     # Its forward waits for four crops, and each photo has two.
-    pack(store, "resnet", "image", {"batchSize": 4, "maxBatchDelay": 60_000}, model=from_the_hub(RESNET))
+    (link(RESNET, store / "resnet") / "model-config.yaml").write_text("{batchSize: 4, maxBatchDelay: 60000}")
     link(WHISPER, store / "whisper")
     link(SST2, store / "sentiment")
     processing = link("facebook/detr-resnet-50", store / "detr") / "preprocessor_config.json"

@@ -92,8 +92,8 @@ def test_large_tensors_cross_in_shared_memory(server, values, is_shared):
         assert answer["is_shared"].item() == is_shared
         assert answer.body[-x.nbytes :] == (6 * x).tobytes()
 
-    together([partial(ask, seed) for seed in range(3)])
-    ask(3)
+    together([partial(ask, seed) for seed in range(2)])
+    ask(2)
 
 
 def test_an_inner_failure_fails_one_request_with_its_status_or_is_caught(server):

@@ -185,7 +185,9 @@ def test_a_session_belongs_to_the_key_that_began_it(tmp_path):
 def test_the_torchserve_engine_refuses_such_models_by_name(java, tmp_path):
     store = pack(tmp_path / "store", "total", "totals.py").parent
     pack(store, "stock", "stock/sequence_handler.py", {"sequenceBatching": True})
+    pack(store, "flow", "flows.py:Flow")
     with Server(store, engine="torchserve") as server:
         index = server.index()
+    assert "a Pipeline cannot reach other models" in index["flow"]["reason"]
     assert "sessions = True" in index["total"]["reason"]
     assert "sequenceBatching" in index["stock"]["reason"]

@@ -42,14 +42,23 @@ class Scaler(Handler):
     def forward(self, batch):
         return {"y": batch["x"] * factor.FACTOR + self.offset}
 """
+CHAIN = """from v2serve.handlers import Pipeline
+
+
+class Chain(Pipeline):
+    uses = ["scaler"]
+
+    async def run(self, request):
+        return await self.call("scaler", {"x": request["x"] + 1})
+"""
 
 
 def serve(target, *flags, **options):
     return Server(None, *flags, command=[V2SERVE, "serve", target, "--drain-delay=0"], **options)
 
 
-def scaled(server):
-    return server.infer("scaler", body(tensor("x", [10])))["y"][0]
+def scaled(server, model="scaler"):
+    return server.infer(model, body(tensor("x", [10])))["y"][0]
 
 
 def run_printed_request(server, model=".*"):
@@ -69,7 +78,8 @@ def project(tmp_path):
 def test_edits_are_loaded_and_one_that_fails_leaves_the_old_code_serving(project):
     (handler := project / "scaler.py").write_text(SCALER.replace("import factor", "import factor("))
     archive = pack(project.parent / "store", "words", "words.py")
-    with serve(handler, f"other={archive}", "--reload") as server, ThreadPoolExecutor(1) as pool:
+    (chain := project.parent / "store/chain.py").write_text(CHAIN)
+    with serve(handler, f"other={archive}", chain, "--reload") as server, ThreadPoolExecutor(1) as pool:
         assert "SyntaxError" in server.log and server.get("/v2/health/ready").status == 503
         assert len(run_printed_request(server)["length"]) == 1
         (project / "saved.tmp").write_text(SCALER)
@@ -96,6 +106,9 @@ def test_edits_are_loaded_and_one_that_fails_leaves_the_old_code_serving(project
             done.set()
         asking.result()
         assert list(dict.fromkeys(answers)) == [21, 31, 35]
+        assert scaled(server, "chain") == 38
+        chain.write_text(CHAIN.replace("+ 1", "+ 10"))
+        server.wait_for(lambda: scaled(server, "chain") == 65, 60)
         assert server.log.count("model other 1.0: loaded") == 1 and server.get("/v2/health/ready").status == 200
     assert sorted(path.name for path in project.iterdir()) == ["factor.py", "offset.txt", "scaler.py"]
 
