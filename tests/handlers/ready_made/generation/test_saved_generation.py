@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -60,6 +61,7 @@ def library(folder):
     auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
     model, tokenizer = auto.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
 
+    @cache
     def generate(prompt, seed=0, **options):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
         sampling = {"do_sample": "temperature" in options, "top_k": 0, "return_dict_in_generate": False}
@@ -82,8 +84,14 @@ def ask(harness, prompt, **parameters):
     return harness.infer({"text": [prompt]}, {"logprobs": True, **parameters})
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("architecture", ["Llama", "Bloom", "Bart"])
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [
+        *((architecture, name) for architecture in ("Llama", "Bart") for name in CONFIGS),
+        # Bloom runs in static batches, as Bart does. It adds only padding on the left, which these could count.
+        *(("Bloom", name) for name in ("repetition", "n-grams", "min_length", "beams")),
+    ],
+)
 def test_each_row_gets_what_generate_gives_it_alone(tmp_path, architecture, name):
     folder = tiny_bart(tmp_path) if architecture == "Bart" else tiny_decoder(tmp_path, architecture)
     harness, generate = Harness(GenerationHandler, saved_with(folder, **CONFIGS[name])), library(folder)
