@@ -40,6 +40,13 @@ TEMPLATES = {
         "<{{ key }}>{{ value }}</>{% endfor %}</call>{% endfor %}"
     ),
     "none": _template("", tools=""),
+    "late system": (
+        "{% set system = messages[0].content if messages[0].role == 'system' %}"
+        "{% for m in messages if m.role != 'system' %}{{ m.role }}: "
+        "{% if system and loop.last and m.role == 'user' %}{{ system }}\n\n{% endif %}{{ m.content }}"
+        "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}<|end|>{% endfor %}"
+    ),
+    "no system": "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}",
 }
 _CALLS = {
     "tags": {

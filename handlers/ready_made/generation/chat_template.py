@@ -11,7 +11,7 @@ from v2serve.handlers.ready_made.pretrained import require
 
 from .answer_format import AnswerFormat
 from .call_syntax import DEFAULT_SYNTAX, ID_SLOT, CallSyntax
-from .messages import Message, read_messages, with_instructions, with_short_ids, without_tool_roles
+from .messages import Message, read_messages, with_instructions, with_short_ids, with_system_as_user, without_tool_roles
 
 _QUESTION = {"role": "user", "content": "probe question"}
 _ANSWER, _RESULT, _DESCRIPTION = "probe answer", "probe result", "probe description"
@@ -31,7 +31,11 @@ class ChatTemplate:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents", "kwargs"}
         self._shows_tools = _NAMES[0] in self._try([_QUESTION], _TOOLS)
-        self._shows_system = _ANSWER in self._try([{"role": "system", "content": _ANSWER}, _QUESTION], None)
+        instructed = [{"role": "system", "content": _DESCRIPTION}, _QUESTION]
+        self._shows_system = _DESCRIPTION in self._try(instructed, None)
+        answered = self._try([*instructed, {"role": "assistant", "content": _ANSWER}], None)
+        self._loses_system = _ANSWER in answered and _DESCRIPTION not in answered
+        """Mistral's templates show the system message only while the user's turn is the last."""
         self._shows_calls = {bool(tools): self._shows_history(tools, _IDS[0]) for tools in (_TOOLS, None)}
         """Whether it writes out earlier calls and their results, when it is given tools and when it is not."""
         self._takes_any_id = self._shows_history(_TOOLS, "call_with_a_long_id")
@@ -55,7 +59,10 @@ class ChatTemplate:
         elif not self._takes_any_id:
             messages = with_short_ids(messages)
         if is_described:
-            messages, tools = with_instructions(messages, wanted, self._shows_system), None
+            messages, tools = with_instructions(messages, wanted), None
+        is_system_shown = self._shows_system and not (self._loses_system and messages[-1]["role"] != "user")
+        if messages[0]["role"] == "system" and not is_system_shown:
+            messages = with_system_as_user(messages, in_last_turn=self._shows_system)
         variables, continues = params["chat_template_kwargs"], params["continue_final_message"]
         for name in self._reserved & variables.keys():
             raise InvalidRequest(

@@ -48,6 +48,8 @@ class Generation:
     end_tokens: set[int]
     is_end_forced: bool = False
     """The model's config puts an end token in the budget's last place, so a text that ends there was cut."""
+    is_json: bool = False
+    """A stop string then counts as a cut, as `stop` promises valid JSON."""
     cache_scope: tuple[str, str] = ("", "")
     """The caller and the request's `cache_salt`. Only rows of one scope share a prefix."""
     cached_tokens: int = 0
@@ -77,7 +79,7 @@ class Generation:
         if token in self.end_tokens and not (is_full and self.is_end_forced):
             return FinishReason.END_TOKEN
         if self.text.has_stopped:
-            return FinishReason.STOP_STRING
+            return FinishReason.LENGTH if self.is_json else FinishReason.STOP_STRING
         return FinishReason.LENGTH if is_full else None
 
 

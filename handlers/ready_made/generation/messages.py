@@ -64,8 +64,8 @@ def without_tool_roles(messages: list[Message]) -> list[Message]:
     return plain
 
 
-def with_instructions(messages: list[Message], wanted: AnswerFormat, has_system_role: bool) -> list[Message]:
-    """Describes the tools in the system message, or for a template that has none, in the first message."""
+def with_instructions(messages: list[Message], wanted: AnswerFormat) -> list[Message]:
+    """Describes the tools in the system message."""
     described = [
         {key: tool["function"][key] for key in ("name", "description", "parameters") if tool["function"].get(key)}
         for tool in wanted.tools
@@ -83,9 +83,18 @@ def with_instructions(messages: list[Message], wanted: AnswerFormat, has_system_
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
-    if has_system_role:
-        return [{"role": "system", "content": instructions}, *messages]
-    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": instructions}, *messages]
+
+
+def with_system_as_user(messages: list[Message], in_last_turn: bool) -> list[Message]:
+    """Moves the opening system message into the user's first or last turn, for a template that would lose it."""
+    system, *rest = messages
+    turns = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if not turns:
+        return [{"role": "user", "content": system["content"]}, *rest]
+    index = turns[-1] if in_last_turn else turns[0]
+    rest[index] = rest[index] | {"content": f"{system['content']}\n\n{rest[index]['content']}"}
+    return rest
 
 
 def _read_call(place: str, call: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from .sampling import MAX_ALTERNATIVES
 _MAX_STOPS, _MAX_STOP_LENGTH = 16, 4096
 _MAX_SAMPLES, _MAX_SAMPLED_ROWS = 128, 1024
 _MAX_BIAS = 100
+_MAX_SALT_LENGTH = 4096
 _NOT_FOLLOWED = UNSUPPORTED | UNLESS_DECLARED | {"n": (1,), "best_of": (1,), "max_completion_tokens": ()}
 
 
@@ -76,14 +77,14 @@ def check_parameters(request: Request, wanted: AnswerFormat, saved: Any, known_t
         raise InvalidRequest(
             f"parameter 'stop': expected at most {_MAX_STOPS} strings of {_MAX_STOP_LENGTH} characters"
         )
+    if len(params["cache_salt"]) > _MAX_SALT_LENGTH:
+        raise InvalidRequest(f"parameter 'cache_salt': expected at most {_MAX_SALT_LENGTH} characters")
     refuse_other_fields(request.parameters, params, saved)
     for name in sorted(request.parameters.keys() & _NOT_FOLLOWED.keys() - params.keys()):
         if request.parameters[name] not in (None, *_NOT_FOLLOWED[name]) and not hasattr(saved, name):
             raise InvalidRequest(f"parameter {name!r} would change the answer, and is not supported: leave it out")
     _check_bias(params["logit_bias"], known_tokens)
     _check_chat_options(params, wanted)
-    if wanted.schema is not None and request.parameters.get("stop") and any(params["stop"]):
-        raise InvalidRequest("parameter 'stop' could cut the JSON that 'response_format' asks for: leave it out")
     if params["num_beams"] > 1 and (wanted.schema is not None or wanted.tools):
         raise InvalidRequest("a beam search cannot follow 'response_format' or 'tools': set 'num_beams' to 1")
     if params["do_sample"] not in (None, params["temperature"] > 0):

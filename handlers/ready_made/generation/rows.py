@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,20 +26,18 @@ class RowMaker:
         self._vocabulary = vocabulary
         self._prompts = Prompts(lm.tokenizer)
         self.known_tokens: int = lm.model.get_input_embeddings().weight.shape[0]
-        self._grammars: Grammars | str | None = None
         self._template: ChatTemplate | None = None
         if lm.tokenizer.chat_template:
             self._template = ChatTemplate(lm.tokenizer, lm.model.config, lm.chat_end_tokens)
-            with suppress(InvalidRequest):  # only the requests that need a grammar are refused
-                self.grammars()  # later it would hold up the running streams
+        # The vocabulary is read now, as doing so later would hold up the running streams.
+        self._grammars: Grammars | str
+        try:
+            self._grammars = Grammars(lm.tokenizer, lm.chat_end_tokens)
+        except InvalidRequest as error:  # only the requests that need a grammar are refused
+            self._grammars = error.message
 
     def grammars(self) -> Grammars:
-        """Raises InvalidRequest if the model cannot follow one. Finding that out is slow too, so it is remembered."""
-        if self._grammars is None:
-            try:
-                self._grammars = Grammars(self._lm.tokenizer, self._lm.chat_end_tokens)
-            except InvalidRequest as error:
-                self._grammars = error.message
+        """Raises InvalidRequest if the model cannot follow one."""
         if isinstance(self._grammars, str):
             raise InvalidRequest(self._grammars)
         return self._grammars
@@ -85,9 +82,10 @@ class RowMaker:
         sampler = Sampler(
             params, seed, lm.saved.decoder_start or prompt, alternatives, config if params["num_beams"] == 1 else None
         )
-        text = self._reader(wanted, params, prompt if lm.is_causal else [], ends)
+        text = self._reader(wanted, request, prompt if lm.is_causal else [], ends)
         generation = Generation(row_id, prompt, budget, sampler, text, ends)
         generation.is_end_forced = lm.saved.config.forced_eos_token_id is not None
+        generation.is_json = wanted.schema is not None
         generation.cache_scope = (request.caller, params["cache_salt"])
         generation.reports_cached = params["cached_tokens"] or "cached_tokens" in request.outputs
         generation.reports_calls = bool(wanted.tools)
@@ -97,12 +95,13 @@ class RowMaker:
         return self._template.syntax_for(wanted) if self._template else None
 
     def _reader(
-        self, wanted: AnswerFormat, params: Mapping[str, Any], prompt: list[int], ends: set[int]
+        self, wanted: AnswerFormat, request: Request, prompt: list[int], ends: set[int]
     ) -> Detokenizer | CallReader:
-        vocabulary, template = self._vocabulary, self._template
+        vocabulary, template, params = self._vocabulary, self._template, request.params
         hidden = vocabulary.special_ids if params["skip_special_tokens"] else vocabulary.special_ids & ends
-        # A request cannot give stop strings with a schema, and the model's saved ones would cut the JSON.
-        stops = tuple(filter(None, params["stop"])) if wanted.schema is None else ()
+        stops = tuple(filter(None, params["stop"]))
+        if wanted.schema is not None and not request.parameters.get("stop"):
+            stops = ()  # the model's saved stop strings are meant for prose
         if self.needs_grammar(wanted):
             return GrammarReader(self.grammars(), wanted, self._syntax_for(wanted), stops, hidden)
         if wanted.tools and template and template.response_template:

@@ -70,6 +70,20 @@ def test_json_object_allows_any_object_and_a_cut_answer_says_so(harness):
     assert (cut["text"][0][0], cut["finish_reason"][0]) == ("{", "length")
 
 
+def test_a_stop_string_inside_the_json_counts_as_a_cut(harness):
+    for stop, expected in [(["\nObservation:", END, "]!"], ('["a b"]', "stop")), (" b", ('["a', "length"))]:
+        outputs = harness.infer(**chat("a", response_format=by({"const": ["a b"]}), stop=stop, max_tokens=20))
+        assert (outputs["text"][0], outputs["finish_reason"][0]) == expected
+
+
+def test_the_vocabulary_is_read_at_load_even_with_no_chat_template(tmp_path):
+    folder = tiny_chat(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    harness = Harness(GenerationHandler, folder)
+    with patch("llguidance.hf.from_tokenizer", side_effect=AssertionError("this holds up the running streams")):
+        assert harness.infer(GOOD, {"response_format": by({"const": 7})})["text"][0] == "7"
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
@@ -83,7 +97,7 @@ def test_json_object_allows_any_object_and_a_cut_answer_says_so(harness):
         ({"response_format": by({"description": "a" * 300_000})}, "at most 262144"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, '"schema"'),
         ({"response_format": {"type": "regex"}}, "regex"),
-        ({"response_format": "json_object", "stop": "}"}, "'stop'"),
+        ({"cache_salt": "a" * 5000}, "at most 4096"),
         ({"response_format": by({"const": 1}), "min_new_tokens": 5}, "min_new_tokens"),
         ({"guided_json": {}}, "guided_json"),
         ({"ignore_eos": True}, "ignore_eos"),

@@ -131,6 +131,15 @@ def test_tools_calls_and_results_reach_the_prompt(model, template):
     assert "Oslo" in without and "Rain" in without and "get_day" not in without
 
 
+def test_a_system_message_is_kept_where_the_template_would_drop_it(model):
+    earlier = [{"role": "system", "content": "Be brief."}, "Hi", {"role": "assistant", "content": "Yes?"}]
+    asking = prompt_of(model("late system"), *earlier, HISTORY[0])
+    assert asking == "user: Hi<|end|>assistant: Yes?<|end|>user: Be brief.\n\nWeather?<|end|>"
+    assert prompt_of(model("late system"), *earlier, *HISTORY).startswith(asking)
+    prompt = prompt_of(model("no system"), *earlier, *HISTORY, tools=json.dumps(TOOLS))
+    assert prompt.startswith("user: Be brief.\n\nYou can call") and "\n\nHi<|end|>" in prompt
+
+
 def test_options_of_the_template(model):
     harness, begun = model("tags"), {"role": "assistant", "content": "It is"}
     assert prompt_of(harness, "a", chat_template_kwargs={"hush": True}) == "user: a<|end|>assistant: ...<|ask|>"
