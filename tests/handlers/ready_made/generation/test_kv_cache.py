@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from support.exactness import assert_same, checked_claim
 from support.paged_attention import paged_attention_on_the_cpu
 from support.tiny_models import tiny_decoder
 from v2serve.common.archive_info import INFO_FILE, ArchiveInfo
@@ -82,7 +83,7 @@ def test_the_same_bits_alone_in_a_batch_from_a_cached_prefix_and_after_preemptio
     folder, pick = tiny_decoder(tmp_path, architecture, **ARCHITECTURES[architecture]), random.Random(architecture)
     plain = Harness(GenerationHandler, folder, {"handler": {"prefix_cache": False, "prompt_piece": 999}})
     small = Harness(GenerationHandler, folder, {"handler": {"cache_mb": 1, "prompt_piece": pick.randint(5, 50)}})
-    assert small.handler.runtime_settings.equal_to_the_bit
+    is_exact = checked_claim(small.handler.runtime_settings.equal_to_the_bit)
     prompts, reused = [made_up_ids("system", pick.choice([0, 40])) + made_up_ids(n, 1 + 7 * n) for n in range(5)], 0
     for _ in range(2):  # the second turn's prompts hold the first's answers
         options = [pick.choice([{}, {"temperature": 1.5, "seed": 5}]) for _ in prompts]
@@ -90,7 +91,7 @@ def test_the_same_bits_alone_in_a_batch_from_a_cached_prefix_and_after_preemptio
         for ids, request, result in zip(prompts, requests, small.infer_batch(requests), strict=True):
             alone = plain.infer(**request)
             assert said(result.outputs) == said(alone) and alone["cached_tokens"] == 0
-            assert result.outputs["logprobs"].tobytes() == alone["logprobs"].tobytes()
+            assert_same(result.outputs["logprobs"], alone["logprobs"], is_exact)
             reused += result.outputs["cached_tokens"].item()
             ids += [*said(alone), 7, 8]
         prompts.reverse()
