@@ -13,6 +13,10 @@ from pathlib import Path
 from v2serve.server.pool.backend import LoadError
 from v2serve.server.pool.children import Children
 
+_SERVERS_PACKAGES = "server.pth"
+# The last two hold the paths of one installation.
+_NOT_COMPARED = (_SERVERS_PACKAGES, "RECORD", "direct_url.json")
+
 
 class Installation:
     """A virtual environment that sees what v2serve's has, so that pip does not fetch torch a second time."""
@@ -20,7 +24,7 @@ class Installation:
     def __init__(self, requirements: Path, target: Path) -> None:
         venv.create(target, symlinks=True)
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(target)}))
-        (self.packages / "server.pth").write_text("\n".join(site.getsitepackages()))
+        (self.packages / _SERVERS_PACKAGES).write_text("\n".join(site.getsitepackages()))
         self.log = target / "pip.log"
         pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", str(target / "bin/python")]
         self.command = [*pip, "install", "--no-cache-dir", "-r", str(requirements)]
@@ -32,11 +36,13 @@ class Installation:
         return f"pip could not install {self._name}: {last_lines}"
 
     def digest(self) -> str:
-        """Identifies the files that pip has added, by the hashes that it records. Empty if there are none."""
-        lines = [line for record in self.packages.glob("*/RECORD") for line in record.read_bytes().splitlines()]
-        # Scripts and the note of a package's origin hold the paths of this one installation.
-        files = sorted(line for line in lines if not line.startswith(b"../") and b"/direct_url.json," not in line)
-        return hashlib.sha256(b"\n".join(files)).hexdigest()[:32] if files else ""
+        """Identifies the files that pip has added. Empty if there are none. A wheel's own hashes may be wrong."""
+        lines = []
+        for path in sorted(self.packages.rglob("*")):
+            if path.is_file() and path.name not in _NOT_COMPARED and path.parent.name != "__pycache__":
+                with path.open("rb") as file:
+                    lines.append((str(path.relative_to(self.packages)), hashlib.file_digest(file, "sha256").digest()))
+        return hashlib.sha256(ascii(lines).encode()).hexdigest()[:32] if lines else ""
 
 
 async def install_requirements(requirements: Path, target: Path, children: Children) -> Path | None:
