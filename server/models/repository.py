@@ -122,6 +122,8 @@ class Repository(Catalogue):
         self._required = set(self.names_at_start)
         self.loading.open(loader, self.pins.file.path.with_name(_SIZES_FILE) if self.pins.file else None)
         await asyncio.gather(*(self._replace(name, chosen[name], AT_THE_START) for name in self.names_at_start))
+        assert self.loading.residency is not None
+        await self.loading.residency.settle()  # The banner must show the models that stay.
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> dict[str, str]:
         """Returns the fields that the reply gains, as `unload` and `release` do."""

@@ -28,6 +28,7 @@ _BUSY_POLL_SECONDS, _POLL_SECONDS = 0.01, 0.25
 _WATCH_SECONDS, _RELAXED_WATCH_SECONDS = 0.25, 2
 _MOST_TIME_MEASURING = 0.02
 _SAVE_SECONDS, _REFRESH_SECONDS = 5, 5
+_SETTLE_SECONDS = 3
 _A_DAY = 24 * 3600
 
 
@@ -112,6 +113,12 @@ class Residency:
             raise
         finally:
             resident.holds -= 1
+
+    async def settle(self) -> None:
+        """Waits a moment for the unloads that follow if loads have taken more than their estimates."""
+        give_up = time.monotonic() + _SETTLE_SECONDS
+        while time.monotonic() < give_up and any(each["used"] > each["budget"] for each in self.figures().values()):
+            await asyncio.sleep(_BUSY_POLL_SECONDS)
 
     async def close(self) -> None:
         for resident in self._residents.values():
