@@ -149,6 +149,7 @@ class PipelineExecutor(Executor):
         finally:
             run.close()
             self._tasks.discard(run.task)
+            run.task = None  # its context refers to the run, and that cycle would keep the request until a collection
             del self._runs[active]
             self._ended.append(active)
             self.stepped.wake()

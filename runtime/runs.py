@@ -42,7 +42,7 @@ class Run:
         """`uses` gives the entry for each name by which a model may be called."""
         self.active = active
         self.task: asyncio.Task[None] | None = None
-        """Is set once it has begun."""
+        """Is set from its beginning to its end."""
         self.resumed: asyncio.Event | None = None
         """Exists while its caller is behind with reading its chunks."""
         self.notes: Parameters = {}
@@ -55,11 +55,14 @@ class Run:
 
     async def call(self, name: str, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None) -> Response:
         model = self._entry(name)
-        async with self._places:
+        call = None
+        await self._places.acquire()
+        try:
             call = self._start(model, inputs, parameters, streams=False)
-            try:
-                response = await self._next(call, model)
-            finally:
+            response = await self._next(call, model)
+        finally:
+            self._places.release()
+            if call:
                 self._close(call)
         assert response is not None
         return response
@@ -160,6 +163,6 @@ def _request(inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None, re
         raise InvalidRequest(f"expected the inputs as a dict of at least one name and its rows, got {show(inputs)}")
     tensors = {name: to_input(name, value) for name, value in inputs.items()}
     try:
-        return Request(tensors, request_id, to_plain(dict(parameters)) if parameters else {})
+        return Request(tensors, request_id, to_plain(dict(parameters)) if parameters else {}, {}, {})
     except Mismatch as error:
         raise InvalidRequest(f"the parameters: {error}") from None

@@ -157,11 +157,17 @@ class CallRouter:
         siblings.open += 1
         status = CANCELLED
         try:
-            model = await self._wait_for_room(call, entry, ticket)
+            model = self._catalogue.find(entry.partition("/")[0], ticket.version)
+            if siblings.unanswered:
+                model = await self._wait_for_room(siblings, model, ticket)
+            called = f"{model.name}/{model.version}"
+            if called in call.parent.path:
+                raise _cycle([*call.parent.path], called)
             if timeout is not None:
                 await model.opened(ticket.arrived_at, ticket.deadline)
                 ticket.deadline = min(ticket.deadline, time.monotonic() + timeout)
-            if not (model.info and model.info.retry):
+            info = model.info
+            if not (info and info.retry):
                 call.parent.note_side_effects()
             call.is_unanswered = True
             siblings.unanswered += 1
@@ -188,22 +194,15 @@ class CallRouter:
             if not siblings.open:
                 times.waited_seconds += now - siblings.opened_at
 
-    async def _wait_for_room(self, call: _Call, entry: str, ticket: Ticket) -> Model:
+    async def _wait_for_room(self, siblings: _ModelCalls, model: Model, ticket: Ticket) -> Model:
         """A fan-out may fill only half of a model's queue. Beyond that, a request's calls go one at a time.
 
         A call waits only for another of the same request that is in that queue already, so this cannot deadlock.
         """
-        name, siblings, path = entry.partition("/")[0], call.siblings, call.parent.path
-        model = self._catalogue.find(name, ticket.version)
         while siblings.unanswered and _is_crowded(model, ticket):
             siblings.answered = siblings.answered or asyncio.Event()
             await siblings.answered.wait()
-            model = self._catalogue.find(name, ticket.version)
-        called = f"{model.name}/{model.version}"
-        if called in path:
-            callers = list(path)
-            cycle = " -> ".join(each.partition("/")[0] for each in (*callers[callers.index(called) :], called))
-            raise V2Error(Kind.INTERNAL, f"pipelines cannot call each other in a cycle: {cycle}")
+            model = self._catalogue.find(model.name, ticket.version)
         return model
 
     def _end_parent(self, future: "asyncio.Future[Done | Failed]") -> None:
@@ -250,6 +249,11 @@ def _ticket(message: Call, body: Buffer, call: _Call) -> Ticket:
         deadline=parent.deadline,
         on_stream=call.parent.note_stream,  # chunks that are joined never reach the outlet
     )
+
+
+def _cycle(callers: list[str], called: str) -> V2Error:
+    cycle = " -> ".join(each.partition("/")[0] for each in (*callers[callers.index(called) :], called))
+    return V2Error(Kind.INTERNAL, f"pipelines cannot call each other in a cycle: {cycle}")
 
 
 def _is_crowded(model: Model, ticket: Ticket) -> bool:

@@ -13,7 +13,7 @@ from v2serve.envelopes.client import readable
 from v2serve.envelopes.codecs import codec_named
 from v2serve.envelopes.codecs.json_writer import dumps
 from v2serve.envelopes.codecs.v2.calls import STREAM_CODEC_NAME, split_chunk
-from v2serve.envelopes.codecs.v2.raw import decode_raw
+from v2serve.envelopes.codecs.v2.raw import raw_reader
 from v2serve.envelopes.codecs.v2.rest import encode_tensor
 from v2serve.envelopes.errors import V2Error
 from v2serve.envelopes.messages import JSON_LENGTH_HEADER, ActiveRequest, Buffer, Reply, Request, Response, Tensor
@@ -89,7 +89,8 @@ class FrontCalls:
         call, pieces = self._start(caller, model, codec, headers, [body], timeout), []
         try:
             while True:
-                reply = await call.receive()
+                await call.wait()
+                reply = call.take()
                 pieces.append(reply.body)
                 if not reply.is_chunk:
                     return Reply(reply.status, b"".join(pieces), reply.json_length, reply.head)
@@ -176,10 +177,14 @@ class _OpenCall:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def receive(self) -> CallReply:
-        if not self._received:
-            self._waiter = self._calls.loop.create_future()
-            await self._waiter
+    def wait(self) -> asyncio.Future[None]:
+        """The future is done once there is something to `take`."""
+        self._waiter = asyncio.Future(loop=self._calls.loop)
+        if self._received:
+            self._waiter.set_result(None)
+        return self._waiter
+
+    def take(self) -> CallReply:
         message = self._received.popleft()
         if isinstance(message, Failed):
             raise message.error()
@@ -193,7 +198,8 @@ class _OpenCall:
     async def next(self) -> Response | None:
         if self._has_ended:
             return None
-        reply = await self.receive()
+        await self.wait()
+        reply = self.take()
         self._has_ended = not reply.is_chunk
         if self.message.codec == "rest":
             return _response(reply.body, reply.json_length or reply.size)
@@ -211,7 +217,8 @@ def _response(body: Buffer, json_length: int) -> Response:
     head, start, outputs = _read_head(body[:json_length]), json_length, {}
     for output in head.outputs:
         end = start + output.parameters.binary_data_size
-        data = decode_raw(body[start:end], output.datatype, output.shape)
-        outputs[output.name] = readable(Tensor(output.name, output.datatype, data)).copy()
+        datatype = output.datatype
+        data = raw_reader(datatype)(body[start:end], datatype, output.shape)
+        outputs[output.name] = readable(Tensor(output.name, datatype, data)) if datatype == "BYTES" else data.copy()
         start = end
     return Response(outputs, head.parameters)

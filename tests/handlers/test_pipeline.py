@@ -1,7 +1,9 @@
 """A pipeline with stand-ins for its models, and no server."""
 
 import asyncio
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from v2serve.envelopes import V2Error
 from v2serve.handlers import CallError, Handler, InvalidRequest, Param, Pipeline, Ragged, Response, Spec
 from v2serve.handlers.loading.class_check import check_class
 from v2serve.handlers.testing import Harness
+from v2serve.runtime.runs import current_run
 
 
 def pipeline(run, **attributes):
@@ -46,6 +49,23 @@ async def doubled_later(inputs, parameters):
 def test_each_kind_of_stand_in_answers_a_call_and_a_stream(stand_in, run):
     (chunk,) = Harness(pipeline(run), models={"a": stand_in}).stream({"x": [1, 2]})
     assert chunk.outputs["y"].tolist() == [2, 4]
+
+
+def test_an_answered_request_is_freed_without_a_collection():
+    runs = []
+
+    async def run(self, request):
+        runs.append(weakref.ref(current_run()))
+        return {"y": request["x"]}
+
+    harness = Harness(pipeline(run), models={"a": {}})
+    gc.disable()
+    try:
+        for _ in range(2):
+            harness.infer({"x": [1]})
+        assert runs[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_the_signature_and_load_apply_as_in_a_handler():
