@@ -79,6 +79,9 @@ class Dispatcher:
         """The workers that are given nothing more."""
         self.last_delivery = 0
         """How many requests the last delivery had."""
+        self.deliveries = 0
+        self.max_splits: int | None = None
+        """Among how many consumers the queue is split, if other models leave too few cores for all of them."""
         self.max_wait = BatchLimits.max_wait
         self.on_call: Callable[[Consumer, Message], None] = lambda consumer, message: None
         """Takes a pipeline's messages about its calls to other models."""
@@ -403,7 +406,8 @@ class Dispatcher:
         waiting = self.queue.count
         if waiting == 1 or len(self.consumers) == 1 or self.wants_full_batches:
             return waiting
-        return max(1, math.ceil((waiting + self.held) / len(self.consumers)) - len(consumer.held))
+        splits = min(len(self.consumers), self.max_splits or len(self.consumers))
+        return max(1, math.ceil((waiting + self.held) / splits) - len(consumer.held))
 
     def _take(self, consumer: Consumer) -> list[Ticket]:
         """Takes what the consumer's credit allows out of the queue, and drops what has expired on the way."""
@@ -453,6 +457,7 @@ class Dispatcher:
             consumer.busy_since = time.monotonic()
         consumer.sent += len(tickets)
         self.last_delivery = len(tickets)
+        self.deliveries += 1
         if self.affinity:  # with one worker too, as more may come
             self.affinity.remember(consumer.worker, tickets)
         messages: list[Submit] = []

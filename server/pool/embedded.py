@@ -15,7 +15,7 @@ from v2serve.server.ipc.messages import Message
 
 from .backend import SERVER_STOPPING, Deployment, LoadError, Pool, WorkerState, server_stopping
 from .children import Children, back_off
-from .core_shares import CoreShares
+from .core_shares import CoreShares, Sample
 from .dispatch import Consumer, Dispatcher
 from .fork_servers import ForkServers
 from .model_forker import Forker
@@ -95,6 +95,7 @@ class EmbeddedPool:
         self._core_shares = core_shares
         self._plan = deployment.plan
         self._threads = self._plan.threads
+        self._sampled_deliveries = 0
         self._loop = asyncio.get_running_loop()
         self.first_load: asyncio.Future[None] = self._loop.create_future()
         self._dispatcher = Dispatcher(deployment.name, self._plan, deployment.metrics.count_wait)
@@ -189,14 +190,25 @@ class EmbeddedPool:
     def most_threads(self) -> int:
         return self._plan.threads or 0
 
-    @property
-    def is_computing(self) -> bool:
-        """Whether a CPU worker wants a core. One that waits for a reader, or for another model, does not."""
-        is_working = self._dispatcher.held and not self._plan.gpus
-        return bool(is_working) and any(worker.is_computing for worker in self._loaded)
+    def sample(self) -> Sample:
+        """A pipeline that waits does not count as sleeping, as its worker can take more requests meanwhile."""
+        dispatcher, workers = self._dispatcher, self._loaded
+        batches, self._sampled_deliveries = dispatcher.deliveries - self._sampled_deliveries, dispatcher.deliveries
+        if self._plan.gpus or not (batches or dispatcher.held):
+            return Sample()
+        return Sample(
+            bool(dispatcher.held) and any(worker.is_computing for worker in workers),
+            not self.info.uses and any(worker.is_sleeping for worker in workers),
+            sum(worker.take_cpu_seconds() for worker in workers),
+            batches,
+        )
 
-    def share_cores(self, models: int) -> None:
-        threads = max(1, self.most_threads // (1 if self._plan.gpus else models))
+    def share_cores(self, models: int, taken: float) -> None:
+        plan = self._plan
+        threads = max(1, self.most_threads // (1 if plan.gpus else models))
+        self._dispatcher.max_splits = None
+        if taken and plan.cores and not plan.feeders:
+            self._dispatcher.max_splits = max(1, round((plan.cores - taken) / threads))
         if self.most_threads and threads != self._threads:
             self._threads = threads
             for worker in self._loaded:

@@ -107,6 +107,13 @@ class Forked:
             return self._process is not None and self._process.status() == psutil.STATUS_RUNNING
         return False
 
+    @property
+    def cpu_seconds(self) -> float:
+        """Those of all its threads so far, or 0 once it has gone."""
+        with suppress(psutil.Error):
+            return sum(self._process.cpu_times()[:2]) if self._process else 0.0
+        return 0.0
+
     async def wait(self) -> int:
         return await asyncio.shield(self._status)
 

@@ -1,6 +1,7 @@
 """The front's side of one worker's or feeder's process: its socket, its silence and its end."""
 
 import asyncio
+import select
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -39,6 +40,15 @@ class Peer(asyncio.Protocol):
     def watch_silence(self, seconds: int, busy_since: Callable[[], float | None]) -> None:
         """The process counts as hung once it has been busy and silent for so many seconds."""
         self._tasks.append(asyncio.create_task(self._watch_silence(seconds, busy_since)))
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether the process has written something that the front has not read yet."""
+        if self._transport is None or self._transport.is_closing():
+            return False
+        poll = select.poll()
+        poll.register(self._transport.get_extra_info("socket"), select.POLLIN)
+        return bool(poll.poll(0))
 
     def send(self, messages: Sequence[Message], attachment: Sequence[Buffer] = ()) -> None:
         if self._transport and not self._transport.is_closing():  # otherwise its requests are about to be taken back

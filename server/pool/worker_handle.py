@@ -43,6 +43,7 @@ class WorkerHandle:
         self._index, self._gpu_id, self._started_at = index, gpu_id, time.time()
         self._number = number
         self._failing_feeders = 0
+        self._cpu_seconds = 0.0
         self._deployment = deployment
         self._dispatcher = dispatcher
         self._deliver = deliver
@@ -70,6 +71,7 @@ class WorkerHandle:
         loaded = self._loaded.result()
         if isinstance(loaded, NotLoaded):
             raise LoadError(loaded.reason)
+        self.take_cpu_seconds()  # the load's do not count
         if plan.feeders:  # the front cannot tell when a runner is busy, so a runner must never be silent
             peer.watch_silence(plan.response_timeout, lambda: 0.0)
             self._feeders = [
@@ -99,6 +101,16 @@ class WorkerHandle:
     @property
     def is_computing(self) -> bool:
         return self._peer.process is not None and self._peer.process.is_computing
+
+    @property
+    def is_sleeping(self) -> bool:
+        """Whether it holds requests, and neither computes nor has answered them."""
+        return bool(self._consumer.held) and not self.is_computing and not self._peer.has_unread
+
+    def take_cpu_seconds(self) -> float:
+        """Returns how many it has used since the last call."""
+        before, self._cpu_seconds = self._cpu_seconds, self._peer.process.cpu_seconds if self._peer.process else 0.0
+        return max(0.0, self._cpu_seconds - before)
 
     def use_threads(self, count: int) -> None:
         self._peer.send([Threads(count)])

@@ -121,6 +121,17 @@ def test_on_a_cpu_a_delay_shorter_than_a_run_leaves_no_worker_idle(delay_ms, gpu
     assert sorted(len(worker.settle()) for worker in workers) == shares
 
 
+def test_with_too_few_cores_a_queue_goes_whole_to_one_worker_and_the_other_takes_what_comes_later(dispatcher):
+    dispatcher.max_splits = 1
+    first, second = FakeWorker(dispatcher), FakeWorker(dispatcher, 1)
+    second.settle(room=4)
+    first.settle(room=4)
+    submit(dispatcher, b"a", b"b", b"c")
+    dispatcher.deliver()
+    submit(dispatcher, b"d")
+    assert (first.settle(), second.settle()) == ([b"a", b"b", b"c"], [b"d"])
+
+
 def test_small_requests_pass_a_large_one_only_until_it_is_the_oldest(dispatcher):
     worker, large = FakeWorker(dispatcher), b"L" * 500
     first, *_ = submit(dispatcher, b"F" * 500, large, b"a")
