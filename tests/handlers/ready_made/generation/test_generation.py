@@ -85,7 +85,7 @@ def server(models, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mamba"])
 def test_greedy_and_seeded_results_match_the_request_run_alone(server, models, name):
-    asked = [((PROMPTS * 2)[n % 4 : n % 4 + 1 + n % 2], PARAMETERS[n % 7]) for n in range(10)]
+    asked = [((PROMPTS * 2)[n % 4 : n % 4 + 1 + n % 2], given) for n, given in enumerate(PARAMETERS)]
     answers = server.share_forwards(
         name, [partial(server.infer, name, body(tensor("text", texts), **p)) for texts, p in asked]
     )
