@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import runpy
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from support.tiny_models import encode, from_the_hub, labels, picture, tiny_bert
 
 pytestmark = pytest.mark.slow
 
-FIRST_RELEASE = released.COMMITS[0]
+FIRST_RELEASE, SECOND_RELEASE = released.COMMITS
 TEXTS = ["A cat.", "", "The quick brown fox jumps over the lazy dog.", "été 猫", "word " * 600]
 DIGIT = np.random.default_rng(0).random((1, 1, 28, 28), np.float32)
 FILES = [base64.b64encode(encode(picture(*size, 0), "JPEG")).decode() for size in ((500, 375), (60, 333))]
@@ -37,7 +38,7 @@ REQUESTS = {
     "pipeline": [body(tensor("text", TEXTS), top_k=2)],
     "generation": [
         body(tensor("text", TEXTS[:3]), max_new_tokens=5),
-        body(tensor("text", "A"), top_p=0.9, seed=3, temperature=1),
+        body(tensor("text", "A"), top_k=1, seed=3, temperature=1, max_new_tokens=5),
     ],
     "image": [body(tensor("image", FILES), top_k=3), body(tensor("image", ["AAAA"]))],
     "rerank": [body(tensor("query", ["A cat?"]), tensor("document", TEXTS))],
@@ -55,11 +56,15 @@ EMBEDDINGS = [
     b"[]",
     b'{"model": "embedding", ',
 ]
-# The second release added these fields, and reworded these messages.
-ADDED = {"truncated", "truncated_rows", "text_pair", "logprobs", "tokens"}
+# The fields and the optional outputs that each release lacks.
+ADDED = {SECOND_RELEASE: {"properties", "cached_tokens", "tool_calls", "reasoning_content"}}
+ADDED[SECOND_RELEASE] |= {"segment_details", "word", "word_times"}
+ADDED[FIRST_RELEASE] = ADDED[SECOND_RELEASE] | {"truncated", "truncated_rows", "text_pair", "logprobs", "tokens"}
+# An error lists the formats of pictures or sound that are read, and those have grown.
+FORMATS = re.compile("(?<=expected a )(PNG|WAV).*(?=, got)")
+# The second release reworded these messages.
 REWORDED = {
     'object with "model"': 'object with "model" and "input"',
-    "PNG, JPEG, WebP, GIF, BMP or TIFF": "PNG, JPEG or WebP",
     ", and 'truncate' is false": "",
     ". LangChain's OpenAIEmbeddings sends them unless it is given check_embedding_ctx_length=False": "",
 }
@@ -151,23 +156,26 @@ def assert_same(now, then):
         assert now == (pytest.approx(then, abs=1e-4) if isinstance(then, float) else then)
 
 
-def as_first_released(value):
-    """Takes out of a reply what the second release added."""
+def as_released(value, commit):
+    """Takes out of a reply what later releases added."""
+    added = ADDED[commit]
     if isinstance(value, list):
-        return [as_first_released(item) for item in value if not (isinstance(item, dict) and item.get("name") in ADDED)]
+        kept = [item for item in value if not (isinstance(item, dict) and item.get("name") in added)]
+        return [as_released(item, commit) for item in kept]
     if isinstance(value, dict):
-        kept = {key: as_first_released(item) for key, item in value.items() if key not in ADDED}
+        kept = {key: as_released(item, commit) for key, item in value.items() if key not in added}
         return {key: item for key, item in kept.items() if item or not value[key]}
     if isinstance(value, str):
-        for new, old in REWORDED.items():
+        for new, old in REWORDED.items() if commit == FIRST_RELEASE else ():
             value = value.replace(new, old)
+        return FORMATS.sub("file", value)
     return value
 
 
 def ask_both(servers, method, path, sent=None):
     then, now = servers.then.request(method, path, sent), servers.now.request(method, path, sent)
-    reply = as_first_released(now.json) if servers.commit == FIRST_RELEASE else now.json
-    assert_same([now.status, reply], [then.status, then.json])
+    released_reply = json.loads(FORMATS.sub("file", then.body.decode()))
+    assert_same([now.status, as_released(now.json, servers.commit)], [then.status, released_reply])
     return now.status
 
 

@@ -15,6 +15,9 @@ from v2serve.server import app  # noqa: F401 - the whole server imports beside i
 
 def compare(ours, theirs):
     for field in ours.fields:
+        if field.full_name == "inference.ModelMetadataResponse.properties":  # The specification's, which Triton lacks.
+            assert field.number not in theirs.fields_by_number
+            continue
         other = theirs.fields_by_name[field.name]
         assert (field.number, field.type, field.is_repeated) == (other.number, other.type, other.is_repeated), (
             field.full_name

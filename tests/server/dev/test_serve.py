@@ -183,7 +183,7 @@ def test_each_kind_is_guessed_and_answers_the_request_that_is_printed(tmp_path):
         bert("tokens", "ForTokenClassification"): ["pipeline", "entity"],
         bert("answers", "ForQuestionAnswering"): ["pipeline", "answer"],
         bert("masks", "ForMaskedLM"): ["pipeline", "token"],
-        tmp_path / "vit": ["pipeline", "json"],
+        tmp_path / "vit": ["embedding", "embedding"],
         tiny_decoder(tmp_path / "llama"): ["generation", "text"],
         download("openai/whisper-tiny")[0]: ["speech", "text"],
     }
