@@ -4,10 +4,11 @@ BIN := $(VENV)/bin
 STORE ?= model_store
 FOLDERS := common envelopes batching runtime handlers archives scoring server cli
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+BACKGROUND_PYTEST := nice $(BIN)/pytest -p no:cacheprovider
 PACK := $(BIN)/v2serve pack --force --model-store $(STORE)
 EXAMPLES := $(STORE)/iris.mar $(STORE)/sentiment.mar $(STORE)/embed.mar
 
-.PHONY: help run run-torchserve examples test quick lint install proto docs bench bench-path bench-sessions bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode bench-scoring gpu-check gpu-kit soak
+.PHONY: help run run-torchserve examples test quick lint install proto docs bench bench-path bench-sessions bench-predictions bench-generation bench-costs bench-ready bench-rerank bench-decode bench-scoring bench-pipelines bench-memory bench-budget bench-onnx gpu-check gpu-kit soak
 
 run: examples ## Pack the example models and serve them
 	exec $(BIN)/v2serve start --model-store $(STORE) $(ARGS)
@@ -33,8 +34,8 @@ $(STORE)/sentiment.mar: examples/sentiment/handler.py | $(VENV)/.serving
 $(STORE)/embed.mar: | $(VENV)/.serving
 	$(PACK) embed --handler embedding --model sentence-transformers/all-MiniLM-L6-v2
 
-# tests/server runs beside all the other tests. It waits for much of its time, and some of it depends on quick
-# replies, so the others run at a lower priority.
+# The tests run in three lanes at once, so that no core is idle. tests/server waits for much of its time, and some of it
+# depends on quick replies, so the others run at a lower priority.
 # OpenMP's threads must not spin while they share the cores.
 test: export OMP_WAIT_POLICY = PASSIVE
 test: install ## Run all the tests, or those in ARGS
@@ -42,9 +43,11 @@ ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	mkdir -p build
-	nice $(BIN)/pytest -p no:cacheprovider --ignore tests/server >build/other-tests.log 2>&1 & lane=$$!; \
-		$(BIN)/pytest tests/server; serving=$$?; \
-		wait $$lane; others=$$?; cat build/other-tests.log; exit $$((serving | others))
+	$(BACKGROUND_PYTEST) tests/handlers >build/handler-tests.log 2>&1 & handlers=$$!; \
+		$(BACKGROUND_PYTEST) --ignore tests/server --ignore tests/handlers >build/other-tests.log 2>&1 & others=$$!; \
+		$(BIN)/pytest tests/server; status=$$?; \
+		for lane in $$handlers $$others; do wait $$lane || status=1; done; \
+		cat build/handler-tests.log build/other-tests.log; exit $$status
 endif
 
 quick: install ## Run the tests that need no server or download
@@ -112,6 +115,18 @@ bench-sessions: install ## Measure what sessions cost
 
 bench-scoring: install ## Measure v2serve score
 	$(BIN)/python -m benchmarks.scoring $(ARGS)
+
+bench-pipelines: install ## Compare a chain of models with Triton and TorchServe
+	$(BIN)/python -m benchmarks.pipelines $(ARGS)
+
+bench-memory: install ## Measure what more models and workers take
+	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-budget: install ## Call a hundred models that do not fit together
+	$(BIN)/python -m benchmarks.budget $(ARGS)
+
+bench-onnx: install ## Compare with ONNX Runtime called directly
+	$(BIN)/python -m benchmarks.onnx_runtime $(ARGS)
 
 # A machine that has torch and transformers may have no network: its own Python is used, and nothing is installed.
 MACHINE_PYTHON = $(if $(wildcard $(VENV)/.developing),,$(shell $(PYTHON) -c 'import sys, importlib.util as u; \

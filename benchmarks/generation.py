@@ -29,6 +29,7 @@ from .servers import CORES, OURS, pack, start_v2serve
 from .tables import divide, spread, table
 
 MODEL, LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct", "llama.cpp"
+LLAMA_HALF = "llama.cpp in F16"
 CLIENTS = 16
 LENGTHS = (8, 16, 32, 64, 128)
 PREFIX_WORDS = 1000  # each is one token
@@ -150,12 +151,16 @@ MEASURES: dict[str, Callable[[Server, random.Random, int], Figures]] = {
 }
 
 
-def start_llama_cpp(ports: list[int], folder: Path) -> ProcessTree:
+def start_llama_cpp(ports: list[int], folder: Path, is_half: bool) -> ProcessTree:
     weights = WORK / "smollm2-f32.gguf"
     if not weights.exists():
         subprocess.run(
             [install("gguf") / "bin/python", ROOT / "benchmarks/peers/to_gguf.py", MODEL, weights], check=True
         )
+    if is_half:  # v2serve also stores these weights in 16 bits, but computes in FP32.
+        quantize = install_llama_cpp().with_name("llama-quantize")
+        subprocess.run([quantize, weights, folder / "f16.gguf", "F16"], check=True, capture_output=True)
+        weights = folder / "f16.gguf"
     template = folder / "chat.jinja"
     template.write_text(transformers.AutoTokenizer.from_pretrained(MODEL).chat_template)
     flags = ["--host", "127.0.0.1", "--port", ports[0], "-np", CLIENTS, "-c", 8192, "-t", CORES]
@@ -172,8 +177,8 @@ def start_llama_cpp(ports: list[int], folder: Path) -> ProcessTree:
 
 def start(name: str, folder: Path, settings: dict[str, Any]) -> Server:
     ports = free_ports(3)
-    if name == LLAMA:
-        return Server(name, start_llama_cpp(ports, folder), ports[0])
+    if name in (LLAMA, LLAMA_HALF):
+        return Server(name, start_llama_cpp(ports, folder, name == LLAMA_HALF), ports[0])
     commit = None if name == OURS else name
     store = pack(folder, {"precision": "fp32", **settings}, commit, handler="generation", model=MODEL)
     return Server(name, start_v2serve(store, ports, folder, commit), ports[0])
@@ -194,7 +199,7 @@ def report(servers: list[Server], seen: dict[str, dict[str, list[float]]]) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--servers", nargs="*", default=[LLAMA], choices=[LLAMA], help="beside v2serve")
+    parser.add_argument("--servers", nargs="*", default=[LLAMA, LLAMA_HALF], choices=[LLAMA, LLAMA_HALF], help="beside v2serve")
     parser.add_argument("--against", metavar="COMMIT", help="also run this commit")
     parser.add_argument("--measures", nargs="+", default=list(MEASURES), choices=MEASURES)
     parser.add_argument("--rounds", type=int, default=2)
@@ -208,7 +213,7 @@ def main() -> None:
             for name in filter(None, (OURS, *options.servers, options.against)):
                 servers.append(start(name, Path(tempfile.mkdtemp(dir=scratch)), options.settings))
             for server in servers:
-                if server.name != LLAMA:
+                if server.name not in (LLAMA, LLAMA_HALF):
                     server.tree.wait_for_banner()
             for server in servers:
                 pick = random.Random(0)
