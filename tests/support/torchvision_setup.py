@@ -11,6 +11,7 @@ import sys
 
 import pytest
 import torch
+from filelock import FileLock
 
 from support import ROOT
 
@@ -28,17 +29,19 @@ def torchvision_environment():
     prefix = ROOT / "build/torchvision"
     packages, record = prefix / f"lib/python{major}.{minor}/site-packages", prefix / "installed.txt"
     wanted = "\n".join(from_conda + _FROM_PYPI)
-    if not record.is_file() or record.read_text() != wanted:
-        if not shutil.which("micromamba"):
-            pytest.skip("needs micromamba, to install conda-forge's torchvision")
-        shutil.rmtree(prefix, ignore_errors=True)
-        channel = ("--override-channels", "--channel", "conda-forge")
-        subprocess.run(
-            ["micromamba", "create", "-qy", "--prefix", prefix, *channel, "--no-deps", *from_conda], check=True
-        )
-        pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
-        subprocess.run([*pip, "--target", packages, *_FROM_PYPI], check=True)
-        record.write_text(wanted)
+    prefix.parent.mkdir(exist_ok=True)
+    with FileLock(f"{prefix}.lock"):  # Two lanes of tests may need it at once.
+        if not record.is_file() or record.read_text() != wanted:
+            if not shutil.which("micromamba"):
+                pytest.skip("needs micromamba, to install conda-forge's torchvision")
+            shutil.rmtree(prefix, ignore_errors=True)
+            channel = ("--override-channels", "--channel", "conda-forge")
+            subprocess.run(
+                ["micromamba", "create", "-qy", "--prefix", prefix, *channel, "--no-deps", *from_conda], check=True
+            )
+            pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
+            subprocess.run([*pip, "--target", packages, *_FROM_PYPI], check=True)
+            record.write_text(wanted)
     paths = {"PYTHONPATH": packages, "LD_LIBRARY_PATH": prefix / "lib"}
     joined = {name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)])) for name, path in paths.items()}
     return os.environ | joined
