@@ -53,13 +53,14 @@ class ChatTemplate:
 
     def render(self, chat: list[Any], wanted: AnswerFormat, params: Mapping[str, Any]) -> str:
         messages, tools = read_messages(chat), wanted.tools or None
+        has_calls = any("tool_calls" in message for message in messages)
         is_described = tools is not None and self.syntax_for(wanted) is DEFAULT_SYNTAX
         if is_described or not self._shows_calls[bool(tools)]:
             messages = without_tool_roles(messages)
         elif not self._takes_any_id:
             messages = with_short_ids(messages)
         if is_described:
-            messages, tools = with_instructions(messages, wanted), None
+            messages, tools = with_instructions(messages, wanted, has_calls), None
         is_system_shown = self._shows_system and not (self._loses_system and messages[-1]["role"] != "user")
         if messages[0]["role"] == "system" and not is_system_shown:
             messages = with_system_as_user(messages, in_last_turn=self._shows_system)

@@ -10,6 +10,28 @@ from .call_syntax import DEFAULT_SYNTAX
 
 Message = dict[str, Any]
 
+_RULES = "\n".join(
+    [
+        "When a tool can help, do not answer yourself. Your reply must then start with <tool_call>, like this:",
+        DEFAULT_SYNTAX.write([{"name": "the tool's name", "arguments": {"an argument's name": "its value"}}]),
+        "Its result then comes in <tool_response> tags. Use that to answer in plain words.",
+    ]
+)
+_EXAMPLE_TURNS = {
+    "What time is it in Tokyo?": DEFAULT_SYNTAX.write([{"name": "get_time", "arguments": {"city": "Tokyo"}}]),
+    "Hi!": "Hello!",
+    "Find a book by Ibsen.": DEFAULT_SYNTAX.write([{"name": "find_book", "arguments": {"author": "Ibsen"}}]),
+    "What is the price of gold today?": DEFAULT_SYNTAX.write([{"name": "get_price", "arguments": {"item": "gold"}}]),
+}
+_EXAMPLES = "\n".join(
+    [
+        "When a tool can help, reply only with calls. You are then given their results, to answer in plain words.",
+        "",
+        "Examples, with other tools:",
+        *(f"user\n{asked}\nassistant\n{answer}" for asked, answer in _EXAMPLE_TURNS.items()),
+    ]
+)
+
 
 def read_messages(chat: list[Message]) -> list[Message]:
     """OpenAI's API gives a call's arguments as JSON text, and templates expect an object."""
@@ -64,22 +86,15 @@ def without_tool_roles(messages: list[Message]) -> list[Message]:
     return plain
 
 
-def with_instructions(messages: list[Message], wanted: AnswerFormat) -> list[Message]:
-    """Describes the tools in the system message."""
+def with_instructions(messages: list[Message], wanted: AnswerFormat, has_calls: bool) -> list[Message]:
+    """Describes the tools in the system message. `has_calls` says whether the chat holds an earlier call."""
     described = [
         {key: tool["function"][key] for key in ("name", "description", "parameters") if tool["function"].get(key)}
         for tool in wanted.tools
     ]
-    instructions = "\n".join(
-        [
-            "You can call these tools:",
-            *(json.dumps(function, ensure_ascii=False) for function in described),
-            "",
-            "When a tool can help, do not answer yourself. Your reply must then start with <tool_call>, like this:",
-            DEFAULT_SYNTAX.write([{"name": "the tool's name", "arguments": {"an argument's name": "its value"}}]),
-            "Its result then comes in <tool_response> tags. Use that to answer in plain words.",
-        ]
-    )
+    functions = "\n".join(json.dumps(function, ensure_ascii=False) for function in described)
+    # A small model calls only if it sees examples. Beside a call of its own, they make it repeat that call for ever.
+    instructions = f"You can call these tools:\n{functions}\n\n{_RULES if has_calls else _EXAMPLES}"
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]

@@ -110,6 +110,8 @@ def test_a_streamed_tool_loop(client, model):
     with client.chat.completions.stream(**options) as stream:
         streamed = stream.get_final_completion()
     whole = client.chat.completions.create(**options)
+    if model == "random":
+        assert isinstance(streamed.choices[0].message.tool_calls[0].function.parsed_arguments, Weather)
     ids = set()
     for choices in zip(streamed.choices, whole.choices, strict=True):
         one, other = (
@@ -127,14 +129,17 @@ def test_a_streamed_tool_loop(client, model):
     assert model == "random" or last.choices[0].message.content == "Sunny"
 
 
-def test_a_model_whose_template_ignores_tools_makes_one_required_call(client):
-    asked, tools = (
-        [{"role": "user", "content": "What is the weather in Paris?"}],
-        [openai.pydantic_function_tool(Weather)],
-    )
-    options = {"tool_choice": "required", "temperature": 0, "max_tokens": 60}
-    (choice,) = client.chat.completions.parse(model="smol", messages=asked, tools=tools, **options).choices
-    assert [call.function.parsed_arguments for call in choice.message.tool_calls] == [Weather(city="Paris")]
+def test_a_model_whose_template_ignores_tools_calls_one_when_it_helps(client):
+    def get_weather(city: str):
+        """Get the current weather in a city."""
+
+    options = {"base_url": str(client.base_url), "api_key": "none", "temperature": 0, "max_tokens": 40}
+    model, asked = ChatOpenAI(model="smol", **options).bind_tools([get_weather]), "What is the weather in Paris?"
+    reply = model.invoke(asked)
+    assert [call["args"] for call in reply.tool_calls] == [{"city": "Paris"}]
+    result = {"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": "Sunny, 20 C"}
+    assert "20" in model.invoke([asked, reply, result], max_completion_tokens=12).content
+    assert model.invoke("Hello!", max_completion_tokens=2).content.startswith("Hello")
 
 
 def test_the_agent_example(server, monkeypatch):
