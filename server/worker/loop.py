@@ -43,6 +43,8 @@ from .threads import use_threads
 _MAX_GATHERED_BYTES = 256 << 10
 # A pipeline's requests mostly wait, so it holds the bytes of this many batches.
 _BATCHES_IN_A_PIPELINE = 8
+# Fewer calls than this are not worth a write before the step has ended.
+_MIN_EARLY_CALLS = 4
 _CALLER_LEFT = V2Error(Kind.UNAVAILABLE, "the caller has left")
 
 
@@ -84,7 +86,7 @@ class WorkerLoop:
             envelope.send_chunk = self._send_stock_chunk
         self._calls: FrontCalls | None = None
         if isinstance(engine.executor, PipelineExecutor):
-            self._calls = FrontCalls(engine.executor, slots, lambda message: self._outbox.append(message))
+            self._calls = FrontCalls(engine.executor, slots, self._send_call)
             self._wait = self._calls.wait
             self._max_bytes *= _BATCHES_IN_A_PIPELINE
 
@@ -102,6 +104,17 @@ class WorkerLoop:
                     self._decode_some()
                 if not self._arrived or engine.executor.is_remote:
                     self._step()
+
+    def _send_call(self, message: Message) -> None:
+        """Calls go once they are half as many as the open requests, so that the front works while the rest are made.
+
+        Otherwise all requests would move as one group, and only one process of a chain would run at a time.
+        """
+        self._outbox.append(message)
+        if len(self._outbox) >= max(_MIN_EARLY_CALLS, len(self._engine.requests) / 2):
+            messages = self._outbox.copy()
+            self._outbox.clear()
+            self._front.send(messages)
 
     def _receive(self) -> list[Message]:
         """Waits for the front only if there is nothing else to do."""
