@@ -199,7 +199,9 @@ def report(servers: list[Server], seen: dict[str, dict[str, list[float]]]) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--servers", nargs="*", default=[LLAMA, LLAMA_HALF], choices=[LLAMA, LLAMA_HALF], help="beside v2serve")
+    parser.add_argument(
+        "--servers", nargs="*", default=[LLAMA, LLAMA_HALF], choices=[LLAMA, LLAMA_HALF], help="beside v2serve"
+    )
     parser.add_argument("--against", metavar="COMMIT", help="also run this commit")
     parser.add_argument("--measures", nargs="+", default=list(MEASURES), choices=MEASURES)
     parser.add_argument("--rounds", type=int, default=2)
