@@ -70,15 +70,16 @@ def test_a_chain_answers_on_every_route_with_the_versions_that_it_pins(server):
 def test_calls_share_a_forward_with_each_other_and_with_direct_requests(server, tmp_path):
     gate = tmp_path / "gate"
     direct = partial(server.request, "POST", "/v2/models/scale/versions/1.0/infer", body(tensor("x", [[1.0]])))
-    with ThreadPoolExecutor(7) as threads:
+    with ThreadPoolExecutor(5) as threads:
         threads.submit(flow, server, gate=str(gate))
         wait_until((tmp_path / "gate.reached").exists)
-        waiting = [threads.submit(flow, server, x) for x in range(5)] + [threads.submit(direct)]
-        wait_until(lambda: status_of(server, "scale")["queued"] == 6)
+        # The chain's second model queues at most four requests.
+        waiting = [threads.submit(flow, server, x) for x in range(3)] + [threads.submit(direct)]
+        wait_until(lambda: status_of(server, "scale")["queued"] == 4)
         gate.touch()
     answers = [each.result() for each in waiting]
-    assert [answer["y"].item() for answer in answers] == [0, 6, 12, 18, 24, 2]
-    assert {answer["rows"].item() for answer in answers} == {6}
+    assert [answer["y"].item() for answer in answers] == [0, 6, 12, 2]
+    assert {answer["rows"].item() for answer in answers} == {4}
 
 
 @pytest.mark.parametrize(("values", "is_shared"), [(100, False), (100_000, True), (2_100_000, False)])

@@ -38,7 +38,7 @@ REQUESTS = {
     "pipeline": [body(tensor("text", TEXTS), top_k=2)],
     "generation": [
         body(tensor("text", TEXTS[:3]), max_new_tokens=5),
-        body(tensor("text", "A"), top_k=1, seed=3, temperature=1, max_new_tokens=5),
+        body(tensor("text", "A"), top_p=1e-9, seed=3, temperature=1, max_new_tokens=5),
     ],
     "image": [body(tensor("image", FILES), top_k=3), body(tensor("image", ["AAAA"]))],
     "rerank": [body(tensor("query", ["A cat?"]), tensor("document", TEXTS))],
