@@ -28,7 +28,7 @@ from v2serve.server.pool.dispatch import Consumer
 from v2serve.server.pool.ticket import Ticket
 
 from .catalogue import Catalogue
-from .model import Model
+from .model import Model, name_and_version
 
 logger = logging.getLogger("v2serve")
 
@@ -157,7 +157,7 @@ class CallRouter:
         siblings.open += 1
         status = CANCELLED
         try:
-            model = self._catalogue.find(entry.partition("/")[0], ticket.version)
+            model = self._catalogue.find(name_and_version(entry)[0], ticket.version)
             if siblings.unanswered:
                 model = await self._wait_for_room(siblings, model, ticket)
             called = f"{model.name}/{model.version}"
@@ -243,7 +243,7 @@ def _ticket(message: Call, body: Buffer, call: _Call) -> Ticket:
         CallId(parent.request_id, message.request_id),
         time.monotonic(),
         parent.caller,
-        message.model.partition("/")[2],
+        name_and_version(message.model)[1],
         call,
         caller_key=parent.caller_key,
         deadline=parent.deadline,
@@ -252,7 +252,7 @@ def _ticket(message: Call, body: Buffer, call: _Call) -> Ticket:
 
 
 def _cycle(callers: list[str], called: str) -> V2Error:
-    cycle = " -> ".join(each.partition("/")[0] for each in (*callers[callers.index(called) :], called))
+    cycle = " -> ".join(name_and_version(each)[0] for each in (*callers[callers.index(called) :], called))
     return V2Error(Kind.INTERNAL, f"pipelines cannot call each other in a cycle: {cycle}")
 
 
