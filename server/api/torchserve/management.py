@@ -71,10 +71,10 @@ class ManagementApi:
         return dict(reversed(parse_qsl(request.target.partition("?")[2])))
 
     async def _list(self, request: HttpRequest) -> HttpResponse:
-        repository = self._repository
+        query, repository = self.allow(request, changes=False), self._repository
         # TorchServe lists a workflow's models, but not its functions.
         listed = {model.name for model in repository.models if model.source.path.suffix != ".war"}
-        names, token = page(sorted(listed), self.allow(request, changes=False))
+        names, token = page(sorted(listed), query)
         return java_response({**token, "models": [{"modelName": n, "modelUrl": repository.find(n).url} for n in names]})
 
     async def _describe(self, request: HttpRequest, name: str, version: str) -> HttpResponse:
